@@ -1,0 +1,1 @@
+"""The OpenAI API: validation, chat templates, tokenizing, stop strings and routing."""

@@ -1,0 +1,1 @@
+"""Turns documents into a suffix-automaton snapshot and publishes it."""

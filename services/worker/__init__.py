@@ -1,0 +1,1 @@
+"""Drafts, verifies and samples on one device: token ids in, token ids out."""

@@ -1,0 +1,69 @@
+"""Process settings that several commands share. The CLI turns each field into a flag and a DRAFTMESH_* variable."""
+
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+
+import msgspec
+
+from draftmesh.shared.errors import DraftmeshError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Settings = TypeVar("Settings", bound="DataclassInstance")
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenSettings:
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    port: Port = 8000
+    """Port to listen on; 0 picks a free one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str
+    """A Hugging Face model id, or a folder that holds a model."""
+    served_model_name: str | None = None
+    """The model's name in the API and in the store; --model by default."""
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings:
+    data_dir: str = "~/.local/share/draftmesh"
+    """Folder for local files and, without --redis-url, for the store."""
+    redis_url: str | None = None
+    """Keep the store in this Redis, as redis://:password@host:6379."""
+
+    @property
+    def data_path(self) -> Path:
+        return Path(self.data_dir).expanduser()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftSettings:
+    draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 32
+    """The most nodes drafted for a request in one step, root not counted."""
+    fixed_draft: bool = False
+    """Always draft --draft-tokens nodes and freeze the drafter's learning; for tests."""
+    policy: Literal["blend"] = "blend"
+    """How the sources are merged into one tree."""
+
+
+def checked(settings: Settings) -> Settings:
+    """Enforces the `msgspec.Meta` bounds, which constructors ignore."""
+    try:
+        return msgspec.convert(asdict(settings), type(settings))
+    except msgspec.ValidationError as error:
+        problem, field = re.split(r" - at `\$\.(\w+)", str(error))[:2]
+        flag = "--" + field.replace("_", "-")
+        raise DraftmeshError(f"Invalid value {getattr(settings, field)!r} for {flag}: {problem}.") from None

@@ -1,0 +1,96 @@
+"""Messages between the gateway and workers, in msgpack.
+
+`POST /generate` takes a `GenerateRequest`. The worker refuses it with an error envelope, or answers 200 and streams
+frames: a `Step` for every step that yields tokens, the last of them with a `finish_reason`, or else a `Failure`.
+Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is also the worker's heartbeat.
+"""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+import msgspec
+from aiohttp import StreamReader
+
+MSGPACK = "application/vnd.msgpack"
+
+SOURCES = ("prompt", "history", "corpus")
+"""Names of the draft sources, by the number that the drafter gives them."""
+UNDRAFTED = -1
+"""The source of a token that the model produced without a matching draft."""
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_n_sigma: float = 0.0
+
+
+class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prompt_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
+    output_ids: list[int] = []
+    """Output that the client already has, when a request resumes on another worker. It counts toward `max_tokens`."""
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    seed: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
+    sample_index: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+    sampling: Sampling = Sampling()
+    ignore_eos: bool = False
+    speculation: bool = True
+    scope: str = ""
+    """Requests share cached prefixes and draft history only within one scope."""
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    tokens: list[int]
+    """With `finish_reason` "stop", the last one is the end token: it counts as output but is not text."""
+    sources: list[int]
+    """For each token, the source that drafted it, or `UNDRAFTED`."""
+    drafted: list[int] = []
+    """The source of every node that this step verified, kept or not."""
+    cached_tokens: int = 0
+    """On the first step: prompt tokens that the prefix cache held."""
+    finish_reason: FinishReason | None = None
+
+
+class Failure(msgspec.Struct, frozen=True, tag=True):
+    message: str
+    status: int = 500
+
+
+Frame = Step | Failure
+
+
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    url: str
+    model_name: str
+    tokenizer_fingerprint: str
+    fingerprint: str
+    """Model path, instruction set and dtype. Workers with equal fingerprints compute equal bits."""
+    max_model_len: int
+    vocab_size: int
+    page_size: int
+    total_pages: int
+    used_pages: int = 0
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+    corpus_versions: list[str] = []
+    """Versions of the snapshots that the worker drafts from now."""
+
+
+_FRAME_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+
+def encode_frame(frame: Frame) -> bytes:
+    body = msgspec.msgpack.encode(frame)
+    return len(body).to_bytes(4, "big") + body
+
+
+async def read_frames(stream: StreamReader) -> AsyncIterator[Frame]:
+    """Yields frames up to the final one. A stream that ends before it raises `asyncio.IncompleteReadError`."""
+    while True:
+        size = int.from_bytes(await stream.readexactly(4), "big")
+        frame = _FRAME_DECODER.decode(await stream.readexactly(size))
+        yield frame
+        if isinstance(frame, Failure) or frame.finish_reason:
+            return

@@ -1,0 +1,1 @@
+"""Lossless speculative decoding, drafted from your own text."""

@@ -1,0 +1,3 @@
+from draftmesh.cli.main import main
+
+main()
