@@ -1,0 +1,19 @@
+"""What the services share at run time: corpus snapshots, the pointers to them, and worker heartbeats."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store.base import OPERATOR, CorpusKey, Manifest, Pointer, Store
+from draftmesh.shared.store.folder import FolderStore
+from draftmesh.shared.store.redis import RedisStore
+
+__all__ = ["OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "open_store"]
+
+
+@asynccontextmanager
+async def open_store(settings: StoreSettings) -> AsyncIterator[Store]:
+    """Redis if the settings name one, otherwise a folder. Nothing is contacted before the first operation."""
+    store = RedisStore(settings.redis_url) if settings.redis_url else FolderStore(settings.data_path / "store")
+    async with aclosing(store):
+        yield store

@@ -1,0 +1,72 @@
+"""File operations that stay correct beside other processes and through a crash."""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from draftmesh.shared.errors import DraftmeshError
+
+
+@contextmanager
+def os_errors(action: str) -> Iterator[None]:
+    """Turns a full disk, a missing permission and the like into a sentence."""
+    try:
+        yield
+    except OSError as error:
+        raise DraftmeshError(f"Cannot {action}: {(error.strerror or str(error)).lower()}.", status=503) from None
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
+    """Excludes other holders until the returned file is closed or its process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / "lock").open("ab")
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                raise TimeoutError("another process holds its lock") from None
+            time.sleep(0.01)
+
+
+def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
+    """Readers see the old content or the new. With `durable`, so does a reader after a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(data)
+        if durable:
+            sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Flushes a file's content, or a folder's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def age_s(path: Path) -> float:
+    return time.time() - path.stat().st_mtime

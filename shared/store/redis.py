@@ -1,0 +1,243 @@
+"""The store in Redis 7 or later, for several hosts. docs/store.md has the layout.
+
+A command that timed out may still run, and is sent again, so every write here can be repeated or arrive late.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import structlog
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import ConstantBackoff
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.store import base
+from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
+from draftmesh.shared.wire import WorkerInfo
+
+CHUNK_BYTES = (1 << 20) - 64  # With Redis's header this fills one 1 MiB allocation; a round size takes a quarter more.
+RETIRED_TTL_S = 30
+"""How long a replaced snapshot stays for workers that are still copying it."""
+_LAYOUT_KEY = "draftmesh:layout"
+_TIMEOUT_S = 5
+_FSYNC_TIMEOUT_MS = 4000
+
+log = structlog.get_logger()
+
+# A full Redis must not make the workers look dead.
+_HEARTBEAT = """#!lua flags=allow-oom
+local roster, worker, info, ttl_ms = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local now_ms = redis.call('TIME')[1] * 1000
+redis.call('SET', worker, info, 'PX', ttl_ms)
+redis.call('ZADD', roster, now_ms + ttl_ms + 1000, worker)
+redis.call('ZREMRANGEBYSCORE', roster, '-inf', now_ms)
+"""
+
+_STAGE = """#!lua
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])
+redis.call('PEXPIRE', KEYS[1], ARGV[3])
+"""
+
+_CURRENT_VERSION = """#!lua flags=allow-oom
+local function current_version(pointers, corpus)
+    local pointer = redis.call('HGET', pointers, corpus)
+    local manifest = pointer and cjson.decode(pointer).manifest
+    return type(manifest) == 'table' and manifest.version or ''
+end
+"""
+
+# The rename puts a live snapshot out of reach of a late _STAGE, and of a publisher that cleans up after a timeout.
+_COMMIT = f"""{_CURRENT_VERSION}
+local pointers, staged, snapshot, replaced = unpack(KEYS)
+local corpus, pointer, version, replaces, chunks, retired_ttl_s = unpack(ARGV)
+local current = current_version(pointers, corpus)
+if current ~= version then
+    if current ~= replaces then return 'conflict' end
+    if redis.call('HLEN', staged) ~= tonumber(chunks) then return 'incomplete' end
+    redis.call('RENAME', staged, snapshot)
+    redis.call('PERSIST', snapshot)
+    redis.call('EXPIRE', replaced, retired_ttl_s)
+end
+redis.call('HSET', pointers, corpus, pointer)  -- Also on a repeat, which gives WAITAOF a write to wait for.
+return 'published'
+"""
+
+_DELETE = f"""{_CURRENT_VERSION}
+local pointers, snapshot = unpack(KEYS)
+local corpus, pointer, version = unpack(ARGV)
+if current_version(pointers, corpus) ~= version then return 0 end
+redis.call('HSET', pointers, corpus, pointer)
+redis.call('UNLINK', snapshot)
+return 1
+"""
+
+
+def _key(model_name: str, *parts: str) -> str:
+    """The tag in braces keeps a model's keys in one hash slot, as a script requires."""
+    return ":".join(("draftmesh", f"{{{safe_id(model_name)}}}", *parts))
+
+
+def _worker_key(info: WorkerInfo) -> str:
+    return _key(info.model_name, "worker", safe_id(info.url))
+
+
+def _chunk_count(manifest: Manifest) -> int:
+    return -(-manifest.snapshot_bytes // CHUNK_BYTES)
+
+
+class RedisStore(Store):
+    def __init__(self, url: str) -> None:
+        try:
+            address = urlsplit(url)
+            if "@" in address.path + address.query + address.fragment:
+                raise ValueError("part of the password would be taken for the host, and shown in messages")
+            pool = BlockingConnectionPool.from_url(
+                url,
+                max_connections=16,
+                timeout=_TIMEOUT_S,
+                socket_timeout=_TIMEOUT_S,
+                socket_connect_timeout=_TIMEOUT_S,
+                retry=Retry(ConstantBackoff(0.05), retries=1),
+            )
+        except ValueError:
+            raise DraftmeshError(
+                "Invalid --redis-url: write it as redis://:password@host:6379, with the password percent-encoded."
+            ) from None
+        # The client's annotations give every reply as a union of its synchronous and asynchronous forms.
+        self._redis: Any = Redis.from_pool(pool)
+        self._place = address.netloc.rpartition("@")[2] or address.path
+
+    async def heartbeat(self, info: WorkerInfo) -> None:
+        keys = _key(info.model_name, "workers"), _worker_key(info)
+        async with self._operation():
+            await self._redis.eval(_HEARTBEAT, 2, *keys, msgspec.json.encode(info), int(base.HEARTBEAT_TTL_S * 1000))
+
+    async def leave(self, info: WorkerInfo) -> None:
+        async with self._operation():
+            await self._redis.unlink(_worker_key(info))
+
+    async def workers(self, model_name: str) -> list[WorkerInfo]:
+        async with self._operation():
+            keys = await self._redis.zrange(_key(model_name, "workers"), 0, -1)
+            records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
+        live = (base.decode_record(record, WorkerInfo, key.decode()) for key, record in records if record)
+        return sorted(live, key=lambda info: info.url)
+
+    async def pointers(self, model_name: str) -> list[Pointer]:
+        key = _key(model_name, "pointers")
+        async with self._operation():
+            records = await self._redis.hgetall(key)
+        return [base.decode_record(record, Pointer, f"{key} {field.decode()}") for field, record in records.items()]
+
+    async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
+        staged = _key(manifest.key.model_name, "staged", manifest.version)
+        async with self._operation():
+            server = await self._server_info()
+            self._check_room(server, manifest)
+            try:
+                await self._redis.set(_LAYOUT_KEY, base.LAYOUT, nx=True)
+                await self._stage(staged, snapshot)
+                await self._commit(staged, manifest, replaces, server)
+            finally:
+                with suppress(exceptions.RedisError):  # Then the key expires instead.
+                    await self._redis.unlink(staged)
+
+    async def delete(self, key: CorpusKey) -> bool:
+        pointer = msgspec.json.encode(Pointer(key, None))
+        existed = False
+        while version := await self.current_version(key):
+            existed = True
+            keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version)
+            async with self._operation():
+                if await self._redis.eval(_DELETE, 2, *keys, key.id, pointer, version):
+                    break
+        return existed
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()
+
+    async def _download(self, manifest: Manifest, destination: Path) -> bool:
+        key = _key(manifest.key.model_name, "snapshot", manifest.version)
+        async with self._operation():
+            with destination.open("wb") as file:
+                for index in range(_chunk_count(manifest)):
+                    if (chunk := await self._redis.hget(key, index)) is None:
+                        return False
+                    await asyncio.to_thread(file.write, chunk)
+        return True
+
+    @asynccontextmanager
+    async def _operation(self) -> AsyncIterator[None]:
+        try:
+            base.check_layout(await self._redis.get(_LAYOUT_KEY), self._place)
+            yield
+        except exceptions.OutOfMemoryError:
+            raise self._unusable("is full; raise its maxmemory") from None
+        except exceptions.AuthenticationError:
+            raise self._unusable("refused the credentials; check the password in --redis-url") from None
+        except exceptions.BusyLoadingError:
+            raise self._unusable("is still loading its data; try again shortly") from None
+        except (exceptions.ConnectionError, exceptions.TimeoutError):
+            raise self._unusable("does not answer; check that it runs, and --redis-url") from None
+        except exceptions.RedisError as error:
+            raise self._unusable(f"refused a command: {str(error).rstrip('.')}") from None
+
+    def _unusable(self, problem: str) -> DraftmeshError:
+        return DraftmeshError(f"Redis at {self._place} {problem}.", status=503)
+
+    async def _server_info(self) -> dict[str, Any]:
+        try:
+            server: dict[str, Any] = await self._redis.info()
+        except exceptions.ResponseError:  # Hosted servers may forbid INFO.
+            server = {}
+        if "maxmemory_policy" not in server:
+            log.warning("cannot read Redis's maxmemory-policy; make sure that it is noeviction", redis=self._place)
+        if server.get("aof_enabled") == 0:
+            log.warning("Redis runs without appendonly, so a crash can lose this corpus", redis=self._place)
+        return server
+
+    def _check_room(self, server: dict[str, Any], manifest: Manifest) -> None:
+        if (policy := server.get("maxmemory_policy", "noeviction")) != "noeviction":
+            raise self._unusable(f"has maxmemory-policy {policy}, which drops corpora silently; set it to noeviction")
+        if limit := server.get("maxmemory"):
+            free_bytes = max(limit - server["used_memory"], 0)
+            if manifest.snapshot_bytes > free_bytes:
+                raise self._unusable(
+                    f"has {free_bytes:,} bytes free and the snapshot needs {manifest.snapshot_bytes:,} beside the "
+                    "version that it replaces; raise its maxmemory"
+                )
+
+    async def _stage(self, staged: str, snapshot: Path) -> None:
+        with snapshot.open("rb") as file:
+            index = 0
+            while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                await self._redis.eval(_STAGE, 1, staged, index, chunk, int(base.STAGING_TTL_S * 1000))
+                index += 1
+
+    async def _commit(self, staged: str, manifest: Manifest, replaces: str | None, server: dict[str, Any]) -> None:
+        key, old = manifest.key, replaces or ""
+        snapshots = (_key(key.model_name, "snapshot", version) for version in (manifest.version, old))
+        keys = _key(key.model_name, "pointers"), staged, *snapshots
+        pointer = msgspec.json.encode(Pointer(key, manifest))
+        # A pipeline uses one connection, and WAITAOF speaks only for the writes of its own.
+        pipeline = self._redis.pipeline(transaction=False)
+        pipeline.eval(_COMMIT, 4, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)
+        if server.get("aof_enabled") and tuple(map(int, str(server["redis_version"]).split(".")[:2])) >= (7, 2):
+            pipeline.waitaof(1, 0, _FSYNC_TIMEOUT_MS)
+        outcome, *synced = replies = await pipeline.execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        if outcome == b"conflict":
+            raise base.lost_race(key)
+        if outcome == b"incomplete":
+            raise self._unusable("lost part of the snapshot during the upload; ingest again")
+        if synced and not synced[0][0]:
+            raise self._unusable("serves the new version but has not confirmed that it is on disk; check its disk")
