@@ -1,0 +1,109 @@
+"""Documents in, a snapshot file and its manifest out."""
+
+import hashlib
+import struct
+import tempfile
+import time
+import uuid
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from draftmesh.cython_ext.corpus_builder import MAX_TOKENS, CorpusBuilder
+from draftmesh.services.ingest.reading import Document, Progress, Source, read_documents
+from draftmesh.services.ingest.tokenizing import Run, tokenize
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.store import CorpusKey, Manifest
+from draftmesh.shared.store.files import file_checksum, os_errors
+from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+
+_INT32 = struct.Struct("<i")
+_END_OF_DOCUMENT = _INT32.pack(-1)
+
+
+class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
+    key: CorpusKey
+    sources: list[Source]
+    model_folder: str
+    max_tokens: int
+    snapshot: str
+    """The file to write."""
+
+
+def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manifest:
+    tokenizer = load_tokenizer(Path(job.model_folder), control_tokens=False)
+    fingerprint = tokenizer_fingerprint(tokenizer)
+    snapshot, max_tokens = Path(job.snapshot), min(job.max_tokens, MAX_TOKENS)
+
+    runs = _capped(tokenize(_not_blank(read_documents(job.sources, progress), job.sources), tokenizer), max_tokens)
+    if sum(source.size_bytes for source in job.sources) > max_tokens:  # A token is at least one byte.
+        runs = _read_to_the_end_first(runs, snapshot.parent)
+
+    builder = CorpusBuilder(fingerprint, max(tokenizer.get_vocab().values()) + 1)
+    digest = hashlib.sha256()
+    document_start = 0
+    with os_errors(f"write to {snapshot.parent}"):
+        try:
+            for run in runs:
+                if run:
+                    builder.extend(run)
+                    digest.update(run)
+                elif builder.tokens > document_start:
+                    builder.end_document()
+                    digest.update(_END_OF_DOCUMENT)
+                    document_start = builder.tokens
+            documents, tokens = builder.documents, builder.tokens
+            snapshot_bytes = builder.write(snapshot)
+        except MemoryError:
+            raise DraftmeshError("Memory ran out while the corpus was built; split it.", status=413) from None
+    return Manifest(
+        key=job.key,
+        version=uuid.uuid4().hex,
+        created=int(time.time()),
+        documents=documents,
+        tokens=tokens,
+        tokens_sha256=digest.hexdigest(),
+        tokenizer_fingerprint=fingerprint,
+        snapshot_bytes=snapshot_bytes,
+        snapshot_checksum=file_checksum(snapshot),
+    )
+
+
+def _not_blank(documents: Iterable[Document], sources: list[Source]) -> Iterator[Document]:
+    """Fails at the end unless there was more than white space."""
+    blank = True
+
+    def watched(document: Document) -> Iterator[str]:
+        nonlocal blank
+        for block in document:
+            blank = blank and (not block or block.isspace())
+            yield block
+
+    yield from map(watched, documents)
+    if blank:
+        subject = sources[0].label if len(sources) == 1 else f"Each of the {len(sources)} files"
+        raise DraftmeshError(f"{subject} holds no text, and a corpus cannot be empty.")
+
+
+def _capped(runs: Iterable[Run], max_tokens: int) -> Iterator[Run]:
+    tokens = 0
+    for run in runs:
+        tokens += len(run)
+        if tokens > max_tokens:
+            raise DraftmeshError(
+                f"The corpus has more than {max_tokens:,} tokens; split it or raise --max-corpus-tokens.", status=413
+            )
+        yield run
+
+
+def _read_to_the_end_first(runs: Iterable[Run], folder: Path) -> Iterator[Run]:
+    """Parks the tokens on disk, so that a corpus over the cap is refused before its automaton takes any memory."""
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        for run in runs:
+            spool.write(_INT32.pack(len(run)))
+            spool.write(run)
+        spool.seek(0)
+        while header := spool.read(_INT32.size):
+            yield array("i", spool.read(_INT32.size * _INT32.unpack(header)[0]))
