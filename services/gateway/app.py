@@ -1,0 +1,66 @@
+"""The gateway's application."""
+
+import re
+import secrets
+from collections.abc import AsyncIterator
+
+from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
+
+from draftmesh.services.gateway import completions, corpora, models
+from draftmesh.services.gateway.metrics import Metrics
+from draftmesh.services.gateway.pool import WorkerPool
+from draftmesh.services.gateway.prompts import PromptEncoder
+from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.gateway.state import CLIENT, ENCODER, METRICS, POOL, SETTINGS
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.service import json_response, service_app
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tasks import repeating
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
+
+MAX_BODY_BYTES = 4 << 20
+_POLL_INTERVAL_S = 0.5
+
+
+def create_app(settings: GatewaySettings) -> web.Application:
+    encoder = PromptEncoder(model_folder(settings.model))
+    pool = WorkerPool(settings.model_name, tokenizer_fingerprint(encoder.tokenizer))
+    metrics = Metrics(settings.metrics_prefix, settings.model_name, pool)
+
+    app = service_app(metrics.registry, pool.unready_reason, max_body_bytes=MAX_BODY_BYTES)
+    app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
+    app.cleanup_ctx.append(_connections)
+    app.on_response_prepare.append(_add_request_id)
+    app.add_routes([*completions.routes, *models.routes, *corpora.routes])
+    app.router.add_post("/flush_cache", _flush_cache)
+    app.router.add_post("/reset_prefix_cache", _flush_cache)
+    return app
+
+
+async def _connections(app: web.Application) -> AsyncIterator[None]:
+    settings, pool = app[SETTINGS], app[POOL]
+
+    async def discover() -> None:
+        pool.discover(await store.workers(settings.model_name))
+
+    # The defaults (100 connections, 5 minutes in all) would queue and cut streams.
+    timeout = ClientTimeout(total=None, sock_connect=5)
+    async with (
+        ClientSession(connector=TCPConnector(limit=0), timeout=timeout) as client,
+        open_store(settings) as store,
+        # Two loops, so that a store that hangs does not hold up the probes.
+        repeating("finding workers", discover, _POLL_INTERVAL_S),
+        repeating("probing workers", lambda: pool.probe(client), _POLL_INTERVAL_S),
+    ):
+        app[CLIENT] = client
+        yield
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    given = request.headers.get("x-request-id", "")
+    response.headers["x-request-id"] = given if re.fullmatch(r"[ -~]{1,256}", given) else secrets.token_hex(16)
+
+
+async def _flush_cache(request: web.Request) -> web.Response:
+    await request.app[POOL].flush_caches(request.app[CLIENT])
+    return json_response({"status": "ok"})

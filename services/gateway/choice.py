@@ -1,0 +1,57 @@
+"""One answer as it grows: its text, where it ends, and what drafting did for the part that was kept."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from draftmesh.services.gateway.text import Detokenizer, StopFilter
+from draftmesh.shared.wire import UNDRAFTED, FinishReason, Step
+
+
+class DraftTally:
+    def __init__(self) -> None:
+        self.drafted: Counter[int] = Counter()
+        """Nodes verified, by source."""
+        self.accepted: Counter[int] = Counter()
+        """Nodes kept, by source."""
+        self.histogram: list[int] = []
+        """Entry j counts the steps that had a draft and kept j tokens of it."""
+
+    def add(self, drafted: list[int], kept_sources: list[int]) -> None:
+        accepted = [source for source in kept_sources if source != UNDRAFTED]
+        self.drafted.update(drafted)
+        self.accepted.update(accepted)
+        self.histogram += [0] * (len(accepted) + 1 - len(self.histogram))
+        self.histogram[len(accepted)] += 1
+
+
+class Choice:
+    def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+        self.index = index
+        self.output_ids: list[int] = []
+        self.cached_tokens = 0
+        self.steps = 0
+        self.drafts = DraftTally()
+        self.finish_reason: FinishReason | None = None
+        self._detokenizer = detokenizer
+        self._stop_filter = StopFilter(stops)
+
+    def advance(self, step: Step) -> str:
+        """Keeps the step's tokens up to the first that ends the answer, and returns the text that is now certain."""
+        text = ""
+        kept = len(step.tokens)
+        for count, token in enumerate(step.tokens[:-1] if step.finish_reason == "stop" else step.tokens, 1):
+            text += self._stop_filter.push(self._detokenizer.push(token))
+            if self._stop_filter.stopped:
+                kept = count
+                break
+        if step.finish_reason and not self._stop_filter.stopped:
+            text += self._stop_filter.push(self._detokenizer.flush()) + self._stop_filter.flush()
+        self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
+
+        if not self.steps:
+            self.cached_tokens = step.cached_tokens
+        self.steps += 1
+        self.output_ids += step.tokens[:kept]
+        if step.drafted:
+            self.drafts.add(step.drafted, step.sources[:kept])
+        return text

@@ -1,0 +1,134 @@
+"""The gateway's Prometheus series, named as vLLM names them."""
+
+import time
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from draftmesh.services.gateway.choice import Choice
+from draftmesh.services.gateway.pool import WorkerPool
+from draftmesh.shared.wire import SOURCES, FinishReason
+
+_BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
+_POSITIONS_FROM_START = 8
+
+
+class Metrics:
+    def __init__(self, prefix: str, model_name: str, pool: WorkerPool) -> None:
+        self.registry = CollectorRegistry()
+        self.registry.register(_PoolCollector(prefix, model_name, pool))
+        self._model_name = model_name
+
+        def family(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(prefix + name, meaning, ["model_name", *labels], registry=self.registry)
+
+        def counter(name: str, meaning: str) -> Counter:
+            return family(name, meaning).labels(model_name)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            histogram = Histogram(prefix + name, meaning, ["model_name"], registry=self.registry, buckets=_BUCKETS_S)
+            return histogram.labels(model_name)
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that produced output.")
+        self.generation_tokens = counter("generation_tokens", "Output tokens that were kept.")
+        self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.time_to_first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token_latency = seconds("inter_token_latency_seconds", "Between two steps of one answer.")
+        self.e2e_latency = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.time_per_token = seconds("request_time_per_output_token_seconds", "An answer's mean, after its first.")
+        self._drafts = counter("spec_decode_num_drafts", "Steps that verified a draft.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Draft tokens verified.")
+        self._accepted_tokens = counter("spec_decode_num_accepted_tokens", "Draft tokens kept.")
+        self._by_position = family(
+            "spec_decode_num_accepted_tokens_per_pos", "Draft tokens kept, by depth.", "position"
+        )
+        self._by_source = family("draft_source_tokens", "Draft tokens, by source and outcome.", "source", "outcome")
+        self._successes = family("request_success", "Answers that were completed.", "finished_reason")
+
+        for reason in get_args(FinishReason):
+            self._successes.labels(model_name, reason)
+        for position in range(_POSITIONS_FROM_START):
+            self._by_position.labels(model_name, position)
+        for source in SOURCES:
+            for outcome in ("accepted", "rejected"):
+                self._by_source.labels(model_name, source, outcome)
+
+    def count_answer(self, choice: Choice) -> None:
+        """Counts an answer that is over, complete or not."""
+        drafts = choice.drafts
+        if choice.finish_reason:
+            self._successes.labels(self._model_name, choice.finish_reason).inc()
+        self._drafts.inc(sum(drafts.histogram))
+        self._draft_tokens.inc(drafts.drafted.total())
+        self._accepted_tokens.inc(drafts.accepted.total())
+        for position in range(len(drafts.histogram) - 1):
+            self._by_position.labels(self._model_name, position).inc(sum(drafts.histogram[position + 1 :]))
+        for source, drafted in drafts.drafted.items():
+            accepted = drafts.accepted[source]
+            self._by_source.labels(self._model_name, SOURCES[source], "accepted").inc(accepted)
+            self._by_source.labels(self._model_name, SOURCES[source], "rejected").inc(max(0, drafted - accepted))
+
+
+class AnswerMeter:
+    """Times and counts one answer. Little happens per step, because the gateway may share its cores with a model."""
+
+    def __init__(self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float) -> None:
+        self._metrics = metrics
+        self._choice = choice
+        self._prompt_tokens = prompt_tokens
+        self._arrived_s = self._first_s = self._latest_s = arrived_s
+        self._tokens = 0
+
+    def step(self) -> None:
+        metrics, now_s = self._metrics, time.monotonic()
+        if self._choice.steps == 1:
+            self._first_s = now_s
+            metrics.time_to_first_token.observe(now_s - self._arrived_s)
+            metrics.prompt_tokens.inc(self._prompt_tokens)
+            metrics.cache_queries.inc(self._prompt_tokens)
+            metrics.cache_hits.inc(self._choice.cached_tokens)
+        else:
+            metrics.inter_token_latency.observe(now_s - self._latest_s)
+        metrics.generation_tokens.inc(len(self._choice.output_ids) - self._tokens)
+        self._tokens, self._latest_s = len(self._choice.output_ids), now_s
+
+    def close(self) -> None:
+        self._metrics.count_answer(self._choice)
+        if self._choice.finish_reason:
+            self._metrics.e2e_latency.observe(self._latest_s - self._arrived_s)
+            if self._tokens > 1:
+                self._metrics.time_per_token.observe((self._latest_s - self._first_s) / (self._tokens - 1))
+
+
+class _PoolCollector(Collector):
+    """The ready workers' own figures, as of their last probe."""
+
+    def __init__(self, prefix: str, model_name: str, pool: WorkerPool) -> None:
+        self._prefix = prefix
+        self._model_name = model_name
+        self._pool = pool
+
+    def collect(self) -> Iterator[Metric]:
+        infos = [worker.info for worker in self._pool.ready()]
+        pages = sum(info.total_pages for info in infos)
+        usage = sum(info.used_pages for info in infos) / pages if pages else 0
+        layout = {"block_size": str(infos[0].page_size if infos else 0), "num_gpu_blocks": str(pages)}
+        yield self._gauge("workers_ready", "Workers that can generate.", len(infos))
+        yield self._gauge("num_requests_running", "Requests in a batch.", sum(info.running for info in infos))
+        yield self._gauge("num_requests_waiting", "Requests in a queue.", sum(info.waiting for info in infos))
+        yield self._gauge("kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", usage)
+        yield self._gauge("cache_config_info", "The size and number of KV pages, as labels.", 1, **layout)
+        preemptions = CounterMetricFamily(
+            self._prefix + "num_preemptions", "Requests paused for lack of KV pages.", labels=["model_name"]
+        )
+        preemptions.add_metric([self._model_name], self._pool.preemptions)
+        yield preemptions
+
+    def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
+        gauge = GaugeMetricFamily(self._prefix + name, meaning, labels=["model_name", *labels])
+        gauge.add_metric([self._model_name, *labels.values()], value)
+        return gauge

@@ -1,0 +1,20 @@
+"""The gateway's flags."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+
+from draftmesh.shared.settings import ListenSettings, ModelSettings, StoreSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings:
+    metrics_prefix: Literal["draftmesh_", "vllm:"] = "draftmesh_"
+    """What the names in the gateway's /metrics start with; "vllm:" suits dashboards made for vLLM."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(ListenSettings, ModelSettings, StoreSettings, ApiSettings):
+    ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
+    """The ingest server that /v1/corpora is relayed to."""

@@ -1,0 +1,73 @@
+"""Turning output tokens into text, one token at a time."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+
+
+class Detokenizer:
+    """Yields each character as soon as it is complete.
+
+    The library's `DecodeStream` withholds all of a token that ends inside a character, which would let a stop string
+    end the output a token late, and it cannot be flushed.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        # Some decoders drop a text's first space, so new tokens are decoded behind a few whose text is known.
+        self._context: list[int] = []
+        self._pending: list[int] = []
+        self._known_chars = 0
+        for count in range(1, 5):
+            if self._restart_from(list(preceding[-count:])):
+                break
+
+    def push(self, token: int) -> str:
+        self._pending.append(token)
+        text: str = self._tokenizer.decode(self._context + self._pending)
+        new = text[self._known_chars :].rstrip(_INCOMPLETE)
+        self._known_chars += len(new)
+        if self._known_chars == len(text):
+            self._restart_from(self._pending)
+        return new
+
+    def flush(self) -> str:
+        """What is left at the end: incomplete bytes, as U+FFFD."""
+        text: str = self._tokenizer.decode(self._context + self._pending)
+        return text[self._known_chars :]
+
+    def _restart_from(self, tokens: list[int]) -> bool:
+        text = self._tokenizer.decode(tokens)
+        if not text or text.endswith(_INCOMPLETE):
+            return False
+        self._context, self._pending, self._known_chars = tokens, [], len(text)
+        return True
+
+
+class StopFilter:
+    """Passes text on up to the earliest stop string, holding back only a tail that may start one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._first_chars = {stop[0] for stop in stops}
+        self._held = ""
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)]
+        cut = next((i for i in range(len(text)) if self._may_start_stop(text, i)), len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        return self._held
+
+    def _may_start_stop(self, text: str, start: int) -> bool:
+        return text[start] in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops)

@@ -1,0 +1,135 @@
+"""`draftmesh bench`: the speed of a server on your own prompts."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from cyclopts import Parameter
+from rich.console import Console
+from rich.table import Column, Table
+
+from draftmesh.cli.measure import Run, Summary, connect, measure, speculation_variants
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.settings import Positive, checked
+
+_ROWS = {
+    "Requests": ("requests", "d"),
+    "Output tokens": ("output_tokens", "d"),
+    "Decode tokens/s, per client": ("decode_tokens_per_s", ".1f"),
+    "Total tokens/s": ("total_tokens_per_s", ".1f"),
+    "First token, median ms": ("first_token_median_ms", ".0f"),
+    "First token, worst ms": ("first_token_max_ms", ".0f"),
+    "Tokens per step": ("tokens_per_step", ".2f"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    url: str = "http://127.0.0.1:8000"
+    """The server."""
+    model: str | None = None
+    """The model to ask for; the first that the server lists by default."""
+    api_key: str | None = None
+    """Sent as a bearer token."""
+    route: Literal["chat", "completions"] = "chat"
+    """Send each prompt as a user's message, or as raw text."""
+    max_tokens: Positive = 128
+    """The longest answer."""
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.0
+    """0 is greedy."""
+    seed: int = 0
+    """Makes sampled answers repeatable, and so comparable."""
+    concurrency: Positive = 1
+    """Requests in flight at once."""
+    every: Positive = 1
+    """Take every Nth prompt, starting with the first."""
+    limit: Positive | None = None
+    """Take at most this many prompts."""
+    json: bool = False
+    """Print the results as JSON."""
+
+
+class _Row(msgspec.Struct):
+    prompt: Annotated[str, msgspec.Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Report:
+    runs: dict[str, Summary]
+    """Named "off" and "on" for draftmesh, and "server" for any other."""
+    decode_speedup: float | None = None
+    equal_outputs: int | None = None
+
+
+def bench(requests: Path, *, settings: Annotated[BenchSettings, Parameter(name="*")] = BenchSettings()) -> None:
+    """Measure an OpenAI-compatible server; on draftmesh, speculation on against off.
+
+    Parameters
+    ----------
+    requests
+        A JSON Lines file with a "prompt" string in each row.
+    """
+    settings = checked(settings)
+    prompts = read_prompts(requests)[:: settings.every][: settings.limit]
+    report = _report(asyncio.run(_measure(prompts, settings)))
+    if settings.json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        _print_table(report)
+
+
+def read_prompts(path: Path) -> list[str]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise DraftmeshError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise DraftmeshError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    prompts = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                prompts.append(msgspec.json.decode(line, type=_Row).prompt)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DraftmeshError(f'Line {number} of {path} is not a row like {{"prompt": "..."}}: {error}.') from None
+    if not prompts:
+        raise DraftmeshError(f"{path} holds no prompts.")
+    return prompts
+
+
+async def _measure(prompts: list[str], settings: BenchSettings) -> dict[str, Run]:
+    async with connect(
+        settings.url,
+        model=settings.model,
+        api_key=settings.api_key,
+        chat=settings.route == "chat",
+        max_tokens=settings.max_tokens,
+        temperature=settings.temperature,
+        seed=settings.seed,
+    ) as target:
+        targets = speculation_variants(target) if target.is_draftmesh else {"server": target}
+        with Console(stderr=True).status(f"Sending {len(prompts)} prompts", refresh_per_second=1):
+            return await measure(targets, prompts, settings.concurrency)
+
+
+def _report(runs: dict[str, Run]) -> Report:
+    summaries = {name: run.summary() for name, run in runs.items()}
+    if "on" not in runs:
+        return Report(summaries)
+    on, off = summaries["on"].decode_tokens_per_s, summaries["off"].decode_tokens_per_s
+    return Report(summaries, on / off if on and off else None, runs["on"].equal_outputs(runs["off"]))
+
+
+def _print_table(report: Report) -> None:
+    compared = report.equal_outputs is not None
+    table = Table("Speculation" if compared else "", *(Column(name, justify="right") for name in report.runs), box=None)
+    for label, (name, style) in _ROWS.items():
+        values = [getattr(summary, name) for summary in report.runs.values()]
+        table.add_row(label, *("-" if value is None else format(value, style) for value in values))
+    Console().print(table)
+    if compared:
+        print(f"\nEqual outputs: {report.equal_outputs} of {report.runs['on'].requests}")
+    if report.decode_speedup:
+        print(f"Decode speed-up: {report.decode_speedup:.2f}x")

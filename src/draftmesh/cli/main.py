@@ -1,0 +1,39 @@
+"""The `draftmesh` command."""
+
+import sys
+from importlib.metadata import version
+
+from cyclopts import App, Parameter
+from cyclopts.config import Env
+
+from draftmesh.cli.lifeline import follow_parent
+from draftmesh.shared.errors import DraftmeshError
+
+# Commands are named by path, so that each imports only what it needs.
+_COMMANDS = {
+    "up": ("up:up", "Run the whole mesh on this machine."),
+    "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
+    "bench": ("bench:bench", "Measure an OpenAI-compatible server."),
+    "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
+    "worker": ("serve:worker", "Draft, verify and sample on one device."),
+    "ingest-server": ("ingest:ingest_server", "Build corpora from uploads."),
+}
+
+app = App(
+    name="draftmesh",
+    help="Serve a language model faster with drafts from your own text, without changing its output.",
+    version=lambda: version("draftmesh"),
+    config=Env("DRAFTMESH_", command=False),
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=True,
+)
+for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):
+    app.command(f"draftmesh.cli.{target}", name=name, help=summary, sort_key=position)
+
+
+def main() -> None:
+    follow_parent()
+    try:
+        app()
+    except DraftmeshError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,32 @@
+"""The commands that run the gateway or a worker."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from draftmesh.services.gateway.app import create_app as create_gateway
+from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.service import run_service
+from draftmesh.shared.settings import checked
+
+
+def require_worker_extra() -> None:
+    for package in ("torch", "transformers", "safetensors", "ml_dtypes"):
+        if find_spec(package) is None:
+            raise DraftmeshError(f"A worker needs {package}; install draftmesh with its extra, as 'draftmesh[worker]'.")
+
+
+def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
+    settings = checked(settings)
+    run_service("gateway", settings, lambda: create_gateway(settings))
+
+
+def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")]) -> None:
+    settings = checked(settings)
+    require_worker_extra()
+    from draftmesh.services.worker.app import create_app
+
+    run_service("worker", settings, lambda: create_app(settings))

@@ -1,0 +1,87 @@
+"""`draftmesh up`: the whole mesh on one machine."""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import shlex
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from draftmesh.cli.ingest import publish_corpus
+from draftmesh.cli.serve import require_worker_extra
+from draftmesh.cli.supervisor import Child, supervise
+from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
+from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
+from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.service import listen
+from draftmesh.shared.settings import ListenSettings, Positive, Settings, checked
+from draftmesh.shared.store import open_store
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpSettings(ApiSettings, EngineSettings, BuildSettings, ListenSettings):
+    corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
+    """A JSON Lines or text file to draft from; repeat the flag for several."""
+    workers: Positive = 1
+    """How many workers to run. They split the cores unless --threads is given."""
+
+
+def up(*, settings: Annotated[UpSettings, Parameter(name="*")]) -> int:
+    settings = checked(settings)
+    require_worker_extra()
+    # The quick checks come first, and the ports stay claimed through the slow steps.
+    with ExitStack() as claims:
+        addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (1 + settings.workers)]
+        ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
+        asyncio.run(_check_store(settings))
+        for path in settings.corpus:
+            publish_corpus([path], corpus_name(path), settings)
+        folder = model_folder(settings.model, weights=True)
+    children = _children(replace(settings, model=str(folder), served_model_name=settings.model_name), *ports)
+    return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings.model_name), flush=True)))
+
+
+def corpus_name(path: Path) -> str:
+    """The same for one path at every start, so that a restart replaces the corpus, and different for two paths."""
+    path = path.resolve()
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "corpus"
+    return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
+async def _check_store(settings: UpSettings) -> None:
+    """The services would wait for a store that is down, and the mesh would never become ready."""
+    async with open_store(settings) as store:
+        await store.workers(settings.model_name)
+
+
+def _children(settings: UpSettings, gateway_port: int, ingest_port: int, *worker_ports: int) -> list[Child]:
+    if settings.threads is None and settings.workers > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        settings = replace(settings, threads=max(1, cores // settings.workers))
+    ingest = Child("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port))
+    workers = [Child("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports]
+    gateway = Child("gateway", _derive(GatewaySettings, settings, port=gateway_port, ingest_url=ingest.url))
+    return [gateway, ingest, *workers]
+
+
+def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> Settings:
+    values = asdict(settings) | overrides
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
+
+
+def _greeting(url: str, model_name: str) -> str:
+    body = {"messages": [{"role": "user", "content": "What is speculative decoding?"}], "max_tokens": 64}
+    return (
+        f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n"
+    )
