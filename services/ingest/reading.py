@@ -3,6 +3,7 @@
 import codecs
 import stat
 from collections.abc import Callable, Iterable, Iterator
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -105,10 +106,10 @@ _READERS: dict[Format, Callable[[Source, Progress], Iterator[Document]]] = {
 def _decoded(source: Source, progress: Progress, *, by_line: bool) -> Iterator[str]:
     """Lines or blocks, with every line end as a newline. Bad bytes pass as surrogates, to be named by their line."""
     try:
-        with Path(source.path).open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with Path(source.path).open("rb") as raw, TextIOWrapper(raw, "utf-8-sig", "surrogateescape") as file:
             position = 0
             while text := file.readline() if by_line else file.read(_BLOCK_CHARS):
-                previous, position = position, file.buffer.tell()
+                previous, position = position, raw.tell()
                 if position > previous:
                     progress(position - previous)
                 yield text

@@ -22,7 +22,7 @@ def ingest(
     name: str,
     settings: Annotated[BuildSettings, Parameter(name="*")],
     url: str | None = None,
-    json: Annotated[bool, Parameter(negative="")] = False,
+    json: bool = False,
 ) -> None:
     """Build a corpus and publish it, replacing one of the same name.
 

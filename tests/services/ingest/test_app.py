@@ -1,0 +1,112 @@
+import asyncio
+import os
+
+import pytest
+
+from draftmesh.cli.ingest import publish_corpus
+from draftmesh.services.ingest import app, uploads
+from draftmesh.services.ingest.publishing import scratch_folder
+from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tasks import repeating
+from tests.harness.corpora import MODEL, worker_info
+
+URL = "/v1/corpora/docs"
+TEXT = {"Content-Type": "text/plain"}
+
+
+@pytest.fixture
+def settings(smollm, tmp_path):
+    limits = {"max_corpus_tokens": 1000, "max_upload_bytes": 100_000}
+    return IngestSettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **limits)
+
+
+@pytest.fixture
+async def client(aiohttp_client, settings):
+    return await aiohttp_client(app.create_app(settings))
+
+
+async def listed(client):
+    return (await (await client.get("/v1/corpora")).json())["data"]
+
+
+async def test_every_body_format_gives_the_same_corpus(client):
+    answers = [
+        await client.put(URL, json={"documents": ["Hello world\n", ""]}),
+        await client.put(URL, data=b'{"text": "Hello world\\n"}\r\n', headers={"Content-Type": "application/jsonl"}),
+        await client.put(URL, data=b"\xef\xbb\xbfHello world\r\n", headers=TEXT),
+    ]
+    corpora = [await answer.json() for answer in answers]
+    assert {(c["id"], c["documents"], c["tokens"], c["pending_workers"]) for c in corpora} == {("docs", 1, 3, 0)}
+    assert len({corpus["tokens_sha256"] for corpus in corpora}) == 1
+    assert [corpus["version"] for corpus in await listed(client)] == [corpora[-1]["version"]]
+    metrics = await (await client.get("/metrics")).text()
+    assert f'draftmesh_ingest_uploads_total{{model_name="{MODEL}",outcome="published"}} 3.0' in metrics
+
+
+async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client, tmp_path, monkeypatch):
+    async def endless():
+        for _ in range(200):
+            yield b"x" * 1000
+
+    async def stalled():
+        yield b"half"
+        await asyncio.Event().wait()
+
+    await client.put(URL, data="The old version.")
+    before = await listed(client)
+    monkeypatch.setattr(uploads, "BODY_STALL_S", 0.5)
+    for request, status, cause in [
+        ({"json": {"documents": [" "]}}, 400, "holds no text"),
+        ({"json": {"path": "corpus.jsonl"}}, 400, "missing required field `documents`"),
+        ({"data": "word " * 2000}, 413, "more than 1,000 tokens"),
+        ({"data": endless(), "headers": TEXT}, 413, "--max-upload-bytes"),
+        ({"data": stalled(), "headers": TEXT}, 408, "stalled"),
+        ({"data": {"form": "field"}}, 415, "Set Content-Type"),
+        ({"data": "text", "compress": "gzip"}, 415, "uncompressed"),
+        ({"data": "text", "params": {"model": "other"}}, 404, "not 'other'"),
+    ]:
+        response = await client.put(URL, **request)
+        assert cause in (await response.json())["error"]["message"]
+        assert response.status == status
+    assert len(before) == 1
+    assert await listed(client) == before
+    assert not list(tmp_path.glob("scratch/*"))
+
+
+async def test_the_answer_waits_for_live_workers_but_not_for_ever(client, settings, monkeypatch):
+    async with open_store(settings) as store:
+        seen = [[]]
+
+        async def load_slowly():
+            await store.heartbeat(worker_info(corpus_versions=seen[-1]))
+            seen.append([manifest.version for manifest in await store.corpora(MODEL)])
+
+        async with repeating("worker", load_slowly, 0.2):
+            corpus = await (await client.put(URL, data="one")).json()
+            assert (await store.workers(MODEL))[0].corpus_versions == [corpus["version"]]
+        monkeypatch.setattr(app, "WORKER_WAIT_S", 0.5)
+        async with repeating("stuck worker", lambda: store.heartbeat(worker_info()), 0.2):
+            assert (await (await client.put(URL, data="two")).json())["pending_workers"] == 1
+
+
+async def test_files_give_the_same_corpus_through_a_url_as_directly(client, settings, tmp_path):
+    paths = [tmp_path / "rows.jsonl", tmp_path / "notes.txt"]
+    paths[0].write_text('"one"\n{"text": "two"}\n')
+    paths[1].write_text('A "quoted" é\\\n' * 20)
+    url = str(client.make_url("/"))
+    direct = await asyncio.to_thread(publish_corpus, paths, "direct", settings)
+    uploaded = await asyncio.to_thread(publish_corpus, paths, "é {a} 100%?", settings, url=url)
+    assert (uploaded.id, uploaded.documents, uploaded.tokens_sha256) == ("é {a} 100%?", 3, direct.tokens_sha256)
+    with pytest.raises(DraftmeshError, match="not 'other'"):
+        await asyncio.to_thread(publish_corpus, paths, "docs", BuildSettings(model="other"), url=url)
+
+
+def test_scratch_folders_of_dead_builds_are_cleared(tmp_path):
+    with scratch_folder(tmp_path) as live:
+        (dead := tmp_path / "scratch/dead").mkdir()
+        for folder in (live, dead):
+            os.utime(folder, (0, 0))
+        with scratch_folder(tmp_path) as new:
+            assert set(tmp_path.glob("scratch/*")) == {live, new}
