@@ -4,8 +4,10 @@ from os import PathLike
 
 from typing_extensions import Buffer, disjoint_base
 
+from draftmesh.cython_ext.source import Source
+
 @disjoint_base
-class Corpus:
+class Corpus(Source):
     def __new__(cls, buffer: Buffer, tokenizer_fingerprint: str | None = None) -> Corpus: ...
     @staticmethod
     def open(path: str | PathLike[str], tokenizer_fingerprint: str | None = None) -> Corpus: ...
