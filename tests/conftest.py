@@ -4,6 +4,8 @@ import pytest
 
 from draftmesh.shared.model_files import model_folder
 
+pytest_plugins = ["tests.harness.mesh", "tests.harness.redis"]
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -46,7 +46,8 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")]) -> int:
         for path in settings.corpus:
             publish_corpus([path], corpus_name(path), settings)
         folder = model_folder(settings.model, weights=True)
-    children = _children(replace(settings, model=str(folder), served_model_name=settings.model_name), *ports)
+    settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
+    children = [Child(*child) for child in child_settings(settings, *ports)]
     return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings.model_name), flush=True)))
 
 
@@ -63,14 +64,19 @@ async def _check_store(settings: UpSettings) -> None:
         await store.workers(settings.model_name)
 
 
-def _children(settings: UpSettings, gateway_port: int, ingest_port: int, *worker_ports: int) -> list[Child]:
+def child_settings(
+    settings: UpSettings, gateway_port: int, ingest_port: int, *worker_ports: int
+) -> list[tuple[str, ListenSettings]]:
+    """The commands to run, the gateway first, each with the fields of `settings` that it knows."""
     if settings.threads is None and settings.workers > 1:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         settings = replace(settings, threads=max(1, cores // settings.workers))
-    ingest = Child("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port))
-    workers = [Child("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports]
-    gateway = Child("gateway", _derive(GatewaySettings, settings, port=gateway_port, ingest_url=ingest.url))
-    return [gateway, ingest, *workers]
+    ingest_url = f"http://{_LOOPBACK}:{ingest_port}"
+    return [
+        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, ingest_url=ingest_url)),
+        ("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port)),
+        *(("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports),
+    ]
 
 
 def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> Settings:

@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from draftmesh.cli import serve
+from draftmesh.cli.main import app
+from draftmesh.cli.supervisor import environment
+from draftmesh.cli.up import UpSettings, child_settings, corpus_name
+from draftmesh.shared.errors import DraftmeshError
+from tests.harness.processes import run_command
+
+
+async def test_version():
+    assert (await run_command("--version")).stdout.strip() == version("draftmesh")
+
+
+def test_no_command_imports_torch_before_it_runs():
+    code = "import sys, draftmesh.cli.up, draftmesh.cli.bench; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_missing_extra_is_one_sentence(monkeypatch):
+    monkeypatch.setattr(serve, "find_spec", lambda name: None)
+    with pytest.raises(DraftmeshError, match=r"draftmesh\[worker\]"):
+        app(["worker", "--model", "m"])
+
+
+def test_children_read_back_the_settings_of_up(monkeypatch):
+    monkeypatch.setenv("DRAFTMESH_INSTRUCTION_SET", "portable")  # The settings of `up` are the only ones that count.
+    up = UpSettings(
+        model="my models/--odd",
+        host="0.0.0.0",
+        redis_url="redis://:pass word@127.0.0.1",
+        fixed_draft=True,
+        max_model_len=99,
+        threads=3,
+        metrics_prefix="vllm:",
+    )
+    for command, settings in child_settings(up, 1, 2, 3):
+        monkeypatch.setattr(os, "environ", environment(settings))
+        assert app.parse_args([command])[1].arguments["settings"] == settings
+        shared = {field.name for field in fields(settings)} & {field.name for field in fields(up)} - {"host", "port"}
+        assert all(getattr(settings, name) == getattr(up, name) for name in shared)
+        assert settings.host == ("0.0.0.0" if command == "gateway" else "127.0.0.1")
+
+
+def test_workers_split_the_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(7), raising=False)
+    children = child_settings(UpSettings(model="m", workers=2), 1, 2, 3, 4)
+    assert [(s.port, s.threads) for command, s in children if command == "worker"] == [(3, 3), (4, 3)]
+
+
+def test_corpus_names_follow_the_path():
+    assert corpus_name(Path("a/my notes.txt")) == corpus_name(Path("b/../a/my notes.txt").absolute())
+    assert corpus_name(Path("a/my notes.txt")) != corpus_name(Path("b/my notes.txt"))
+    assert corpus_name(Path("a/my notes.txt")).startswith("my-notes-")

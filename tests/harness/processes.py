@@ -1,0 +1,117 @@
+"""Real draftmesh processes on loopback ports, and waiting for what they do."""
+
+import asyncio
+import inspect
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import aiohttp
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftmesh.cli.lifeline import LIFELINE
+
+DRAFTMESH = [sys.executable, "-m", "draftmesh"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+async def until(condition, what, timeout_s=60):
+    """The first true result of `condition`, which may be async."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        result = condition()
+        if result := await result if inspect.isawaitable(result) else result:
+            return result
+        if time.monotonic() > deadline:
+            pytest.fail(f"Waited {timeout_s} s for {what}.")
+        await asyncio.sleep(0.05)
+
+
+def environment(**variables):
+    """The developer's own DRAFTMESH_* settings stay out of the tests."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("DRAFTMESH_")} | variables
+
+
+async def run_command(*arguments, **variables):
+    """Runs `draftmesh ARGUMENTS` to its end."""
+    command = [*DRAFTMESH, *map(str, arguments)]
+    return await asyncio.to_thread(
+        subprocess.run, command, capture_output=True, text=True, env=environment(**variables), timeout=120
+    )
+
+
+def metric_value(exposition, name, **labels):
+    """The sum of the series that have this name and these labels, of which there must be one."""
+    values = [
+        sample.value
+        for family in text_string_to_metric_families(exposition)
+        for sample in family.samples
+        if sample.name == name and labels.items() <= sample.labels.items()
+    ]
+    assert values, f"no series {name} {labels}"
+    return sum(values)
+
+
+class Service:
+    """A command that listens. It keeps its port through `kill` and `start`, and never outlives pytest."""
+
+    def __init__(self, folder, command, *arguments):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log_path = folder / f"{command}-{self.port}.log"
+        self._command = [*DRAFTMESH, command, "--port", str(self.port), *map(str, arguments)]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        try:
+            self.stop()
+        finally:
+            self.kill()
+            print(self.log())  # pytest shows it if the test failed.
+
+    def start(self):
+        with self._log_path.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment(**{LIFELINE: "1"})
+            )
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(timeout=30)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+
+    def log(self):
+        return self._log_path.read_text()
+
+    async def healthy(self):
+        assert self.process.poll() is None, f"{self._command} exited:\n{self.log()}"
+        try:
+            async with aiohttp.request("GET", f"{self.url}/health") as response:
+                return response.ok
+        except aiohttp.ClientError:
+            return False
+
+    async def metric(self, name, **labels):
+        async with aiohttp.request("GET", f"{self.url}/metrics", raise_for_status=True) as response:
+            return metric_value(await response.text(), name, **labels)
+
+
+async def until_healthy(*services):
+    async def all_healthy():
+        return all([await service.healthy() for service in services])
+
+    await until(all_healthy, "the services to be healthy", timeout_s=180)

@@ -1,0 +1,68 @@
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+
+from draftmesh.services.gateway.choice import Choice
+from draftmesh.services.gateway.text import Detokenizer, StopFilter
+from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.wire import UNDRAFTED, Step
+
+WORDS = ["the", " cat", "🙂", " 🧬", "日本語", "aab", "\n", " é", "<|im_start|>", "\ufffd"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return load_tokenizer(smollm, control_tokens=True)
+
+
+def slow_answer(tokenizer, tokens, stops):
+    for count in range(1, len(tokens) + 1):
+        text = tokenizer.decode(tokens[:count])
+        if starts := [text.find(stop) for stop in stops if stop in text]:
+            return text[: min(starts)], count, "stop"
+    return text, len(tokens), "length"
+
+
+def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
+    rng = random.Random(0)
+    reasons = set()
+    for _ in range(500):
+        tokens = tokenizer.encode("".join(rng.choices(WORDS, k=12))).ids[: rng.randint(1, 30)]
+        whole = tokenizer.decode(tokens).replace("\ufffd", "") + "ab"
+        starts = [rng.randrange(len(whole)) for _ in range(rng.randint(0, 3))]
+        stops = [whole[start : start + rng.randint(1, 6)] + rng.choice(["", "!"]) for start in starts]
+        choice, text, rest = Choice(0, Detokenizer(tokenizer), stops), "", tokens
+        while not choice.finish_reason:
+            size = rng.randint(1, 5)
+            step, rest = rest[:size], rest[size:]
+            reason = None if rest else "length"
+            text += choice.advance(Step(tokens=step, sources=[UNDRAFTED] * len(step), finish_reason=reason))
+        assert (text, len(choice.output_ids), choice.finish_reason) == slow_answer(tokenizer, tokens, stops)
+        reasons.add(choice.finish_reason)
+    assert reasons == {"stop", "length"}
+
+
+def test_the_end_token_counts_but_is_not_text(tokenizer):
+    choice = Choice(0, Detokenizer(tokenizer), [])
+    tokens = tokenizer.encode("one two").ids
+    assert choice.advance(Step(tokens=tokens, sources=[UNDRAFTED] * 2, finish_reason="stop")) == "one"
+    assert choice.output_ids == tokens
+
+
+def test_only_a_possible_start_of_a_stop_is_held_back():
+    stops = StopFilter(["END", "\n\n"])
+    assert [stops.push(text) for text in ["a E", "N", "x\n", "EN"]] == ["a ", "", "ENx", "\n"]
+    assert stops.flush() == "EN"
+
+
+def test_sentencepiece_spaces_and_byte_tokens():
+    pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    output = [1, 4, 0, 2, 3, 2, 3, 1]
+    assert list(map(Detokenizer(tokenizer).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
+    assert Detokenizer(tokenizer, preceding=[0, 2, 3, 4]).push(1) == " b"
