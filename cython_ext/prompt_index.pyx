@@ -23,6 +23,8 @@ cdef void promote(Leader* leaders, Leader risen) noexcept nogil:
 
 
 cdef class PromptIndex(Source):
+    """The prompt and the output so far."""
+
     def __cinit__(self):
         self.kind = PROMPT
         self._automaton = Automaton()
