@@ -109,6 +109,8 @@ class WorkerPool:
         try:
             async with client.get(f"{worker.url}/info", timeout=_PROBE_TIMEOUT, raise_for_status=True) as response:
                 info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
+            async with client.get(f"{worker.url}/health", timeout=_PROBE_TIMEOUT) as health:
+                await health.read()  # Or the connection could not be reused.
         except (ClientError, TimeoutError, msgspec.DecodeError):
             _set_problem(worker, "does not answer")
             return
@@ -120,7 +122,7 @@ class WorkerPool:
         elif info.tokenizer_fingerprint != self._tokenizer_fingerprint:
             _set_problem(worker, "has another tokenizer; give it and the gateway the same --model")
         else:
-            _set_problem(worker, None)
+            _set_problem(worker, None if health.ok else "fails its health check")
 
 
 def _set_problem(worker: Worker, problem: str | None) -> None:

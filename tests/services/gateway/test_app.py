@@ -42,15 +42,20 @@ class ScriptedWorker:
         self.refusal = None
         self.requests = []
         self.flushes = 0
+        self.healthy = True
         self.proceed = asyncio.Event()
         self.proceed.set()
         self.app = web.Application()
         self.app.router.add_get("/info", self._info)
+        self.app.router.add_get("/health", self._health)
         self.app.router.add_post("/generate", self._generate)
         self.app.router.add_post("/flush_cache", self._flush)
 
     async def _info(self, request):
         return web.Response(body=msgspec.msgpack.encode(self.info))
+
+    async def _health(self, request):
+        return web.Response(status=200 if self.healthy else 503)
 
     async def _flush(self, request):
         self.flushes += 1
@@ -244,6 +249,16 @@ async def test_generation_goes_on_without_the_store(start, redis_server):
     worker.info = msgspec.structs.replace(worker.info, max_model_len=32)
     await until(lambda: client.app[POOL].max_model_len() == 32, "a probe")
     assert (await complete(client)).ok
+
+
+async def test_health_follows_the_workers(start):
+    client, worker = await start()
+    worker.healthy = False
+    await until(client.app[POOL].unready_reason, "a probe")
+    assert (await client.get("/health")).status == 503
+    worker.healthy = True
+    await until(client.app[POOL].ready, "a probe")
+    assert (await client.get("/health")).status == 200
 
 
 async def test_a_worker_with_another_tokenizer_is_refused(start):
