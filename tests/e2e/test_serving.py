@@ -13,6 +13,9 @@ from tests.harness.processes import run_command, until
 PASSAGE = "The lighthouse keeper climbed the stairs every evening, trimmed the wick, and wrote the weather in his log."
 REPEAT = [{"role": "user", "content": f"Repeat this sentence exactly: {PASSAGE}"}]
 
+# The client warns about every use of /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def chat(client, *, speculation=True, top_n_sigma=0, **fields):
     fields = {"model": MODEL_NAME, "messages": REPEAT, "temperature": 0, "max_tokens": 32} | fields
