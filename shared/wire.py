@@ -40,7 +40,7 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     """Requests share cached prefixes and draft history only within one scope."""
 
 
-class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     tokens: list[int]
     """With `finish_reason` "stop", the last one is the end token: it counts as output but is not text."""
     sources: list[int]

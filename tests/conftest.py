@@ -4,7 +4,7 @@ import pytest
 
 from draftmesh.shared.model_files import model_folder
 
-pytest_plugins = ["tests.harness.mesh", "tests.harness.redis"]
+pytest_plugins = ["tests.harness.mesh", "tests.harness.models", "tests.harness.redis"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

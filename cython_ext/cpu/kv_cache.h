@@ -1,0 +1,61 @@
+/* Writing the KV cache: rotary embedding for new rows, and moving a kept draft path into place. */
+
+#define ROTATE_ROWS 32
+
+INLINE float *page_keys(const dm_attention *layer, int page, int kv_head) {
+    return layer->cache + page * layer->page_stride + (size_t)kv_head * DM_PAGE * (layer->head_dim + layer->value_dim);
+}
+
+/* The first element of a slot's key; the others follow DM_PAGE apart. */
+INLINE float *slot_key(const dm_attention *layer, int slot, int kv_head) {
+    return page_keys(layer, slot / DM_PAGE, kv_head) + slot % DM_PAGE;
+}
+
+INLINE float *slot_value(const dm_attention *layer, int slot, int kv_head) {
+    return page_keys(layer, slot / DM_PAGE, kv_head) + DM_PAGE * layer->head_dim + slot % DM_PAGE * layer->value_dim;
+}
+
+static TARGET void move_task(const dm_attention *layer, const dm_batch *batch, int kv_head) {
+    for (int move = 0; move < batch->moves; move++) {
+        int from = batch->move_slots[2 * move], to = batch->move_slots[2 * move + 1];
+        const float *old_key = slot_key(layer, from, kv_head);
+        float *new_key = slot_key(layer, to, kv_head);
+        for (int k = 0; k < layer->head_dim; k++) new_key[k * DM_PAGE] = old_key[k * DM_PAGE];
+        memmove(slot_value(layer, to, kv_head), slot_value(layer, from, kv_head), layer->head_dim * sizeof(float));
+    }
+}
+
+static TARGET void normalize_head(float *head, const float *scale, int dim, float epsilon) {
+    float squares = 0;
+    for (int k = 0; k < dim; k++) squares += head[k] * head[k];
+    float factor = 1.0f / sqrtf(squares / dim + epsilon);
+    for (int k = 0; k < dim; k++) head[k] = head[k] * factor * scale[k];
+}
+
+static TARGET void rotate_head(const dm_op *op, float *restrict head, const float *norm, int position, float factor) {
+    int half = op->attention.head_dim / 2;
+    const float *restrict cosines = op->attention.rotations + (size_t)position * 2 * half;
+    if (norm) normalize_head(head, norm, 2 * half, op->epsilon);
+    for (int k = 0; k < half; k++) {
+        float first = head[k], second = head[half + k], cosine = cosines[k], sine = cosines[half + k];
+        head[k] = (first * cosine - second * sine) * factor;
+        head[half + k] = (second * cosine + first * sine) * factor;
+    }
+}
+
+/* A row holds its queries, keys and values side by side. Queries are rotated and scaled where they are. */
+static TARGET void rotate_task(const dm_op *op, const dm_batch *batch, int task) {
+    const dm_attention *layer = &op->attention;
+    int blocks = dm_ceil_div(batch->rows, ROTATE_ROWS), kv_head = task / blocks, first = task % blocks * ROTATE_ROWS;
+    int dim = layer->head_dim, group = layer->heads / layer->kv_heads;
+    for (int row = first; row < dm_min(first + ROTATE_ROWS, batch->rows); row++) {
+        float *heads = cell(&op->in, row, 0), *key = heads + (layer->heads + kv_head) * dim;
+        int position = batch->positions[row], slot = batch->slots[row];
+        for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+            rotate_head(op, heads + head * dim, layer->query_norm, position, 1.0f / sqrtf(dim));
+        rotate_head(op, key, layer->key_norm, position, 1.0f);
+        float *cached_key = slot_key(layer, slot, kv_head);
+        for (int k = 0; k < dim; k++) cached_key[k * DM_PAGE] = key[k];
+        memcpy(slot_value(layer, slot, kv_head), key + layer->kv_heads * dim, dim * sizeof(float));
+    }
+}

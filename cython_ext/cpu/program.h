@@ -1,0 +1,117 @@
+/* A forward pass as a list of operations, recorded once and run by a pool of threads for every batch.
+ *
+ * Each operation is cut into tasks. A task alone decides the order of its sums, and that order depends on nothing but
+ * the token being computed. So a token's logits have the same bits in any batch and on any number of threads.
+ */
+#ifndef DRAFTMESH_PROGRAM_H
+#define DRAFTMESH_PROGRAM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define DM_COLUMNS 32       /* the widest panel */
+#define DM_PAGE 16          /* tokens in a KV page */
+#define DM_SPLIT 128        /* attention sums its keys in splits with these fixed boundaries */
+#define DM_QUERY_BLOCK 48   /* queries that share one reading of a split */
+#define DM_MAX_HEAD_DIM 256
+#define DM_MAX_NODES 255    /* drafted nodes of one sequence */
+
+/* Activations, in blocks of DM_COLUMNS columns; padding holds zeros. A linear layer writes plain rows. It reads
+ * [block][row][column], where a tile's rows lie at constant offsets and need no registers for their addresses. */
+typedef struct {
+    float *data;
+    size_t row_stride, block_stride;
+    int width;
+    int outputs_only; /* holds only the rows whose logits are wanted */
+} dm_rows;
+
+/* A matrix in panels of two vectors of output columns: [panel][input][2][lane] in float32, or, in bfloat16,
+ * [panel][input][lane][2], so that one load and two bit operations give both vectors. */
+typedef struct {
+    const char *panels;
+    const float *bias;
+    int count, inputs, bfloat16;
+} dm_weight;
+
+/* One layer's view of the KV cache. A page holds, for each KV head, keys as [dim][DM_PAGE], so that a vector spans
+ * keys, and then values as [DM_PAGE][value_dim], so that a vector spans dimensions. */
+typedef struct {
+    float *cache;
+    size_t page_stride;
+    int heads, kv_heads, head_dim, value_dim, window;
+    const float *rotations; /* [position][cos, sin][head_dim / 2] */
+    const float *query_norm, *key_norm;
+} dm_attention;
+
+typedef enum {
+    DM_EMBED, DM_SELECT, DM_NORM, DM_LINEAR, DM_LINEAR_ADD, DM_GATED_LINEAR, DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
+} dm_kind;
+
+typedef struct {
+    dm_kind kind;
+    dm_rows in, out;
+    dm_weight weight;
+    dm_attention attention;
+    const float *scale;
+    float epsilon;
+} dm_op;
+
+/* See `Batch` in the worker. */
+typedef struct {
+    int rows, sequences, outputs, moves, pages_stride;
+    const int32_t *tokens, *positions, *slots, *parents, *starts, *pages, *output_rows, *move_slots;
+} dm_batch;
+
+/* Up to DM_QUERY_BLOCK queries of one sequence and KV head, against the splits from `split` up to `split_end`. */
+typedef struct {
+    int sequence, kv_head, query, queries, split, split_end;
+} dm_span;
+
+/* How attention is shared out in this batch. With too few blocks to occupy the threads, `parts` gives each split its
+ * own task, and DM_MERGE folds their results in the order that a single task would. */
+typedef struct {
+    dm_span *blocks, *parts;
+    int *first_part;
+    int block_count, part_count;
+    float *partials;
+} dm_plan;
+
+typedef struct {
+    dm_batch batch;
+    dm_plan plan;
+} dm_step;
+
+typedef struct {
+    const char *name;
+    int lanes;
+    int (*count_tasks)(const dm_op *op, const dm_step *step);
+    /* `upcoming` is weight data that this thread will read after this task, or NULL for what follows in memory. */
+    void (*run_task)(const dm_op *op, const dm_step *step, int task, const char *upcoming);
+} dm_isa;
+
+/* The instruction sets that this processor runs, best first; NULL past the last. */
+const dm_isa *dm_supported_isa(int rank);
+
+/* Functions that return an int give 0, or -1 if memory ran out. */
+int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads);
+void dm_free_plan(dm_plan *plan);
+
+typedef struct dm_pool dm_pool;
+dm_pool *dm_new_pool(int threads);
+void dm_free_pool(dm_pool *pool);
+int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, const dm_step *step);
+
+static inline int dm_min(int a, int b) { return a < b ? a : b; }
+static inline int dm_max(int a, int b) { return a > b ? a : b; }
+static inline int dm_ceil_div(int a, int b) { return (a + b - 1) / b; }
+/* Where part `index` starts when `total` items are cut into `parts` nearly equal ones. */
+static inline int dm_share(int total, int parts, int index) { return (int)((int64_t)total * index / parts); }
+
+static inline size_t dm_panel_bytes(const dm_weight *weight, int lanes) {
+    return (size_t)weight->inputs * lanes * (weight->bfloat16 ? 4 : 8);
+}
+
+/* A query's running result: `value_dim` sums, then the largest score and the sum of the exponentials. */
+static inline int dm_partial_width(const dm_attention *shape) { return shape->value_dim + 16; }
+
+#endif

@@ -1,0 +1,77 @@
+/* Vector arithmetic. The build turns contraction off, so a multiplication is fused only where it says VECTOR_FMA. */
+#include <math.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 12")
+#define PANEL (2 * LANES)
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(float *to, vec value) { memcpy(to, &value, sizeof value); }
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
+
+INLINE float sum_of_lanes(vec value) {
+    float lanes[LANES];
+    store(lanes, value);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        for (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
+    return lanes[0];
+}
+
+INLINE float max_of_lanes(vec value) {
+    float most = value[0];
+    for (int lane = 1; lane < LANES; lane++) most = value[lane] > most ? value[lane] : most;
+    return most;
+}
+
+/* e^x for x up to 88, as 2^n times a Taylor series. Below -60 it gives 0, which keeps slow subnormals out of the sums. */
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f), least = splat(-60.0f);
+    ivec vanishes = x < least;
+    x = VECTOR_MAX(x, least);
+    vec shifted = VECTOR_FMA(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = VECTOR_FMA(n, splat(2.12194440e-4f), VECTOR_FMA(n, splat(-0.693359375f), x));
+    vec series = splat(1.0f / 5040);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    UNROLLED for (int term = 0; term < 7; term++) series = VECTOR_FMA(series, r, splat(terms[term]));
+    return choose(vanishes, splat(0), (vec)((uvec)series + ((uvec)shifted << 23)));
+}
+
+/* The one inner step of every matrix product here: sums[row] += x[row * stride] * (low, high). Each lane of each row is
+ * its own chain of steps, so the result does not depend on how many rows there are. */
+INLINE void accumulate(int rows, vec sums[][2], const float *x, ptrdiff_t stride, vec low, vec high) {
+    UNROLLED for (int row = 0; row < rows; row++) {
+        vec factor = splat(x[row * stride]);
+        sums[row][0] = VECTOR_FMA(factor, low, sums[row][0]);
+        sums[row][1] = VECTOR_FMA(factor, high, sums[row][1]);
+    }
+}
+
+/* Calls `function(rows, ...)` with `rows` as a constant, so that each row count keeps its sums in registers. */
+#define ROWS_CASE(n, function, ...) case n: if (n <= TILE_ROWS) function(dm_min(n, TILE_ROWS), __VA_ARGS__); break;
+#define WITH_CONSTANT_ROWS(rows, ...)                                                          \
+    switch (rows) {                                                                            \
+        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__)          \
+        ROWS_CASE(4, __VA_ARGS__) ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__)          \
+        ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) ROWS_CASE(9, __VA_ARGS__)          \
+        ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__)       \
+    }
+
+INLINE float *cell(const dm_rows *rows, int row, unsigned column) {
+    return rows->data + row * rows->row_stride + column / DM_COLUMNS * rows->block_stride + column % DM_COLUMNS;
+}
+
+static inline int row_count(const dm_op *op, const dm_step *step) {
+    return op->out.outputs_only ? step->batch.outputs : step->batch.rows;
+}

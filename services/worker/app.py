@@ -1,0 +1,126 @@
+"""The worker's HTTP front. `shared.wire` has the protocol."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+import msgspec
+import structlog
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
+from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.engine import load_engine
+from draftmesh.services.worker.engine_thread import EngineThread
+from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.service import OWN_URL, json_response, service_app
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tasks import repeating
+from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
+
+_HEARTBEAT_S = 1.0
+_CORPUS_POLL_S = 0.5
+_MAX_BODY_BYTES = 32 << 20
+
+log = structlog.get_logger()
+
+
+class Worker:
+    _url: str
+    _corpora: CorpusLibrary
+    _thread: EngineThread
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        folder = model_folder(settings.model, weights=True)
+        self._settings = settings
+        self._tokenizer_fingerprint = tokenizer_fingerprint(load_tokenizer(folder, control_tokens=False))
+        self._engine = load_engine(folder, settings)
+        model = self._engine.model
+        log.info("model loaded", fingerprint=model.fingerprint, max_model_len=model.capacity.max_model_len)
+
+    async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
+        settings = self._settings
+        self._url = app[OWN_URL]
+        async with open_store(settings) as store:
+            self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
+            self._thread = EngineThread(self._engine, self._corpora, settings.max_running + settings.max_waiting)
+            with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
+                await self._corpora.refresh()
+            async with (
+                self._thread.running(),
+                repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
+                repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
+            ):
+                yield
+            with contextlib.suppress(DraftmeshError):  # The heartbeat expires anyway.
+                await store.leave(self._info())
+
+    def unready_reason(self) -> str | None:
+        return None if self._thread.alive else "The engine has stopped."
+
+    async def generate(self, request: web.Request) -> web.StreamResponse:
+        if request.content_type != MSGPACK:
+            raise DraftmeshError(f"The body must be {MSGPACK}.", status=415)
+        try:
+            generation = msgspec.msgpack.decode(await request.read(), type=GenerateRequest)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise DraftmeshError(f"Malformed request: {error}.") from None
+        with self._thread.generate(generation) as frames:
+            response = web.StreamResponse(headers={"Content-Type": MSGPACK})
+            await response.prepare(request)
+            while True:
+                frame = await frames.get()
+                await response.write(encode_frame(frame))
+                if isinstance(frame, Failure) or frame.finish_reason:
+                    return response
+
+    async def info(self, request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.msgpack.encode(self._info()), content_type=MSGPACK)
+
+    async def flush_cache(self, request: web.Request) -> web.Response:
+        await self._thread.flush()
+        return json_response({"status": "ok"})
+
+    def collect(self) -> Iterator[Metric]:
+        """Named apart from the gateway's series, so that a sum over all targets counts nothing twice."""
+        info, prefix = self._info(), "draftmesh_worker_"
+        yield GaugeMetricFamily(prefix + "requests_running", "Requests in the batch.", info.running)
+        yield GaugeMetricFamily(prefix + "requests_waiting", "Requests in the queue.", info.waiting)
+        yield GaugeMetricFamily(prefix + "kv_pages_used", "KV pages that requests hold.", info.used_pages)
+        yield GaugeMetricFamily(prefix + "kv_pages", "KV pages in all.", info.total_pages)
+        yield GaugeMetricFamily(prefix + "corpora", "Corpora loaded.", len(info.corpus_versions))
+        yield CounterMetricFamily(prefix + "preemptions", "Requests that gave up their pages.", info.preemptions)
+
+    def _info(self) -> WorkerInfo:
+        model, pool, scheduler = self._engine.model, self._engine.pool, self._engine.scheduler
+        return WorkerInfo(
+            url=self._url,
+            model_name=self._settings.model_name,
+            tokenizer_fingerprint=self._tokenizer_fingerprint,
+            fingerprint=model.fingerprint,
+            max_model_len=model.capacity.max_model_len,
+            vocab_size=model.vocab_size,
+            page_size=PAGE_SIZE,
+            total_pages=pool.total,
+            used_pages=pool.total - pool.available,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            preemptions=scheduler.preemptions,
+            corpus_versions=self._corpora.versions,
+        )
+
+
+def create_app(settings: WorkerSettings) -> web.Application:
+    worker = Worker(settings)
+    registry = CollectorRegistry()
+    registry.register(worker)
+    app = service_app(registry, worker.unready_reason, max_body_bytes=_MAX_BODY_BYTES)
+    app.cleanup_ctx.append(worker.lifetime)
+    app.router.add_post("/generate", worker.generate)
+    app.router.add_post("/flush_cache", worker.flush_cache)
+    app.router.add_get("/info", worker.info)
+    return app

@@ -1,0 +1,148 @@
+"""The engine's step: schedule, draft, forward, verify, commit."""
+
+import time
+from pathlib import Path
+
+import structlog
+
+from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.services.worker.batch import Batch, slot_of
+from draftmesh.services.worker.model.base import Floats, Model
+from draftmesh.services.worker.model.checkpoint import end_token_ids
+from draftmesh.services.worker.model.loading import load_model
+from draftmesh.services.worker.page_pool import PagePool
+from draftmesh.services.worker.scheduler import Chunk, Scheduler
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.speculation import Speculator, Tree
+from draftmesh.services.worker.step_cost import measure_step_cost
+from draftmesh.services.worker.verifier import verify
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import Failure, Frame, GenerateRequest
+
+log = structlog.get_logger()
+
+
+class Engine:
+    """Apart from `check`, it is used from one thread."""
+
+    def __init__(
+        self, model: Model, speculator: Speculator, end_tokens: frozenset[int], settings: EngineSettings
+    ) -> None:
+        self.model = model
+        self.speculator = speculator
+        self.pool = PagePool(model.capacity.pages)
+        self.scheduler = Scheduler(
+            self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running
+        )
+        self._end_tokens = end_tokens
+        self._max_batch_tokens = settings.max_batch_tokens
+        # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
+        self._moves: list[int] = []
+
+    @property
+    def idle(self) -> bool:
+        return not self.scheduler.running and not self.scheduler.waiting
+
+    def check(self, request: GenerateRequest) -> None:
+        """Refuses what cannot be served. The kernels trust the ids that pass here."""
+        limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
+        if length > limit:
+            message = f"The prompt and max_tokens come to {length} tokens, but the model's limit is {limit}."
+            raise DraftmeshError(message, code="context_length_exceeded")
+        ids = request.prompt_ids + request.output_ids
+        if min(ids) < 0 or max(ids) >= self.model.vocab_size:
+            raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param="prompt")
+        if len(request.output_ids) >= request.max_tokens:
+            raise DraftmeshError("The request to resume has already reached max_tokens.")
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Frees all that a sequence holds. Ending it twice does no harm."""
+        self.scheduler.remove(sequence)
+        self.speculator.close(sequence)
+
+    def flush(self) -> None:
+        self.pool.flush()
+        self.speculator.flush()
+
+    def step(self) -> None:
+        try:
+            self._step()
+        except Exception:
+            log.exception("step failed")
+            self._moves = []
+            self.pool.flush()  # Its newest pages may be half written.
+            for sequence in list(self.scheduler.running):
+                self.end(sequence)
+                sequence.emit(Failure("The worker failed; its log has the cause."))
+
+    def _step(self) -> None:
+        started = time.perf_counter()
+        chunks = self.scheduler.schedule()
+        yielding = [chunk.sequence for chunk in chunks if chunk.final]
+        contexts = [len(sequence.tokens) for sequence in yielding]
+        rows = sum(chunk.size for chunk in chunks)
+        drafted = self.speculator.draft(yielding, rows - len(yielding), self._max_batch_tokens - rows)
+        trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(yielding, drafted, strict=True)}
+
+        logits = self.model.forward(self._batch(chunks, trees))
+
+        for chunk in chunks:
+            chunk.sequence.cached += chunk.size
+            if not chunk.final:
+                self.pool.share(chunk.sequence)
+        frames = []
+        for sequence, tree in trees.items():
+            frames.append(self._commit(sequence, tree, logits[: len(tree) + 1]))
+            logits = logits[len(tree) + 1 :]
+        if rows == len(yielding):
+            self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
+        for sequence, frame in zip(yielding, frames, strict=True):
+            sequence.emit(frame)
+
+    def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
+        """Finds pages for the nodes. A draft is cut rather than made to preempt anyone."""
+        tree = tree.best(self.pool.room(sequence) - len(sequence.tokens))
+        self.pool.resize(sequence, len(sequence.tokens) + len(tree))
+        return tree
+
+    def _batch(self, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> Batch:
+        batch = Batch(max(len(chunk.sequence.pages) for chunk in chunks), self._moves)
+        self._moves = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            trunk = sequence.tokens[sequence.cached : sequence.cached + chunk.size]
+            if chunk.final:
+                tree = trees[sequence]
+                batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=len(tree) + 1)
+            else:
+                batch.add(sequence.pages, sequence.cached, trunk, outputs=0)
+        return batch
+
+    def _commit(self, sequence: Sequence, tree: Tree, logits: Floats) -> Frame:
+        try:
+            step, path = verify(sequence, tree, logits, self._end_tokens)
+        except DraftmeshError as error:
+            self.end(sequence)
+            return Failure(str(error), error.status)
+        for depth, node in enumerate(path):
+            if node != depth:
+                self._moves += [slot_of(sequence.pages, sequence.cached + index) for index in (node, depth)]
+        sequence.cached += len(path)
+        self.pool.resize(sequence, sequence.cached)
+        self.pool.share(sequence)
+        self.speculator.accept(sequence, tree, step.tokens, len(path))
+        if step.finish_reason:
+            self.end(sequence)
+        return step
+
+
+def load_engine(folder: Path, settings: EngineSettings) -> Engine:
+    model = load_model(folder, settings)
+    adaptive = settings.draft_tokens and not settings.fixed_draft
+    cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
+    speculator = Speculator(Drafter(learn=not settings.fixed_draft), settings.draft_tokens, cost)
+    return Engine(model, speculator, end_token_ids(folder), settings)

@@ -1,0 +1,88 @@
+"""Runs the engine on its own thread, and carries requests to it and frames back to the event loop."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.engine import Engine
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import Frame, GenerateRequest
+
+_IDLE_POLL_S = 1.0  # An idle engine still lets go of replaced corpora.
+
+
+class EngineThread:
+    def __init__(self, engine: Engine, corpora: CorpusLibrary, max_requests: int) -> None:
+        self.engine = engine
+        self._corpora = corpora
+        self._max_requests = max_requests
+        self._requests = 0
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._outbox: list[Callable[[], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="engine")
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._thread.start()
+        try:
+            yield
+        finally:
+            self._commands.put(None)
+            await asyncio.to_thread(self._thread.join)
+
+    @contextmanager
+    def generate(self, request: GenerateRequest) -> Iterator[asyncio.Queue[Frame]]:
+        """Admits or refuses the request. Leaving the block ends its work.
+
+        The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
+        """
+        self.engine.check(request)
+        if self._requests >= self._max_requests:
+            raise DraftmeshError("The worker's queue is full.", status=429)
+        frames: asyncio.Queue[Frame] = asyncio.Queue()
+        sequence = Sequence(request, lambda frame: self._outbox.append(lambda: frames.put_nowait(frame)))
+        self._requests += 1
+        self._commands.put(lambda: self.engine.add(sequence))
+        try:
+            yield frames
+        finally:
+            self._requests -= 1
+            self._commands.put(lambda: self.engine.end(sequence))
+
+    async def flush(self) -> None:
+        done = asyncio.Event()
+        self._commands.put(self.engine.flush)
+        self._commands.put(lambda: self._loop.call_soon_threadsafe(done.set))
+        await done.wait()
+
+    def _run(self) -> None:
+        while self._obey():
+            self.engine.speculator.use_corpora(self._corpora.current)
+            if not self.engine.idle:
+                self.engine.step()
+            if self._outbox:  # One wake-up for the whole step.
+                self._loop.call_soon_threadsafe(_call_all, self._outbox)
+                self._outbox = []
+
+    def _obey(self) -> bool:
+        """Runs the queued commands, waiting for one if there is no other work. False once told to stop."""
+        try:
+            while command := self._commands.get(block=self.engine.idle, timeout=_IDLE_POLL_S):
+                command()
+        except queue.Empty:
+            return True
+        return False
+
+
+def _call_all(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()

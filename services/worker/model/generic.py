@@ -1,0 +1,105 @@
+"""The generic path: transformers' own model classes on any torch device, with our attention and KV cache."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
+from draftmesh.services.worker.batch import Batch
+from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity, thread_count
+from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.errors import DraftmeshError
+
+_ATTENTION = "draftmesh"
+transformers.AttentionInterface.register(_ATTENTION, paged_attention)
+
+
+def load_generic_model(folder: Path, settings: EngineSettings) -> Model:
+    device = _usable_device(settings.device)
+    torch.set_num_threads(thread_count(settings))
+    network = _load_network(folder, device)
+    config = network.config.get_text_config()
+    length_limit = _length_limit(network, config)
+
+    # One eager pass over each path of a small tree shows the cache's shapes, and gives the self-check its reference.
+    trunk, nodes, parents, paths = [1, 2, 3], [4, 5, 6], [-1, -1, 1], ([4], [5], [5, 6])
+    with torch.inference_mode():
+        eager = [network(torch.tensor([trunk + path], device=device), use_cache=True) for path in paths]
+    samples = [(layer.keys[0, :, 0], layer.values[0, :, 0]) for layer in eager[0].past_key_values.layers]
+    capacity = plan_capacity(settings, sum(sample.nbytes for pair in samples for sample in pair), length_limit)
+    try:
+        slots = capacity.pages * PAGE_SIZE
+        cache = [(key.new_empty(slots, *key.shape), value.new_empty(slots, *value.shape)) for key, value in samples]
+    except RuntimeError:
+        raise DraftmeshError(f"The KV cache does not fit on {device}; lower --kv-cache-gb.") from None
+    network.set_attn_implementation(_ATTENTION)
+
+    @torch.inference_mode()
+    def forward(batch: Batch) -> Floats:
+        logits: Tensor = network(
+            input_ids=to_indices(batch.tokens, device)[None],
+            position_ids=to_indices(batch.positions, device)[None],
+            logits_to_keep=to_indices(batch.output_rows, device),
+            use_cache=False,
+            step=PagedStep(batch, cache),
+        ).logits
+        return logits[0].float().cpu().numpy()
+
+    check = Batch(1)
+    check.add([0], 0, trunk, nodes, parents, outputs=len(nodes))
+    expected = torch.stack([output.logits[0, -1] for output in eager]).float().cpu()
+    tolerance = 1e-3 if network.dtype == torch.float32 else 0.15
+    if not (torch.from_numpy(forward(check)) - expected).abs().max() <= tolerance * expected.abs().max():
+        raise UnsupportedModelError(
+            f"{config.model_type} models give wrong results on a draft tree, so are not served."
+        )
+    dtype = str(network.dtype).removeprefix("torch.")
+    return Model(
+        forward=forward, capacity=capacity, vocab_size=expected.shape[1], fingerprint=f"generic/{device.type}/{dtype}"
+    )
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(1, device=name).device
+    except Exception as error:  # Each of torch's back ends raises a type of its own.
+        raise DraftmeshError(f"Cannot use --device {name}: {_first_line(error)}") from None
+
+
+def _load_network(folder: Path, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32 if device.type == "cpu" else "auto",
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+        return network.to(device).eval()
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise DraftmeshError(f"Cannot load the model in {folder}: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def _length_limit(network: Any, config: Any) -> int:
+    """The longest context that is served correctly. Refuses models that our attention would get silently wrong."""
+    if not network._supports_attention_backend:
+        raise UnsupportedModelError(f"transformers cannot give {config.model_type} models another attention function.")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModelError(f"Layers of the type {', '.join(sorted(others))} cannot verify a draft tree.")
+    limit: int = getattr(config, "max_position_embeddings", 2048)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        # Past its original length, longrope picks frequencies by the batch's longest request. Dynamic RoPE does so
+        # only past `max_position_embeddings`.
+        if rope.get("rope_type") == "longrope":
+            limit = min(limit, rope["original_max_position_embeddings"])
+    return limit

@@ -1,0 +1,44 @@
+"""One request's state inside the engine."""
+
+from array import array
+from collections.abc import Callable
+
+from draftmesh.cython_ext.drafter import DraftSession
+from draftmesh.shared.wire import Frame, GenerateRequest
+
+_TRUST_PRIOR = 4.0
+_TRUST_DECAY = 0.95
+
+
+class Sequence:
+    def __init__(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> None:
+        self.request = request
+        self.emit = emit
+        """Called on the engine's thread. It must not block."""
+        self.tokens = array("i", request.prompt_ids + request.output_ids)
+        self.pages: list[int] = []
+        self.cached = 0
+        """How many of `tokens` have their keys and values in `pages`."""
+        self.shared_pages = 0
+        """How many of `pages` are in the prefix cache."""
+        self.prefix_hit: int | None = None
+        """Prompt tokens found in the prefix cache when the request was first scheduled."""
+        self.drafts: DraftSession | None = None
+        self._expected = self._accepted = 0.0
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.request.prompt_ids)
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+    @property
+    def trust(self) -> float:
+        """Accepted over expected draft tokens of late. It corrects the drafter's scores for, say, a high temperature."""
+        return (self._accepted + _TRUST_PRIOR) / (self._expected + _TRUST_PRIOR)
+
+    def note_draft(self, expected: float, accepted: int) -> None:
+        self._expected = self._expected * _TRUST_DECAY + expected
+        self._accepted = self._accepted * _TRUST_DECAY + accepted

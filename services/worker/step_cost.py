@@ -1,0 +1,82 @@
+"""What a step costs on this device: measured at start, and corrected by every step after."""
+
+import bisect
+import time
+from collections.abc import Iterator
+
+from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
+from draftmesh.services.worker.batch import Batch, pages_for
+from draftmesh.services.worker.model.base import Model
+
+_ROW_COUNTS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
+_COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
+_PAIRS_PER_KEY = 4  # Reading a cached key from memory takes about as long as this many rows take to attend to it.
+_SPEED_RATE, _SHAPE_RATE, _MOST_ERROR = 0.05, 0.03, 0.25
+
+
+class StepCost:
+    """seconds = a curve over the number of rows + `pair_s` for each (row, cached key) pair"""
+
+    def __init__(self, curve: dict[int, float], pair_s: float) -> None:
+        self._rows = list(curve)
+        self._seconds = list(curve.values())
+        self.pair_s = pair_s
+
+    def rows_s(self, rows: int) -> float:
+        return sum(weight * self._seconds[knot] for knot, weight in self._weights(rows))
+
+    def reading_s(self, context: int) -> float:
+        """What attention costs a decoding request, before any draft."""
+        return (_PAIRS_PER_KEY + 1) * context * self.pair_s
+
+    def cheapest_row_s(self, rows: int) -> float:
+        """The lowest price per row at which a step of `rows` can be made larger."""
+        start = self.rows_s(rows)
+        prices = [(cost - start) / (n - rows) for n, cost in zip(self._rows, self._seconds, strict=True) if n > rows]
+        return min(prices, default=start / rows)
+
+    def observe(self, rows: int, attention_s: float, seconds: float) -> None:
+        """Most of an error is put down to the machine's speed, so that sizes not tried of late stay comparable."""
+        predicted = self.rows_s(rows) + attention_s
+        error = max(-_MOST_ERROR, min(_MOST_ERROR, seconds / predicted - 1))
+        for knot, weight in self._weights(rows):
+            self._seconds[knot] *= 1 + _SHAPE_RATE * error * weight * self._seconds[knot] / predicted
+        self.pair_s *= 1 + _SHAPE_RATE * error * attention_s / predicted
+        speed = 1 + _SPEED_RATE * error
+        self._seconds = [cost * speed for cost in self._seconds]
+        self.pair_s *= speed
+
+    def _weights(self, rows: int) -> Iterator[tuple[int, float]]:
+        above = bisect.bisect_right(self._rows, rows)
+        if above == len(self._rows):
+            yield above - 1, rows / self._rows[-1]
+            return
+        share = (rows - self._rows[above - 1]) / (self._rows[above] - self._rows[above - 1])
+        yield above - 1, 1 - share
+        yield above, share
+
+
+def measure_step_cost(model: Model, max_rows: int) -> StepCost:
+    """Times the model on made-up trees. It overwrites pages, so it runs before the first request."""
+    max_rows = min(max_rows, model.capacity.max_model_len // 2)
+
+    def seconds(rows: int, context: int = 0) -> float:
+        pages = range(pages_for(context + rows))
+        batch = Batch(len(pages))
+        batch.add(pages, context, [0], [0] * (rows - 1), [-1] * (rows - 1), outputs=rows)
+        start = time.perf_counter()
+        model.forward(batch)
+        return time.perf_counter() - start
+
+    curve = {1: min(seconds(1) for _ in range(3))}
+    for rows in _ROW_COUNTS[1:]:
+        if rows <= max_rows and min(list(curve.values())[-2:]) < _COMPUTE_BOUND * curve[1]:
+            curve[rows] = seconds(rows)
+    # Noise only ever adds time: take the best of sweeps that lie apart, and let no size cost more than a larger one.
+    for _ in range(2):
+        curve = {rows: min(cost, seconds(rows)) for rows, cost in curve.items()}
+    curve = {rows: min(cost for larger, cost in curve.items() if larger >= rows) for rows in curve}
+
+    rows, context = max(n for n in curve if n <= 16), min(64 * PAGE_SIZE, model.capacity.max_model_len // 2)
+    attention_s = min(seconds(rows, context) for _ in range(3)) - curve[rows]
+    return StepCost(curve, max(attention_s, 0.01 * curve[1]) / (rows * context))

@@ -1,0 +1,44 @@
+import itertools
+import random
+
+import pytest
+
+from draftmesh.services.worker.speculation import worthwhile_nodes
+from draftmesh.services.worker.step_cost import StepCost
+
+CHANCES = [0.6, 0.4, 0.3, 0.2, 0.1, 0.1, 0.05, 0.02]
+
+
+def cpu_like():
+    return StepCost({1: 10.0, 4: 10.5, 8: 14.0, 16: 28.0}, pair_s=1e-4)
+
+
+def test_drafts_grow_where_rows_are_free_and_shrink_under_load():
+    assert worthwhile_nodes([CHANCES], [100], StepCost({1: 5.0, 256: 5.5}, pair_s=0), 0, 999) == [8]
+    assert worthwhile_nodes([CHANCES], [100], cpu_like(), 0, 999) == [4]
+    assert worthwhile_nodes([CHANCES], [100], cpu_like(), 0, 2) == [2]
+    assert worthwhile_nodes([CHANCES] * 32, [100] * 32, cpu_like(), 0, 999) == [0] * 32
+
+
+def test_no_other_choice_of_nodes_is_faster():
+    rng, cost = random.Random(0), cpu_like()
+    for _ in range(50):
+        chances = [sorted((rng.random() ** 2 for _ in range(5)), reverse=True) for _ in range(3)]
+
+        def rate(counts, chances=chances):
+            tokens = 3 + sum(sum(own[:count]) for own, count in zip(chances, counts, strict=True))
+            return tokens / (cost.rows_s(3 + sum(counts)) + cost.reading_s(1500) + sum(counts) * 500 * cost.pair_s)
+
+        best = max(map(rate, itertools.product(range(6), repeat=3)))
+        assert rate(worthwhile_nodes(chances, [500] * 3, cost, 0, 999)) == pytest.approx(best)
+
+
+def test_costs_follow_the_steps_that_are_observed():
+    rng, cost, truth = random.Random(0), cpu_like(), {1: 20.0, 4: 30.0, 8: 50.0}
+    for _ in range(3000):
+        rows = rng.choice(list(truth))
+        cost.observe(rows, 0, truth[rows] * rng.uniform(0.9, 1.1))
+    assert {rows: cost.rows_s(rows) for rows in truth} == pytest.approx(truth, rel=0.05)
+    before = cost.rows_s(4)
+    cost.observe(4, 0, 5000.0)  # One stall, as when the process was frozen.
+    assert cost.rows_s(4) < 1.03 * before
