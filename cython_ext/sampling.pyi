@@ -1,4 +1,5 @@
-from typing_extensions import Buffer
+import numpy as np
+from numpy.typing import NDArray
 
 def noise_key(seed: int, sample_index: int, position: int) -> int:
     """With the token id, all that a token's noise depends on."""
@@ -6,8 +7,8 @@ def noise_key(seed: int, sample_index: int, position: int) -> int:
 def noise(key: int, token: int) -> float:
     """The Gumbel noise that `draw` adds to this token's scaled logit."""
 
-def finite_deviation(logits: Buffer, largest: float) -> float:
+def finite_deviation(logits: NDArray[np.float32], largest: float) -> float:
     """The population standard deviation of the finite logits, the greatest of which is `largest`."""
 
-def draw(logits: Buffer, likeliest: int, cutoff: float, temperature: float, key: int) -> int:
+def draw(logits: NDArray[np.float32], likeliest: int, cutoff: float, temperature: float, key: int) -> int:
     """The argmax of logit / temperature + noise over the logits from `cutoff` up. `likeliest` is the plain argmax."""

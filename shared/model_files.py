@@ -1,9 +1,11 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from draftmesh.shared.errors import DraftmeshError
 
@@ -24,7 +26,8 @@ def model_folder(model: str, *, weights: bool = False) -> Path:
     if folder.is_dir():
         return folder
     try:
-        return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+        with contextlib.nullcontext() if weights else disable_progress_bars():
+            return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
     except GatedRepoError:
         problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError):

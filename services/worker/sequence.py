@@ -36,7 +36,7 @@ class Sequence:
 
     @property
     def trust(self) -> float:
-        """Accepted over expected draft tokens of late. It corrects the drafter's scores for, say, a high temperature."""
+        """Accepted over expected draft tokens of late. It corrects scores for, say, a high temperature."""
         return (self._accepted + _TRUST_PRIOR) / (self._expected + _TRUST_PRIOR)
 
     def note_draft(self, expected: float, accepted: int) -> None:

@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -26,6 +27,11 @@ class EngineSettings(DraftSettings):
     """The most requests that generate at once."""
     max_waiting: Positive = 1024
     """The most requests that queue; further ones get a 429."""
+
+    @property
+    def thread_count(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.threads or cores
 
 
 @dataclass(frozen=True, kw_only=True)

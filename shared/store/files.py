@@ -25,7 +25,7 @@ def os_errors(action: str) -> Iterator[None]:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:

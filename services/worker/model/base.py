@@ -1,6 +1,5 @@
 """What the engine needs of a model."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -47,9 +46,3 @@ def plan_capacity(settings: EngineSettings, token_bytes: int, model_limit: int) 
             f"{length}; raise --kv-cache-gb or lower --max-model-len."
         )
     return Capacity(pages, length)
-
-
-def thread_count(settings: EngineSettings) -> int:
-    if settings.threads:
-        return settings.threads
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu_kernels import COLUMNS, MAX_HEAD_DIM, PAGE_SIZE, Matrix, Program, Rows, instruction_sets
 from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity, thread_count
+from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity
 from draftmesh.services.worker.model.checkpoint import Checkpoint
 from draftmesh.services.worker.model.llama import Llama
 from draftmesh.services.worker.model.llama_config import LlamaConfig, read_llama_config
@@ -53,7 +53,7 @@ class CpuKernels:
     """Implements `llama.Kernels`. Sums and the KV cache are float32."""
 
     def __init__(self, config: LlamaConfig, settings: EngineSettings, instruction_set: str) -> None:
-        self.program = Program(instruction_set, thread_count(settings))
+        self.program = Program(instruction_set, settings.thread_count)
         self._config = config
         self._max_rows = settings.max_batch_tokens
         self._arena = _Arena()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity, thread_count
+from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity
 from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
@@ -20,7 +20,7 @@ transformers.AttentionInterface.register(_ATTENTION, paged_attention)
 
 def load_generic_model(folder: Path, settings: EngineSettings) -> Model:
     device = _usable_device(settings.device)
-    torch.set_num_threads(thread_count(settings))
+    torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)
     config = network.config.get_text_config()
     length_limit = _length_limit(network, config)

@@ -70,7 +70,7 @@ def paged_attention(
     """Takes [1, head, row, dim] and gives [1, row, head, dim]. transformers builds no mask, so windows are ours."""
     keys, values = step.cache[module.layer_idx]
     keys[step.slots], values[step.slots] = key[0].transpose(0, 1), value[0].transpose(0, 1)
-    grouped = query[0].unflatten(0, (key.shape[1], -1))  # [KV head, group, row, dim]
+    grouped = torch.unflatten(query[0], 0, (key.shape[1], -1))  # [KV head, group, row, dim]
     results = []
     for view in step.sequences:
         scores = torch.einsum("hgrd,khd->hgrk", grouped[:, :, view.rows], keys[view.slots]).float()

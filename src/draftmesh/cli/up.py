@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import os
 import re
 import shlex
 from contextlib import ExitStack
@@ -69,8 +68,7 @@ def child_settings(
 ) -> list[tuple[str, ListenSettings]]:
     """The commands to run, the gateway first, each with the fields of `settings` that it knows."""
     if settings.threads is None and settings.workers > 1:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        settings = replace(settings, threads=max(1, cores // settings.workers))
+        settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
     ingest_url = f"http://{_LOOPBACK}:{ingest_port}"
     return [
         ("gateway", _derive(GatewaySettings, settings, port=gateway_port, ingest_url=ingest_url)),
@@ -85,7 +83,8 @@ def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> 
 
 
 def _greeting(url: str, model_name: str) -> str:
-    body = {"messages": [{"role": "user", "content": "What is speculative decoding?"}], "max_tokens": 64}
+    question = "Write a Python function that checks if a number is prime."
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
     return (
         f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"

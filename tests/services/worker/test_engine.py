@@ -34,7 +34,7 @@ def random_requests(count, seed=0):
     openings = [[rng.randrange(VOCABULARY) for _ in range(150)] for _ in range(3)]
     return [
         GenerateRequest(
-            prompt_ids=rng.choice(openings)[: rng.randrange(150)] + [rng.randrange(VOCABULARY)],
+            prompt_ids=[*rng.choice(openings)[: rng.randrange(150)], rng.randrange(VOCABULARY)],
             max_tokens=rng.randint(1, 60),
             seed=rng.randrange(-(2**63), 2**63),
             sampling=rng.choice(SAMPLINGS),
