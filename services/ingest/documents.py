@@ -1,0 +1,122 @@
+"""Which text of a file makes its documents."""
+
+import codecs
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from draftmesh.services.ingest.records import Record, csv_records, json_records, listed, read_records
+from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Source, text_blocks
+from draftmesh.shared.errors import DraftmeshError
+
+Document = Iterable[str]
+"""A document's text in blocks of any size, so that a long one is never held whole."""
+
+_DEFAULT_FIELDS = ("text", "messages")
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[_Part] | None = None
+
+
+class _DocumentList(msgspec.Struct):
+    documents: list[str]
+
+
+def read_documents(sources: Iterable[Source], progress: Progress = lambda _: None) -> Iterator[Document]:
+    for source in sources:
+        if source.format == "text":
+            yield text_blocks(source, progress)
+        elif source.format == "stream":
+            yield from _read_stream(source, progress)
+        elif source.format == "document_list":
+            yield from _read_document_list(source, progress)
+        else:
+            yield from _documents(source, read_records(source, _fields(source), progress))
+
+
+def _read_stream(source: Source, progress: Progress) -> Iterator[Document]:
+    blocks = text_blocks(source, progress)
+    first = next(blocks, "")
+    blocks = chain([first], blocks)
+    if first.lstrip().startswith(("{", "[", '"')):
+        try:
+            yield from _documents(source, json_records(source, blocks))
+        except DraftmeshError as error:
+            raise DraftmeshError(f"{str(error).removesuffix('.')}; if it is not JSON, give --input-format.") from None
+    elif source.field:
+        yield from _documents(source, csv_records(source, blocks, _fields(source)))
+    else:
+        yield blocks
+
+
+def _read_document_list(source: Source, progress: Progress) -> Iterator[Document]:
+    try:
+        body = Path(source.path).read_bytes().removeprefix(codecs.BOM_UTF8)
+        texts = deque(msgspec.json.decode(body, type=_DocumentList).documents)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DraftmeshError(f'{source.label}: expected {{"documents": [string]}} ({error}).') from None
+    del body
+    progress(source.size_bytes)
+    while texts:
+        yield _drained(_split(texts.popleft()))
+
+
+def _fields(source: Source) -> tuple[str, ...]:
+    return (source.field,) if source.field else _DEFAULT_FIELDS
+
+
+def _documents(source: Source, records: Iterable[Record]) -> Iterator[Document]:
+    # Unlike a loop, `map` keeps no reference to a record while its documents are being built.
+    return chain.from_iterable(map(partial(_documents_of, source), records))
+
+
+def _documents_of(source: Source, record: Record) -> list[Document]:
+    documents = [_split(text) for text in _texts(source, record)]
+    try:
+        for block in chain.from_iterable(documents):
+            block.encode()
+    except UnicodeEncodeError as error:
+        half = ord(error.object[error.start])
+        raise source.error(record.line, f"the text has \\u{half:x}, which is half of a character") from None
+    return [_drained(blocks) for blocks in documents]
+
+
+def _texts(source: Source, record: Record) -> list[str]:
+    value, subject = record.value, "a record"
+    if isinstance(value, dict):
+        field = next((field for field in _fields(source) if field in value), None)
+        if field is None:
+            keys = listed(value) or "it has none"
+            raise source.error(
+                record.line, f"the record has no {_fields(source)[0]!r}; name a key with --field: {keys}"
+            )
+        value, subject = value[field], repr(field)
+    if isinstance(value, str):
+        return [value]
+    try:
+        messages = msgspec.convert(value, list[_Message])
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise source.error(record.line, f"{subject} must be a string or a list of chat messages ({error})") from None
+    answers = [message.content for message in messages if message.role == "assistant" and message.content]
+    return [answer if isinstance(answer, str) else "".join(part.text or "" for part in answer) for answer in answers]
+
+
+def _split(text: str) -> deque[str]:
+    """One emoji makes a string take four bytes for every character; split, it widens only its own block."""
+    return deque(text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
+
+
+def _drained(blocks: deque[str]) -> Iterator[str]:
+    """Frees the text as the automaton grows."""
+    while blocks:
+        yield blocks.popleft()

@@ -1,0 +1,108 @@
+"""One file of input, and its bytes as text."""
+
+import codecs
+import gzip
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedIOBase, BufferedReader, RawIOBase, TextIOWrapper
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from draftmesh.shared.errors import DraftmeshError
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "stream", "document_list"]
+"""`json_lines` is any series of JSON values or arrays of them. A `stream` has no suffix to tell its format."""
+Progress = Callable[[int], None]
+"""Is told the number of bytes read since its last call."""
+
+STDIN = "-"
+BLOCK_CHARS = 1 << 16
+BAD_BYTES_AS_NUL = "draftmesh.nul"
+"""An error handler for decoding. Text has no NUL, so one search finds bad bytes and binary files, and their line."""
+codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputSettings:
+    field: str | None = None
+    """The key or column that holds a record's text. By default "text", or else "messages"."""
+    encoding: str = "utf-8"
+    """The encoding of the files, such as cp1252 or utf-16."""
+    input_format: Literal["text", "json", "csv", "tsv", "parquet"] | None = None
+    """Read every file as this, whatever its suffix."""
+
+
+class Source(msgspec.Struct, frozen=True):
+    path: str
+    format: Format
+    label: str
+    """What messages call it."""
+    size_bytes: int
+    """As stored; 0 for a pipe."""
+    field: str | None = None
+    encoding: str = "utf-8"
+    gzip: bool = False
+    """Whether to unpack it, should it be compressed."""
+
+    def error(self, line: int, problem: str) -> DraftmeshError:
+        return DraftmeshError(f"{self.label}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}.")
+
+
+class _Counted(RawIOBase):
+    """Reports progress on pipes too, which cannot tell their position."""
+
+    def __init__(self, file: BufferedIOBase, progress: Progress) -> None:
+        self._file, self._progress = file, progress
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "Buffer") -> int:
+        size = self._file.readinto(buffer)
+        self._progress(size)
+        return size
+
+
+def unreadable(label: str, error: Exception) -> DraftmeshError:
+    cause = str(getattr(error, "strerror", None) or error).splitlines()[0].rstrip(".")
+    return DraftmeshError(f"Cannot read {label}: {cause[:1].lower()}{cause[1:]}.")
+
+
+@contextmanager
+def open_bytes(source: Source, progress: Progress) -> Iterator[BufferedReader | gzip.GzipFile]:
+    try:
+        with (
+            open(sys.stdin.fileno(), "rb", closefd=False)
+            if source.path == STDIN
+            else Path(source.path).open("rb") as raw
+        ):
+            file = BufferedReader(_Counted(raw, progress))
+            # Browsers unpack some downloads and leave their suffix.
+            yield gzip.GzipFile(fileobj=file) if source.gzip and file.peek(2).startswith(b"\x1f\x8b") else file
+    except (OSError, EOFError, zlib.error) as error:
+        raise unreadable(source.label, error) from None
+
+
+def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
+    """Without a byte order mark, and with every line end as a newline."""
+    problem = f"this is not {source.encoding.upper()} text; save it as UTF-8, or name its encoding with --encoding"
+    line = 1
+    with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, BAD_BYTES_AS_NUL) as text:
+        try:
+            block = text.read(BLOCK_CHARS).removeprefix("\ufeff")
+            while block:
+                if (bad := block.find("\0")) >= 0:
+                    raise source.error(line + block.count("\n", 0, bad), problem)
+                line += block.count("\n")
+                yield block
+                block = text.read(BLOCK_CHARS)
+        except UnicodeError:  # Such as UTF-16 without its byte order mark.
+            raise source.error(line, problem) from None
