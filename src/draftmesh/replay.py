@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.drafter import Draft, Drafter
-from draftmesh.shared.wire import SOURCES
-
-PREDICTED = 64
+from draftmesh.shared.wire import PREDICTED, SOURCES
 
 
 class Request(NamedTuple):

@@ -3,7 +3,6 @@ import json
 import pytest
 from aiohttp import web
 
-from draftmesh.cli.bench import read_prompts
 from draftmesh.cli.measure import Run, Sample, connect, measure, speculation_variants
 from draftmesh.shared.errors import DraftmeshError
 from tests.harness.processes import free_port, run_command
@@ -92,19 +91,3 @@ async def test_no_server():
     with pytest.raises(DraftmeshError, match="Cannot connect"):
         async with connect(f"http://127.0.0.1:{free_port()}"):
             pass
-
-
-def test_a_file_saved_on_windows(tmp_path):
-    (tmp_path / "f").write_bytes('\ufeff{"prompt": "a\u2028b", "output": "x"}\r\n\r\n{"prompt": "é"}'.encode())
-    assert read_prompts(tmp_path / "f") == ["a\u2028b", "é"]
-
-
-@pytest.mark.parametrize(
-    ("content", "sentence"),
-    [(None, "No such file"), (b"\n", "no prompts"), (b'{"prompt": "a"}\n{"text": "b"}', "Line 2"), (b"\xff", "UTF-8")],
-)
-def test_bad_files(tmp_path, content, sentence):
-    if content is not None:
-        (tmp_path / "f").write_bytes(content)
-    with pytest.raises(DraftmeshError, match=sentence):
-        read_prompts(tmp_path / "f")

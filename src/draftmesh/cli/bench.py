@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from draftmesh.cli.measure import Run, Summary, connect, measure, speculation_variants
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cli.request_log import read_prompts
 from draftmesh.shared.settings import Positive, checked
 
 _ROWS = {
@@ -47,12 +47,10 @@ class BenchSettings:
     """Take every Nth prompt, starting with the first."""
     limit: Positive | None = None
     """Take at most this many prompts."""
+    encoding: str = "utf-8"
+    """The encoding of the file, such as cp1252 or utf-16."""
     json: bool = False
     """Print the results as JSON."""
-
-
-class _Row(msgspec.Struct):
-    prompt: Annotated[str, msgspec.Meta(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -69,34 +67,15 @@ def bench(requests: Path, *, settings: Annotated[BenchSettings, Parameter(name="
     Parameters
     ----------
     requests
-        A JSON Lines file with a "prompt" string in each row.
+        JSON Lines, JSON, CSV or Parquet, with a "prompt" string in each row.
     """
     settings = checked(settings)
-    prompts = read_prompts(requests)[:: settings.every][: settings.limit]
+    prompts = read_prompts(requests, settings.encoding)[:: settings.every][: settings.limit]
     report = _report(asyncio.run(_measure(prompts, settings)))
     if settings.json:
         print(msgspec.json.encode(report).decode())
     else:
         _print_table(report)
-
-
-def read_prompts(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise DraftmeshError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise DraftmeshError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    prompts = []
-    for number, line in enumerate(lines, 1):
-        try:
-            if line.strip():
-                prompts.append(msgspec.json.decode(line, type=_Row).prompt)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise DraftmeshError(f'Line {number} of {path} is not a row like {{"prompt": "..."}}: {error}.') from None
-    if not prompts:
-        raise DraftmeshError(f"{path} holds no prompts.")
-    return prompts
 
 
 async def _measure(prompts: list[str], settings: BenchSettings) -> dict[str, Run]:

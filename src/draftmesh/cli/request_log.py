@@ -1,0 +1,97 @@
+"""Logs of requests, for `bench` and `replay`, in any format that a corpus's records can have."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+
+from draftmesh.services.ingest.reading import InputSettings, Source, find_sources, read_records
+from draftmesh.shared.errors import DraftmeshError
+
+Content = str | list[Annotated[int, msgspec.Meta(ge=0)]]
+"""Text, or token ids."""
+Row = TypeVar("Row", bound=msgspec.Struct)
+
+
+class Exchange(NamedTuple):
+    prompt: Content
+    output: Content
+
+
+class _PromptRow(msgspec.Struct):
+    prompt: Annotated[str, msgspec.Meta(min_length=1)]
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[_Part] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(p.text or "" for p in self.content or ())
+
+
+class _ExchangeRow(msgspec.Struct):
+    prompt: Content | None = None
+    output: Content | None = None
+    messages: list[_Message] | None = None
+
+
+def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
+    prompts = [row.prompt for _, _, row in _rows(path, encoding, _PromptRow, '{"prompt": "..."}')]
+    if not prompts:
+        raise DraftmeshError(f"{path} holds no prompts.")
+    return prompts
+
+
+def read_exchanges(path: Path, vocab_size: int, encoding: str = "utf-8") -> Iterator[Exchange]:
+    """The requests that have an output, in order. Each assistant's turn in a chat is one."""
+    for source, line, row in _rows(path, encoding, _ExchangeRow, '{"prompt": ..., "output": ...} or a chat'):
+        if row.prompt is not None and row.output is not None:
+            exchanges = [Exchange(row.prompt, row.output)]
+        elif row.messages is not None and (row.output is not None or any(m.role == "assistant" for m in row.messages)):
+            exchanges = _turns(row.messages, row.output)
+        else:
+            raise source.error(line, f"the row has no {_missing(row)}; replay needs each request and its answer")
+        for exchange in exchanges:
+            if (largest := max(_largest_id(exchange.prompt), _largest_id(exchange.output))) >= vocab_size:
+                raise source.error(line, f"token id {largest} is outside the {vocab_size:,} tokens of --model")
+            if exchange.output:
+                yield exchange
+
+
+def _missing(row: _ExchangeRow) -> str:
+    if row.messages is not None:
+        return '"output" and no message with the role "assistant"'
+    return '"prompt" or "messages"' if row.prompt is None else '"output"'
+
+
+def _turns(messages: Sequence[_Message], output: Content | None) -> list[Exchange]:
+    """With an `output`, the messages are its prompt alone: earlier turns have their own rows in such a log."""
+    texts = [message.text for message in messages]
+    if output is not None:
+        return [Exchange("\n".join(texts), output)]
+    return [Exchange("\n".join(texts[:i]), texts[i]) for i, m in enumerate(messages) if m.role == "assistant"]
+
+
+def _largest_id(content: Content) -> int:
+    return 0 if isinstance(content, str) else max(content, default=0)
+
+
+def _rows(path: Path, encoding: str, kind: type[Row], shape: str) -> Iterator[tuple[Source, int, Row]]:
+    for source in find_sources([path], InputSettings(field="prompt", encoding=encoding)):
+        for line, value in read_records(source, kind.__struct_fields__):
+            try:
+                row = msgspec.convert(value, kind)
+                msgspec.json.encode(row)  # Half a surrogate pair is legal in JSON, but no tokenizer takes it.
+            except msgspec.ValidationError as error:
+                raise source.error(line, f"expected a row like {shape} ({error})") from None
+            except UnicodeEncodeError as error:
+                half = ord(error.object[error.start])
+                raise source.error(line, f"the text has \\u{half:x}, which is half of a character") from None
+            yield source, line, row
