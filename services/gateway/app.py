@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator
 from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
 from draftmesh.services.gateway import completions, corpora, models
+from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import CLIENT, ENCODER, METRICS, POOL, SETTINGS
+from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS
 from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.service import json_response, service_app
 from draftmesh.shared.store import open_store
@@ -24,11 +25,13 @@ _POLL_INTERVAL_S = 0.5
 
 def create_app(settings: GatewaySettings) -> web.Application:
     encoder = PromptEncoder(model_folder(settings.model))
-    pool = WorkerPool(settings.model_name, tokenizer_fingerprint(encoder.tokenizer))
+    fingerprint = tokenizer_fingerprint(encoder.tokenizer)
+    pool = WorkerPool(settings.model_name, fingerprint)
     metrics = Metrics(settings.metrics_prefix, settings.model_name, pool)
 
     app = service_app(metrics.registry, pool.unready_reason, max_body_bytes=MAX_BODY_BYTES)
     app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
+    app[LEARNER] = Learner(settings.ingest_url if settings.learn else None, fingerprint)
     app.cleanup_ctx.append(_connections)
     app.on_response_prepare.append(_add_request_id)
     app.add_routes([*completions.routes, *models.routes, *corpora.routes])
@@ -51,6 +54,7 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
         # Two loops, so that a store that hangs does not hold up the probes.
         repeating("finding workers", discover, _POLL_INTERVAL_S),
         repeating("probing workers", lambda: pool.probe(client), _POLL_INTERVAL_S),
+        app[LEARNER].sending(client),
     ):
         app[CLIENT] = client
         yield

@@ -2,13 +2,22 @@
 
 from aiohttp import ClientSession, web
 
+from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.shared.store import OPERATOR
 
 SETTINGS = web.AppKey("settings", GatewaySettings)
 ENCODER = web.AppKey("encoder", PromptEncoder)
 POOL = web.AppKey("pool", WorkerPool)
 METRICS = web.AppKey("metrics", Metrics)
 CLIENT = web.AppKey("client", ClientSession)
+LEARNER = web.AppKey("learner", Learner)
+TENANT = web.RequestKey("tenant", str)
+
+
+def tenant_of(request: web.Request) -> str:
+    """Never taken from what a client says of itself: the operator, unless the gateway has set `TENANT`."""
+    return request.get(TENANT, OPERATOR)

@@ -1,16 +1,20 @@
 """Documents in, a snapshot file and its manifest out."""
 
 import hashlib
+import math
 import struct
 import tempfile
 import time
 import uuid
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
+from tokenizers import Tokenizer
 
+from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.corpus_builder import MAX_TOKENS, CorpusBuilder
 from draftmesh.services.ingest.reading import Document, Progress, Source, read_documents
 from draftmesh.services.ingest.tokenizing import Run, tokenize
@@ -30,6 +34,12 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     snapshot: str
     """The file to write."""
+    base: str | None = None
+    """A snapshot whose documents come first."""
+    overtaken: tuple[str, int] | None = None
+    """Stands in for `sources`, which may be pipes: an earlier try's snapshot, and how many documents to skip in it."""
+    limit_flag: str = "--max-corpus-tokens"
+    """The setting that `max_tokens` follows from."""
 
 
 def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manifest:
@@ -37,11 +47,34 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manife
     fingerprint = tokenizer_fingerprint(tokenizer)
     snapshot, max_tokens = Path(job.snapshot), min(job.max_tokens, MAX_TOKENS)
 
-    runs = _capped(tokenize(_not_blank(read_documents(job.sources, progress), job.sources), tokenizer), max_tokens)
-    if sum(source.size_bytes for source in job.sources) > max_tokens:  # A token is at least one byte.
+    if job.overtaken:
+        path, skipped = job.overtaken
+        earlier = Corpus.open(path, fingerprint)
+        runs, most_tokens = document_runs(islice(earlier.iter_documents(), skipped, None)), float(earlier.tokens)
+    else:
+        runs = tokenize(_not_blank(read_documents(job.sources, progress), job.sources), tokenizer)
+        most_tokens = sum(map(_most_tokens, job.sources))
+    if job.base:
+        base = Corpus.open(job.base, fingerprint)
+        runs, most_tokens = chain(document_runs(base.iter_documents()), runs), most_tokens + base.tokens
+    runs = _capped(runs, max_tokens, job.limit_flag)
+    if most_tokens > max_tokens:
         runs = _read_to_the_end_first(runs, snapshot.parent)
+    return write_snapshot(runs, job.key, fingerprint, vocabulary_size(tokenizer), snapshot)
 
-    builder = CorpusBuilder(fingerprint, max(tokenizer.get_vocab().values()) + 1)
+
+def vocabulary_size(tokenizer: Tokenizer) -> int:
+    return int(max(tokenizer.get_vocab().values())) + 1
+
+
+def document_runs(documents: Iterable[Run]) -> Iterator[Run]:
+    for document in documents:
+        yield document
+        yield array("i")
+
+
+def write_snapshot(runs: Iterable[Run], key: CorpusKey, fingerprint: str, vocab_size: int, snapshot: Path) -> Manifest:
+    builder = CorpusBuilder(fingerprint, vocab_size)
     digest = hashlib.sha256()
     document_start = 0
     with os_errors(f"write to {snapshot.parent}"):
@@ -59,7 +92,7 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manife
         except MemoryError:
             raise DraftmeshError("Memory ran out while the corpus was built; split it.", status=413) from None
     return Manifest(
-        key=job.key,
+        key=key,
         version=uuid.uuid4().hex,
         created=int(time.time()),
         documents=documents,
@@ -69,6 +102,12 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manife
         snapshot_bytes=snapshot_bytes,
         snapshot_checksum=file_checksum(snapshot),
     )
+
+
+def _most_tokens(source: Source) -> float:
+    """A token is at least one byte, but a pipe has no size, and a compressed file holds more than its own."""
+    packed = source.format == "parquet" or source.path.lower().endswith(".gz")
+    return math.inf if packed or not source.size_bytes else source.size_bytes
 
 
 def _not_blank(documents: Iterable[Document], sources: list[Source]) -> Iterator[Document]:
@@ -87,13 +126,13 @@ def _not_blank(documents: Iterable[Document], sources: list[Source]) -> Iterator
         raise DraftmeshError(f"{subject} holds no text, and a corpus cannot be empty.")
 
 
-def _capped(runs: Iterable[Run], max_tokens: int) -> Iterator[Run]:
+def _capped(runs: Iterable[Run], max_tokens: int, flag: str) -> Iterator[Run]:
     tokens = 0
     for run in runs:
         tokens += len(run)
         if tokens > max_tokens:
             raise DraftmeshError(
-                f"The corpus has more than {max_tokens:,} tokens; split it or raise --max-corpus-tokens.", status=413
+                f"The corpus has more than {max_tokens:,} tokens, which is all that {flag} leaves for it.", status=413
             )
         yield run
 

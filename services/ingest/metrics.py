@@ -29,6 +29,9 @@ class IngestMetrics:
         self.tokens = Counter("draftmesh_ingest_tokens", "Tokens published.", labels, registry=registry).labels(
             model_name
         )
+        self.learned_rebuilds = Counter(
+            "draftmesh_ingest_learned_rebuilds", "Versions of learned corpora published.", labels, registry=registry
+        ).labels(model_name)
 
     @contextmanager
     def upload(self) -> Iterator[None]:

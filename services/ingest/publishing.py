@@ -3,19 +3,29 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import msgspec
 
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.reading import Progress, Source
 from draftmesh.services.ingest.settings import BuildSettings
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.store import CorpusKey, Manifest, open_store
+from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
+from draftmesh.shared.store.base import CORPUS_CHANGED, readable
 from draftmesh.shared.store.files import age_s, lock_folder, os_errors
 
+Mode = Literal["create", "replace", "append"]
+Result = TypeVar("Result")
+
+MAX_CORPORA = 64
+"""For each tenant, beside the learned one. Every corpus that a request drafts from adds to the time of a draft."""
+_APPEND_TRIES = 32
 _UNLOCKED_GRACE_S = 60
 
 
@@ -30,12 +40,28 @@ class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int
     snapshot_bytes: int
     tokens_sha256: str
+    read_only: bool = False
+    """It is the operator's, and a tenant is asking."""
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
     """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "CorpusInfo":
-        return msgspec.convert({"id": manifest.key.name, **msgspec.structs.asdict(manifest)}, cls)
+    def of(cls, manifest: Manifest, tenant: str | None = None) -> "CorpusInfo":
+        own = {"id": manifest.key.name, "read_only": tenant not in (None, manifest.key.tenant)}
+        return msgspec.convert(own | msgspec.structs.asdict(manifest), cls)
+
+
+class CorpusList(msgspec.Struct, frozen=True, kw_only=True):
+    object: str = "list"
+    data: list[CorpusInfo]
+
+
+class Deletion(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    object: str = "corpus"
+    deleted: bool = True
+    pending_workers: int | msgspec.UnsetType = msgspec.UNSET
+    """Live workers that still held the corpus when the wait for them ended."""
 
 
 @contextmanager
@@ -55,31 +81,93 @@ def scratch_folder(data_path: Path) -> Iterator[Path]:
         yield folder
 
 
-def publish_directly(sources: list[Source], key: CorpusKey, settings: BuildSettings, progress: Progress) -> Manifest:
+class Publication:
+    """One change to a corpus: `plan`, build the job, `commit`, and again for as long as that says False."""
+
+    def __init__(self, key: CorpusKey, mode: Mode, settings: BuildSettings, scratch: Path) -> None:
+        if key.name == LEARNED:
+            raise DraftmeshError(f"The name {LEARNED!r} is kept for --learn; choose another.", param="name")
+        self._key, self._mode, self._settings = key, mode, settings
+        self._snapshot, self._base = scratch / "snapshot", scratch / "base"
+        self._replaces: Manifest | None = None
+        self._overtaken: tuple[str, int] | None = None
+        self._tries_left = _APPEND_TRIES if mode == "append" else 1
+
+    async def plan(self, store: Store, sources: list[Source], model: Path) -> BuildJob:
+        """Notes the current version: a slow build must not overwrite one that is published in the meantime."""
+        manifests = await store.manifests(self._key.model_name)
+        current = self._replaces = manifests.get(self._key)
+        max_tokens, flag = self._room(manifests)
+        if current and self._mode == "create":
+            raise DraftmeshError(f"The corpus {self._key.name!r} already exists; remove it first.", status=409)
+        if self._mode == "append":
+            require_own(self._key, manifests)
+        if base := current if self._mode == "append" else None:
+            try:
+                await store.fetch(base, self._base)
+            except DraftmeshError:
+                if await store.current_version(self._key) == base.version:
+                    raise
+                return await self.plan(store, sources, model)  # It was replaced while we copied it.
+        return BuildJob(
+            key=self._key,
+            sources=sources,
+            model_folder=str(model),
+            max_tokens=max_tokens,
+            limit_flag=flag,
+            snapshot=str(self._snapshot),
+            base=str(self._base) if base else None,
+            overtaken=self._overtaken,
+        )
+
+    async def commit(self, store: Store, manifest: Manifest) -> bool:
+        """False if an append was overtaken, and must be built again on the newer version."""
+        max_tokens, flag = self._room(await store.manifests(self._key.model_name))
+        if manifest.tokens > max_tokens:
+            raise DraftmeshError(f"Other corpora have grown, and {flag} leaves no room for this one.", status=413)
+        self._tries_left -= 1
+        old = self._replaces
+        try:
+            await store.publish(manifest, self._snapshot, replaces=old.version if old else None)
+        except DraftmeshError as error:
+            if error.code == CORPUS_CHANGED and self._tries_left:
+                # The next build replaces this file only when it has read it.
+                self._overtaken = str(self._snapshot), old.documents if old else 0
+                return False
+            raise
+        return True
+
+    def _room(self, manifests: Mapping[CorpusKey, Manifest]) -> tuple[int, str]:
+        """The most tokens that this corpus may have, and the flag that says so."""
+        own = self._key
+        others = [m for key, m in manifests.items() if key.tenant == own.tenant and key.name not in (own.name, LEARNED)]
+        if len(others) >= MAX_CORPORA and own not in manifests:
+            raise DraftmeshError(f"There are already {MAX_CORPORA} corpora; delete one, or append to one.", status=413)
+        limits = [(self._settings.max_corpus_tokens, "--max-corpus-tokens")]
+        if total := self._settings.max_total_corpus_tokens:
+            limits.append((max(0, total - sum(other.tokens for other in others)), "--max-total-corpus-tokens"))
+        return min(limits)
+
+
+def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None:
+    if readable(manifests, key.tenant).get(key.name, key) != key:
+        raise DraftmeshError(f"The corpus {key.name!r} is the operator's, and only they may change it.", status=403)
+
+
+def publish_directly(
+    sources: list[Source], key: CorpusKey, settings: BuildSettings, progress: Progress, *, append: bool = False
+) -> Manifest:
     """Builds in this process, outside any event loop, so that Ctrl-C takes effect at once."""
 
-    async def current_version() -> str | None:
+    async def with_store(step: Callable[[Store], Awaitable[Result]]) -> Result:
         async with open_store(settings) as store:
-            return await store.current_version(key)
+            return await step(store)
 
-    async def publish(manifest: Manifest, snapshot: Path, replaces: str | None) -> None:
-        async with open_store(settings) as store:
-            await store.publish(manifest, snapshot, replaces=replaces)
-
-    # Read before the build: a slow build must not overwrite a corpus that was published in the meantime.
-    replaces = asyncio.run(current_version())
+    model = model_folder(settings.model)
     with scratch_folder(settings.data_path) as scratch:
-        job = build_job(sources, key, settings, model_folder(settings.model), scratch)
-        manifest = build_snapshot(job, progress)
-        asyncio.run(publish(manifest, Path(job.snapshot), replaces))
-    return manifest
-
-
-def build_job(sources: list[Source], key: CorpusKey, settings: BuildSettings, model: Path, scratch: Path) -> BuildJob:
-    return BuildJob(
-        key=key,
-        sources=sources,
-        model_folder=str(model),
-        max_tokens=settings.max_corpus_tokens,
-        snapshot=str(scratch / "snapshot"),
-    )
+        publication = Publication(key, "append" if append else "replace", settings, scratch)
+        while True:
+            job = asyncio.run(with_store(partial(publication.plan, sources=sources, model=model)))
+            manifest = build_snapshot(job, progress)
+            if asyncio.run(with_store(partial(publication.commit, manifest=manifest))):
+                return manifest

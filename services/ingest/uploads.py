@@ -1,25 +1,27 @@
-"""Both ends of `PUT /v1/corpora/{name}`: sending files as one body, and spooling a body to disk."""
+"""Both ends of an upload: sending files as one body, and spooling a body to disk."""
 
 import asyncio
+import gzip
 import tempfile
+import zlib
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import BinaryIO
-from urllib.parse import quote
 
 import msgspec
-from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError, web
+from aiohttp import web
 
+from draftmesh.services.ingest.client import JSON_LINES, call
 from draftmesh.services.ingest.publishing import CorpusInfo
 from draftmesh.services.ingest.reading import Format, Progress, Source, read_documents
-from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import CorpusKey
 from draftmesh.shared.store.files import os_errors
 
 BODY_STALL_S = 60.0
-_JSON_LINES = "application/x-ndjson"
+_INFLATE_BYTES = 1 << 20
 _FORMATS: dict[str, Format] = {
     "application/json": "document_list",
-    _JSON_LINES: "json_lines",
+    JSON_LINES: "json_lines",
     "application/ndjson": "json_lines",
     "application/jsonl": "json_lines",
     "application/jsonlines": "json_lines",
@@ -30,32 +32,56 @@ _FORMATS: dict[str, Format] = {
 
 
 async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
+    """`max_bytes` bounds a compressed body both as it is sent and as it inflates."""
     kind = _body_format(request)
-    too_large = DraftmeshError(
-        f"The upload is over {max_bytes:,} bytes; split it or raise --max-upload-bytes.", status=413
-    )
     if (request.content_length or 0) > max_bytes:
-        raise too_large
+        raise _too_large(max_bytes)
+    with os_errors(f"write to {path.parent}"):
+        size = await _spool(lambda: _next_block(request), path, max_bytes)
+        if _content_encoding(request) != "identity":
+            size = await _inflate(path, max_bytes)
+    return Source(str(path), kind, "The upload", size)
+
+
+async def _spool(next_block: Callable[[], Awaitable[bytes]], path: Path, max_bytes: int) -> int:
     size = 0
-    with os_errors(f"write to {path.parent}"), path.open("wb") as file:
-        while block := await _next_block(request):
+    with path.open("wb") as file:
+        while block := await next_block():
             size += len(block)
             if size > max_bytes:
-                raise too_large
+                raise _too_large(max_bytes)
             await asyncio.to_thread(file.write, block)
-    return Source(str(path), kind, "The upload", size)
+    return size
+
+
+async def _inflate(path: Path, max_bytes: int) -> int:
+    """In place. Unlike a bare zlib object, the gzip module reads every member and checks each one's end."""
+    try:
+        with gzip.open(path) as file:
+            await asyncio.to_thread(path.unlink)
+            return await _spool(lambda: asyncio.to_thread(file.read, _INFLATE_BYTES), path, max_bytes)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise DraftmeshError("The upload is not whole gzip data; compress it and send it again.") from None
+
+
+def _too_large(max_bytes: int) -> DraftmeshError:
+    return DraftmeshError(f"The upload is over {max_bytes:,} bytes; split it or raise --max-upload-bytes.", status=413)
 
 
 def _body_format(request: web.Request) -> Format:
     if request.content_type not in _FORMATS:
-        problem = f"Set Content-Type to application/json, {_JSON_LINES} or text/plain, not {request.content_type}."
+        problem = f"Set Content-Type to application/json, {JSON_LINES} or text/plain, not {request.content_type}."
     elif (request.charset or "utf-8").lower() not in ("utf-8", "utf8", "us-ascii"):
         problem = f"Send the corpus as UTF-8, not {request.charset!r}."
-    elif (encoding := request.headers.get("Content-Encoding", "identity")).lower() != "identity":
-        problem = f"Send the corpus uncompressed, not with Content-Encoding {encoding!r}."
+    elif (encoding := _content_encoding(request)) not in ("identity", "gzip", "x-gzip"):
+        problem = f"Send the corpus uncompressed or as gzip, not with Content-Encoding {encoding!r}."
     else:
         return _FORMATS[request.content_type]
     raise DraftmeshError(problem, status=415)
+
+
+def _content_encoding(request: web.Request) -> str:
+    return request.headers.get("Content-Encoding", "identity").lower()
 
 
 async def _next_block(request: web.Request) -> bytes:
@@ -68,33 +94,15 @@ async def _next_block(request: web.Request) -> bytes:
         raise DraftmeshError("The upload was cut short; send it again.") from None
 
 
-def send(sources: list[Source], key: CorpusKey, url: str, progress: Progress) -> CorpusInfo:
+def send(sources: list[Source], key: CorpusKey, url: str, progress: Progress, *, append: bool = False) -> CorpusInfo:
     """Reads every file before it sends a byte, so a bad record is named by its own file and nothing is published."""
+    if key.tenant:
+        raise DraftmeshError("A server decides whose corpus an upload is; name a tenant only without --url.")
+    method, *path = ("POST", key.name, "append") if append else ("PUT", key.name)
     with os_errors("write a temporary file"), tempfile.TemporaryFile() as body:
         for document in read_documents(sources, progress):
             body.write(b'"')
             body.writelines(msgspec.json.encode(block)[1:-1] for block in document)
             body.write(b'"\n')
         body.seek(0)
-        return asyncio.run(_put(body, key, url))
-
-
-async def _put(body: BinaryIO, key: CorpusKey, url: str) -> CorpusInfo:
-    target = f"{url.rstrip('/').removesuffix('/v1')}/v1/corpora/{quote(key.name, safe='')}"
-    query, headers = {"model": key.model_name}, {"Content-Type": _JSON_LINES}
-    try:
-        async with (
-            ClientSession(timeout=ClientTimeout(total=None, sock_connect=10)) as client,
-            client.put(target, params=query, data=body, headers=headers) as response,
-        ):
-            answer = await response.read()
-    except (InvalidURL, NonHttpUrlClientError):
-        raise DraftmeshError(f"Invalid value {url!r} for --url: write it as http://host:8000.") from None
-    except ClientError as error:
-        raise DraftmeshError(f"The upload to {url} failed: {str(error).rstrip('.')}.", status=503) from None
-    if response.status != 200:
-        raise error_from_response(response.status, answer)
-    try:
-        return msgspec.json.decode(answer, type=CorpusInfo)
-    except msgspec.DecodeError:
-        raise DraftmeshError(f"{url} did not answer as draftmesh does; check --url.") from None
+        return asyncio.run(call(method, url, *path, model_name=key.model_name, answer=CorpusInfo, body=body))

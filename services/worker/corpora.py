@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,8 @@ import structlog
 
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import OPERATOR, CorpusKey, Manifest, Store
-from draftmesh.shared.store.base import safe_id
+from draftmesh.shared.store import LEARNED, OPERATOR, CorpusKey, Manifest, Pointer, Store
+from draftmesh.shared.store.base import not_found, readable, safe_id
 from draftmesh.shared.store.files import lock_folder, os_errors
 
 _LOCK_TIMEOUT_S = 60
@@ -29,11 +30,35 @@ class _Retry:
     due: float
 
 
+class CorpusSet:
+    """The corpora that are loaded at one moment. It never changes."""
+
+    def __init__(self, corpora: Mapping[CorpusKey, Corpus] | None = None) -> None:
+        loaded = corpora or {}
+
+        def view(tenant: str) -> dict[str, Corpus]:
+            return {name: loaded[key] for name, key in readable(loaded, tenant).items()}
+
+        self._views = {tenant: view(tenant) for tenant in {OPERATOR, *(key.tenant for key in loaded)}}
+        self._shared = {name: corpus for name, corpus in self._views[OPERATOR].items() if name != LEARNED}
+
+    def select(self, tenant: str, names: Sequence[str] | None) -> Sequence[Corpus]:
+        """None selects all that the tenant may read. A corpus that was deleted since `check` is left out."""
+        view = self._views.get(tenant, self._shared)
+        return tuple(corpus for name, corpus in view.items() if names is None or name in names)
+
+    def check(self, tenant: str, names: Sequence[str] | None) -> None:
+        view = self._views.get(tenant, self._shared)
+        for name in names or ():
+            if name not in view:
+                raise not_found(name, param="corpora")
+
+
 class CorpusLibrary:
     """Another thread may read `current` at any time: it is replaced whole, and only when a corpus has changed."""
 
     def __init__(self, store: Store, model_name: str, tokenizer_fingerprint: str, data_path: Path) -> None:
-        self.current: tuple[Corpus, ...] = ()
+        self.current = CorpusSet()
         self.versions: list[str] = []
         self._store = store
         self._model_name = model_name
@@ -41,13 +66,15 @@ class CorpusLibrary:
         self._folder = data_path / "corpora" / safe_id(model_name)
         self._loaded: dict[CorpusKey, tuple[str, Corpus]] = {}
         self._retries: dict[CorpusKey, _Retry] = {}
-        self._swept = False
+        self._swept_for: set[str] | None = None
+        """The versions that were current when the copies were last swept."""
         self._last_failure: str | None = None
 
     async def refresh(self) -> None:
         """Follows the store. A failure is logged once and leaves what is loaded in service."""
         try:
-            if await self._changes() or not self._swept:
+            pointers = await self._store.pointers(self._model_name)
+            if self._changes(pointers) or _current_versions(pointers) != self._swept_for:
                 with os_errors(f"keep corpora in {self._folder}"):
                     await self._synchronize()
             self._last_failure = None
@@ -56,32 +83,33 @@ class CorpusLibrary:
                 log.warning("cannot refresh corpora; keeping those that are loaded", cause=str(error))
             self._last_failure = str(error)
 
-    async def _changes(self) -> dict[CorpusKey, Manifest | None]:
+    def _changes(self, pointers: list[Pointer]) -> dict[CorpusKey, Manifest | None]:
         """Versions to load, and None for corpora to drop. A corpus that the store has merely forgotten stays."""
         changes: dict[CorpusKey, Manifest | None] = {}
-        for pointer in await self._store.pointers(self._model_name):
+        for pointer in pointers:
             key, manifest = pointer.key, pointer.manifest
             wanted = manifest.version if manifest else None
             loaded = self._loaded[key][0] if key in self._loaded else None
             retry = self._retries.get(key)
             postponed = retry is not None and retry.version == wanted and time.monotonic() < retry.due
-            if key.tenant == OPERATOR and wanted != loaded and not postponed:
+            if wanted != loaded and not postponed:
                 changes[key] = manifest
         return changes
 
     async def _synchronize(self) -> None:
         # The host's workers take turns, so the first one downloads and the others find the file.
         with await asyncio.to_thread(lock_folder, self._folder, _LOCK_TIMEOUT_S):
-            for key, manifest in (await self._changes()).items():
+            for key, manifest in self._changes(await self._store.pointers(self._model_name)).items():
                 if manifest:
                     await self._load(manifest)
                 else:
-                    del self._loaded[key]
+                    version, _ = self._loaded.pop(key)
+                    (self._folder / version).unlink(missing_ok=True)  # Before the heartbeat says that it is gone.
                     log.info("corpus dropped", corpus=key.name)
                 self._announce()
-            published = [manifest.version for manifest in await self._store.corpora(self._model_name)]
+            published = _current_versions(await self._store.pointers(self._model_name))
             await asyncio.to_thread(self._remove_copies, keep={"lock", *self.versions, *published})
-            self._swept = True
+            self._swept_for = published
 
     async def _load(self, manifest: Manifest) -> None:
         key, version = manifest.key, manifest.version
@@ -115,10 +143,9 @@ class CorpusLibrary:
             return Corpus.open(path, self._tokenizer_fingerprint)
 
     def _announce(self) -> None:
-        entries = [self._loaded[key] for key in sorted(self._loaded)]
-        versions = [version for version, _ in entries]
+        versions = [self._loaded[key][0] for key in sorted(self._loaded)]
         if versions != self.versions:
-            self.current = tuple(corpus for _, corpus in entries)
+            self.current = CorpusSet({key: corpus for key, (_, corpus) in self._loaded.items()})
             self.versions = versions
 
     def _remove_copies(self, keep: set[str]) -> None:
@@ -126,3 +153,7 @@ class CorpusLibrary:
         for path in self._folder.iterdir():
             if path.name not in keep:
                 path.unlink()
+
+
+def _current_versions(pointers: list[Pointer]) -> set[str]:
+    return {pointer.manifest.version for pointer in pointers if pointer.manifest}

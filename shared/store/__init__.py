@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from draftmesh.shared.settings import StoreSettings
-from draftmesh.shared.store.base import OPERATOR, CorpusKey, Manifest, Pointer, Store
+from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Manifest, Pointer, Store
 from draftmesh.shared.store.folder import FolderStore
 from draftmesh.shared.store.redis import RedisStore
 
-__all__ = ["OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "open_store"]
+__all__ = ["LEARNED", "OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "open_store"]
 
 
 @asynccontextmanager

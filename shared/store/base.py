@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -16,6 +17,10 @@ LAYOUT = 1
 """Version of the arrangement of keys, files and records."""
 OPERATOR = ""
 """The tenant whose corpora everybody may draft from."""
+LEARNED = "learned"
+"""The name of the corpus that `--learn` keeps for each tenant."""
+CORPUS_CHANGED = "corpus_changed"
+"""The code of the error that the loser of a race to publish gets."""
 HEARTBEAT_TTL_S = 5.0
 STAGING_TTL_S = 60.0
 """How long the unfinished snapshot of a silent publisher is kept."""
@@ -105,13 +110,21 @@ class Store(ABC):
     async def _download(self, manifest: Manifest, destination: Path) -> bool:
         """Copies the stored bytes, unchecked. False if they are gone."""
 
+    async def manifests(self, model_name: str) -> dict[CorpusKey, Manifest]:
+        """The current version of every tenant's corpora."""
+        return {pointer.key: pointer.manifest for pointer in await self.pointers(model_name) if pointer.manifest}
+
     async def corpora(self, model_name: str, tenant: str = OPERATOR) -> list[Manifest]:
-        """The current version of each of a tenant's corpora, ordered by name."""
-        pointers = sorted(await self.pointers(model_name), key=lambda pointer: pointer.key)
-        return [pointer.manifest for pointer in pointers if pointer.manifest and pointer.key.tenant == tenant]
+        """The current version of each corpus that a tenant may read, ordered by name."""
+        manifests = await self.manifests(model_name)
+        return [manifests[key] for key in readable(manifests, tenant).values()]
+
+    async def current(self, key: CorpusKey) -> Manifest | None:
+        return (await self.manifests(key.model_name)).get(key)
 
     async def current_version(self, key: CorpusKey) -> str | None:
-        return next((m.version for m in await self.corpora(key.model_name, key.tenant) if m.key == key), None)
+        manifest = await self.current(key)
+        return manifest.version if manifest else None
 
     async def fetch(self, manifest: Manifest, destination: Path) -> None:
         """Copies a snapshot to `destination`, which appears only if the copy is whole."""
@@ -126,6 +139,16 @@ class Store(ABC):
                 partial.replace(destination)
             finally:
                 partial.unlink(missing_ok=True)
+
+
+def readable(keys: Iterable[CorpusKey], tenant: str) -> dict[str, CorpusKey]:
+    """By name, in order: the tenant's corpora, and the operator's that they do not hide. Outputs are never shared."""
+    allowed = (key for key in keys if key.tenant == tenant or (key.tenant == OPERATOR and key.name != LEARNED))
+    return {key.name: key for key in sorted(allowed, key=lambda key: (key.name, key.tenant == tenant))}
+
+
+def not_found(name: str, param: str = "name") -> DraftmeshError:
+    return DraftmeshError(f"There is no corpus {name!r}.", status=404, param=param, code="corpus_not_found")
 
 
 def check_layout(stored: bytes | None, place: str) -> None:
@@ -146,5 +169,7 @@ def decode_record(data: bytes, kind: type[Record], place: str) -> Record:
 
 def lost_race(key: CorpusKey) -> DraftmeshError:
     return DraftmeshError(
-        f"The corpus {key.name!r} changed while this version was built; ingest again to replace it.", status=409
+        f"The corpus {key.name!r} changed while this version was built; ingest again.",
+        status=409,
+        code=CORPUS_CHANGED,
     )

@@ -55,7 +55,7 @@ end
 
 # The rename puts a live snapshot out of reach of a late _STAGE, and of a publisher that cleans up after a timeout.
 _COMMIT = f"""{_CURRENT_VERSION}
-local pointers, staged, snapshot, replaced = unpack(KEYS)
+local pointers, staged, snapshot, replaced, retired = unpack(KEYS)
 local corpus, pointer, version, replaces, chunks, retired_ttl_s = unpack(ARGV)
 local current = current_version(pointers, corpus)
 if current ~= version then
@@ -63,18 +63,24 @@ if current ~= version then
     if redis.call('HLEN', staged) ~= tonumber(chunks) then return 'incomplete' end
     redis.call('RENAME', staged, snapshot)
     redis.call('PERSIST', snapshot)
-    redis.call('EXPIRE', replaced, retired_ttl_s)
+    for _, older in ipairs(redis.call('SMEMBERS', retired)) do
+        if redis.call('EXISTS', older) == 0 then redis.call('SREM', retired, older) end
+    end
+    if redis.call('EXPIRE', replaced, retired_ttl_s) == 1 then
+        redis.call('SADD', retired, replaced)
+        redis.call('EXPIRE', retired, retired_ttl_s)
+    end
 end
 redis.call('HSET', pointers, corpus, pointer)  -- Also on a repeat, which gives WAITAOF a write to wait for.
 return 'published'
 """
 
 _DELETE = f"""{_CURRENT_VERSION}
-local pointers, snapshot = unpack(KEYS)
+local pointers, snapshot, retired = unpack(KEYS)
 local corpus, pointer, version = unpack(ARGV)
 if current_version(pointers, corpus) ~= version then return 0 end
 redis.call('HSET', pointers, corpus, pointer)
-redis.call('UNLINK', snapshot)
+redis.call('UNLINK', snapshot, retired, unpack(redis.call('SMEMBERS', retired)))
 return 1
 """
 
@@ -86,6 +92,11 @@ def _key(model_name: str, *parts: str) -> str:
 
 def _worker_key(info: WorkerInfo) -> str:
     return _key(info.model_name, "worker", safe_id(info.url))
+
+
+def _retired_key(key: CorpusKey) -> str:
+    """Lists the replaced snapshots that have yet to expire, so that a deletion takes them too."""
+    return _key(key.model_name, "retired", key.id)
 
 
 def _chunk_count(manifest: Manifest) -> int:
@@ -154,9 +165,9 @@ class RedisStore(Store):
         existed = False
         while version := await self.current_version(key):
             existed = True
-            keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version)
+            keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version), _retired_key(key)
             async with self._operation():
-                if await self._redis.eval(_DELETE, 2, *keys, key.id, pointer, version):
+                if await self._redis.eval(_DELETE, 3, *keys, key.id, pointer, version):
                     break
         return existed
 
@@ -224,11 +235,11 @@ class RedisStore(Store):
     async def _commit(self, staged: str, manifest: Manifest, replaces: str | None, server: dict[str, Any]) -> None:
         key, old = manifest.key, replaces or ""
         snapshots = (_key(key.model_name, "snapshot", version) for version in (manifest.version, old))
-        keys = _key(key.model_name, "pointers"), staged, *snapshots
+        keys = _key(key.model_name, "pointers"), staged, *snapshots, _retired_key(key)
         pointer = msgspec.json.encode(Pointer(key, manifest))
         # A pipeline uses one connection, and WAITAOF speaks only for the writes of its own.
         pipeline = self._redis.pipeline(transaction=False)
-        pipeline.eval(_COMMIT, 4, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)
+        pipeline.eval(_COMMIT, 5, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)
         if server.get("aof_enabled") and tuple(map(int, str(server["redis_version"]).split(".")[:2])) >= (7, 2):
             pipeline.waitaof(1, 0, _FSYNC_TIMEOUT_MS)
         outcome, *synced = replies = await pipeline.execute(raise_on_error=False)

@@ -1,19 +1,25 @@
 import asyncio
+import gzip
 import os
+from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
+from aiohttp.test_utils import TestServer
 
 from draftmesh.cli.ingest import publish_corpus
-from draftmesh.services.ingest import app, uploads
+from draftmesh.services.ingest import app, corpora, publishing, uploads
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
+from draftmesh.shared.tenants import tenant_header
 from tests.harness.corpora import MODEL, worker_info
 
 URL = "/v1/corpora/docs"
 TEXT = {"Content-Type": "text/plain"}
+GZIP = TEXT | {"Content-Encoding": "gzip"}
 
 
 @pytest.fixture
@@ -23,8 +29,22 @@ def settings(smollm, tmp_path):
 
 
 @pytest.fixture
-async def client(aiohttp_client, settings):
-    return await aiohttp_client(app.create_app(settings))
+async def start():
+    """Servers that leave bodies compressed, as the service does."""
+    async with AsyncExitStack() as stack:
+
+        async def started(settings):
+            server = TestServer(app.create_app(settings))
+            await server.start_server(auto_decompress=False)
+            stack.push_async_callback(server.close)
+            return server
+
+        yield started
+
+
+@pytest.fixture
+async def client(aiohttp_client, start, settings):
+    return await aiohttp_client(await start(settings))
 
 
 async def listed(client):
@@ -36,13 +56,14 @@ async def test_every_body_format_gives_the_same_corpus(client):
         await client.put(URL, json={"documents": ["Hello world\n", ""]}),
         await client.put(URL, data=b'{"text": "Hello world\\n"}\r\n', headers={"Content-Type": "application/jsonl"}),
         await client.put(URL, data=b"\xef\xbb\xbfHello world\r\n", headers=TEXT),
+        await client.put(URL, data=gzip.compress(b"Hello") + gzip.compress(b" world\n"), headers=GZIP),
     ]
     corpora = [await answer.json() for answer in answers]
     assert {(c["id"], c["documents"], c["tokens"], c["pending_workers"]) for c in corpora} == {("docs", 1, 3, 0)}
     assert len({corpus["tokens_sha256"] for corpus in corpora}) == 1
     assert [corpus["version"] for corpus in await listed(client)] == [corpora[-1]["version"]]
     metrics = await (await client.get("/metrics")).text()
-    assert f'draftmesh_ingest_uploads_total{{model_name="{MODEL}",outcome="published"}} 3.0' in metrics
+    assert f'draftmesh_ingest_uploads_total{{model_name="{MODEL}",outcome="published"}} 4.0' in metrics
 
 
 async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client, tmp_path, monkeypatch):
@@ -64,7 +85,10 @@ async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client
         ({"data": endless(), "headers": TEXT}, 413, "--max-upload-bytes"),
         ({"data": stalled(), "headers": TEXT}, 408, "stalled"),
         ({"data": {"form": "field"}}, 415, "Set Content-Type"),
-        ({"data": "text", "compress": "gzip"}, 415, "uncompressed"),
+        ({"data": "text", "compress": "deflate"}, 415, "uncompressed"),
+        ({"data": gzip.compress(b"Some text.")[:-4], "headers": GZIP}, 400, "not whole gzip"),
+        ({"data": b"Plain text.", "headers": GZIP}, 400, "not whole gzip"),
+        ({"data": gzip.compress(b" " * 10**7), "headers": GZIP}, 413, "--max-upload-bytes"),
         ({"data": "text", "params": {"model": "other"}}, 404, "not 'other'"),
     ]:
         response = await client.put(URL, **request)
@@ -86,7 +110,7 @@ async def test_the_answer_waits_for_live_workers_but_not_for_ever(client, settin
         async with repeating("worker", load_slowly, 0.2):
             corpus = await (await client.put(URL, data="one")).json()
             assert (await store.workers(MODEL))[0].corpus_versions == [corpus["version"]]
-        monkeypatch.setattr(app, "WORKER_WAIT_S", 0.5)
+        monkeypatch.setattr(corpora, "WORKER_WAIT_S", 0.5)
         async with repeating("stuck worker", lambda: store.heartbeat(worker_info()), 0.2):
             assert (await (await client.put(URL, data="two")).json())["pending_workers"] == 1
 
@@ -101,6 +125,39 @@ async def test_files_give_the_same_corpus_through_a_url_as_directly(client, sett
     assert (uploaded.id, uploaded.documents, uploaded.tokens_sha256) == ("é {a} 100%?", 3, direct.tokens_sha256)
     with pytest.raises(DraftmeshError, match="not 'other'"):
         await asyncio.to_thread(publish_corpus, paths, "docs", BuildSettings(model="other"), url=url)
+
+
+async def test_a_tenant_reads_the_operators_corpora_and_changes_only_its_own(client):
+    async def seen_by(tenant):
+        answer = await (await client.get("/v1/corpora", headers=tenant_header(tenant))).json()
+        return [(corpus["id"], corpus["tokens"], corpus["read_only"]) for corpus in answer["data"]]
+
+    acme = tenant_header("acmé, inc")
+    await client.put(URL, data="one")
+    assert await seen_by("acmé, inc") == [("docs", 1, True)]
+    assert (await client.delete(URL, headers=acme)).status == 403
+    assert (await client.post(f"{URL}/append", data="more", headers=acme)).status == 403
+    await client.put(URL, data="one two", headers=acme)
+    assert await seen_by("acmé, inc") == [("docs", 2, False)]
+    assert (await seen_by(""), await seen_by("other")) == ([("docs", 1, False)], [("docs", 1, True)])
+    assert (await client.delete(URL, headers=acme)).status == 200
+    assert await seen_by("acmé, inc") == [("docs", 1, True)]
+
+
+async def test_limits_over_all_corpora(aiohttp_client, start, settings, monkeypatch):
+    client = await aiohttp_client(await start(replace(settings, max_total_corpus_tokens=5)))
+    monkeypatch.setattr(publishing, "MAX_CORPORA", 2)
+    for method, path, text, status, words in [
+        ("PUT", "a", "one two three", 200, '"tokens":3'),
+        ("PUT", "b", "one two", 200, '"tokens":2'),
+        ("POST", "b/append", "one", 413, "more than 2 tokens, which is all that --max-total-corpus-tokens"),
+        ("PUT", "a", "four five six", 200, '"tokens":3'),
+        ("PUT", "c", "one", 413, "already 2 corpora"),
+        ("PUT", "learned", "one", 400, "kept for --learn"),
+    ]:
+        response = await client.request(method, f"/v1/corpora/{path}", data=text)
+        assert words in await response.text()
+        assert response.status == status
 
 
 def test_scratch_folders_of_dead_builds_are_cleared(tmp_path):

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import struct
 
 import pytest
@@ -8,7 +9,7 @@ from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.services.ingest import building
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.publishing import publish_directly
-from draftmesh.services.ingest.reading import find_sources
+from draftmesh.services.ingest.reading import Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import CorpusKey
@@ -48,6 +49,27 @@ def test_the_cap_refuses_before_the_automaton_grows(sources, smollm, tmp_path, m
     with pytest.raises(DraftmeshError, match="more than 9,000 tokens"):
         build(sources, smollm, tmp_path / "snapshot", 9000)
     assert builder.tokens == 0
+
+
+def test_an_overtaken_append_loses_nothing_even_from_a_pipe(smollm, tmp_path):
+    settings = BuildSettings(model=str(smollm), data_dir=str(tmp_path))
+
+    def append(text, progress=lambda _: None):
+        reader, writer = os.pipe()
+        os.write(writer, text.encode())
+        os.close(writer)
+        try:
+            piped = Source(f"/dev/fd/{reader}", "text", "The pipe", 0)
+            return publish_directly([piped], KEY, settings, progress, append=True)
+        finally:
+            os.close(reader)
+
+    append("first")
+    rivals = ["second"]
+    manifest = append("third", lambda _: rivals and append(rivals.pop()))
+    corpus = Corpus.open(next(tmp_path.glob(f"store/*/snapshots/{manifest.version}")))
+    tokenizer = load_tokenizer(smollm, control_tokens=False)
+    assert [tokenizer.decode(list(ids)) for ids in corpus.iter_documents()] == ["first", "second", "third"]
 
 
 def test_a_slow_build_does_not_overwrite_a_newer_corpus(sources, smollm, tmp_path):

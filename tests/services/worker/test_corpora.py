@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 from draftmesh.cython_ext.corpus_builder import CorpusBuilder
 from draftmesh.services.worker import corpora
 from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 from tests.harness.corpora import FINGERPRINT, MODEL, publish
@@ -36,8 +37,8 @@ def snapshot(folder, tokens, fingerprint=FINGERPRINT):
     return folder / "snapshot"
 
 
-def sizes(library):
-    return [corpus.tokens for corpus in library.current]
+def sizes(library, tenant="", names=None):
+    return [corpus.tokens for corpus in library.current.select(tenant, names)]
 
 
 def copies(folder):
@@ -47,7 +48,6 @@ def copies(folder):
 async def test_it_follows_replacements_and_deletions(store, library, tmp_path):
     await publish(store, snapshot(tmp_path, 5), "a")
     other = await publish(store, snapshot(tmp_path, 6), "b")
-    await publish(store, snapshot(tmp_path, 7), "private", tenant="acme")
     await library.refresh()
     first = library.current
     await library.refresh()
@@ -59,7 +59,35 @@ async def test_it_follows_replacements_and_deletions(store, library, tmp_path):
     await library.refresh()
     assert sizes(library) == [8]
     assert library.versions == list(copies(tmp_path)) == [newer.version]
-    assert list(next(first[0].iter_documents())) == [0, 1, 2, 3, 4]  # A step in progress may still hold the old one.
+    assert list(next(first.select("", ["a"])[0].iter_documents())) == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]  # A step in progress may still hold the old one.
+
+
+async def test_a_tenant_drafts_from_its_own_and_the_operators_but_from_nobody_elses_outputs(store, library, tmp_path):
+    for tokens, (tenant, name) in enumerate([("", "a"), ("", "b"), ("", "learned"), ("acme", "b"), ("acme", "c")], 1):
+        await publish(store, snapshot(tmp_path, tokens), name, tenant=tenant)
+    await library.refresh()
+    assert [sizes(library, tenant) for tenant in ("", "acme", "other")] == [[1, 2, 3], [1, 4, 5], [1, 2]]
+    assert [sizes(library, "acme", names) for names in ([], ["c", "a", "c"], ["deleted since"])] == [[], [1, 5], []]
+    library.current.check("acme", ["a", "c"])
+    for tenant, name in [("", "c"), ("other", "c"), ("acme", "learned"), ("other", "learned")]:
+        with pytest.raises(DraftmeshError, match=f"no corpus '{name}'") as refusal:
+            library.current.check(tenant, ["a", name])
+        assert (refusal.value.status, refusal.value.code) == (404, "corpus_not_found")
+
+
+async def test_a_deleted_corpus_leaves_the_disk_even_if_it_never_loaded(store, library, tmp_path):
+    manifest = await publish(store, snapshot(tmp_path, 5, OTHER_FINGERPRINT))
+    await library.refresh()
+    assert (sizes(library), list(copies(tmp_path))) == ([], [manifest.version])
+    await store.delete(manifest.key)
+    await library.refresh()
+    assert not copies(tmp_path)
 
 
 async def test_a_host_downloads_a_version_once(store, tmp_path):

@@ -71,19 +71,20 @@ async def test_a_repeated_publish_changes_nothing(store, snapshot, tmp_path):
 
 
 async def test_deleting_leaves_a_marker_and_no_snapshot(store, snapshot, tmp_path):
-    manifest = await publish(store, snapshot)
+    *replaced, manifest = [await publish(store, snapshot) for _ in range(3)]
     assert await store.delete(manifest.key)
     assert not await store.delete(manifest.key)
     assert await store.pointers(MODEL) == [Pointer(manifest.key, None)]
-    with pytest.raises(DraftmeshError, match="missing from the store"):
-        await store.fetch(manifest, tmp_path / "copy")
+    for version in (*replaced, manifest):
+        with pytest.raises(DraftmeshError, match="missing from the store"):
+            await store.fetch(version, tmp_path / "copy")
     again = await publish(store, snapshot)
     assert await store.corpora(MODEL) == [again]
 
 
 async def test_models_and_tenants_are_apart_whatever_their_names(store, snapshot):
     snapshot.write_bytes(b"small")
-    owners = [("../..", "../x", "a"), ("m", "a", "b:c"), ("m", "a:b", "c"), ("m", "", "{*} é"), ("m/", "", "{*} é")]
+    owners = [("../..", "../x", "a"), ("m", "a", "b:c"), ("m", "a:b", "c"), ("m", "x", "{*} é"), ("m/", "", "{*} é")]
     manifests = [await publish(store, snapshot, name, tenant=tenant, model_name=m) for m, tenant, name in owners]
     assert [await store.corpora(model, tenant) for model, tenant, _ in owners] == [[m] for m in manifests]
 

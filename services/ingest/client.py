@@ -1,0 +1,39 @@
+"""The command line's calls to `/v1/corpora`, on a gateway or an ingest server."""
+
+from typing import BinaryIO, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
+
+from draftmesh.shared.errors import DraftmeshError, error_from_response
+
+Answer = TypeVar("Answer")
+
+JSON_LINES = "application/x-ndjson"
+
+
+async def call(
+    method: str, url: str, *path: str, model_name: str | None, answer: type[Answer], body: BinaryIO | None = None
+) -> Answer:
+    """`path` follows `/v1/corpora`, and `body` is JSON Lines."""
+    target = "/".join([url.rstrip("/").removesuffix("/v1"), "v1/corpora", *(quote(part, safe="") for part in path)])
+    query = {"model": model_name} if model_name else {}
+    headers = {"Content-Type": JSON_LINES} if body else {}
+    try:
+        async with (
+            ClientSession(timeout=ClientTimeout(total=None, sock_connect=10)) as client,
+            client.request(method, target, params=query, data=body, headers=headers) as response,
+        ):
+            content = await response.read()
+    except (InvalidURL, NonHttpUrlClientError):
+        raise DraftmeshError(f"Invalid value {url!r} for --url: write it as http://host:8000.") from None
+    except ClientError as error:
+        action = "upload" if body else "request"
+        raise DraftmeshError(f"The {action} to {url} failed: {str(error).rstrip('.')}.", status=503) from None
+    if response.status != 200:
+        raise error_from_response(response.status, content)
+    try:
+        return msgspec.json.decode(content, type=answer)
+    except msgspec.DecodeError:
+        raise DraftmeshError(f"{url} did not answer as draftmesh does; check --url.") from None

@@ -1,0 +1,147 @@
+"""What the ingest service does with corpora, whichever route asks for it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import structlog
+from aiohttp import web
+
+from draftmesh.services.ingest import uploads
+from draftmesh.services.ingest.child import build_in_child
+from draftmesh.services.ingest.learning import LearnedCorpora
+from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.publishing import CorpusInfo, Deletion, Mode, Publication, require_own, scratch_folder
+from draftmesh.services.ingest.reading import Source
+from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
+from draftmesh.shared.store.base import not_found
+from draftmesh.shared.tasks import repeating
+from draftmesh.shared.tenants import tenant_from
+from draftmesh.shared.tokenizer import load_tokenizer
+
+MAX_UPLOADS = 8
+WORKER_WAIT_S = 30.0
+_POLL_S = 0.1
+
+log = structlog.get_logger()
+
+
+class Corpora:
+    _store: Store
+
+    def __init__(self, settings: IngestSettings, metrics: IngestMetrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._model_folder = model_folder(settings.model)
+        self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
+        self._building = asyncio.Lock()  # One build already uses every core, and the token cap bounds only one.
+        self.learned = LearnedCorpora(settings, load_tokenizer(self._model_folder, control_tokens=False), metrics)
+        self.store_failure: str | None = None
+
+    async def connect(self, app: web.Application) -> AsyncIterator[None]:
+        async with (
+            open_store(self._settings) as self._store,
+            repeating("store check", self._check_store, 1.0),
+            self.learned.rebuilding(self._store),
+        ):
+            yield
+
+    def key(self, request: web.Request, name: str) -> CorpusKey:
+        return CorpusKey(model_name=self._settings.model_name, tenant=self._tenant(request), name=name)
+
+    async def readable(self, request: web.Request) -> list[CorpusInfo]:
+        tenant = self._tenant(request)
+        return [CorpusInfo.of(m, tenant) for m in await self._store.corpora(self._settings.model_name, tenant)]
+
+    async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
+        """Answers once workers draft from it. `name` may be a function that finds the name in the body."""
+        with self._metrics.upload():
+            if isinstance(name, str):
+                self.key(request, name)  # A bad name is refused before the body is read.
+            async with self._upload_room() as scratch:
+                source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
+                async with self._building:
+                    key = self.key(request, name if isinstance(name, str) else await asyncio.to_thread(name, source))
+                    manifest = await self._publish(Publication(key, mode, self._settings, scratch), source)
+        self._metrics.tokens.inc(manifest.tokens)
+        log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
+        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
+
+    async def delete(self, key: CorpusKey) -> Deletion:
+        """Answers once workers have dropped it."""
+        if key.name == LEARNED:
+            self.learned.forget(key.tenant)
+        manifests = await self._store.manifests(key.model_name)
+        require_own(key, manifests)
+        if key not in manifests or not await self._store.delete(key):
+            raise not_found(key.name)
+        version = manifests[key].version
+        log.info("corpus deleted", corpus=key.name)
+
+        async def holders() -> int:
+            return sum(version in worker.corpus_versions for worker in await self._store.workers(key.model_name))
+
+        return Deletion(id=key.name, pending_workers=await _count_down(holders))
+
+    @asynccontextmanager
+    async def _upload_room(self) -> AsyncIterator[Path]:
+        if self._upload_slots.locked():
+            raise DraftmeshError(f"{MAX_UPLOADS} uploads are in progress; try again shortly.", status=429)
+        async with self._upload_slots:
+            with scratch_folder(self._settings.data_path) as scratch:
+                yield scratch
+
+    async def _publish(self, publication: Publication, source: Source) -> Manifest:
+        while True:
+            manifest = await build_in_child(await publication.plan(self._store, [source], self._model_folder))
+            if await publication.commit(self._store, manifest):
+                return manifest
+
+    async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
+        versions = {manifest.version}  # And those that follow it, since a worker may skip this one.
+
+        async def laggards() -> int:
+            if not (current := await self._store.current_version(manifest.key)):
+                return 0
+            versions.add(current)
+            workers = await self._store.workers(manifest.key.model_name)
+            return sum(versions.isdisjoint(worker.corpus_versions) for worker in workers)
+
+        return await _count_down(laggards)
+
+    def _tenant(self, request: web.Request) -> str:
+        served = self._settings.model_name
+        if (model := request.query.get("model", served)) not in (served, self._settings.model):
+            raise DraftmeshError(
+                f"This server has the model {served!r}, not {model!r}.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+        return tenant_from(request.headers)
+
+    async def _check_store(self) -> None:
+        try:
+            await self._store.pointers(self._settings.model_name)
+            self.store_failure = None
+        except DraftmeshError as error:
+            self.store_failure = str(error)
+            raise
+
+
+async def _count_down(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:
+    """How many live workers are behind in the end. The change stands whatever happens here."""
+    pending: int | msgspec.UnsetType = msgspec.UNSET
+    with suppress(TimeoutError, DraftmeshError):
+        async with asyncio.timeout(WORKER_WAIT_S):
+            while pending := await workers_behind():  # noqa: ASYNC110 - Other processes end this wait.
+                await asyncio.sleep(_POLL_S)
+    return pending
+
+
+CORPORA = web.AppKey("corpora", Corpora)

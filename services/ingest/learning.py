@@ -1,0 +1,108 @@
+"""Each tenant's learned corpus: its newest outputs, rebuilt in batches."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import structlog
+from tokenizers import Tokenizer
+
+from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.services.ingest.building import document_runs, vocabulary_size, write_snapshot
+from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.publishing import scratch_folder
+from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.learning import MAX_BATCH_TOKENS, Output, Outputs, RecentOutputs
+from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store
+from draftmesh.shared.store.base import CORPUS_CHANGED
+from draftmesh.shared.tasks import repeating
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
+
+_CPU_SHARE = 0.02
+"""Of one core, at most, for rebuilds. The model may need the rest."""
+_FAREWELL_S = 3.0
+
+log = structlog.get_logger()
+
+
+class LearnedCorpora:
+    """The store has the only lasting copy, so a deletion holds, and several ingest servers can add to one corpus."""
+
+    def __init__(self, settings: IngestSettings, tokenizer: Tokenizer, metrics: IngestMetrics) -> None:
+        self._settings = settings
+        self._metrics = metrics
+        self._fingerprint, self._vocab_size = tokenizer_fingerprint(tokenizer), vocabulary_size(tokenizer)
+        self._waiting = RecentOutputs(max(settings.learn_tokens, MAX_BATCH_TOKENS))
+        self._owed_rest_s = 0.0
+
+    def add(self, batch: Outputs) -> None:
+        if batch.tokenizer_fingerprint != self._fingerprint:
+            raise DraftmeshError("The ingest server has another tokenizer; give it the gateway's --model.", status=409)
+        for tenant, ids in batch.outputs:
+            if max(ids, default=0) < self._vocab_size:  # A model may have more rows than its tokenizer has tokens.
+                self._waiting.add(tenant, ids)
+
+    def forget(self, tenant: str) -> None:
+        self._waiting.remove(self._waiting_for(tenant))
+
+    @asynccontextmanager
+    async def rebuilding(self, store: Store) -> AsyncIterator[None]:
+        async def rest_and_rebuild() -> None:
+            rest_s, self._owed_rest_s = self._owed_rest_s - self._settings.learn_interval_s, 0.0
+            await asyncio.sleep(rest_s)
+            await self._rebuild_all(store)
+
+        async with repeating("learning", rest_and_rebuild, self._settings.learn_interval_s):
+            yield
+        with suppress(DraftmeshError, TimeoutError):
+            await asyncio.wait_for(self._rebuild_all(store), _FAREWELL_S)
+
+    def _waiting_for(self, tenant: str) -> list[Output]:
+        return [output for output in self._waiting if output.tenant == tenant]
+
+    async def _rebuild_all(self, store: Store) -> None:
+        for tenant in dict.fromkeys(output.tenant for output in self._waiting):
+            try:
+                await self._rebuild(store, CorpusKey(model_name=self._settings.model_name, tenant=tenant, name=LEARNED))
+            except DraftmeshError as error:
+                if error.code != CORPUS_CHANGED:  # Then its outputs wait for the next round.
+                    raise
+
+    async def _rebuild(self, store: Store, key: CorpusKey) -> None:
+        with scratch_folder(self._settings.data_path) as scratch:
+            current = await store.current(key)
+            old = await self._open(store, current, scratch / "old") if current else None
+            outputs, snapshot = self._waiting_for(key.tenant), scratch / "snapshot"
+            if manifest := await asyncio.to_thread(self._build, key, old, outputs, snapshot):
+                await store.publish(manifest, snapshot, replaces=current.version if current else None)
+                self._metrics.learned_rebuilds.inc()
+        self._waiting.remove(outputs)
+
+    async def _open(self, store: Store, manifest: Manifest, path: Path) -> Corpus | None:
+        try:
+            await store.fetch(manifest, path)
+            return await asyncio.to_thread(Corpus.open, path, self._fingerprint)
+        except DraftmeshError as error:
+            if error.status == 503:
+                raise
+            log.warning("cannot read the learned corpus; starting it anew unless it has changed", cause=str(error))
+            return None
+
+    def _build(self, key: CorpusKey, old: Corpus | None, outputs: list[Output], snapshot: Path) -> Manifest | None:
+        """None if the corpus already holds all the outputs."""
+        started_s = time.thread_time()
+        try:
+            kept = RecentOutputs(self._settings.learn_tokens)
+            for document in old.iter_documents() if old else ():
+                kept.add(key.tenant, document)
+            if set(outputs).issubset(kept):
+                return None
+            for output in outputs:
+                kept.add(key.tenant, output.ids)
+            runs = document_runs(output.ids for output in kept)
+            return write_snapshot(runs, key, self._fingerprint, self._vocab_size, snapshot)
+        finally:
+            self._owed_rest_s += (time.thread_time() - started_s) / _CPU_SHARE

@@ -1,0 +1,104 @@
+"""`draftmesh corpora`: listing and deleting, straight in the store or through a server."""
+
+import asyncio
+import sys
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated
+
+import msgspec
+from cyclopts import App, Parameter
+from rich.console import Console
+from rich.table import Column, Table
+
+from draftmesh.services.ingest.client import call
+from draftmesh.services.ingest.publishing import CorpusInfo, CorpusList, Deletion
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import OPERATOR, CorpusKey, open_store
+from draftmesh.shared.store.base import not_found
+
+corpora = App(name="corpora", help="List or delete corpora.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place(StoreSettings):
+    model: str | None = None
+    """The model, as given to the workers. Not needed with --url."""
+    served_model_name: str | None = None
+    """The model's name in the store; --model by default."""
+    tenant: str = OPERATOR
+    """Whose corpora, in the store; the operator's by default."""
+    url: str | None = None
+    """Ask this gateway or ingest service instead of the store."""
+
+    def __post_init__(self) -> None:
+        if self.tenant and self.url:
+            raise DraftmeshError("A server decides whose corpora it shows; name a tenant only without --url.")
+
+    @property
+    def model_name(self) -> str:
+        name = self.served_model_name or self.model or ""
+        if not name and not self.url:
+            raise DraftmeshError("Name the store's --model, or a server's --url.")
+        return name
+
+
+_UNNAMED = Place()
+
+
+@corpora.command(name="list")
+def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, json: bool = False) -> None:
+    """Show each corpus and its size.
+
+    Parameters
+    ----------
+    json
+        Print the list as JSON.
+    """
+    listing = asyncio.run(_list(place))
+    if json:
+        print(msgspec.json.encode(listing).decode())
+    elif not listing.data:
+        print(f"No corpora at {place.url}." if place.url else f"No corpora for {place.model_name} in this store.")
+    else:
+        sizes = (Column(name, justify="right") for name in ("Documents", "Tokens", "Bytes"))
+        table = Table("Name", *sizes, "Changed (UTC)", box=None, pad_edge=False)
+        for corpus in listing.data:
+            changed = f"{datetime.fromtimestamp(corpus.created, UTC):%Y-%m-%d %H:%M}"
+            table.add_row(
+                corpus.id, *map("{:,}".format, (corpus.documents, corpus.tokens, corpus.snapshot_bytes)), changed
+            )
+        Console(markup=False, emoji=False, width=1000).print(table)  # Wide, so that no name is cut.
+
+
+@corpora.command
+def delete(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+    """Remove a corpus from the store and from the workers.
+
+    Parameters
+    ----------
+    name
+        The corpus's name.
+    """
+    deletion = asyncio.run(_delete(place, CorpusKey(model_name=place.model_name, tenant=place.tenant, name=name)))
+    print(f"Deleted {name!r}.")
+    if deletion.pending_workers:
+        print(f"Workers yet to drop it: {deletion.pending_workers}.", file=sys.stderr)
+
+
+async def _list(place: Place) -> CorpusList:
+    if place.url:
+        return await call("GET", place.url, model_name=place.model_name, answer=CorpusList)
+    async with open_store(place) as store:
+        manifests = await store.corpora(place.model_name, place.tenant)
+    return CorpusList(data=[CorpusInfo.of(manifest, place.tenant) for manifest in manifests])
+
+
+async def _delete(place: Place, key: CorpusKey) -> Deletion:
+    if place.url:
+        return await call("DELETE", place.url, key.name, model_name=key.model_name, answer=Deletion)
+    async with open_store(place) as store:
+        if not await store.delete(key):
+            raise not_found(key.name)
+    return Deletion(id=key.name)
