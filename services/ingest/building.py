@@ -1,7 +1,6 @@
 """Documents in, a snapshot file and its manifest out."""
 
 import hashlib
-import math
 import struct
 import tempfile
 import time
@@ -50,10 +49,10 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manife
     if job.overtaken:
         path, skipped = job.overtaken
         earlier = Corpus.open(path, fingerprint)
-        runs, most_tokens = document_runs(islice(earlier.iter_documents(), skipped, None)), float(earlier.tokens)
+        runs, most_tokens = document_runs(islice(earlier.iter_documents(), skipped, None)), earlier.tokens
     else:
         runs = tokenize(_not_blank(read_documents(job.sources, progress), job.sources), tokenizer)
-        most_tokens = sum(map(_most_tokens, job.sources))
+        most_tokens = sum(source.size_bytes for source in job.sources)  # A token is at least one byte.
     if job.base:
         base = Corpus.open(job.base, fingerprint)
         runs, most_tokens = chain(document_runs(base.iter_documents()), runs), most_tokens + base.tokens
@@ -102,12 +101,6 @@ def write_snapshot(runs: Iterable[Run], key: CorpusKey, fingerprint: str, vocab_
         snapshot_bytes=snapshot_bytes,
         snapshot_checksum=file_checksum(snapshot),
     )
-
-
-def _most_tokens(source: Source) -> float:
-    """A token is at least one byte, but a pipe has no size, and a compressed file holds more than its own."""
-    packed = source.format == "parquet" or source.path.lower().endswith(".gz")
-    return math.inf if packed or not source.size_bytes else source.size_bytes
 
 
 def _not_blank(documents: Iterable[Document], sources: list[Source]) -> Iterator[Document]:
