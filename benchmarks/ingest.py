@@ -1,19 +1,25 @@
-"""Time, memory and snapshot size of ingesting Python source: python -m benchmarks.ingest FOLDER --model MODEL
+"""Time, memory and snapshot size of ingesting source code: python -m benchmarks.ingest FOLDER... --model MODEL
 
-Each file is one document. Every size is ingested in a fresh process, the way `draftmesh ingest` does it, into a folder
+Each distinct Python, C or C++ file is one document, in an order shuffled with a fixed seed, so that a small corpus is a
+sample of a large one. Every size is ingested in a fresh process, the way `draftmesh ingest` does it, into a folder
 store. Linux only, since memory is read from /proc.
 """
 
 import argparse
 import json
 import multiprocessing
+import random
 import re
 import tempfile
 import time
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
 
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.corpus_builder import CorpusBuilder
@@ -24,16 +30,37 @@ from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.store import CorpusKey
 from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
 
-HEADER = (
-    "| Tokens | Wall, s | Peak above idle, MB | Peak, bytes/token | Snapshot, bytes/token | Map and validate, s "
-    "| Tokenizing, CPU s | Automaton, CPU s | Automaton / tokenizing |"
-)
+SUFFIXES = {".py", ".pyi", ".c", ".h", ".cc", ".cpp", ".hpp", ".cuh"}
+COLUMNS = "| Tokens | Wall, s | Peak above idle, MB | Peak, bytes/token | Snapshot, bytes/token | Map and validate, s |"
+SAMPLE_FILES = 200
 
 
-def python_sources(folder: Path) -> Iterator[str]:
-    for path in sorted(folder.rglob("*.py")):
-        if text := path.read_text(encoding="utf-8", errors="replace"):
+class Result(NamedTuple):
+    tokens: int
+    wall_s: float
+    cpu_s: float
+    peak_bytes: int
+    snapshot_bytes: int
+    map_s: float
+    tokens_sha256: str
+
+    def row(self) -> str:
+        return (
+            f"| {self.tokens:,} | {self.wall_s:.1f} | {self.peak_bytes / 1e6:.0f} "
+            f"| {self.peak_bytes / self.tokens:.1f} | {self.snapshot_bytes / self.tokens:.1f} | {self.map_s:.2f} |"
+        )
+
+
+def source_texts(folders: list[Path]) -> Iterator[str]:
+    paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in SUFFIXES)
+    random.Random(0).shuffle(paths)
+    seen = {hash("")}
+    for path in filter(Path.is_file, paths):
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+        if hash(text) not in seen and "\0" not in text:
+            seen.add(hash(text))
             yield text
+    raise SystemExit("The folders hold too little source code for this size; name more.")
 
 
 def memory_bytes(field: str) -> int:
@@ -42,62 +69,114 @@ def memory_bytes(field: str) -> int:
     return int(match[1]) * 1024
 
 
-def ingest(rows: Path, model: Path, data_dir: Path) -> str:
+def ingest(file: Path, model: Path, max_tokens: int) -> Result:
     """Idle is this process with its modules imported, so the peak includes the tokenizer."""
-    settings = BuildSettings(model=str(model), data_dir=str(data_dir))
-    idle_bytes, started = memory_bytes("VmRSS"), time.perf_counter()
-    manifest = publish_directly(find_sources([rows]), CorpusKey(model_name="m", name="c"), settings, lambda _: None)
-    wall_s, peak_bytes = time.perf_counter() - started, memory_bytes("VmHWM") - idle_bytes
+    with tempfile.TemporaryDirectory() as data_dir:
+        cap = max(max_tokens, BuildSettings.max_corpus_tokens)
+        settings = BuildSettings(model=str(model), data_dir=data_dir, max_corpus_tokens=cap)
+        idle_bytes, started, cpu_started = memory_bytes("VmRSS"), time.perf_counter(), time.process_time()
+        manifest = publish_directly(find_sources([file]), CorpusKey(model_name="m", name="c"), settings, lambda _: None)
+        wall_s, cpu_s = time.perf_counter() - started, time.process_time() - cpu_started
+        peak_bytes = memory_bytes("VmHWM") - idle_bytes
 
-    snapshot, started = next(data_dir.rglob(manifest.version)), time.perf_counter()
-    Corpus.open(snapshot, manifest.tokenizer_fingerprint)
-    map_s = time.perf_counter() - started
-    return (
-        f"| {manifest.tokens:,} | {wall_s:.1f} | {peak_bytes / 1e6:.0f} | {peak_bytes / manifest.tokens:.1f} "
-        f"| {manifest.snapshot_bytes / manifest.tokens:.1f} | {map_s:.2f} "
-    )
+        snapshot, started = next(Path(data_dir).rglob(manifest.version)), time.perf_counter()
+        Corpus.open(snapshot, manifest.tokenizer_fingerprint)
+        map_s = time.perf_counter() - started
+    return Result(manifest.tokens, wall_s, cpu_s, peak_bytes, manifest.snapshot_bytes, map_s, manifest.tokens_sha256)
+
+
+def ingest_afresh(file: Path, model: Path, max_tokens: int = 0) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(ingest, file, model, max_tokens).result()
+
+
+def print_header(header: str) -> None:
+    print(header, "|---" * (header.count("|") - 1) + "|", sep="\n")
+
+
+def stages(texts: Iterator[str], targets: list[int], tokenizer: Tokenizer, model: Path, scratch: Path) -> None:
+    """Also times tokenizing and the automaton alone, which doubles the work."""
+    documents: list[array[int]] = []
+    tokens, tokenizing_s = 0, 0.0
+    print_header(f"{COLUMNS} Tokenizing, CPU s | Automaton, CPU s | Automaton / tokenizing |")
+    for target in targets:
+        with (scratch / "rows.jsonl").open("a") as rows:
+            while tokens < target:
+                text, started = next(texts), time.process_time()
+                (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+                tokenizing_s += time.process_time() - started
+                documents.append(array("i", encoding.ids))
+                tokens += len(encoding)
+                print(json.dumps(text), file=rows)
+
+        started = time.process_time()
+        builder = CorpusBuilder(tokenizer_fingerprint(tokenizer), tokenizer.get_vocab_size())
+        for document in documents:
+            builder.extend(document)
+            builder.end_document()
+        builder.write(scratch / "snapshot")
+        automaton_s = time.process_time() - started
+        del builder
+
+        row = ingest_afresh(scratch / "rows.jsonl", model, tokens).row()
+        print(f"{row} {tokenizing_s:.1f} | {automaton_s:.2f} | {automaton_s / tokenizing_s:.2f} |", flush=True)
+
+
+def scaling(texts: Iterator[str], targets: list[int], chars_per_token: float, model: Path, scratch: Path) -> None:
+    """Tokenizes each size once, in the ingest itself, so sizes are estimated from the characters per token so far."""
+    chars, results = 0, []
+    print_header(f"{COLUMNS} CPU, s | Per token against the first row: wall / CPU / peak / snapshot |")
+    for target in targets:
+        with (scratch / "rows.jsonl").open("a") as rows:
+            while chars < target * chars_per_token:
+                chars += len(text := next(texts))
+                print(json.dumps(text), file=rows)
+        results.append(result := ingest_afresh(scratch / "rows.jsonl", model, target * 3 // 2))
+        chars_per_token, growth = chars / result.tokens, result.tokens / results[0].tokens
+        costs = ("wall_s", "cpu_s", "peak_bytes", "snapshot_bytes")
+        ratios = " / ".join(f"{getattr(result, cost) / getattr(results[0], cost) / growth:.2f}" for cost in costs)
+        print(f"{result.row()} {result.cpu_s:.1f} | {ratios} |", flush=True)
+
+
+def one_document(texts: Iterator[str], megabytes: float, model: Path, scratch: Path) -> None:
+    """It starts with an emoji, the worst case: Python then stores four bytes for each character of a string."""
+    files = {"Plain text": scratch / "one.txt", "One JSON string": scratch / "one.jsonl"}
+    with files["Plain text"].open("wb") as plain, files["One JSON string"].open("wb") as string:
+        string.write(b'"')
+        text = "\N{ROCKET}\n"
+        while plain.tell() < megabytes * 1e6:
+            plain.write(text.encode())
+            string.write(json.dumps(text, ensure_ascii=False)[1:-1].encode())
+            text = next(texts)
+        string.write(b'"\n')
+    print_header(f"| {files['Plain text'].stat().st_size / 1e6:.0f} MB as {COLUMNS} Tokens' SHA-256 |")
+    for name, file in files.items():
+        result = ingest_afresh(file, model)
+        print(f"| {name} {result.row()} {result.tokens_sha256[:12]} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="searched for *.py files")
+    parser.add_argument("folders", type=Path, nargs="+", help="searched for source files")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1_000_000, 5_000_000, 10_000_000])
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--tokens", type=int, nargs="+", default=[1_000_000, 5_000_000, 10_000_000], help="exact sizes")
+    mode.add_argument("--scaling", type=int, nargs="+", metavar="TOKENS", help="compare the cost per token of sizes")
+    mode.add_argument("--one-document", type=float, metavar="MB", help="as plain text, and as one JSON string")
     arguments = parser.parse_args()
     model = model_folder(arguments.model)
     tokenizer = load_tokenizer(model, control_tokens=False)
-    fingerprint = tokenizer_fingerprint(tokenizer)
 
-    texts = python_sources(arguments.folder)
-    documents: list[array[int]] = []
-    tokens, tokenizing_s = 0, 0.0
-    print(HEADER, "|---" * (HEADER.count("|") - 1) + "|", sep="\n")
-    with tempfile.TemporaryDirectory() as temporary:
-        scratch = Path(temporary)
-        for target in sorted(arguments.tokens):
-            with (scratch / "rows.jsonl").open("a") as rows:
-                while tokens < target:
-                    if (text := next(texts, None)) is None:
-                        parser.error(f"{arguments.folder} holds only {tokens:,} tokens of Python")
-                    started = time.process_time()
-                    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
-                    tokenizing_s += time.process_time() - started
-                    documents.append(array("i", encoding.ids))
-                    tokens += len(encoding)
-                    print(json.dumps(text), file=rows)
-
-            started = time.process_time()
-            builder = CorpusBuilder(fingerprint, tokenizer.get_vocab_size())
-            for document in documents:
-                builder.extend(document)
-                builder.end_document()
-            builder.write(scratch / "snapshot")
-            automaton_s = time.process_time() - started
-            del builder
-
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                row = fresh.submit(ingest, scratch / "rows.jsonl", model, scratch / "data").result()
-            print(f"{row}| {tokenizing_s:.1f} | {automaton_s:.2f} | {automaton_s / tokenizing_s:.2f} |", flush=True)
+    texts = source_texts(arguments.folders)
+    with tempfile.TemporaryDirectory() as scratch:
+        if arguments.one_document:
+            one_document(texts, arguments.one_document, model, Path(scratch))
+        elif arguments.scaling:
+            sample = list(islice(source_texts(arguments.folders), SAMPLE_FILES))
+            tokens = sum(map(len, tokenizer.encode_batch_fast(sample, add_special_tokens=False)))
+            scaling(texts, sorted(arguments.scaling), sum(map(len, sample)) / tokens, model, Path(scratch))
+        else:
+            stages(texts, sorted(arguments.tokens), tokenizer, model, Path(scratch))
 
 
 if __name__ == "__main__":

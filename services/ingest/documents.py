@@ -103,10 +103,13 @@ def _texts(source: Source, record: Record) -> list[str]:
         value, subject = value[field], repr(field)
     if isinstance(value, str):
         return [value]
+    if not isinstance(value, list):
+        kind = "an object" if isinstance(value, dict) else repr(value)[:40].replace("None", "null")
+        raise source.error(record.line, f"{subject} must be a string or a list of chat messages, not {kind}")
     try:
         messages = msgspec.convert(value, list[_Message])
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise source.error(record.line, f"{subject} must be a string or a list of chat messages ({error})") from None
+        raise source.error(record.line, f"{subject} is a list, but not of chat messages ({error})") from None
     answers = [message.content for message in messages if message.role == "assistant" and message.content]
     return [answer if isinstance(answer, str) else "".join(part.text or "" for part in answer) for answer in answers]
 

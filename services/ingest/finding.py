@@ -16,6 +16,7 @@ from draftmesh.services.ingest.sources import (
     BAD_BYTES_AS_NUL,
     BLOCK_CHARS,
     STDIN,
+    UNKNOWN_SIZE,
     Format,
     InputSettings,
     Source,
@@ -81,14 +82,15 @@ def _file(path: Path, label: str, settings: InputSettings) -> Source:
     packed = path.suffix.lower() == ".gz"
     if kind == "parquet" and packed:
         raise DraftmeshError(f"{label} is Parquet inside gzip; unpack it first.")
-    return Source(str(path.absolute()), kind, label, path.stat().st_size, settings.field, settings.encoding, packed)
+    size_bytes = UNKNOWN_SIZE if packed or kind == "parquet" else path.stat().st_size
+    return Source(str(path.absolute()), kind, label, size_bytes, settings.field, settings.encoding, packed)
 
 
 def _stream(path: str, label: str, settings: InputSettings) -> Source:
     kind = _FORMATS.get(settings.input_format or _suffix(Path(path)), "text" if settings.input_format else "stream")
     if kind == "parquet":
         raise DraftmeshError("Parquet cannot be read from a pipe; name its file.")
-    return Source(path, kind, label, 0, settings.field, settings.encoding, gzip=True)
+    return Source(path, kind, label, UNKNOWN_SIZE, settings.field, settings.encoding, gzip=True)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

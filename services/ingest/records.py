@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import StringIO
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Source, text_blocks, unreadable
@@ -14,6 +14,7 @@ from draftmesh.shared.errors import DraftmeshError
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joining files leaves byte order marks between records.
 _LONGEST_JSON_ATOM = len(r"\ud83d\ude00")
+_HEADER_SEARCH_LINES = 32
 _PARQUET_BATCH_ROWS = 256
 
 
@@ -76,6 +77,7 @@ class _JsonCursor:
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_JSON_ATOM
                 line, cause = self.line + self._text.count("\n", self._at, error.pos), error.msg
+                found = self._text[error.pos : error.pos + 16].partition("\n")[0]
             except (RecursionError, ValueError):
                 raise self._source.error(self.line, "the JSON is nested too deeply, or has an endless number") from None
             else:
@@ -83,7 +85,10 @@ class _JsonCursor:
                 self._advance(end)
                 return record
             if not (cut and self._read_more()):
-                cause = "a string is not closed on its line" if "control character" in cause else cause
+                if "control character" in cause:
+                    cause = "A string is not closed on its line, or holds a raw tab"
+                elif cause == "Expecting value" and found:
+                    cause = f"Unexpected {found!r}"
                 place = f" on line {line}" * (line > self.line)
                 cause = cause[0].lower() + cause[1:].removesuffix(" starting at")
                 raise self._source.error(self.line, f"this is not valid JSON ({cause}{place})")
@@ -112,44 +117,39 @@ def csv_records(source: Source, blocks: Iterator[str], columns: Sequence[str]) -
         return
     header_line, delimiter, header = found
     places = _column_places(source, header, columns)
-    rows = csv.reader(
-        lines, delimiter=delimiter, strict=True, skipinitialspace=header.count("") == 0 and _spaced(header)
-    )
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])  # Typed as "a, b, c".
+    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = header_line + 1
     try:
         for row in rows:
             if any(cell.strip() for cell in row):
-                if len(row) <= max(places.values()) or any(row[len(header) :]):
-                    raise source.error(
-                        line,
-                        f"the row has {len(row)} cells and the header {len(header)}; quote text with {delimiter!r}",
-                    )
+                if any(row[len(header) :]):
+                    raise source.error(line, f"the row has more cells than the header; quote text with {delimiter!r}")
+                if len(row) <= max(places.values()):
+                    raise source.error(line, f"the row has only {len(row)} of the header's {len(header)} cells")
                 yield Record(line, {name: row[place] for name, place in places.items()})
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise source.error(line, f"the quotes in this row do not match ({error})") from None
 
 
-def _spaced(header: list[str]) -> bool:
-    """Whether the table was typed with a space after each delimiter."""
-    return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-
-
 def _find_header(source: Source, lines: Iterator[str], columns: Sequence[str]) -> tuple[int, str, list[str]] | None:
-    """The line, the delimiter under which it names one of `columns`, and its cells. Titles above it are passed over."""
+    """The line, the delimiter under which it names one of `columns`, and its cells. Titles may stand above it."""
     delimiters = "\t,;|" if source.format == "tsv" else ",;\t|"
-    wanted, first_cells = set(map(_plain, columns)), None
-    for number, line in enumerate(lines, 1):
-        splits = {delimiter: next(csv.reader([line], delimiter=delimiter)) for delimiter in delimiters}
-        for delimiter, cells in splits.items():
-            if wanted.intersection(map(_plain, cells)):
+    wanted = set(map(_plain, columns))
+    widest: list[str] = []
+    spent = ""  # Delimiters under which a row has been seen: what follows it is data, even if it reads "text".
+    for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), 1):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter))
+            if delimiter not in spent and (len(cells) > 1 or not spent) and wanted.intersection(map(_plain, cells)):
                 return number, delimiter, cells
-        names = max(([cell for cell in cells if cell.strip(" " + delimiters)] for cells in splits.values()), key=len)
-        if len(names) > 1:
-            raise _no_column(source, names, columns)
-        first_cells = first_cells or names
-    if first_cells:
-        raise _no_column(source, first_cells, columns)
+            names = [cell for cell in cells if cell.strip(" " + delimiters)]
+            spent += delimiter * (len(names) > 1)
+            if len(widest) < min(len(names), 2):
+                widest = names
+    if widest or any(line.strip() for line in lines):
+        raise _no_column(source, widest, columns)
     return None
 
 
@@ -172,13 +172,13 @@ def _parquet_records(source: Source, columns: Sequence[str], progress: Progress)
         with pyarrow.parquet.ParquetFile(source.path, buffer_size=1 << 20, pre_buffer=False) as file:
             header = file.schema_arrow.names
             names = {name: header[place] for name, place in _column_places(source, header, columns).items()}
-            number = reported = 0
+            number, reported, stored_bytes = 0, 0, source.stored_bytes
             for batch in file.iter_batches(_PARQUET_BATCH_ROWS, columns=list(names.values()), use_threads=False):
                 for row in batch.to_pylist():
                     number += 1
                     # A table's null is an empty cell.
                     yield Record(number, {name: "" if row[key] is None else row[key] for name, key in names.items()})
-                share = source.size_bytes * number // file.metadata.num_rows
+                share = stored_bytes * number // file.metadata.num_rows
                 progress(share - reported)
                 reported = share
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ Progress = Callable[[int], None]
 """Is told the number of bytes read since its last call."""
 
 STDIN = "-"
+UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
 BAD_BYTES_AS_NUL = "draftmesh.nul"
 """An error handler for decoding. Text has no NUL, so one search finds bad bytes and binary files, and their line."""
@@ -33,11 +35,11 @@ codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))  # type
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
     field: str | None = None
-    """The key or column that holds a record's text. By default "text", or else "messages"."""
+    """The key or column that holds the text in corpus files. By default "text", or else "messages"."""
     encoding: str = "utf-8"
-    """The encoding of the files, such as cp1252 or utf-16."""
+    """The encoding of corpus files, such as cp1252 or utf-16."""
     input_format: Literal["text", "json", "csv", "tsv", "parquet"] | None = None
-    """Read every file as this, whatever its suffix."""
+    """Read every corpus file as this, whatever its suffix."""
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -46,11 +48,20 @@ class Source(msgspec.Struct, frozen=True):
     label: str
     """What messages call it."""
     size_bytes: int
-    """As stored; 0 for a pipe."""
+    """The most text that it can hold: `UNKNOWN_SIZE` if it is compressed or a pipe."""
     field: str | None = None
     encoding: str = "utf-8"
     gzip: bool = False
     """Whether to unpack it, should it be compressed."""
+
+    @property
+    def is_pipe(self) -> bool:
+        return self.path == STDIN or not Path(self.path).is_file()
+
+    @property
+    def stored_bytes(self) -> int:
+        """What progress adds up to, unless it is a pipe."""
+        return 0 if self.is_pipe else Path(self.path).stat().st_size
 
     def error(self, line: int, problem: str) -> DraftmeshError:
         return DraftmeshError(f"{self.label}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}.")
@@ -91,9 +102,16 @@ def open_bytes(source: Source, progress: Progress) -> Iterator[BufferedReader | 
         raise unreadable(source.label, error) from None
 
 
+def saved(source: Source, path: Path) -> Source:
+    """A pipe as a file, which can be read again."""
+    with open_bytes(source, lambda _: None) as pipe, path.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return msgspec.structs.replace(source, path=str(path), size_bytes=path.stat().st_size, gzip=False)
+
+
 def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
     """Without a byte order mark, and with every line end as a newline."""
-    problem = f"this is not {source.encoding.upper()} text; save it as UTF-8, or name its encoding with --encoding"
+    problem = f"this is not {source.encoding.upper()} text, or has a NUL byte; name another encoding with --encoding"
     line = 1
     with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, BAD_BYTES_AS_NUL) as text:
         try:

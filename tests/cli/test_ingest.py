@@ -2,10 +2,13 @@ import json
 import subprocess
 import sys
 
+from draftmesh.cli.ingest import publish_corpus
+from draftmesh.services.ingest.settings import BuildSettings
 
-def ingest(smollm, data_dir, *arguments):
+
+def ingest(smollm, data_dir, *arguments, stdin=None):
     command = [sys.executable, "-m", "draftmesh", "ingest", "--model", smollm, "--data-dir", data_dir, "--name", "docs"]
-    return subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
+    return subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, check=False)
 
 
 def test_json_is_alone_on_stdout_even_with_a_warning(smollm, tmp_path, redis_server, pytestconfig):
@@ -22,3 +25,18 @@ def test_an_empty_corpus_gets_one_sentence(smollm, tmp_path):
     assert result.returncode != 0
     assert "empty.txt holds no text" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_folder_then_standard_input_give_what_one_file_does(smollm, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.csv").write_bytes("id;body\r\n1;café au lait\r\n".encode("cp1252"))
+    (folder / "logo.png").write_bytes(b"\x89PNG\0")
+    first = ingest(smollm, tmp_path, folder, "--field", "body", "--encoding", "cp1252", "--tenant", "acme")
+    assert "Skipped 1 path" in first.stderr
+    bad = ingest(smollm, tmp_path, "-", "--tenant", "acme", "--append", stdin='"lost"\n{"text": 1}\n')
+    assert "Standard input, line 2" in bad.stderr
+    appended = ingest(smollm, tmp_path, "-", "--tenant", "acme", "--append", "--json", stdin='{"text": "green tea"}')
+
+    (path := tmp_path / "all.json").write_text(json.dumps(["café au lait", "green tea"]))
+    whole = publish_corpus([path], "docs", BuildSettings(model=str(smollm), data_dir=str(tmp_path)), append=True)
+    assert json.loads(appended.stdout)["tokens_sha256"] == whole.tokens_sha256
