@@ -13,7 +13,8 @@ from cyclopts import Parameter
 from draftmesh.services.ingest.finding import READ_AS_TEXT, SKIPPED
 from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
-from draftmesh.services.ingest.sources import saved
+from draftmesh.services.ingest.sources import STDIN, saved
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import checked
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ _DEFAULT_INPUT = InputSettings()
 
 
 def ingest(
-    *paths: str,
+    *paths: Annotated[str, Parameter(allow_leading_hyphen=True)],
     name: str,
     settings: Annotated[BuildSettings, Parameter(name="*")],
     reading: Annotated[InputSettings, Parameter(name="*")] = _DEFAULT_INPUT,
@@ -51,6 +52,8 @@ def ingest(
     """
     import structlog
 
+    if unknown := next((path for path in paths if path.startswith("-") and path != STDIN), None):
+        raise DraftmeshError(f"Unknown option {unknown}; see --help, or write a file of that name as ./{unknown}.")
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
     corpus = publish_corpus(paths, name, checked(settings), reading, append=append, tenant=tenant, url=url)
     if json:
