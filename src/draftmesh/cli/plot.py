@@ -1,6 +1,7 @@
 """A replay's forecast as a picture. Only this module needs matplotlib."""
 
 from pathlib import Path
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -12,7 +13,7 @@ from draftmesh.shared.store.files import os_errors
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _SOURCE_COLORS = {"model": "#cfd3d8", "prompt": "#e69f00", "history": "#009e73", "corpus": "#0072b2"}
 _MUTED = "#5f6670"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": _MUTED,
@@ -63,7 +64,9 @@ def _by_source(axes: Axes, runs: list[Run]) -> None:
         if any(heights):
             bars = axes.bar(labels, heights, 0.55, bottom=tops, color=color, edgecolor="white", label=source)
             texts = [f"{height:.2f}" if height >= readable else "" for height in heights]
-            axes.bar_label(bars, texts, label_type="center", color="black" if source in ("model", "prompt") else "white")
+            axes.bar_label(
+                bars, texts, label_type="center", color="black" if source in ("model", "prompt") else "white"
+            )
             tops = [top + height for top, height in zip(tops, heights, strict=True)]
     for point in enumerate(tops):
         axes.annotate(f"{point[1]:.2f}", point, (0, 4), textcoords="offset points", ha="center", fontweight="bold")

@@ -1,0 +1,134 @@
+"""The public Python API: a thin front to the native drafter, which checks its input and serialises its use."""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from os import PathLike
+from typing import Protocol, Self, SupportsIndex
+
+from draftmesh.cython_ext import corpus as native_corpus
+from draftmesh.cython_ext import drafter as native
+from draftmesh.cython_ext.corpus_builder import CorpusBuilder
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
+from draftmesh.shared.wire import PREDICTED, SOURCES
+
+__all__ = ["Corpus", "Draft", "Drafter", "DraftmeshError", "Session"]
+
+TokenIds = Iterable[SupportsIndex]
+
+_ANY_VOCABULARY = 2**31 - 1
+_NO_FINGERPRINT = "0" * 64
+
+
+class Vocabulary(Protocol):
+    """A tokenizer of `tokenizers` or `transformers`, or anything else that lists its pieces."""
+
+    def get_vocab(self) -> dict[str, int]: ...
+
+
+class Corpus:
+    """Documents to draft from, mapped from a snapshot file. Any number of drafters and processes can share one."""
+
+    def __init__(self, path: str | PathLike[str], *, tokenizer: Vocabulary | None = None) -> None:
+        """Opens a snapshot. Given a `tokenizer`, it refuses one that was not built with the same vocabulary."""
+        self._native = native_corpus.Corpus.open(path, None if tokenizer is None else _fingerprint(tokenizer))
+
+    @classmethod
+    def build(
+        cls, documents: Iterable[TokenIds], path: str | PathLike[str], *, tokenizer: Vocabulary | None = None
+    ) -> Self:
+        """Indexes the documents, saves the snapshot at `path` and opens it. If that fails, `path` stays as it was."""
+        if tokenizer is None:
+            builder = CorpusBuilder(_NO_FINGERPRINT, _ANY_VOCABULARY)
+        else:
+            builder = CorpusBuilder(_fingerprint(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+        for number, document in enumerate(documents):
+            builder.extend(_token_array(document, f"documents[{number}]"))
+            builder.end_document()
+        builder.write(path)
+        return cls(path)
+
+    def __len__(self) -> int:
+        """The number of tokens."""
+        return self._native.tokens
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Draft:
+    """A tree of guesses, as one entry per node in each list. Every prefix of the lists is a tree too."""
+
+    tokens: list[int]
+    parents: list[int]
+    """An earlier node's index, or -1 for a token that follows the text itself."""
+    scores: list[float]
+    """The estimated chance that the node is accepted; never rises along the list."""
+    sources: list[str]
+
+
+class Drafter:
+    """What an engine's requests share: the history of their outputs, and the weights that are learnt from them."""
+
+    def __init__(self) -> None:
+        self._native = native.Drafter()
+        self._lock = threading.Lock()  # The native loops share their state and release the GIL.
+
+    def open(
+        self, prompt: TokenIds, *, corpora: Iterable[Corpus] = (), prediction: TokenIds = (), scope: str = ""
+    ) -> Session:
+        """Starts drafting for one request. It sees the outputs of closed sessions with the same `scope` alone."""
+        prompt_ids, predicted_ids = _token_array(prompt, "prompt"), _token_array(prediction, "prediction")
+        chosen = list(corpora)
+        if not all(isinstance(corpus, Corpus) for corpus in chosen):
+            raise TypeError("corpora must hold Corpus objects.")
+        indexes = [corpus._native for corpus in chosen]
+        with self._lock:
+            session = self._native.open(prompt_ids, scope=scope, corpora=indexes, prediction=predicted_ids or None)
+        return Session(session, self._lock)
+
+
+class Session:
+    """One request's drafting state. `Drafter.open` makes it, and leaving a `with` block closes it."""
+
+    def __init__(self, session: native.DraftSession, lock: threading.Lock) -> None:
+        self._native = session
+        self._lock = lock
+
+    def propose(self, max_nodes: int) -> Draft:
+        """The best tree of at most `max_nodes` guesses at what follows the text so far. It changes nothing."""
+        with self._lock:
+            draft = self._native.propose(max_nodes)
+        sources = [SOURCES[source & ~PREDICTED] for source in draft.sources]
+        return Draft(tokens=draft.tokens, parents=draft.parents, scores=draft.scores, sources=sources)
+
+    def extend(self, tokens: TokenIds) -> None:
+        """Appends the tokens that the model emitted, drafted or not. If one is refused, none is added."""
+        ids = _token_array(tokens, "tokens")
+        with self._lock:
+            self._native.extend(ids)
+
+    def close(self) -> None:
+        """Adds the output to the scope's history. Closing twice does nothing."""
+        with self._lock:
+            self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _fingerprint(tokenizer: Vocabulary) -> str:
+    return tokenizer_fingerprint(tokenizer)  # type: ignore[arg-type]  # It reads only the vocabulary.
+
+
+def _token_array(ids: TokenIds, name: str) -> array[int]:
+    """Negative ids pass: the native code refuses those."""
+    try:
+        return array("i", iter(ids))  # type: ignore[arg-type]  # Without iter(), bytes would be taken for raw memory.
+    except (TypeError, OverflowError) as error:
+        raise DraftmeshError(f"`{name}` must be a flat sequence of 32-bit integer token ids ({error}).") from None

@@ -1,0 +1,105 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from draftmesh.cli import replay as command
+from draftmesh.cli.main import app
+from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.replay import Request, replay
+from draftmesh.shared.errors import DraftmeshError
+
+PROMPT, OUTPUT = list(range(10)), list(range(10, 180))
+
+
+def words(ids):
+    return " ".join(f"w{i}" for i in ids)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with a tokenizer, a log of one request, and a corpus that holds all of it."""
+    monkeypatch.chdir(tmp_path)
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(200)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save("tokenizer.json")
+    (tmp_path / "log.jsonl").write_text(json.dumps({"prompt": words(PROMPT), "output": words(OUTPUT)}))
+    (tmp_path / "corpus.txt").write_text(words(PROMPT + OUTPUT))
+
+    def run(*flags):
+        app(["replay", "log.jsonl", "--model", ".", *flags], result_action="return_none")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_a_step_keeps_the_matching_path_and_one_token():
+    result = replay([Request([1, 2, 3, 4, 1], [2, 3, 9, 8])], Drafter(), 3)
+    assert (result.tokens, result.steps, result.accepted) == (4, 2, {"prompt": 2})
+
+
+def test_figures_with_and_without_the_corpus(run):
+    result = json.loads(run("--corpus", "corpus.txt", "--json"))
+    assert (result["tokens_per_step"], result["output_tokens"], result["corpus_tokens"]) == (17, 170, 180)
+    runs = {(each["draft_tokens"], each["corpus"]): each for each in result["runs"]}
+    assert set(runs) == {(budget, corpus) for budget in (4, 8, 16, 32, 64) for corpus in (False, True)}
+    assert runs[16, True]["draft_us"] == result["draft_us"] > 0
+    assert runs[4, True]["by_source"] == {"model": 1, "prompt": 0, "history": 0, "corpus": 4}
+    assert runs[16, False]["tokens_per_step"] == 1
+    assert all(sum(each["by_source"].values()) == pytest.approx(each["tokens_per_step"]) for each in runs.values())
+
+
+def test_no_run_remembers_another_but_a_request_remembers_earlier_ones(run, tmp_path):
+    (tmp_path / "log.jsonl").write_text(f"{json.dumps({'prompt': PROMPT, 'output': OUTPUT})}\n" * 2)
+    assert {each["steps"] for each in json.loads(run("--json", "--limit", "1"))["runs"]} == {170}
+    assert all(each["by_source"]["history"] > 0.5 for each in json.loads(run("--json"))["runs"])
+
+
+@pytest.mark.parametrize("policy", ["recency", "frequency"])
+def test_a_share_for_the_corpus_follows_the_budget(run, policy):
+    result = json.loads(run("--corpus", "corpus.txt", "--policy", policy, "--corpus-nodes", "8", "--json"))
+    assert result["policy"] == policy
+    assert all(each["tokens_per_step"] > 0.45 * each["draft_tokens"] for each in result["runs"] if each["corpus"])
+
+
+def test_no_budget_is_one_token_a_step(run):
+    assert json.loads(run("--corpus", "corpus.txt", "--draft-tokens", "0", "--json"))["tokens_per_step"] == 1
+
+
+def test_table_and_plot(run):
+    table = run("--corpus", "corpus.txt", "--draft-tokens", "9", "--plot", "gain.svg")
+    summary = "10.00 tokens per step with 9 draft tokens, against 1.00 without the corpus"
+    assert summary in table
+    assert ["9", "10.00", "1.00", "0.00", "0.00", "9.00"] in [line.split()[:6] for line in table.splitlines()]
+    assert {summary, "with corpus", "without corpus", "9.00"} <= set(ElementTree.parse("gain.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize(
+    ("flags", "sentence"),
+    [
+        (["--plot", "gain.txt"], r"\.png"),
+        (["--plot", "missing/gain.png"], "no folder missing"),
+        (["--plot", "gain.png"], r"draftmesh\[plot\]"),
+        (["--corpus", "missing.txt"], "missing.txt"),
+        (["--draft-tokens", "256"], "--draft-tokens"),
+    ],
+)
+def test_bad_flags(run, monkeypatch, flags, sentence):
+    monkeypatch.setattr(command, "find_spec", lambda name: None)
+    with pytest.raises(DraftmeshError, match=sentence):
+        run(*flags)
+
+
+@pytest.mark.parametrize("content", ["", '{"prompt": "w1", "output": " "}'])
+def test_a_log_without_output(run, tmp_path, content):
+    (tmp_path / "log.jsonl").write_text(content)
+    with pytest.raises(DraftmeshError, match="no request with an output"):
+        run()
+
+
+def test_it_needs_neither_torch_nor_matplotlib():
+    code = "import sys, draftmesh.cli.replay; print({'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
