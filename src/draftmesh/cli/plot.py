@@ -20,6 +20,8 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.12,
     "grid.color": "#e8eaed",
     "legend.frameon": False,
     "svg.fonttype": "none",
@@ -28,12 +30,12 @@ _STYLE: dict[Any, Any] = {
 
 def save_plot(forecast: Forecast, summary: str, path: Path) -> None:
     with rc_context(_STYLE), os_errors(f"write {path}"):
-        figure = Figure(figsize=(10, 4.8), layout="constrained")
-        figure.suptitle(summary, x=0.008, ha="left", fontsize=12, fontweight="bold")
+        figure = Figure(figsize=(10, 5.4), layout="constrained")
+        figure.suptitle(summary, x=0.012, ha="left", fontsize=12, fontweight="bold")
         budgets, sources = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+        budgets.set_ylim(0, 1.15 * max(run.tokens_per_step for run in forecast.runs))
         _by_budget(budgets, forecast)
         _by_source(sources, [run for run in forecast.runs if run.draft_tokens == forecast.draft_tokens])
-        budgets.set_ylim(0, 1.15 * max(run.tokens_per_step for run in forecast.runs))
         figure.savefig(path, dpi=160)
 
 
@@ -58,7 +60,7 @@ def _by_budget(axes: Axes, forecast: Forecast) -> None:
 
 def _by_source(axes: Axes, runs: list[Run]) -> None:
     labels, tops = [_label(run) for run in runs], [0.0] * len(runs)
-    readable = 0.05 * max(run.tokens_per_step for run in runs)
+    readable = 0.032 * axes.get_ylim()[1]
     for source, color in _SOURCE_COLORS.items():
         heights = [run.by_source[source] for run in runs]
         if any(heights):

@@ -38,6 +38,8 @@ class ReplaySettings(InputSettings, DraftSettings):
     """Nodes in each draft, root not counted. 4, 8, 16, 32 and 64 are replayed as well."""
     fixed_draft: bool = False
     """Freeze the drafter's learning."""
+    encoding: str = "utf-8"
+    """The encoding of the log and the corpus, such as cp1252 or utf-16."""
     max_corpus_tokens: Positive = BuildSettings.max_corpus_tokens
     """Refuse a corpus with more tokens."""
     limit: Positive | None = None
