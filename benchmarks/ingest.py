@@ -15,7 +15,6 @@ import time
 from array import array
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
 
 SUFFIXES = {".py", ".pyi", ".c", ".h", ".cc", ".cpp", ".hpp", ".cuh"}
 COLUMNS = "| Tokens | Wall, s | Peak above idle, MB | Peak, bytes/token | Snapshot, bytes/token | Map and validate, s |"
-SAMPLE_FILES = 200
+SAMPLES, SAMPLE_CHARS = 500, 500
 
 
 class Result(NamedTuple):
@@ -122,6 +121,16 @@ def stages(texts: Iterator[str], targets: list[int], tokenizer: Tokenizer, model
         print(f"{row} {tokenizing_s:.1f} | {automaton_s:.2f} | {automaton_s / tokenizing_s:.2f} |", flush=True)
 
 
+def sampled_chars_per_token(texts: Iterator[str], tokens: int, tokenizer: Tokenizer) -> float:
+    parts, chars = [], 0
+    while chars < 3 * tokens:
+        parts.append(next(texts))
+        chars += len(parts[-1])
+    text = "".join(parts)
+    sample = [text[start : start + SAMPLE_CHARS] for start in range(0, chars, max(SAMPLE_CHARS, chars // SAMPLES))]
+    return sum(map(len, sample)) / sum(map(len, tokenizer.encode_batch_fast(sample, add_special_tokens=False)))
+
+
 def scaling(texts: Iterator[str], targets: list[int], chars_per_token: float, model: Path, scratch: Path) -> None:
     """Tokenizes each size once, in the ingest itself, so sizes are estimated from the characters per token so far."""
     chars, results = 0, []
@@ -172,9 +181,9 @@ def main() -> None:
         if arguments.one_document:
             one_document(texts, arguments.one_document, model, Path(scratch))
         elif arguments.scaling:
-            sample = list(islice(source_texts(arguments.folders), SAMPLE_FILES))
-            tokens = sum(map(len, tokenizer.encode_batch_fast(sample, add_special_tokens=False)))
-            scaling(texts, sorted(arguments.scaling), sum(map(len, sample)) / tokens, model, Path(scratch))
+            targets = sorted(arguments.scaling)
+            estimate = sampled_chars_per_token(source_texts(arguments.folders), targets[0], tokenizer)
+            scaling(texts, targets, estimate, model, Path(scratch))
         else:
             stages(texts, sorted(arguments.tokens), tokenizer, model, Path(scratch))
 
