@@ -20,4 +20,5 @@ TENANT = web.RequestKey("tenant", str)
 
 def tenant_of(request: web.Request) -> str:
     """Never taken from what a client says of itself: the operator, unless the gateway has set `TENANT`."""
-    return request.get(TENANT, OPERATOR)
+    tenant: str = request.get(TENANT, OPERATOR)
+    return tenant

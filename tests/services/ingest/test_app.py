@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from aiohttp.test_utils import TestServer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli.ingest import publish_corpus
 from draftmesh.services.ingest import app, corpora, publishing, uploads
@@ -23,9 +24,13 @@ GZIP = TEXT | {"Content-Encoding": "gzip"}
 
 
 @pytest.fixture
-def settings(smollm, tmp_path):
+def settings(tmp_path):
+    """With a tokenizer that loads at once, since every build loads it: one token for each word or line end."""
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "Hello": 1, "world": 2, "\n": 3}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\s*\n|\r"), "removed", invert=True)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     limits = {"max_corpus_tokens": 1000, "max_upload_bytes": 100_000}
-    return IngestSettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **limits)
+    return IngestSettings(model=str(tmp_path), served_model_name=MODEL, data_dir=str(tmp_path), **limits)
 
 
 @pytest.fixture
