@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.services.gateway.app import create_app as create_gateway
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.worker.settings import WorkerSettings
@@ -24,8 +25,10 @@ def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> Non
     run_service("gateway", settings, lambda: create_gateway(settings))
 
 
-def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")]) -> None:
-    settings = checked(settings)
+def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> None:
+    if sglang.speculative_ngram_external_corpus_path or sglang.speculative_ngram_external_corpus_max_tokens:
+        raise DraftmeshError("A worker takes its corpora from the store; load them with `draftmesh ingest` or `up`.")
+    settings = checked(sglang.applied_to(settings))
     require_worker_extra()
     from draftmesh.services.worker.app import create_app
 

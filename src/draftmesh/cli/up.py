@@ -14,9 +14,11 @@ from cyclopts import Parameter
 
 from draftmesh.cli.ingest import publish_corpus
 from draftmesh.cli.serve import require_worker_extra
+from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.cli.supervisor import Child, supervise
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
-from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
+from draftmesh.services.ingest.reading import InputSettings
+from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.service import listen
@@ -27,15 +29,19 @@ _LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpSettings(ApiSettings, EngineSettings, BuildSettings, ListenSettings):
+class UpSettings(ApiSettings, EngineSettings, InputSettings, BuildSettings, LearnSettings, ListenSettings):
+    model: Annotated[str, Parameter(alias="--model-path")]
+    """A Hugging Face model id, or a folder that holds a model."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
-    """A JSON Lines or text file to draft from; repeat the flag for several."""
+    """A file, folder or glob to draft from; repeat the flag for several."""
     workers: Positive = 1
     """How many workers to run. They split the cores unless --threads is given."""
 
 
-def up(*, settings: Annotated[UpSettings, Parameter(name="*")]) -> int:
-    settings = checked(settings)
+def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> int:
+    settings = checked(sglang.applied_to(settings))
+    if path := sglang.speculative_ngram_external_corpus_path:
+        settings = replace(settings, corpus=(*settings.corpus, path))
     require_worker_extra()
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
@@ -43,7 +49,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")]) -> int:
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         asyncio.run(_check_store(settings))
         for path in settings.corpus:
-            publish_corpus([path], corpus_name(path), settings)
+            publish_corpus([path], corpus_name(path), settings, reading=settings)
         folder = model_folder(settings.model, weights=True)
     settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
     children = [Child(*child) for child in child_settings(settings, *ports)]
