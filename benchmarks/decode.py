@@ -12,8 +12,8 @@ from typing import Any
 import cyclopts
 
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.bench import read_prompts
 from draftmesh.cli.measure import Run, Sample, connect, measure, speculation_variants
+from draftmesh.cli.request_log import read_prompts
 
 
 class Transformers:

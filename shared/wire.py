@@ -6,15 +6,19 @@ Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is
 """
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
-from aiohttp import StreamReader
+
+if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the names here without it.
+    from aiohttp import StreamReader
 
 MSGPACK = "application/vnd.msgpack"
 
-SOURCES = ("prompt", "history", "corpus")
+SOURCES = ("prompt", "history", "corpus", "prediction")
 """Names of the draft sources, by the number that the drafter gives them."""
+PREDICTED = 64
+"""A bit that is added to a node's source if the prediction proposed it, whichever source got the credit."""
 UNDRAFTED = -1
 """The source of a token that the model produced without a matching draft."""
 
@@ -36,6 +40,10 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     sampling: Sampling = Sampling()
     ignore_eos: bool = False
     speculation: bool = True
+    prediction_ids: list[int] = []
+    tenant: str = ""
+    corpora: list[str] | None = None
+    """Names to draft from; None for all that the tenant may use."""
     scope: str = ""
     """Requests share cached prefixes and draft history only within one scope."""
 
@@ -49,6 +57,8 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     """The source of every node that this step verified, kept or not."""
     cached_tokens: int = 0
     """On the first step: prompt tokens that the prefix cache held."""
+    queued_s: float = 0.0
+    """On the first step: how long the request waited to join the batch."""
     finish_reason: FinishReason | None = None
 
 
@@ -86,7 +96,7 @@ def encode_frame(frame: Frame) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
-async def read_frames(stream: StreamReader) -> AsyncIterator[Frame]:
+async def read_frames(stream: "StreamReader") -> AsyncIterator[Frame]:
     """Yields frames up to the final one. A stream that ends before it raises `asyncio.IncompleteReadError`."""
     while True:
         size = int.from_bytes(await stream.readexactly(4), "big")

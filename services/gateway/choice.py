@@ -1,20 +1,37 @@
 """One answer as it grows: its text, where it ends, and what drafting did for the part that was kept."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from draftmesh.services.gateway.text import Detokenizer, StopFilter
-from draftmesh.shared.wire import UNDRAFTED, FinishReason, Step
+from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, FinishReason, Step
+
+
+@dataclass(frozen=True)
+class Outcome:
+    accepted: int
+    rejected: int
 
 
 class DraftTally:
     def __init__(self) -> None:
         self.drafted: Counter[int] = Counter()
-        """Nodes verified, by source."""
+        """Nodes verified, by source as the wire has it."""
         self.accepted: Counter[int] = Counter()
-        """Nodes kept, by source."""
+        """Nodes kept, likewise."""
         self.histogram: list[int] = []
         """Entry j counts the steps that had a draft and kept j tokens of it."""
+
+    def by_source(self) -> dict[str, Outcome]:
+        return {name: self._outcome(lambda s, n=number: s & ~PREDICTED == n) for number, name in enumerate(SOURCES)}
+
+    def predicted(self) -> Outcome:
+        return self._outcome(lambda source: bool(source & PREDICTED))
+
+    def _outcome(self, counts: Callable[..., bool]) -> Outcome:
+        drafted, accepted = (sum(n for s, n in tally.items() if counts(s)) for tally in (self.drafted, self.accepted))
+        return Outcome(accepted, drafted - accepted)
 
     def add(self, drafted: list[int], kept_sources: list[int]) -> None:
         accepted = [source for source in kept_sources if source != UNDRAFTED]
@@ -29,6 +46,7 @@ class Choice:
         self.index = index
         self.output_ids: list[int] = []
         self.cached_tokens = 0
+        self.queued_s = 0.0
         self.steps = 0
         self.drafts = DraftTally()
         self.finish_reason: FinishReason | None = None
@@ -49,7 +67,7 @@ class Choice:
         self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
 
         if not self.steps:
-            self.cached_tokens = step.cached_tokens
+            self.cached_tokens, self.queued_s = step.cached_tokens, step.queued_s
         self.steps += 1
         self.output_ids += step.tokens[:kept]
         if step.drafted:

@@ -21,7 +21,7 @@ from draftmesh.services.gateway.schema import (
     StreamOptions,
     parse_request,
 )
-from draftmesh.services.gateway.state import CLIENT, ENCODER, METRICS, POOL, SETTINGS
+from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS, tenant_of
 from draftmesh.services.gateway.text import Detokenizer
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.service import json_response
@@ -75,17 +75,23 @@ async def _answer(
     request: web.Request, body: BaseRequest, prompt: _Prompt, reply_type: type[Reply], arrived_s: float
 ) -> web.StreamResponse:
     app = request.app
-    job = _job(body, prompt, app[POOL].max_model_len())
+    job = await _job(request, body, prompt)
     choice = Choice(0, Detokenizer(app[ENCODER].tokenizer, prompt.continued), body.stops)
     reply = reply_type(app[SETTINGS].model_name, len(prompt.ids), [choice], body.stream_options or StreamOptions())
     meter = AnswerMeter(app[METRICS], choice, len(prompt.ids), arrived_s)
     async with app[POOL].generate(app[CLIENT], job) as steps, aclosing(_pieces(steps, choice, meter)) as pieces:
+        response: web.StreamResponse
         if body.stream:
-            return await _stream(request, reply, pieces)
-        return json_response(reply.whole(["".join([text async for _, text in pieces])]))
+            response = await _stream(request, reply, pieces)
+        else:
+            response = json_response(reply.whole(["".join([text async for _, text in pieces])]))
+        if choice.finish_reason and not body.cache_salt:
+            app[LEARNER].add(job.tenant, choice.output_ids)
+        return response
 
 
-def _job(body: BaseRequest, prompt: _Prompt, max_model_len: int) -> GenerateRequest:
+async def _job(request: web.Request, body: BaseRequest, prompt: _Prompt) -> GenerateRequest:
+    max_model_len, encoder = request.app[POOL].max_model_len(), request.app[ENCODER]
     if not prompt.ids:
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
     max_tokens = body.token_limit or max(1, max_model_len - len(prompt.ids))
@@ -103,6 +109,9 @@ def _job(body: BaseRequest, prompt: _Prompt, max_model_len: int) -> GenerateRequ
         sampling=Sampling(temperature=body.temperature, top_n_sigma=body.top_n_sigma),
         ignore_eos=body.ignore_eos,
         speculation=body.speculation,
+        prediction_ids=await encoder.prediction(body.prediction.text, max_model_len) if body.prediction else [],
+        tenant=tenant_of(request),
+        corpora=body.corpora,
         scope=hashlib.sha256(body.cache_salt.encode()).hexdigest() if body.cache_salt else "",
     )
 

@@ -37,6 +37,7 @@ class Metrics:
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self.time_to_first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
+        self.queue_time = seconds("request_queue_time_seconds", "In a worker's queue, before joining its batch.")
         self.inter_token_latency = seconds("inter_token_latency_seconds", "Between two steps of one answer.")
         self.e2e_latency = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
         self.time_per_token = seconds("request_time_per_output_token_seconds", "An answer's mean, after its first.")
@@ -67,10 +68,9 @@ class Metrics:
         self._accepted_tokens.inc(drafts.accepted.total())
         for position in range(len(drafts.histogram) - 1):
             self._by_position.labels(self._model_name, position).inc(sum(drafts.histogram[position + 1 :]))
-        for source, drafted in drafts.drafted.items():
-            accepted = drafts.accepted[source]
-            self._by_source.labels(self._model_name, SOURCES[source], "accepted").inc(accepted)
-            self._by_source.labels(self._model_name, SOURCES[source], "rejected").inc(max(0, drafted - accepted))
+        for source, outcome in drafts.by_source().items():
+            self._by_source.labels(self._model_name, source, "accepted").inc(outcome.accepted)
+            self._by_source.labels(self._model_name, source, "rejected").inc(outcome.rejected)
 
 
 class AnswerMeter:
@@ -88,6 +88,7 @@ class AnswerMeter:
         if self._choice.steps == 1:
             self._first_s = now_s
             metrics.time_to_first_token.observe(now_s - self._arrived_s)
+            metrics.queue_time.observe(self._choice.queued_s)
             metrics.prompt_tokens.inc(self._prompt_tokens)
             metrics.cache_queries.inc(self._prompt_tokens)
             metrics.cache_hits.inc(self._choice.cached_tokens)

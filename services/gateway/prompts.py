@@ -45,8 +45,11 @@ class _ChatEncoder:
         marked = [m | {"content": self._in_message.sub(rf"\g<0>{self._mark}", m["content"])} for m in messages]
         chat = self._template.render(marked)
         chat = self._in_chat.sub(lambda match: match[1] if match[2] else self._aliases[match[1]], chat)
-        ids = self._tokenizer.encode_batch_fast([chat], add_special_tokens=False)[0].ids
-        return [self._true_ids.get(token, token) for token in ids]
+        return [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
+
+    def encode_plain(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
 
 class PromptEncoder:
@@ -66,10 +69,13 @@ class PromptEncoder:
         chars = sum(len(message["role"]) + len(message["content"]) for message in plain)
         return await self._encode(lambda: self._chat.encode(plain), chars, max_model_len, "messages")
 
+    async def prediction(self, text: str, max_model_len: int) -> list[int]:
+        return await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")
+
     async def _encode(self, encode: Callable[[], list[int]], chars: int, max_model_len: int, param: str) -> list[int]:
         if chars > max_model_len * self._longest_token_chars:
             raise DraftmeshError(
-                f"The prompt has {chars} characters, which cannot fit the model's context of {max_model_len} tokens.",
+                f"The {chars} characters of `{param}` cannot fit the model's context of {max_model_len} tokens.",
                 param=param,
                 code="context_length_exceeded",
             )

@@ -61,12 +61,16 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         completion_tokens = sum(len(choice.output_ids) for choice in self._choices)
+        predicted = [choice.drafts.predicted() for choice in self._choices]
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": self._prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._choices[0].cached_tokens},
-            "completion_tokens_details": {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": sum(outcome.accepted for outcome in predicted),
+                "rejected_prediction_tokens": sum(outcome.rejected for outcome in predicted),
+            },
         }
 
     def _metrics(self) -> Json:
@@ -75,6 +79,7 @@ class Reply(ABC):
         steps, drafted, accepted = sum(drafts.histogram), drafts.drafted.total(), drafts.accepted.total()
         return {
             "num_steps": choice.steps,
+            "draft_sources": drafts.by_source(),
             "speculative_decoding": {
                 "num_spec_steps": steps,
                 "num_draft_tokens": drafted,

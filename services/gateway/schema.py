@@ -10,6 +10,7 @@ from draftmesh.shared.errors import DraftmeshError
 
 MAX_STOPS = 32
 MAX_STOP_CHARS = 1024
+MAX_CORPORA = 256
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 TokenLimit = Annotated[int, Meta(ge=1)]
@@ -32,8 +33,6 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
-    "prediction": (),
-    "corpora": (),
     "response_format": ({"type": "text"},),
     "tools": ([],),
     "tool_choice": ("auto", "none"),
@@ -72,6 +71,16 @@ class TextPart(msgspec.Struct, frozen=True):
     text: str
 
 
+class Prediction(msgspec.Struct, frozen=True):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        """Parts are pieces of one expected output, so nothing is put between them."""
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Message(msgspec.Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
@@ -101,6 +110,8 @@ class BaseRequest(msgspec.Struct, frozen=True, kw_only=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
     ignore_eos: bool = False
     speculation: bool = True
+    prediction: Prediction | None = None
+    corpora: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=MAX_CORPORA)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, Meta(min_length=1)] | None = None

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import structlog
 
-from draftmesh.cython_ext.drafter import Drafter
 from draftmesh.services.worker.batch import Batch, slot_of
 from draftmesh.services.worker.model.base import Floats, Model
 from draftmesh.services.worker.model.checkpoint import end_token_ids
@@ -17,6 +16,7 @@ from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.speculation import Speculator, Tree
 from draftmesh.services.worker.step_cost import measure_step_cost
 from draftmesh.services.worker.verifier import verify
+from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
@@ -50,7 +50,7 @@ class Engine:
         if length > limit:
             message = f"The prompt and max_tokens come to {length} tokens, but the model's limit is {limit}."
             raise DraftmeshError(message, code="context_length_exceeded")
-        ids = request.prompt_ids + request.output_ids
+        ids = request.prompt_ids + request.output_ids + request.prediction_ids
         if min(ids) < 0 or max(ids) >= self.model.vocab_size:
             raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param="prompt")
         if len(request.output_ids) >= request.max_tokens:
@@ -144,5 +144,5 @@ def load_engine(folder: Path, settings: EngineSettings) -> Engine:
     model = load_model(folder, settings)
     adaptive = settings.draft_tokens and not settings.fixed_draft
     cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
-    speculator = Speculator(Drafter(learn=not settings.fixed_draft), settings.draft_tokens, cost)
+    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
     return Engine(model, speculator, end_token_ids(folder), settings)

@@ -46,6 +46,7 @@ class EngineThread:
         The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
         """
         self.engine.check(request)
+        self._corpora.current.check(request.tenant, request.corpora)
         if self._requests >= self._max_requests:
             raise DraftmeshError("The worker's queue is full.", status=429)
         frames: asyncio.Queue[Frame] = asyncio.Queue()

@@ -1,11 +1,12 @@
 """Continuous batching: which requests run in the next step, and on how many of their tokens."""
 
+import time
 from collections import deque
 from dataclasses import dataclass
 
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.page_pool import PagePool
-from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.sequence import Admission, Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +72,9 @@ class Scheduler:
             self._pool.release(sequence)
             return False
         self._pool.resize(sequence, len(sequence.tokens))
-        if sequence.prefix_hit is None:
-            sequence.prefix_hit = min(sequence.cached, len(sequence.request.prompt_ids))
+        if not sequence.admission:
+            cached_tokens = min(sequence.cached, len(sequence.request.prompt_ids))
+            sequence.admission = Admission(cached_tokens, time.monotonic() - sequence.arrived_s)
         self.running.append(self.waiting.popleft())
         return True
 

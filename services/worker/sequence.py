@@ -1,13 +1,22 @@
 """One request's state inside the engine."""
 
+import time
 from array import array
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from draftmesh.cython_ext.drafter import DraftSession
 from draftmesh.shared.wire import Frame, GenerateRequest
 
 _TRUST_PRIOR = 4.0
 _TRUST_DECAY = 0.95
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """How a request fared when it first joined the batch."""
+
+    cached_tokens: int
+    queued_s: float
 
 
 class Sequence:
@@ -21,9 +30,8 @@ class Sequence:
         """How many of `tokens` have their keys and values in `pages`."""
         self.shared_pages = 0
         """How many of `pages` are in the prefix cache."""
-        self.prefix_hit: int | None = None
-        """Prompt tokens found in the prefix cache when the request was first scheduled."""
-        self.drafts: DraftSession | None = None
+        self.arrived_s = time.monotonic()
+        self.admission: Admission | None = None
         self._expected = self._accepted = 0.0
 
     @property

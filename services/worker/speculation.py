@@ -3,10 +3,11 @@
 from array import array
 from dataclasses import dataclass, field
 
-from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.drafter import Drafter, DraftSession
+from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.step_cost import StepCost
+from draftmesh.shared.wire import GenerateRequest
 
 _LEAST_SCORE = 0.005
 
@@ -57,14 +58,14 @@ class Speculator:
         self._drafter = drafter
         self._max_nodes = max_nodes
         self._cost = cost
-        self._corpora: tuple[Corpus, ...] = ()
-        self._sessions: set[DraftSession] = set()
+        self._corpora = CorpusSet()
+        self._sessions: dict[Sequence, DraftSession] = {}
 
-    def use_corpora(self, corpora: tuple[Corpus, ...]) -> None:
+    def use_corpora(self, corpora: CorpusSet) -> None:
         if corpora is not self._corpora:
             self._corpora = corpora
-            for session in self._sessions:
-                session.set_corpora(corpora)
+            for sequence, session in self._sessions.items():
+                session.set_corpora(corpora.select(sequence.request.tenant, sequence.request.corpora))
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
         if not sequences:
@@ -82,8 +83,8 @@ class Speculator:
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(self, sequence: Sequence, tree: Tree, tokens: list[int], accepted: int) -> None:
-        if sequence.drafts:
-            sequence.drafts.extend(array("i", tokens))
+        if session := self._sessions.get(sequence):
+            session.extend(array("i", tokens))
             sequence.note_draft(sum(tree.scores), accepted)
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
@@ -94,10 +95,8 @@ class Speculator:
             self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds)
 
     def close(self, sequence: Sequence) -> None:
-        if sequence.drafts:
-            self._sessions.remove(sequence.drafts)
-            sequence.drafts.close()
-            sequence.drafts = None
+        if session := self._sessions.pop(sequence, None):
+            session.close()
 
     def flush(self) -> None:
         self._drafter.flush()
@@ -106,12 +105,21 @@ class Speculator:
         request = sequence.request
         if not request.speculation or not self._max_nodes:
             return Tree()
-        if not sequence.drafts:
-            sequence.drafts = self._drafter.open(sequence.tokens, scope=request.scope, corpora=self._corpora)
-            self._sessions.add(sequence.drafts)
-        max_depth = request.max_tokens - sequence.output_length - 1
-        draft = sequence.drafts.propose(max_nodes, max_depth=min(max_depth, max_nodes), min_score=min_score)
+        if sequence not in self._sessions:
+            self._sessions[sequence] = self._open(request)
+        max_depth = min(max_nodes, request.max_tokens - sequence.output_length - 1)
+        draft = self._sessions[sequence].propose(max_nodes, max_depth=max_depth, min_score=min_score)
         return Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
+
+    def _open(self, request: GenerateRequest) -> DraftSession:
+        session = self._drafter.open(
+            array("i", request.prompt_ids),
+            scope=request.scope,
+            corpora=self._corpora.select(request.tenant, request.corpora),
+            prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
+        )
+        session.extend(array("i", request.output_ids))
+        return session
 
 
 def _chances(tree: Tree, trust: float) -> list[float]:

@@ -14,8 +14,9 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats, end_tokens: frozenset
     """
     request = sequence.request
     children = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
-    first = sequence.output_length == len(request.output_ids)
-    step = Step(tokens=[], sources=[], drafted=tree.sources, cached_tokens=(sequence.prefix_hit or 0) if first else 0)
+    step = Step(tokens=[], sources=[], drafted=tree.sources)
+    if sequence.admission and sequence.output_length == len(request.output_ids):
+        step.cached_tokens, step.queued_s = sequence.admission.cached_tokens, sequence.admission.queued_s
     path: list[int] = []
     node: int | None = -1
     while node is not None and not step.finish_reason:

@@ -42,6 +42,23 @@ async def test_speculation_changes_nothing_but_the_steps(openai_client, sampling
     assert second.metrics["num_steps"] < off.metrics["num_steps"] == off.usage.completion_tokens
 
 
+async def test_a_prediction_is_drafted_from_across_an_edit(openai_client):
+    request = {"model": MODEL_NAME, "prompt": "Once upon a time", "temperature": 0, "max_tokens": 48}
+    plain = await openai_client.completions.create(**request, extra_body={"speculation": False})
+    words = plain.choices[0].text.split(" ")
+    edited = " ".join([*words[:10], "quite", "unforeseen", *words[10:25], *words[28:]])
+    extra = {"prediction": {"type": "content", "content": edited}, "cache_salt": "prediction", "corpora": []}
+    reply = await openai_client.completions.create(**request, extra_body=extra)
+    assert reply.choices[0].text == plain.choices[0].text
+    assert plain.usage.completion_tokens_details.accepted_prediction_tokens == 0
+    counts = reply.usage.completion_tokens_details
+    assert counts.accepted_prediction_tokens >= 30
+    assert counts.rejected_prediction_tokens > 0
+    sources = reply.metrics["draft_sources"].values()
+    assert sum(source["accepted"] for source in sources) == drafts(reply)["num_accepted_draft_tokens"]
+    assert sum(source["accepted"] + source["rejected"] for source in sources) == drafts(reply)["num_draft_tokens"]
+
+
 async def test_batched_answers_equal_lone_ones_and_seeds_differ(openai_client):
     story = {"messages": [{"role": "user", "content": "Tell a story."}], "temperature": 1, "max_tokens": 12}
     alone = [outcome(await chat(openai_client, seed=seed, **story)) for seed in range(3)]

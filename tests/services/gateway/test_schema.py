@@ -35,7 +35,6 @@ def test_token_limits():
         ("logit_bias", {str(i): 1 for i in range(100)}),
         ("guided_regex", "a+"),
         ("response_format", {"type": "json_object"}),
-        ("corpora", []),
         ("temperature", -1),
         ("temperature", "1"),
         ("max_tokens", 0),
