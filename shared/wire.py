@@ -6,7 +6,7 @@ Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is
 """
 
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
@@ -22,19 +22,51 @@ PREDICTED = 64
 UNDRAFTED = -1
 """The source of a token that the model produced without a matching draft."""
 
+MAX_TOP_LOGPROBS = 20
+
 FinishReason = Literal["stop", "length"]
 
 
+class ProcessorCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    args: dict[str, Any] = {}
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+    """The API's fields of the same names."""
+
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     top_n_sigma: float = 0.0
+    top_k: Annotated[int, msgspec.Meta(ge=-1)] = 0
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    frequency_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    logit_bias: dict[int, Annotated[float, msgspec.Meta(ge=-100, le=100)]] = {}
+    logits_processors: list[ProcessorCall] = []
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    source: str
+    """As llguidance takes it."""
+    param: str
+    """The request field to name if it cannot be enforced."""
 
 
 class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     prompt_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
     output_ids: list[int] = []
     """Output that the client already has, when a request resumes on another worker. It counts toward `max_tokens`."""
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+    max_tokens: Annotated[int, msgspec.Meta(ge=0)]
+    """With 0, the answer is one step without tokens."""
+    min_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    stop_token_ids: list[int] = []
+    logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    """How many of the likeliest tokens to report beside each token's own logprob; None reports nothing."""
+    prompt_logprobs: bool = False
+    """Report the prompt's too."""
+    grammar: Grammar | None = None
     seed: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
     sample_index: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
     sampling: Sampling = Sampling()
@@ -48,13 +80,26 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     """Requests share cached prefixes and draft history only within one scope."""
 
 
+class Logprobs(msgspec.Struct, frozen=True, array_like=True):
+    """Of one position, from the raw logits. Values are at least -9999."""
+
+    own: float
+    top_ids: list[int]
+    """Likeliest first, and the lower id on a tie."""
+    top: list[float]
+
+
 class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     tokens: list[int]
-    """With `finish_reason` "stop", the last one is the end token: it counts as output but is not text."""
+    """With `finish_reason` "stop", the last one is the end token or a stop token: it counts as output but is not text."""
     sources: list[int]
     """For each token, the source that drafted it, or `UNDRAFTED`."""
     drafted: list[int] = []
     """The source of every node that this step verified, kept or not."""
+    logprobs: list[Logprobs] = []
+    """For each token, if asked for."""
+    prompt_logprobs: list[Logprobs] = []
+    """On the first step, if asked for: for each prompt token but the first."""
     cached_tokens: int = 0
     """On the first step: prompt tokens that the prefix cache held."""
     queued_s: float = 0.0
