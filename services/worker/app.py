@@ -69,7 +69,7 @@ class Worker:
             generation = msgspec.msgpack.decode(await request.read(), type=GenerateRequest)
         except (msgspec.DecodeError, RecursionError) as error:
             raise DraftmeshError(f"Malformed request: {error}.") from None
-        with self._thread.generate(generation) as frames:
+        async with self._thread.generate(generation) as frames:
             response = web.StreamResponse(headers={"Content-Type": MSGPACK})
             await response.prepare(request)
             while True:

@@ -1,6 +1,7 @@
 """The engine's step: schedule, draft, forward, verify, commit."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import structlog
@@ -10,6 +11,8 @@ from draftmesh.services.worker.model.base import Floats, Model
 from draftmesh.services.worker.model.checkpoint import end_token_ids
 from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.page_pool import PagePool
+from draftmesh.services.worker.processors import load_processors
+from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
@@ -24,7 +27,7 @@ log = structlog.get_logger()
 
 
 class Engine:
-    """Apart from `check`, it is used from one thread."""
+    """Apart from `admit`, it is used from one thread."""
 
     def __init__(
         self, model: Model, speculator: Speculator, end_tokens: frozenset[int], settings: EngineSettings
@@ -36,6 +39,7 @@ class Engine:
             self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running
         )
         self._end_tokens = end_tokens
+        self._processors = load_processors(settings.allow_processor)
         self._max_batch_tokens = settings.max_batch_tokens
         # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
         self._moves: list[int] = []
@@ -44,15 +48,25 @@ class Engine:
     def idle(self) -> bool:
         return not self.scheduler.running and not self.scheduler.waiting
 
-    def check(self, request: GenerateRequest) -> None:
-        """Refuses what cannot be served. The kernels trust the ids that pass here."""
+    def admit(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> Sequence:
+        """Prepares a request for `add`, or refuses it. That can take a while, so any thread may call it."""
+        self._check(request)
+        sampler = Sampler(request, self._end_tokens, self._processors)
+        return Sequence(request, sampler, emit)
+
+    def _check(self, request: GenerateRequest) -> None:
+        """The kernels trust the ids that pass here."""
         limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
         if length > limit:
             message = f"The prompt and max_tokens come to {length} tokens, but the model's limit is {limit}."
             raise DraftmeshError(message, code="context_length_exceeded")
-        ids = request.prompt_ids + request.output_ids + request.prediction_ids
-        if min(ids) < 0 or max(ids) >= self.model.vocab_size:
-            raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param="prompt")
+        for param, ids in (
+            ("prompt", request.prompt_ids + request.output_ids + request.prediction_ids),
+            ("stop_token_ids", request.stop_token_ids),
+            ("logit_bias", list(request.sampling.logit_bias)),
+        ):
+            if ids and (min(ids) < 0 or max(ids) >= self.model.vocab_size):
+                raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param=param)
         if len(request.output_ids) >= request.max_tokens:
             raise DraftmeshError("The request to resume has already reached max_tokens.")
 
@@ -124,7 +138,7 @@ class Engine:
 
     def _commit(self, sequence: Sequence, tree: Tree, logits: Floats) -> Frame:
         try:
-            step, path = verify(sequence, tree, logits, self._end_tokens)
+            step, path = verify(sequence, tree, logits)
         except DraftmeshError as error:
             self.end(sequence)
             return Failure(str(error), error.status)
@@ -134,7 +148,7 @@ class Engine:
         sequence.cached += len(path)
         self.pool.resize(sequence, sequence.cached)
         self.pool.share(sequence)
-        self.speculator.accept(sequence, tree, step.tokens, len(path))
+        self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
         if step.finish_reason:
             self.end(sequence)
         return step

@@ -3,12 +3,11 @@
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine import Engine
-from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Frame, GenerateRequest
 
@@ -39,25 +38,28 @@ class EngineThread:
             self._commands.put(None)
             await asyncio.to_thread(self._thread.join)
 
-    @contextmanager
-    def generate(self, request: GenerateRequest) -> Iterator[asyncio.Queue[Frame]]:
+    @asynccontextmanager
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[asyncio.Queue[Frame]]:
         """Admits or refuses the request. Leaving the block ends its work.
 
         The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
         """
-        self.engine.check(request)
         self._corpora.current.check(request.tenant, request.corpora)
         if self._requests >= self._max_requests:
             raise DraftmeshError("The worker's queue is full.", status=429)
         frames: asyncio.Queue[Frame] = asyncio.Queue()
-        sequence = Sequence(request, lambda frame: self._outbox.append(lambda: frames.put_nowait(frame)))
         self._requests += 1
-        self._commands.put(lambda: self.engine.add(sequence))
         try:
-            yield frames
+            sequence = await asyncio.to_thread(
+                self.engine.admit, request, lambda frame: self._outbox.append(lambda: frames.put_nowait(frame))
+            )
+            self._commands.put(lambda: self.engine.add(sequence))
+            try:
+                yield frames
+            finally:
+                self._commands.put(lambda: self.engine.end(sequence))
         finally:
             self._requests -= 1
-            self._commands.put(lambda: self.engine.end(sequence))
 
     async def flush(self) -> None:
         done = asyncio.Event()

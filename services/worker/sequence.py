@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from draftmesh.services.worker.sampler import Sampler
 from draftmesh.shared.wire import Frame, GenerateRequest
 
 _TRUST_PRIOR = 4.0
@@ -20,8 +21,9 @@ class Admission:
 
 
 class Sequence:
-    def __init__(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> None:
+    def __init__(self, request: GenerateRequest, sampler: Sampler, emit: Callable[[Frame], None]) -> None:
         self.request = request
+        self.sampler = sampler
         self.emit = emit
         """Called on the engine's thread. It must not block."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)

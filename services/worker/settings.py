@@ -27,6 +27,8 @@ class EngineSettings(DraftSettings):
     """The most requests that generate at once."""
     max_waiting: Positive = 1024
     """The most requests that queue; further ones get a 429."""
+    allow_processor: tuple[str, ...] = ()
+    """An installed logit processor that requests may name; repeat the flag for several."""
 
     @property
     def thread_count(self) -> int:

@@ -1,13 +1,12 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
 from draftmesh.services.worker.model.base import Floats
-from draftmesh.services.worker.sampler import sample
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.speculation import Tree
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 
-def verify(sequence: Sequence, tree: Tree, logits: Floats, end_tokens: frozenset[int]) -> tuple[Step, list[int]]:
+def verify(sequence: Sequence, tree: Tree, logits: Floats) -> tuple[Step, list[int]]:
     """Draws at the root, and again at each child that holds the drawn token. Appends the tokens to `sequence`.
 
     `logits` has the root's row and then one for each node. Also returns the nodes that were kept.
@@ -20,14 +19,14 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats, end_tokens: frozenset
     path: list[int] = []
     node: int | None = -1
     while node is not None and not step.finish_reason:
-        token = sample(logits[node + 1], request, sequence.output_length)
+        token = sequence.sampler.sample(logits[node + 1])
         sequence.tokens.append(token)
         node = children.get((node, token))
         step.tokens.append(token)
         step.sources.append(UNDRAFTED if node is None else tree.sources[node])
         if node is not None:
             path.append(node)
-        if token in end_tokens and not request.ignore_eos:
+        if token in sequence.sampler.stop_tokens:
             step.finish_reason = "stop"
         elif sequence.output_length == request.max_tokens:
             step.finish_reason = "length"

@@ -1,10 +1,12 @@
 """Tiny random models, and the slow, obvious way to run one."""
 
+import json
+
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from draftmesh.services.worker.batch import Batch, pages_for
-from draftmesh.services.worker.sequence import Sequence
 
 VOCABULARY = 101
 _SIZES = {
@@ -44,6 +46,22 @@ def tiny_model(tmp_path_factory):
     return save
 
 
+@pytest.fixture(scope="session")
+def tiny_chat_model(tiny_model):
+    """A random model that the whole mesh can serve. Its tokens are bytes, so most of its text is broken UTF-8."""
+    controls = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+    pieces = controls + sorted(pre_tokenizers.ByteLevel.alphabet())
+    folder = tiny_model(vocab_size=len(pieces), max_position_embeddings=8192)
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(controls)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": controls[2]}))
+    return folder
+
+
 def transformers_logits(folder, sequences):
     """For each list of tokens, [position, vocabulary] from transformers' eager attention in float32."""
     import torch
@@ -71,8 +89,7 @@ def run_engine(engine, requests):
     """Runs the requests together to their end, and gives each one's frames."""
     frames = [[] for _ in requests]
     for request, own in zip(requests, frames, strict=True):
-        engine.check(request)
-        engine.add(Sequence(request, own.append))
+        engine.add(engine.admit(request, own.append))
     while not engine.idle:
         engine.step()
     return frames

@@ -5,11 +5,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from draftmesh.services.worker import verifier
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.model.loading import load_model
-from draftmesh.services.worker.sampler import sample
-from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
@@ -46,10 +44,10 @@ def random_requests(count, seed=0):
 
 def decode_plainly(model, request):
     """Computes every position anew, with no engine. Gives the output and the logits that it was drawn from."""
-    output, rows = [], []
+    output, rows, sampler = [], [], Sampler(request)
     while len(output) < request.max_tokens and (request.ignore_eos or 2 not in output):
         rows.append(prefilled_logits(model, request.prompt_ids + output)[-1])
-        output.append(sample(rows[-1], request, len(output)))
+        output.append(sampler.sample(rows[-1]))
     return output, rows
 
 
@@ -66,19 +64,19 @@ def reference(folder):
 )
 def test_every_token_is_drawn_from_the_same_bits_as_in_plain_decoding(folder, reference, monkeypatch, settings):
     requests, expected = reference
-    seen = {}
+    seen, sample = {}, Sampler.sample
 
-    def recording(logits, request, position):
-        seen[request.seed, position] = logits.copy()
-        return sample(logits, request, position)
+    def recording(sampler, logits):
+        seen.setdefault(sampler._request.seed, []).append(logits.copy())
+        return sample(sampler, logits)
 
-    monkeypatch.setattr(verifier, "sample", recording)
+    monkeypatch.setattr(Sampler, "sample", recording)
     engine = engine_for(folder, max_running=8, **settings)
     results = run_engine(engine, requests)
 
     for request, frames, (output, rows) in zip(requests, results, expected, strict=True):
         assert output_of(frames) == output
-        assert all(np.array_equal(seen[request.seed, position], row) for position, row in enumerate(rows))
+        assert np.array_equal(seen[request.seed], rows)
         assert frames[-1].finish_reason == ("stop" if output[-1] == 2 and not request.ignore_eos else "length")
     if settings.get("fixed_draft", True):  # Otherwise the count depends on this machine's timings.
         assert sum(map(accepted_in, results)) > 300
@@ -134,15 +132,15 @@ def test_a_request_may_fill_the_whole_cache_but_not_more(folder):
     request = GenerateRequest(prompt_ids=[5] * 30, max_tokens=34, ignore_eos=True)
     assert [len(output_of(frames)) for frames in run_engine(engine, [request] * 3)] == [34] * 3
     with pytest.raises(DraftmeshError, match="65 tokens, but the model's limit is 64"):
-        engine.check(msgspec.structs.replace(request, max_tokens=35))
+        engine.admit(msgspec.structs.replace(request, max_tokens=35), print)
     with pytest.raises(DraftmeshError, match="between 0 and 100"):
-        engine.check(msgspec.structs.replace(request, prompt_ids=[VOCABULARY]))
+        engine.admit(msgspec.structs.replace(request, prompt_ids=[VOCABULARY]), print)
 
 
 def test_ending_and_flushing_at_random_moments_harms_no_other_request(folder, reference):
     rng, engine = random.Random(3), engine_for(folder, pages=40, max_batch_tokens=64)
     frames = [[] for _ in reference[0]]
-    sequences = [Sequence(request, own.append) for request, own in zip(reference[0], frames, strict=True)]
+    sequences = [engine.admit(request, own.append) for request, own in zip(reference[0], frames, strict=True)]
     for sequence in sequences:
         engine.add(sequence)
     while not engine.idle:
