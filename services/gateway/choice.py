@@ -4,14 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from draftmesh.services.gateway.logprobs import Scored
+from draftmesh.services.gateway.responses import Outcome
 from draftmesh.services.gateway.text import Detokenizer, StopFilter
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, FinishReason, Step
-
-
-@dataclass(frozen=True)
-class Outcome:
-    accepted: int
-    rejected: int
 
 
 class DraftTally:
@@ -41,8 +37,20 @@ class DraftTally:
         self.histogram[len(accepted)] += 1
 
 
+@dataclass(slots=True)
+class Piece:
+    """What one step adds to an answer."""
+
+    text: str
+    scored: list[Scored]
+    """An entry for each token that was kept, if logprobs were asked for. Their text may still be held back."""
+
+
 class Choice:
-    def __init__(self, index: int, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, index: int, detokenizer: Detokenizer, stops: Sequence[str], *, min_tokens: int = 0, offset: int = 0
+    ) -> None:
+        """`offset` is the length of an echoed prompt."""
         self.index = index
         self.output_ids: list[int] = []
         self.cached_tokens = 0
@@ -52,24 +60,33 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._detokenizer = detokenizer
         self._stop_filter = StopFilter(stops)
+        self._min_tokens = min_tokens
+        self._offset = offset
 
-    def advance(self, step: Step) -> str:
-        """Keeps the step's tokens up to the first that ends the answer, and returns the text that is now certain."""
-        text = ""
-        kept = len(step.tokens)
-        for count, token in enumerate(step.tokens[:-1] if step.finish_reason == "stop" else step.tokens, 1):
-            text += self._stop_filter.push(self._detokenizer.push(token))
+    def advance(self, step: Step) -> Piece:
+        """Keeps the step's tokens up to the first that ends the answer, and returns what is now certain."""
+        piece = Piece("", [])
+        kept = 0
+        for token in step.tokens:
+            self.output_ids.append(token)
+            if step.logprobs:
+                piece.scored.append(Scored(token, self._offset, step.logprobs[kept]))
+            kept += 1
+            if kept < len(step.tokens) or step.finish_reason != "stop":
+                piece.text += self._filter(self._detokenizer.push(token))
             if self._stop_filter.stopped:
-                kept = count
                 break
         if step.finish_reason and not self._stop_filter.stopped:
-            text += self._stop_filter.push(self._detokenizer.flush()) + self._stop_filter.flush()
+            piece.text += self._filter(self._detokenizer.flush()) + self._stop_filter.flush()
         self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
 
         if not self.steps:
             self.cached_tokens, self.queued_s = step.cached_tokens, step.queued_s
         self.steps += 1
-        self.output_ids += step.tokens[:kept]
         if step.drafted:
             self.drafts.add(step.drafted, step.sources[:kept])
-        return text
+        return piece
+
+    def _filter(self, text: str) -> str:
+        self._offset += len(text)
+        return self._stop_filter.push(text, may_stop=len(self.output_ids) > self._min_tokens)

@@ -32,7 +32,7 @@ class Metrics:
             histogram = Histogram(prefix + name, meaning, ["model_name"], registry=self.registry, buckets=_BUCKETS_S)
             return histogram.labels(model_name)
 
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that produced output.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts that were run, once for all samples.")
         self.generation_tokens = counter("generation_tokens", "Output tokens that were kept.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -76,10 +76,13 @@ class Metrics:
 class AnswerMeter:
     """Times and counts one answer. Little happens per step, because the gateway may share its cores with a model."""
 
-    def __init__(self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float) -> None:
+    def __init__(
+        self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float, *, first_sample: bool
+    ) -> None:
         self._metrics = metrics
         self._choice = choice
         self._prompt_tokens = prompt_tokens
+        self._first_sample = first_sample
         self._arrived_s = self._first_s = self._latest_s = arrived_s
         self._tokens = 0
 
@@ -89,7 +92,7 @@ class AnswerMeter:
             self._first_s = now_s
             metrics.time_to_first_token.observe(now_s - self._arrived_s)
             metrics.queue_time.observe(self._choice.queued_s)
-            metrics.prompt_tokens.inc(self._prompt_tokens)
+            metrics.prompt_tokens.inc(self._prompt_tokens if self._first_sample else 0)
             metrics.cache_queries.inc(self._prompt_tokens)
             metrics.cache_hits.inc(self._choice.cached_tokens)
         else:

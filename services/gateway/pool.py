@@ -35,6 +35,13 @@ class Worker:
         return self.in_flight + self.others
 
 
+@dataclass
+class Affinity:
+    """Requests that share one go to the same worker while it answers, and so share their prompt's KV."""
+
+    url: str | None = None
+
+
 class WorkerPool:
     def __init__(self, model_name: str, tokenizer_fingerprint: str) -> None:
         self.preemptions = 0
@@ -60,6 +67,9 @@ class WorkerPool:
         """The context that every ready worker can hold."""
         return min(worker.info.max_model_len for worker in self.require_ready())
 
+    def vocab_size(self) -> int:
+        return min(worker.info.vocab_size for worker in self.require_ready())
+
     def discover(self, heartbeats: Iterable[WorkerInfo]) -> None:
         """A worker that the store no longer lists stays for as long as it answers probes."""
         listed = {info.url: info for info in heartbeats}
@@ -83,12 +93,15 @@ class WorkerPool:
         await asyncio.gather(*map(flush, self.require_ready()))
 
     @asynccontextmanager
-    async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[AsyncIterator[Step]]:
-        """Enters once the least loaded worker has admitted the request. Leaving early ends the work."""
+    async def generate(
+        self, client: ClientSession, request: GenerateRequest, affinity: Affinity
+    ) -> AsyncIterator[AsyncIterator[Step]]:
+        """The steps of one choice. Enters once a worker has admitted the request; leaving early ends the work."""
         body = msgspec.msgpack.encode(request)
         untried = self.require_ready()
         while untried:
-            worker = min(untried, key=lambda worker: worker.load)
+            worker = min(untried, key=lambda worker: (worker.url != affinity.url, worker.load))
+            affinity.url = worker.url
             untried.remove(worker)
             worker.in_flight += 1
             try:

@@ -1,118 +1,155 @@
-"""The JSON of responses and stream events."""
+"""Choices as they stand, turned into responses and stream events."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, TypedDict
 
 import msgspec
+from msgspec import UNSET
 
-from draftmesh.services.gateway.choice import Choice
-from draftmesh.services.gateway.schema import StreamOptions
-
-Json = dict[str, object]
+from draftmesh.services.gateway.choice import Choice, DraftTally, Piece
+from draftmesh.services.gateway.logprobs import Speller
+from draftmesh.services.gateway.responses import (
+    AssistantMessage,
+    ChatChoice,
+    ChatChunkChoice,
+    ChatCompletion,
+    ChatCompletionChunk,
+    ChatLogprobs,
+    Completion,
+    CompletionChoice,
+    CompletionDetails,
+    Delta,
+    Envelope,
+    Outcome,
+    PromptDetails,
+    RequestMetrics,
+    SpeculativeDecoding,
+    Usage,
+)
+from draftmesh.services.gateway.schema import BaseRequest, StreamOptions
+from draftmesh.shared.wire import SOURCES
 
 DONE = b"data: [DONE]\n\n"
+
+Parts = Iterable[tuple[Choice, Piece]]
 
 
 def event(body: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(body)
 
 
+class _Head(TypedDict):
+    id: str
+    created: int
+    model: str
+
+
 class Reply(ABC):
     """The answer to one request. A subclass says how its route wraps text."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, prompt_tokens: int, choices: Sequence[Choice], options: StreamOptions) -> None:
-        self._head = {"id": self.id_prefix + secrets.token_hex(16), "created": int(time.time()), "model": model}
+    def __init__(
+        self, model: str, body: BaseRequest, prompt_tokens: int, choices: Sequence[Choice], speller: Speller
+    ) -> None:
+        self.choices = choices
+        self._head = _Head(id=self.id_prefix + secrets.token_hex(16), created=int(time.time()), model=model)
         self._prompt_tokens = prompt_tokens
-        self._choices = choices
-        self._options = options
+        self._first_samples = choices[:: body.n]
+        self._options = body.stream_options or StreamOptions()
+        self._speller = None if body.top_count is None else speller
 
-    def whole(self, texts: Sequence[str]) -> Json:
-        choices = [_choice(c, self._whole_text(text)) for c, text in zip(self._choices, texts, strict=True)]
-        return {**self._head, "object": self.whole_object, "choices": choices, **self._totals()}
+    def whole(self, pieces: Sequence[Piece]) -> Envelope:
+        """`pieces` has all of each choice in one."""
+        return self._with_totals(self._whole(zip(self.choices, pieces, strict=True)))
 
-    def chunk(self, choice: Choice, text: str) -> bytes:
+    def chunk(self, choice: Choice, piece: Piece) -> bytes:
         """The event for the step that `choice` has just taken."""
-        choices = [_choice(choice, self._piece(text, first=choice.steps == 1))]
-        body: Json = {**self._head, "object": self.chunk_object, "choices": choices}
+        body = self._chunk([(choice, piece)])
         if self._options.include_usage:
-            body["usage"] = self._usage() if self._options.continuous_usage_stats else None
+            body.usage = self._usage() if self._options.continuous_usage_stats else None
         return event(body)
 
     def ending(self) -> bytes:
-        if not self._options.include_usage:
-            return DONE
-        return event({**self._head, "object": self.chunk_object, "choices": [], **self._totals()}) + DONE
+        return event(self._with_totals(self._chunk([]))) + DONE if self._options.include_usage else DONE
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole(self, parts: Parts) -> Envelope: ...
 
     @abstractmethod
-    def _piece(self, text: str, *, first: bool) -> Json: ...
+    def _chunk(self, parts: Parts) -> Envelope: ...
 
-    def _totals(self) -> Json:
-        return {"usage": self._usage(), "metrics": self._metrics()}
+    def _with_totals(self, body: Envelope) -> Envelope:
+        by_source = [choice.drafts.by_source() for choice in self.choices]
+        body.usage = self._usage()
+        body.metrics = RequestMetrics(
+            num_steps=sum(choice.steps for choice in self.choices),
+            draft_sources={name: _total([outcomes[name] for outcomes in by_source]) for name in SOURCES},
+            speculative_decoding=_speculative_decoding(self.choices[0].drafts) if len(self.choices) == 1 else None,
+        )
+        return body
 
-    def _usage(self) -> Json:
-        completion_tokens = sum(len(choice.output_ids) for choice in self._choices)
-        predicted = [choice.drafts.predicted() for choice in self._choices]
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": self._prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._choices[0].cached_tokens},
-            "completion_tokens_details": {
-                "accepted_prediction_tokens": sum(outcome.accepted for outcome in predicted),
-                "rejected_prediction_tokens": sum(outcome.rejected for outcome in predicted),
-            },
-        }
-
-    def _metrics(self) -> Json:
-        [choice] = self._choices
-        drafts = choice.drafts
-        steps, drafted, accepted = sum(drafts.histogram), drafts.drafted.total(), drafts.accepted.total()
-        return {
-            "num_steps": choice.steps,
-            "draft_sources": drafts.by_source(),
-            "speculative_decoding": {
-                "num_spec_steps": steps,
-                "num_draft_tokens": drafted,
-                "num_accepted_draft_tokens": accepted,
-                "acceptance_histogram": drafts.histogram,
-                "mean_acceptance_length": 1 + accepted / steps if steps else 1.0,
-                "draft_acceptance_rate": accepted / drafted if drafted else 0.0,
-            },
-        }
+    def _usage(self) -> Usage:
+        completion_tokens = sum(len(choice.output_ids) for choice in self.choices)
+        predicted = _total([choice.drafts.predicted() for choice in self.choices])
+        return Usage(
+            prompt_tokens=self._prompt_tokens,
+            completion_tokens=completion_tokens,
+            total_tokens=self._prompt_tokens + completion_tokens,
+            prompt_tokens_details=PromptDetails(sum(choice.cached_tokens for choice in self._first_samples)),
+            completion_tokens_details=CompletionDetails(predicted.accepted, predicted.rejected),
+        )
 
 
-def _choice(choice: Choice, text: Json) -> Json:
-    return {"index": choice.index, **text, "logprobs": None, "finish_reason": choice.finish_reason}
+def _total(outcomes: Sequence[Outcome]) -> Outcome:
+    return Outcome(sum(outcome.accepted for outcome in outcomes), sum(outcome.rejected for outcome in outcomes))
+
+
+def _speculative_decoding(drafts: DraftTally) -> SpeculativeDecoding:
+    steps, drafted, accepted = sum(drafts.histogram), drafts.drafted.total(), drafts.accepted.total()
+    return SpeculativeDecoding(
+        num_spec_steps=steps,
+        num_draft_tokens=drafted,
+        num_accepted_draft_tokens=accepted,
+        acceptance_histogram=drafts.histogram,
+        mean_acceptance_length=1 + accepted / steps if steps else 1.0,
+        draft_acceptance_rate=accepted / drafted if drafted else 0.0,
+    )
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl-"
-    whole_object = chunk_object = "text_completion"
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def _whole(self, parts: Parts) -> Envelope:
+        return Completion(**self._head, choices=[self._choice(*part) for part in parts])
 
-    def _piece(self, text: str, *, first: bool) -> Json:
-        return {"text": text}
+    def _chunk(self, parts: Parts) -> Envelope:
+        return self._whole(parts)
+
+    def _choice(self, choice: Choice, piece: Piece) -> CompletionChoice:
+        logprobs = self._speller.completion(piece.scored) if self._speller else None
+        return CompletionChoice(choice.index, piece.text, logprobs, choice.finish_reason)
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _whole(self, parts: Parts) -> Envelope:
+        return ChatCompletion(**self._head, choices=[self._whole_choice(*part) for part in parts])
 
-    def _piece(self, text: str, *, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def _chunk(self, parts: Parts) -> Envelope:
+        return ChatCompletionChunk(**self._head, choices=[self._chunk_choice(*part) for part in parts])
+
+    def _whole_choice(self, choice: Choice, piece: Piece) -> ChatChoice:
+        message = AssistantMessage(content=piece.text)
+        return ChatChoice(choice.index, message, self._logprobs(piece), choice.finish_reason)
+
+    def _chunk_choice(self, choice: Choice, piece: Piece) -> ChatChunkChoice:
+        delta = Delta(role="assistant" if choice.steps == 1 else UNSET, content=piece.text)
+        return ChatChunkChoice(choice.index, delta, self._logprobs(piece), choice.finish_reason)
+
+    def _logprobs(self, piece: Piece) -> ChatLogprobs | None:
+        return self._speller.chat(piece.scored) if self._speller else None

@@ -1,35 +1,43 @@
 """The bodies of completion requests. A field that changes the output is honoured or refused, never dropped."""
 
 import re
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Raw
 
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import MAX_TOP_LOGPROBS
 
 MAX_STOPS = 32
 MAX_STOP_CHARS = 1024
+MAX_STOP_TOKENS = 256
 MAX_CORPORA = 256
+MAX_SAMPLES = 128
+MAX_CHOICES = 256
+MAX_BIASES = 16384
+MAX_MESSAGES = 4096
+MAX_PREDICTION_PARTS = 4096
+MAX_NAME_CHARS = 128
+MAX_SALT_CHARS = 1024
+MAX_PROCESSORS = 8
+MAX_PROCESSOR_BYTES = 64 << 10
+MAX_PROCESSOR_DEPTH = 16
+_INT64 = range(-(2**63), 2**63)
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
-TokenLimit = Annotated[int, Meta(ge=1)]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Count = Annotated[int, Meta(ge=0, le=_INT64[-1])]
+TokenLimit = Annotated[int, Meta(ge=1, le=_INT64[-1])]
+TokenIdKey = Annotated[str, Meta(pattern="^(0|[1-9][0-9]{0,9})$")]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+PromptText = Annotated[str, Meta(min_length=1)]
+PromptIds = Annotated[list[Count], Meta(min_length=1)]
 
-# Fields that would change the output and are not implemented, each with the values at which it changes nothing.
+# Fields that would change the output, each with the values at which it changes nothing. A route whose body does not
+# declare one of them refuses every other value.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "top_k": (0, -1),
-    "top_p": (1,),
-    "min_p": (0,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "logits_processors": ([],),
-    "stop_token_ids": ([],),
-    "min_tokens": (0,),
-    "logprobs": (False,),
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
@@ -62,6 +70,8 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
+    """`include_usage` adds a last chunk of totals; `continuous_usage_stats` then puts running ones on every chunk."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -72,8 +82,10 @@ class TextPart(msgspec.Struct, frozen=True):
 
 
 class Prediction(msgspec.Struct, frozen=True):
+    """The expected answer. It is drafted from, and never shown to the model."""
+
     type: Literal["content"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Meta(max_length=MAX_PREDICTION_PARTS)]
 
     @property
     def text(self) -> str:
@@ -100,39 +112,148 @@ class Message(msgspec.Struct, frozen=True):
         }
 
 
+class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A processor that the operator allows, and its arguments."""
+
+    name: Name
+    args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        _check_argument(self.args, MAX_PROCESSOR_DEPTH)
+
+
+def _check_argument(value: object, depth_left: int) -> None:
+    """JSON can hold more than the wire to the worker can."""
+    if isinstance(value, int) and value not in _INT64:
+        raise ValueError("An integer in `args` must fit in 64 bits")
+    if isinstance(value, dict | list):
+        if not depth_left:
+            raise ValueError(f"`args` may nest at most {MAX_PROCESSOR_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_argument(item, depth_left - 1)
+
+
 class BaseRequest(msgspec.Struct, frozen=True, kw_only=True):
-    model: str | None = None
-    max_tokens: TokenLimit | None = None
-    max_completion_tokens: TokenLimit | None = None
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
-    top_n_sigma: float = 0.0
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-    ignore_eos: bool = False
-    speculation: bool = True
+    model: Annotated[str | None, Meta(description="The served model, if given.")] = None
+    max_tokens: Annotated[Count | None, Meta(description="The most output tokens of each choice.")] = None
+    max_completion_tokens: Annotated[Count | None, Meta(description="Wins over `max_tokens`.")] = None
+    min_tokens: Annotated[Count, Meta(description="None of this many first tokens ends the output.")] = 0
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES, description="Independent samples of each prompt.")] = 1
+    best_of: Annotated[int | None, Meta(description="Must equal `n`.")] = None
+    temperature: Annotated[float, Meta(ge=0, description="Below 1e-5 is greedy.")] = 1.0
+    top_n_sigma: Annotated[
+        float, Meta(description="Keeps logits within this many deviations of the largest; 0 or less is off.")
+    ] = 0.0
+    top_k: Annotated[int, Meta(ge=-1, description="Keeps this many of the likeliest tokens; 0 or -1 is off.")] = 0
+    top_p: Annotated[float, Meta(gt=0, le=1, description="Keeps the likeliest tokens up to this mass.")] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1, description="Keeps tokens with this share of the top probability.")] = 0.0
+    frequency_penalty: Annotated[Penalty, Meta(description="Subtracted for each time that a token was output.")] = 0.0
+    presence_penalty: Annotated[Penalty, Meta(description="Subtracted once from a token that was output.")] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, description="Scales the tokens of prompt and output.")] = 1.0
+    logit_bias: Annotated[
+        dict[TokenIdKey, Annotated[float, Meta(ge=-100, le=100)]],
+        Meta(max_length=MAX_BIASES, description="Added to the logits, by token id; -100 bans a token."),
+    ] = {}
+    logits_processors: Annotated[
+        list[LogitsProcessor], Meta(max_length=MAX_PROCESSORS, description="Applied in order.")
+    ] = []
+    seed: Annotated[int, Meta(ge=_INT64[0], le=_INT64[-1], description="Random if absent.")] | None = None
+    stop: Annotated[
+        Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)], Meta(description="Text that ends the output.")
+    ] = []
+    stop_token_ids: Annotated[
+        list[Count], Meta(max_length=MAX_STOP_TOKENS, description="End the output as the end token does.")
+    ] = []
+    ignore_eos: Annotated[bool, Meta(description="Go on past the end token.")] = False
+    speculation: Annotated[bool, Meta(description="False drafts nothing; the output is the same.")] = True
     prediction: Prediction | None = None
-    corpora: Annotated[list[Annotated[str, Meta(max_length=128)]], Meta(max_length=MAX_CORPORA)] | None = None
-    stream: bool = False
+    corpora: Annotated[list[Name], Meta(max_length=MAX_CORPORA, description="Draft from these alone.")] | None = None
+    stream: Annotated[bool, Meta(description="Send server-sent events.")] = False
     stream_options: StreamOptions | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    cache_salt: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARS)] | None,
+        Meta(description="Subdivides the tenant's prefix cache and draft history."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.stream_options and not self.stream:
+            raise DraftmeshError("`stream_options` needs `stream` to be true.", param="stream_options")
+        if self.best_of not in (None, self.n):
+            raise DraftmeshError(f"`best_of` must equal `n`, which is {self.n}.", param="best_of")
 
     @property
     def token_limit(self) -> int | None:
         """None stands for the rest of the context."""
-        return self.max_completion_tokens or self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    @property
+    def top_count(self) -> int | None:
+        """How many of the likeliest tokens to report at each position; None for no logprobs at all."""
+        raise NotImplementedError
+
 
 class CompletionRequest(BaseRequest, frozen=True, kw_only=True):
-    prompt: Annotated[str, Meta(min_length=1)] | Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
-    max_tokens: TokenLimit = 16
+    """Continues one prompt or several."""
+
+    prompt: Annotated[
+        PromptText | Annotated[list[Count | PromptText | PromptIds], Meta(min_length=1)],
+        Meta(description="A string, strings, token ids, or lists of token ids."),
+    ]
+    max_tokens: Annotated[Count, Meta(description="The most output tokens of each choice; 0 needs `echo`.")] = 16
+    logprobs: Annotated[TopCount | None, Meta(description="Report logprobs, with this many alternatives.")] = None
+    echo: Annotated[bool, Meta(description="Put the prompt before the text and the logprobs.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.token_limit == 0 and not self.echo:
+            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+            raise DraftmeshError(f"`{name}` may be 0 only with `echo`.", param=name)
+        if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
+            raise DraftmeshError("A `prompt` list must hold only strings, only ids, or only lists.", param="prompt")
+        if (count := len(self.prompts)) * self.n > MAX_CHOICES:
+            message = (
+                f"The {count} entries of `prompt` times `n` make {count * self.n} choices; the limit is {MAX_CHOICES}."
+            )
+            raise DraftmeshError(message, param="prompt")
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return cast("list[str | list[int]]", [self.prompt] if single else self.prompt)
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
 
 
 class ChatRequest(BaseRequest, frozen=True, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    """Answers a conversation."""
+
+    messages: Annotated[
+        Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
+        Meta(description="One message alone counts as a list of one."),
+    ]
+    max_tokens: Annotated[TokenLimit | None, Meta(description="By default, the rest of the context.")] = None
+    max_completion_tokens: Annotated[TokenLimit | None, Meta(description="Wins over `max_tokens`.")] = None
+    logprobs: Annotated[bool, Meta(description="Report each output token's logprob.")] = False
+    top_logprobs: Annotated[TopCount, Meta(description="Alternatives at each position; needs `logprobs`.")] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.top_logprobs and not self.logprobs:
+            raise DraftmeshError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+
+    @property
+    def conversation(self) -> list[Message]:
+        return self.messages if isinstance(self.messages, list) else [self.messages]
+
+    @property
+    def top_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
 
 
 Request = TypeVar("Request", bound=BaseRequest)
@@ -142,21 +263,22 @@ def parse_request(body: bytes, kind: type[Request]) -> Request:
     try:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
         fields = {name: value for name, value in fields.items() if value != Raw(b"null")}
-        _refuse_unsupported(fields)
-        request = msgspec.json.decode(msgspec.json.encode(fields), type=kind)
+        _refuse_unsupported(fields, kind)
+        if len(fields.get("logits_processors", b"")) > MAX_PROCESSOR_BYTES:
+            message = f"`logits_processors` may take at most {MAX_PROCESSOR_BYTES} bytes."
+            raise DraftmeshError(message, param="logits_processors")
+        return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
     except msgspec.ValidationError as error:
-        field = re.search(r"(?:at `\$\.|required field `)(\w+)[^`]*`$", str(error))
+        field = re.search(r"(?:`\$\.|required field `)(\w+)[^`]*`$", str(error))
         raise DraftmeshError(f"Invalid request: {error}.", param=field[1] if field else None) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DraftmeshError(f"The body is not valid JSON: {error}.") from None
-    if request.stream_options and not request.stream:
-        raise DraftmeshError("`stream_options` needs `stream` to be true.", param="stream_options")
-    return request
 
 
-def _refuse_unsupported(fields: dict[str, Raw]) -> None:
+def _refuse_unsupported(fields: dict[str, Raw], kind: type[BaseRequest]) -> None:
     for name, value in fields.items():
-        if (name in _NEUTRAL_VALUES or name.startswith("guided_")) and not _is_neutral(name, value):
+        suspect = name in _NEUTRAL_VALUES or name.startswith("guided_")
+        if suspect and name not in kind.__struct_fields__ and not _is_neutral(name, value):
             raise DraftmeshError(f"`{name}` is not supported; leave it out.", param=name, code="unsupported_parameter")
 
 
@@ -164,7 +286,7 @@ def _is_neutral(name: str, raw: Raw) -> bool:
     if len(raw) > 256:  # No neutral value is long, and untyped decoding can take a hundred times the input's size.
         return False
     value = msgspec.json.decode(raw)
-    # Python takes 0 for False, but `logprobs: 0` asks for logprobs.
+    # Python takes 0 for False, but the types here are strict.
     return any(
         value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
         for neutral in _NEUTRAL_VALUES.get(name, ())

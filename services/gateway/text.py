@@ -55,11 +55,13 @@ class StopFilter:
         self._first_chars = {stop[0] for stop in stops}
         self._held = ""
 
-    def push(self, text: str) -> str:
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        """Only a match that ends in `text` counts, so one that was completed without `may_stop` never does."""
         if not self._stops:
             return text
-        text = self._held + text
-        if matches := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        old_chars, text = len(self._held), self._held + text
+        starts = (text.find(stop, max(0, old_chars - len(stop) + 1)) for stop in self._stops)
+        if may_stop and (matches := [start for start in starts if start >= 0]):
             self.stopped, self._held = True, ""
             return text[: min(matches)]
         cut = next((i for i in range(len(text)) if self._may_start_stop(text, i)), len(text))
@@ -70,4 +72,7 @@ class StopFilter:
         return self._held
 
     def _may_start_stop(self, text: str, start: int) -> bool:
-        return text[start] in self._first_chars and any(stop.startswith(text[start:]) for stop in self._stops)
+        if text[start] not in self._first_chars:
+            return False
+        tail = text[start:]
+        return any(stop.startswith(tail) and stop != tail for stop in self._stops)

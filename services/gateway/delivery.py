@@ -1,0 +1,110 @@
+"""Getting a reply to its client, whole or as a stream, while its choices run side by side."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+
+import structlog
+from aiohttp import web
+
+from draftmesh.services.gateway.choice import Choice, Piece
+from draftmesh.services.gateway.replies import DONE, Reply, event
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.service import json_response
+
+Runs = Sequence[Coroutine[None, None, None]]
+
+log = structlog.get_logger()
+
+
+class Delivery(ABC):
+    @abstractmethod
+    async def respond(self, runs: Runs) -> web.StreamResponse:
+        """Each run calls `admitted` once, and then `add` for every step of its choice."""
+
+    @abstractmethod
+    async def admitted(self) -> None: ...
+
+    @abstractmethod
+    async def add(self, choice: Choice, piece: Piece) -> None: ...
+
+
+class Whole(Delivery):
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._pieces: list[list[Piece]] = [[] for _ in reply.choices]
+
+    async def respond(self, runs: Runs) -> web.StreamResponse:
+        await _all_or_none(runs)
+        joined = [
+            Piece("".join(piece.text for piece in pieces), [entry for piece in pieces for entry in piece.scored])
+            for pieces in self._pieces
+        ]
+        if any(piece.scored for piece in joined):  # Spelling out a batch of long prompts would stall every stream.
+            return json_response(await asyncio.to_thread(self._reply.whole, joined))
+        return json_response(self._reply.whole(joined))
+
+    async def admitted(self) -> None:
+        pass
+
+    async def add(self, choice: Choice, piece: Piece) -> None:
+        self._pieces[choice.index].append(piece)
+
+
+class Stream(Delivery):
+    """No header leaves until every choice is admitted, so a refusal of any of them keeps its status."""
+
+    def __init__(self, reply: Reply, request: web.Request) -> None:
+        self._reply = reply
+        self._request = request
+        self._response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        )
+        self._unadmitted = len(reply.choices)
+        self._early: list[bytes] = []
+        self._open = False
+
+    async def respond(self, runs: Runs) -> web.StreamResponse:
+        try:
+            await _all_or_none(runs)
+            ending = self._reply.ending()
+        except ConnectionError:
+            return self._response  # The client has gone.
+        except Exception as error:
+            if not self._open:
+                raise
+            if not isinstance(error, DraftmeshError):
+                log.exception("stream failed", path=self._request.path)
+                error = DraftmeshError("The server failed; its log has the cause.", status=500)
+            ending = event(error.envelope()) + DONE
+        with suppress(ConnectionError):
+            await self._response.write(ending)
+        return self._response
+
+    async def admitted(self) -> None:
+        self._unadmitted -= 1
+        if not self._unadmitted:
+            await self._response.prepare(self._request)
+            self._open = True
+            if self._early:
+                await self._response.write(b"".join(self._early))
+
+    async def add(self, choice: Choice, piece: Piece) -> None:
+        # Clients time the first token by the first chunk.
+        if piece.text or piece.scored or choice.steps == 1 or choice.finish_reason:
+            chunk = self._reply.chunk(choice, piece)
+            if self._open:
+                await self._response.write(chunk)
+            else:
+                self._early.append(chunk)
+
+
+async def _all_or_none(runs: Runs) -> None:
+    """The first failure ends the other runs, and is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for run in runs:
+                group.create_task(run)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,103 @@
+"""What a request asks of the workers, checked against what they can hold."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+from aiohttp import web
+
+from draftmesh.services.gateway.schema import BaseRequest
+from draftmesh.services.gateway.state import ENCODER, POOL, tenant_of
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.store import OPERATOR
+from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    param: str
+    """The request field that it came from."""
+    continued: Sequence[int] = ()
+    """Tokens whose text the answer continues, which decides whether it may start with a space."""
+    echo: str = ""
+    """Text to put before the answer."""
+    echo_offsets: Sequence[int] = ()
+    """Where each token starts in `echo`, if its logprobs are wanted."""
+
+
+def scope_of(tenant: str, cache_salt: str | None) -> str:
+    """No salt leads into another tenant's scope."""
+    if tenant == OPERATOR and cache_salt is None:
+        return ""
+    return hashlib.sha256(msgspec.json.encode([tenant, cache_salt])).hexdigest()
+
+
+def require_in_vocabulary(ids: Iterable[int], vocab_size: int, param: str) -> None:
+    if (largest := max(ids, default=0)) >= vocab_size:
+        message = f"The token id {largest} in `{param}` is outside the vocabulary of {vocab_size}."
+        raise DraftmeshError(message, param=param)
+
+
+async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Prompt]) -> list[GenerateRequest]:
+    """The worker request for each prompt's first sample."""
+    pool, encoder, tenant = request.app[POOL], request.app[ENCODER], tenant_of(request)
+    max_model_len, vocab_size = pool.max_model_len(), pool.vocab_size()
+    require_in_vocabulary(body.stop_token_ids, vocab_size, "stop_token_ids")
+    sampling = _sampling(body, vocab_size)
+    prediction_ids = await encoder.prediction(body.prediction.text, max_model_len) if body.prediction else []
+    return [
+        GenerateRequest(
+            prompt_ids=prompt.ids,
+            max_tokens=_max_tokens(body, prompt, max_model_len),
+            min_tokens=body.min_tokens,
+            stop_token_ids=body.stop_token_ids,
+            logprobs=body.top_count,
+            prompt_logprobs=bool(prompt.echo_offsets),
+            seed=secrets.randbits(63) if body.seed is None else body.seed,
+            sampling=sampling,
+            ignore_eos=body.ignore_eos,
+            speculation=body.speculation,
+            prediction_ids=prediction_ids,
+            tenant=tenant,
+            corpora=body.corpora,
+            scope=scope_of(tenant, body.cache_salt),
+        )
+        for prompt in prompts
+    ]
+
+
+def _sampling(body: BaseRequest, vocab_size: int) -> Sampling:
+    logit_bias = {int(token): bias for token, bias in body.logit_bias.items()}
+    require_in_vocabulary(logit_bias, vocab_size, "logit_bias")
+    return Sampling(
+        temperature=body.temperature,
+        top_n_sigma=body.top_n_sigma,
+        top_k=body.top_k if body.top_k <= vocab_size else 0,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        repetition_penalty=body.repetition_penalty,
+        logit_bias=logit_bias,
+        logits_processors=[ProcessorCall(call.name, call.args or {}) for call in body.logits_processors],
+    )
+
+
+def _max_tokens(body: BaseRequest, prompt: Prompt, max_model_len: int) -> int:
+    if not prompt.ids:
+        raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
+    max_tokens = max(1, max_model_len - len(prompt.ids)) if body.token_limit is None else body.token_limit
+    if len(prompt.ids) + max_tokens > max_model_len:
+        raise DraftmeshError(
+            f"The prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}, "
+            f"but the model's context holds {max_model_len}.",
+            param=prompt.param,
+            code="context_length_exceeded",
+        )
+    if body.min_tokens > max_tokens:
+        message = f"`min_tokens` is {body.min_tokens}, but the output may have at most {max_tokens} tokens."
+        raise DraftmeshError(message, param="min_tokens")
+    return max_tokens

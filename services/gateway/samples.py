@@ -1,0 +1,77 @@
+"""The samples of one prompt, each of them a request to a worker."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import closing
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from draftmesh.services.gateway.choice import Choice
+from draftmesh.services.gateway.delivery import Delivery
+from draftmesh.services.gateway.jobs import Prompt
+from draftmesh.services.gateway.logprobs import Scored
+from draftmesh.services.gateway.metrics import AnswerMeter
+from draftmesh.services.gateway.pool import Affinity
+from draftmesh.services.gateway.schema import BaseRequest
+from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL
+from draftmesh.services.gateway.text import Detokenizer
+from draftmesh.shared.wire import GenerateRequest, Step
+
+
+class Samples:
+    """The first sample goes ahead by one step, so the others find the prompt cached and its logprobs known."""
+
+    def __init__(
+        self, app: web.Application, body: BaseRequest, prompt_index: int, prompt: Prompt, job: GenerateRequest
+    ) -> None:
+        self.choices = [
+            Choice(
+                prompt_index * body.n + sample,
+                Detokenizer(app[ENCODER].tokenizer, prompt.continued),
+                body.stops,
+                min_tokens=body.min_tokens,
+                offset=len(prompt.echo),
+            )
+            for sample in range(body.n)
+        ]
+        self._app = app
+        self._prompt = prompt
+        self._job = job
+        self._may_learn = not body.cache_salt
+        self._affinity = Affinity()
+        self._prefilled = asyncio.Event()
+        self._prompt_scored: list[Scored] = []
+
+    def runs(self, delivery: Delivery, arrived_s: float) -> list[Coroutine[None, None, None]]:
+        """To be awaited side by side."""
+        return [self._run(sample, delivery, arrived_s) for sample in range(len(self.choices))]
+
+    async def _run(self, sample: int, delivery: Delivery, arrived_s: float) -> None:
+        app, job, choice = self._app, self._job, self.choices[sample]
+        if sample:
+            await self._prefilled.wait()
+            job = replace(job, sample_index=sample, prompt_logprobs=False)
+        meter = AnswerMeter(app[METRICS], choice, len(job.prompt_ids), arrived_s, first_sample=not sample)
+        async with app[POOL].generate(app[CLIENT], job, self._affinity) as steps:
+            with closing(meter):
+                await delivery.admitted()
+                async for step in steps:
+                    piece = choice.advance(step)
+                    meter.step()
+                    if choice.steps == 1:
+                        if not sample:
+                            self._note_prefill(step)
+                        piece.text = self._prompt.echo + piece.text
+                        piece.scored[:0] = self._prompt_scored
+                    await delivery.add(choice, piece)
+                    if choice.finish_reason:
+                        break
+        if self._may_learn and choice.output_ids:
+            app[LEARNER].add(job.tenant, choice.output_ids)
+
+    def _note_prefill(self, step: Step) -> None:
+        if self._job.prompt_logprobs:
+            entries = zip(self._prompt.ids, self._prompt.echo_offsets, [None, *step.prompt_logprobs], strict=True)
+            self._prompt_scored = list(map(Scored._make, entries))
+        self._prefilled.set()
