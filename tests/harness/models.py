@@ -57,7 +57,8 @@ def tiny_chat_model(tiny_model):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(controls)
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    template = turns + "<|im_start|>assistant\n"
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": controls[2]}))
     return folder
 
