@@ -20,7 +20,7 @@ from draftmesh.shared.wire import GenerateRequest, Step
 
 
 class Samples:
-    """The first sample goes ahead by one step, so the others find the prompt cached and its logprobs known."""
+    """The first sample is admitted first: it computes the prompt's KV and logprobs, and the others share them."""
 
     def __init__(
         self, app: web.Application, body: BaseRequest, prompt_index: int, prompt: Prompt, job: GenerateRequest
@@ -40,6 +40,7 @@ class Samples:
         self._job = job
         self._may_learn = not body.cache_salt
         self._affinity = Affinity()
+        self._admitted = asyncio.Event()
         self._prefilled = asyncio.Event()
         self._prompt_scored: list[Scored] = []
 
@@ -50,12 +51,15 @@ class Samples:
     async def _run(self, sample: int, delivery: Delivery, arrived_s: float) -> None:
         app, job, choice = self._app, self._job, self.choices[sample]
         if sample:
-            await self._prefilled.wait()
+            await self._admitted.wait()
             job = replace(job, sample_index=sample, prompt_logprobs=False)
         meter = AnswerMeter(app[METRICS], choice, len(job.prompt_ids), arrived_s, first_sample=not sample)
         async with app[POOL].generate(app[CLIENT], job, self._affinity) as steps:
             with closing(meter):
+                self._admitted.set()
                 await delivery.admitted()
+                if sample and self._job.prompt_logprobs:
+                    await self._prefilled.wait()
                 async for step in steps:
                     piece = choice.advance(step)
                     meter.step()

@@ -1,121 +1,16 @@
 """The gateway over real sockets, before workers that follow a script. tests/e2e has it before a real one."""
 
 import asyncio
-import json
 
 import msgspec
-import pytest
 from aiohttp import web
 
 from draftmesh.services.gateway import app as gateway_app
-from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.service import error_response
-from draftmesh.shared.store import open_store
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
-from draftmesh.shared.wire import SOURCES, UNDRAFTED, Failure, GenerateRequest, Step, WorkerInfo, encode_frame
+from draftmesh.shared.wire import Failure
 from tests.harness.processes import metric_value, until
-
-MODEL = "org/model"
-PROMPT, CORPUS = SOURCES.index("prompt"), SOURCES.index("corpus")
-
-
-@pytest.fixture(scope="module")
-def tokenizer(smollm):
-    return load_tokenizer(smollm, control_tokens=True)
-
-
-@pytest.fixture(scope="module")
-def script(tokenizer):
-    one, two, three, four, five = tokenizer.encode("one two three four five").ids
-    return [
-        Step(tokens=[one], sources=[UNDRAFTED], cached_tokens=1),
-        Step(tokens=[two, three, four], sources=[CORPUS, PROMPT, UNDRAFTED], drafted=[CORPUS, PROMPT, CORPUS, CORPUS]),
-        Step(tokens=[five], sources=[UNDRAFTED], drafted=[PROMPT], finish_reason="length"),
-    ]
-
-
-class ScriptedWorker:
-    def __init__(self, script):
-        self.script = script
-        self.refusal = None
-        self.requests = []
-        self.flushes = 0
-        self.healthy = True
-        self.proceed = asyncio.Event()
-        self.proceed.set()
-        self.app = web.Application()
-        self.app.router.add_get("/info", self._info)
-        self.app.router.add_get("/health", self._health)
-        self.app.router.add_post("/generate", self._generate)
-        self.app.router.add_post("/flush_cache", self._flush)
-
-    async def _info(self, request):
-        return web.Response(body=msgspec.msgpack.encode(self.info))
-
-    async def _health(self, request):
-        return web.Response(status=200 if self.healthy else 503)
-
-    async def _flush(self, request):
-        self.flushes += 1
-        return web.Response()
-
-    async def _generate(self, request):
-        self.requests.append(msgspec.msgpack.decode(await request.read(), type=GenerateRequest))
-        if self.refusal:
-            return error_response(self.refusal)
-        response = web.StreamResponse()
-        await response.prepare(request)
-        await self.proceed.wait()
-        await response.write(b"".join(map(encode_frame, self.script)))
-        return response
-
-
-@pytest.fixture
-def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch):
-    """Starts a gateway and its workers, and returns once it has probed them all."""
-    monkeypatch.setattr(gateway_app, "_POLL_INTERVAL_S", 0.02)
-
-    async def start(workers=1, fingerprint=None, **flags):
-        settings = GatewaySettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
-        app = gateway_app.create_app(settings)
-        workers = [ScriptedWorker(script) for _ in range(workers)]
-        for worker in workers:
-            worker.server = await aiohttp_server(worker.app)
-            worker.info = WorkerInfo(
-                url=f"http://127.0.0.1:{worker.server.port}",
-                model_name=MODEL,
-                tokenizer_fingerprint=fingerprint or tokenizer_fingerprint(tokenizer),
-                fingerprint="scripted",
-                max_model_len=64,
-                vocab_size=tokenizer.get_vocab_size(),
-                page_size=16,
-                total_pages=8,
-                used_pages=2,
-            )
-            async with open_store(settings) as store:
-                await store.heartbeat(worker.info)
-        client = await aiohttp_client(app)
-        if not fingerprint:
-            await until(lambda: len(app[POOL].ready()) == len(workers), "the workers to be found")
-        return client, *workers
-
-    return start
-
-
-def complete(client, **fields):
-    return client.post("/v1/completions", json={"prompt": "count"} | fields)
-
-
-async def events(response):
-    *lines, done, rest = (await response.text()).split("\n\n")
-    assert (response.content_type, done, rest) == ("text/event-stream", "data: [DONE]", "")
-    return [json.loads(line.removeprefix("data: ")) for line in lines]
-
-
-async def error_of(response):
-    return response.status, (await response.json())["error"]
+from tests.harness.scripted import MODEL, complete, error_of, events
 
 
 async def test_fields_reach_the_worker(start):

@@ -1,25 +1,21 @@
 import random
 
-import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from draftmesh.services.gateway.choice import Choice
 from draftmesh.services.gateway.text import Detokenizer, StopFilter
-from draftmesh.shared.tokenizer import load_tokenizer
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 WORDS = ["the", " cat", "🙂", " 🧬", "日本語", "aab", "\n", " é", "<|im_start|>", "\ufffd"]
 
 
-@pytest.fixture(scope="module")
-def tokenizer(smollm):
-    return load_tokenizer(smollm, control_tokens=True)
-
-
-def slow_answer(tokenizer, tokens, stops):
-    for count in range(1, len(tokens) + 1):
+def slow_answer(tokenizer, tokens, stops, min_tokens):
+    immune_chars = len(tokenizer.decode(tokens[:min_tokens]).rstrip("\ufffd"))
+    text = tokenizer.decode(tokens)
+    for count in range(min_tokens + 1, len(tokens) + 1):
         text = tokenizer.decode(tokens[:count])
-        if starts := [text.find(stop) for stop in stops if stop in text]:
+        starts = [i for s in stops for i in range(len(text)) if text.startswith(s, i) and i + len(s) > immune_chars]
+        if starts:
             return text[: min(starts)], count, "stop"
     return text, len(tokens), "length"
 
@@ -32,13 +28,14 @@ def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
         whole = tokenizer.decode(tokens).replace("\ufffd", "") + "ab"
         starts = [rng.randrange(len(whole)) for _ in range(rng.randint(0, 3))]
         stops = [whole[start : start + rng.randint(1, 6)] + rng.choice(["", "!"]) for start in starts]
-        choice, text, rest = Choice(0, Detokenizer(tokenizer), stops), "", tokens
+        min_tokens = rng.choice([0, rng.randint(0, len(tokens))])
+        choice, text, rest = Choice(0, Detokenizer(tokenizer), stops, min_tokens=min_tokens), "", tokens
         while not choice.finish_reason:
             size = rng.randint(1, 5)
             step, rest = rest[:size], rest[size:]
             reason = None if rest else "length"
-            text += choice.advance(Step(tokens=step, sources=[UNDRAFTED] * len(step), finish_reason=reason))
-        assert (text, len(choice.output_ids), choice.finish_reason) == slow_answer(tokenizer, tokens, stops)
+            text += choice.advance(Step(tokens=step, sources=[UNDRAFTED] * len(step), finish_reason=reason)).text
+        assert (text, len(choice.output_ids), choice.finish_reason) == slow_answer(tokenizer, tokens, stops, min_tokens)
         reasons.add(choice.finish_reason)
     assert reasons == {"stop", "length"}
 
@@ -46,7 +43,7 @@ def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
 def test_the_end_token_counts_but_is_not_text(tokenizer):
     choice = Choice(0, Detokenizer(tokenizer), [])
     tokens = tokenizer.encode("one two").ids
-    assert choice.advance(Step(tokens=tokens, sources=[UNDRAFTED] * 2, finish_reason="stop")) == "one"
+    assert choice.advance(Step(tokens=tokens, sources=[UNDRAFTED] * 2, finish_reason="stop")).text == "one"
     assert choice.output_ids == tokens
 
 
@@ -54,6 +51,11 @@ def test_only_a_possible_start_of_a_stop_is_held_back():
     stops = StopFilter(["END", "\n\n"])
     assert [stops.push(text) for text in ["a E", "N", "x\n", "EN"]] == ["a ", "", "ENx", "\n"]
     assert stops.flush() == "EN"
+
+
+def test_a_stop_that_was_passed_over_is_not_matched_later():
+    stops = StopFilter(["ab", "abc"])
+    assert [stops.push("xab", may_stop=False), stops.push("d"), stops.stopped] == ["x", "abd", False]
 
 
 def test_sentencepiece_spaces_and_byte_tokens():

@@ -14,7 +14,7 @@ def parse(**fields):
 
 def test_nulls_neutral_values_and_bookkeeping_change_nothing():
     nulls = dict.fromkeys(["max_tokens", "temperature", "stop", "logprobs", "stream", "guided_json", "prediction"])
-    neutral = {"n": 1, "top_p": 1.0, "top_k": -1, "tools": [], "echo": False, "response_format": {"type": "text"}}
+    neutral = {"suffix": "", "functions": [], "use_beam_search": False}
     assert parse(**nulls, **neutral, user="u", metadata={"a": 1}) == parse()
 
 
@@ -24,15 +24,53 @@ def test_token_limits():
     assert parse(messages=[{"role": "user", "content": "hi"}]).token_limit is None
 
 
+def test_one_message_is_a_list_of_one():
+    message = {"role": "user", "content": "hi"}
+    assert parse(messages=message).conversation == parse(messages=[message]).conversation
+
+
+@pytest.mark.parametrize(("name", "value"), [("top_logprobs", 1), ("logprobs", 1), ("echo", True), ("max_tokens", 0)])
+def test_what_chat_refuses(name, value):
+    with pytest.raises(DraftmeshError, match=name) as refusal:
+        parse(messages={"role": "user", "content": "hi"}, **{name: value})
+    assert refusal.value.param == name
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
+        ("n", 0),
+        ("n", 129),
+        ("best_of", 2),
         ("n", True),
-        ("top_p", 0.9),
-        ("top_k", 40),
-        ("logprobs", 0),
-        ("logit_bias", {str(i): 1 for i in range(100)}),
+        ("top_p", 0),
+        ("top_k", -2),
+        ("top_k", 1.5),
+        ("min_p", 1.1),
+        ("frequency_penalty", 2.1),
+        ("presence_penalty", -2.1),
+        ("repetition_penalty", 0),
+        ("min_tokens", -1),
+        ("logprobs", 21),
+        ("logprobs", True),
+        ("top_logprobs", 1),
+        ("suffix", "a"),
+        ("logit_bias", {"1": 101}),
+        ("logit_bias", {"-1": 1}),
+        ("logit_bias", {"a": 1}),
+        ("logit_bias", {str(i): 1 for i in range(16385)}),
+        ("stop_token_ids", [-1]),
+        ("stop_token_ids", [1] * 257),
+        ("logits_processors", ["a.b"]),
+        ("logits_processors", [{"name": "a", "kwargs": {}}]),
+        ("logits_processors", [{"name": "a"}] * 9),
+        ("logits_processors", [{"name": "a", "args": {"b": [2**64]}}]),
+        ("logits_processors", [{"name": "a", "args": {"b": json.loads("[" * 16 + "]" * 16)}}]),
+        ("logits_processors", [{"name": "a", "args": {"b": "c" * 65536}}]),
+        ("custom_logit_processor", "a"),
+        ("max_completion_tokens", 0),
+        ("max_tokens", 10**4000),
+        ("cache_salt", "a" * 1025),
         ("guided_regex", "a+"),
         ("response_format", {"type": "json_object"}),
         ("temperature", -1),
@@ -48,7 +86,12 @@ def test_token_limits():
         ("prompt", ""),
         ("prompt", []),
         ("prompt", [-1]),
-        ("prompt", ["a", "b"]),
+        ("prompt", ["a", 1]),
+        ("prompt", ["a", ""]),
+        ("prompt", [[1], []]),
+        ("prompt", [True]),
+        ("prompt", ["a"] * 257),
+        ("messages", [{"role": "user", "content": "hi"}] * 4097),
         ("messages", []),
         ("messages", [{"role": "root", "content": "hi"}]),
         ("messages", [{"role": "user"}]),
@@ -56,6 +99,7 @@ def test_token_limits():
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]),
     ],
+    ids=lambda value: str(value)[:24],
 )
 def test_a_refusal_names_its_field(name, value):
     with pytest.raises(DraftmeshError, match=name) as refusal:

@@ -1,0 +1,57 @@
+import pytest
+
+from draftmesh.services.gateway import app as gateway_app
+from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.gateway.state import POOL
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.wire import UNDRAFTED, Step, WorkerInfo
+from tests.harness.processes import until
+from tests.harness.scripted import CORPUS, MODEL, PROMPT, ScriptedWorker
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return load_tokenizer(smollm, control_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def script(tokenizer):
+    one, two, three, four, five = tokenizer.encode("one two three four five").ids
+    return [
+        Step(tokens=[one], sources=[UNDRAFTED], cached_tokens=1),
+        Step(tokens=[two, three, four], sources=[CORPUS, PROMPT, UNDRAFTED], drafted=[CORPUS, PROMPT, CORPUS, CORPUS]),
+        Step(tokens=[five], sources=[UNDRAFTED], drafted=[PROMPT], finish_reason="length"),
+    ]
+
+
+@pytest.fixture
+def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch):
+    """Starts a gateway and its workers, and returns once it has probed them all."""
+    monkeypatch.setattr(gateway_app, "_POLL_INTERVAL_S", 0.02)
+
+    async def start(workers=1, fingerprint=None, **flags):
+        settings = GatewaySettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
+        app = gateway_app.create_app(settings)
+        workers = [ScriptedWorker(script) for _ in range(workers)]
+        for worker in workers:
+            worker.server = await aiohttp_server(worker.app)
+            worker.info = WorkerInfo(
+                url=f"http://127.0.0.1:{worker.server.port}",
+                model_name=MODEL,
+                tokenizer_fingerprint=fingerprint or tokenizer_fingerprint(tokenizer),
+                fingerprint="scripted",
+                max_model_len=64,
+                vocab_size=tokenizer.get_vocab_size(),
+                page_size=16,
+                total_pages=8,
+                used_pages=2,
+            )
+            async with open_store(settings) as store:
+                await store.heartbeat(worker.info)
+        client = await aiohttp_client(app)
+        if not fingerprint:
+            await until(lambda: len(app[POOL].ready()) == len(workers), "the workers to be found")
+        return client, *workers
+
+    return start
