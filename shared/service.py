@@ -1,6 +1,8 @@
 """Running an aiohttp service: its socket, logs, error envelope, probes and shutdown."""
 
 import asyncio
+import ipaddress
+import logging
 import os
 import signal
 import socket
@@ -11,6 +13,7 @@ import msgspec
 import structlog
 import uvloop
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
@@ -24,6 +27,10 @@ OWN_URL = web.AppKey("own_url", str)
 log = structlog.get_logger()
 
 
+class Status(msgspec.Struct, frozen=True):
+    status: str
+
+
 def json_response(body: object, *, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
@@ -32,6 +39,8 @@ def error_response(error: DraftmeshError) -> web.Response:
     response = json_response(error.envelope(), status=error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
     return response
 
 
@@ -62,13 +71,31 @@ def service_app(
     async def health(request: web.Request) -> web.Response:
         if reason := unready_reason():
             raise DraftmeshError(reason, status=503)
-        return json_response({"status": "ok"})
+        return json_response(Status("ok"))
 
     ProcessCollector(registry=registry)
     app = web.Application(middlewares=[_errors_as_json], client_max_size=max_body_bytes)
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
     return app
+
+
+def refuse_exposure(settings: ListenSettings, *, has_keys: bool | None = None) -> None:
+    """Call it before listening. `has_keys` is None for a service that cannot check any."""
+    if has_keys or settings.allow_unauthenticated or _is_loopback(settings.host):
+        return
+    keys = "" if has_keys is None else "give --api-keys-file, or "
+    raise DraftmeshError(
+        f"With --host {settings.host!r}, other machines could use this service without a key; "
+        f"{keys}pass --allow-unauthenticated if the network is private."
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -80,8 +107,11 @@ def listen(host: str, port: int) -> socket.socket:
         raise DraftmeshError(f"Cannot listen on {host}:{port} ({cause}); choose another --port or --host.") from None
 
 
-def run_service(name: str, settings: ListenSettings, create_app: Callable[[], web.Application]) -> None:
+def run_service(
+    name: str, settings: ListenSettings, create_app: Callable[[], web.Application], *, has_keys: bool | None = None
+) -> None:
     """Serves until SIGINT or SIGTERM. The port is claimed first, so a clash shows before a slow `create_app`."""
+    refuse_exposure(settings, has_keys=has_keys)
     _configure_logs()
     with listen(settings.host, settings.port) as sock:
         app = create_app()
@@ -107,6 +137,10 @@ def _configure_logs() -> None:
             structlog.dev.ConsoleRenderer() if sys.stderr.isatty() else structlog.processors.JSONRenderer(),
         ],
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )
+    # aiohttp logs the line of a request that it cannot parse, and that line may hold a key.
+    logging.getLogger("aiohttp.server").addFilter(
+        lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
     )
 
 

@@ -23,6 +23,8 @@ class ListenSettings:
     """Address to listen on."""
     port: Port = 8000
     """Port to listen on; 0 picks a free one."""
+    allow_unauthenticated: bool = False
+    """Listen beyond loopback although no keys are checked; for a private network."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +57,31 @@ class DraftSettings:
     """The most nodes drafted for a request in one step, root not counted."""
     fixed_draft: bool = False
     """Always draft --draft-tokens nodes and freeze the drafter's learning; for tests."""
-    policy: Literal["blend"] = "blend"
-    """How the sources are merged into one tree."""
+    policy: Literal["blend", "recency", "frequency"] = "blend"
+    """How the sources are merged into one tree. The last two are SGLang's BFS and PROB."""
+    corpus_nodes: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    """Nodes that recency and frequency keep for the corpora; half by default."""
+    min_breadth: Annotated[int, msgspec.Meta(ge=1, le=255)] = 1
+    """Children that recency gives to the longest match."""
+    max_breadth: Annotated[int, msgspec.Meta(ge=1, le=255)] = 10
+    """Children that recency gives to the shortest match, and that frequency gives to any."""
+    history_depth: Annotated[int, msgspec.Meta(ge=2, le=256)] = 12
+    """The longest path in the trie of recent outputs."""
+    history_nodes: Annotated[int, msgspec.Meta(ge=1, le=2_000_000_000)] = 2_000_000
+    """Nodes in the trie of recent outputs, at 57 bytes each."""
+
+    def __post_init__(self) -> None:
+        if self.min_breadth > self.max_breadth:
+            raise DraftmeshError(f"--min-breadth ({self.min_breadth}) is above --max-breadth ({self.max_breadth}).")
+        if self.corpus_nodes is not None and self.policy == "blend":
+            raise DraftmeshError("--corpus-nodes needs --policy recency or frequency; blend reserves no nodes.")
+        if self.corpus_nodes and self.corpus_nodes > self.draft_tokens:
+            raise DraftmeshError(f"--corpus-nodes ({self.corpus_nodes}) is above --draft-tokens ({self.draft_tokens}).")
+        if self.history_nodes < (least := 4 + 2 * self.history_depth):
+            raise DraftmeshError(
+                f"--history-nodes must be at least {least} for --history-depth {self.history_depth}, "
+                f"not {self.history_nodes}."
+            )
 
 
 def checked(settings: Settings) -> Settings:

@@ -1,12 +1,22 @@
-"""How a gateway tells the ingest server whose request it relays. It passes on no such header from a client."""
+"""The headers that say whose request it is: a client's to a gateway, and the gateway's to the ingest server."""
 
 from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
+from draftmesh.shared.errors import DraftmeshError
+
 _HEADER = "X-Draftmesh-Tenant"
 
 
+def key_header(api_key: str | None) -> dict[str, str]:
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise DraftmeshError("The API key has a character that is not printable ASCII; check --api-key.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def tenant_header(tenant: str) -> dict[str, str]:
+    """A gateway passes on no such header from a client."""
     return {_HEADER: quote(tenant, safe="")}
 
 

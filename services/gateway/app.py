@@ -6,15 +6,17 @@ from collections.abc import AsyncIterator
 
 from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
-from draftmesh.services.gateway import completions, corpora, models
+from draftmesh.services.gateway import auth, completions, corpora, models, openapi, tokenizing
+from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
+from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS
+from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS, SPELLER
 from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.service import json_response, service_app
+from draftmesh.shared.service import Status, json_response, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
@@ -24,6 +26,7 @@ _POLL_INTERVAL_S = 0.5
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
+    keys = load_keys(settings)
     encoder = PromptEncoder(model_folder(settings.model))
     fingerprint = tokenizer_fingerprint(encoder.tokenizer)
     pool = WorkerPool(settings.model_name, fingerprint)
@@ -31,10 +34,14 @@ def create_app(settings: GatewaySettings) -> web.Application:
 
     app = service_app(metrics.registry, pool.unready_reason, max_body_bytes=MAX_BODY_BYTES)
     app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
+    app[SPELLER] = Speller(encoder.tokenizer)
     app[LEARNER] = Learner(settings.ingest_url if settings.learn else None, fingerprint)
+    if keys:
+        app.middlewares.append(auth.requiring(keys))
     app.cleanup_ctx.append(_connections)
     app.on_response_prepare.append(_add_request_id)
-    app.add_routes([*completions.routes, *models.routes, *corpora.routes])
+    app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes])
+    app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_post("/flush_cache", _flush_cache)
     app.router.add_post("/reset_prefix_cache", _flush_cache)
     return app
@@ -67,4 +74,4 @@ async def _add_request_id(request: web.Request, response: web.StreamResponse) ->
 
 async def _flush_cache(request: web.Request) -> web.Response:
     await request.app[POOL].flush_caches(request.app[CLIENT])
-    return json_response({"status": "ok"})
+    return json_response(Status("ok"))

@@ -21,7 +21,7 @@ routes = web.RouteTableDef()
 @routes.post("/v1/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await _read(request, CompletionRequest)
+    body = await read_request(request, CompletionRequest)
     prompts = [await _raw_prompt(request.app, body, given) for given in body.prompts]
     return await _answer(request, body, prompts, CompletionReply, arrived_s)
 
@@ -29,12 +29,12 @@ async def complete(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/chat/completions")
 async def chat(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await _read(request, ChatRequest)
+    body = await read_request(request, ChatRequest)
     ids = await request.app[ENCODER].chat(body.conversation, request.app[POOL].max_model_len())
     return await _answer(request, body, [Prompt(ids, "messages")], ChatReply, arrived_s)
 
 
-async def _read(request: web.Request, kind: type[Request]) -> Request:
+async def read_request(request: web.Request, kind: type[Request]) -> Request:
     # A web page can post other types to a local server without asking it first.
     if request.content_type != "application/json":
         raise DraftmeshError("Send the body with the header `Content-Type: application/json`.")

@@ -7,15 +7,18 @@ from draftmesh.services.gateway.state import CLIENT, SETTINGS, tenant_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.tenants import tenant_header
 
+_CORPUS = "/v1/corpora/{name:[^/]+}"
 _REQUEST_HEADERS = ("Content-Type", "Content-Encoding", "Content-Length", "Origin")
-_RESPONSE_HEADERS = ("Content-Type", "Retry-After", "Allow")
+_RESPONSE_HEADERS = ("Content-Type", "Retry-After")
 
 routes = web.RouteTableDef()
 
 
-@routes.route("*", "/v1/corpora")
-@routes.route("*", "/v1/corpora/{name:[^/]+}")
-@routes.post("/v1/corpora/{name:[^/]+}/append")
+@routes.get("/v1/corpora")
+@routes.get(_CORPUS)
+@routes.put(_CORPUS)
+@routes.delete(_CORPUS)
+@routes.post(f"{_CORPUS}/append")
 @routes.post("/add_external_corpus")
 @routes.post("/remove_external_corpus")
 @routes.get("/list_external_corpora")

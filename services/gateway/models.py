@@ -2,6 +2,7 @@
 
 import time
 
+import msgspec
 from aiohttp import web
 
 from draftmesh.services.gateway.state import POOL, SETTINGS
@@ -13,6 +14,20 @@ _STARTED = int(time.time())
 routes = web.RouteTableDef()
 
 
+class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    object: str = "model"
+    created: int
+    owned_by: str = "draftmesh"
+    root: str
+    max_model_len: int | None
+
+
+class ModelList(msgspec.Struct, frozen=True, kw_only=True):
+    object: str = "list"
+    data: list[ModelCard]
+
+
 def require_model(app: web.Application, name: str | None) -> None:
     served = app[SETTINGS].model_name
     if name not in (None, served):
@@ -20,21 +35,15 @@ def require_model(app: web.Application, name: str | None) -> None:
         raise DraftmeshError(message, status=404, param="model", code="model_not_found")
 
 
-def _card(app: web.Application) -> dict[str, object]:
+def _card(app: web.Application) -> ModelCard:
     name = app[SETTINGS].model_name
-    return {
-        "id": name,
-        "object": "model",
-        "created": _STARTED,
-        "owned_by": "draftmesh",
-        "root": name,
-        "max_model_len": app[POOL].max_model_len() if app[POOL].ready() else None,
-    }
+    max_model_len = app[POOL].max_model_len() if app[POOL].ready() else None
+    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=max_model_len)
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": [_card(request.app)]})
+    return json_response(ModelList(data=[_card(request.app)]))
 
 
 @routes.get("/v1/models/{name:.+}")

@@ -133,8 +133,17 @@ def _check_argument(value: object, depth_left: int) -> None:
             _check_argument(item, depth_left - 1)
 
 
-class BaseRequest(msgspec.Struct, frozen=True, kw_only=True):
+Conversation = Annotated[
+    Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
+    Meta(description="One message alone counts as a list of one."),
+]
+
+
+class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[str | None, Meta(description="The served model, if given.")] = None
+
+
+class BaseRequest(ModelRequest, frozen=True, kw_only=True):
     max_tokens: Annotated[Count | None, Meta(description="The most output tokens of each choice.")] = None
     max_completion_tokens: Annotated[Count | None, Meta(description="Wins over `max_tokens`.")] = None
     min_tokens: Annotated[Count, Meta(description="None of this many first tokens ends the output.")] = 0
@@ -233,10 +242,7 @@ class CompletionRequest(BaseRequest, frozen=True, kw_only=True):
 class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     """Answers a conversation."""
 
-    messages: Annotated[
-        Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
-        Meta(description="One message alone counts as a list of one."),
-    ]
+    messages: Conversation
     max_tokens: Annotated[TokenLimit | None, Meta(description="By default, the rest of the context.")] = None
     max_completion_tokens: Annotated[TokenLimit | None, Meta(description="Wins over `max_tokens`.")] = None
     logprobs: Annotated[bool, Meta(description="Report each output token's logprob.")] = False
@@ -256,7 +262,7 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
         return self.top_logprobs if self.logprobs else None
 
 
-Request = TypeVar("Request", bound=BaseRequest)
+Request = TypeVar("Request", bound=ModelRequest)
 
 
 def parse_request(body: bytes, kind: type[Request]) -> Request:
@@ -275,7 +281,7 @@ def parse_request(body: bytes, kind: type[Request]) -> Request:
         raise DraftmeshError(f"The body is not valid JSON: {error}.") from None
 
 
-def _refuse_unsupported(fields: dict[str, Raw], kind: type[BaseRequest]) -> None:
+def _refuse_unsupported(fields: dict[str, Raw], kind: type[ModelRequest]) -> None:
     for name, value in fields.items():
         suspect = name in _NEUTRAL_VALUES or name.startswith("guided_")
         if suspect and name not in kind.__struct_fields__ and not _is_neutral(name, value):

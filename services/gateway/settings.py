@@ -1,6 +1,6 @@
 """The gateway's flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
@@ -15,6 +15,14 @@ class ApiSettings:
     """What the names in the gateway's /metrics start with; "vllm:" suits dashboards made for vLLM."""
     learn: bool = False
     """Store finished outputs in the corpus "learned", so that all workers draft from each other's work."""
+    api_keys_file: str | None = None
+    """A file with a tenant's name and an API key on each line. Every route but the probes then needs a key."""
+    admin_key: str | None = field(default=None, repr=False)
+    """The operator's key, which may also flush caches. Prefer the variable: any user can read a command line."""
+
+    @property
+    def has_keys(self) -> bool:
+        return self.api_keys_file is not None or self.admin_key is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from aiohttp import ClientSession, web
 
 from draftmesh.services.gateway.learning import Learner
+from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
@@ -11,6 +12,7 @@ from draftmesh.shared.store import OPERATOR
 
 SETTINGS = web.AppKey("settings", GatewaySettings)
 ENCODER = web.AppKey("encoder", PromptEncoder)
+SPELLER = web.AppKey("speller", Speller)
 POOL = web.AppKey("pool", WorkerPool)
 METRICS = web.AppKey("metrics", Metrics)
 CLIENT = web.AppKey("client", ClientSession)
@@ -19,6 +21,6 @@ TENANT = web.RequestKey("tenant", str)
 
 
 def tenant_of(request: web.Request) -> str:
-    """Never taken from what a client says of itself: the operator, unless the gateway has set `TENANT`."""
+    """Never taken from what a client says of itself: the key decides, and without keys all are the operator."""
     tenant: str = request.get(TENANT, OPERATOR)
     return tenant

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry
 from draftmesh.services.ingest import sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
-from draftmesh.services.ingest.publishing import CorpusList
 from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.shared.corpus_api import CorpusList
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, Outputs
 from draftmesh.shared.service import json_response, service_app

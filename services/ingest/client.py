@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
 
 from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.shared.tenants import key_header
 
 Answer = TypeVar("Answer")
 
@@ -14,12 +15,18 @@ JSON_LINES = "application/x-ndjson"
 
 
 async def call(
-    method: str, url: str, *path: str, model_name: str | None, answer: type[Answer], body: BinaryIO | None = None
+    method: str,
+    url: str,
+    *path: str,
+    model_name: str | None,
+    api_key: str | None,
+    answer: type[Answer],
+    body: BinaryIO | None = None,
 ) -> Answer:
     """`path` follows `/v1/corpora`, and `body` is JSON Lines."""
     target = "/".join([url.rstrip("/").removesuffix("/v1"), "v1/corpora", *(quote(part, safe="") for part in path)])
     query = {"model": model_name} if model_name else {}
-    headers = {"Content-Type": JSON_LINES} if body else {}
+    headers = key_header(api_key) | ({"Content-Type": JSON_LINES} if body else {})
     try:
         async with (
             ClientSession(timeout=ClientTimeout(total=None, sock_connect=10)) as client,
@@ -31,6 +38,8 @@ async def call(
     except ClientError as error:
         action = "upload" if body else "request"
         raise DraftmeshError(f"The {action} to {url} failed: {str(error).rstrip('.')}.", status=503) from None
+    if response.status == 401 and not api_key:
+        raise DraftmeshError(f"{url} needs a key; give --api-key or set DRAFTMESH_API_KEY.", status=401)
     if response.status != 200:
         raise error_from_response(response.status, content)
     try:

@@ -13,9 +13,10 @@ from draftmesh.services.ingest import uploads
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
-from draftmesh.services.ingest.publishing import CorpusInfo, Deletion, Mode, Publication, require_own, scratch_folder
+from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder
 from draftmesh.services.ingest.reading import Source
 from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.shared.corpus_api import CorpusInfo, Deletion
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store

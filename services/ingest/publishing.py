@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import msgspec
-
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.reading import Progress, Source
 from draftmesh.services.ingest.settings import BuildSettings
@@ -27,41 +25,6 @@ MAX_CORPORA = 64
 """For each tenant, beside the learned one. Every corpus that a request drafts from adds to the time of a draft."""
 _APPEND_TRIES = 32
 _UNLOCKED_GRACE_S = 60
-
-
-class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """A corpus as the API and `draftmesh ingest --json` show it."""
-
-    id: str
-    object: str = "corpus"
-    version: str
-    created: int
-    documents: int
-    tokens: int
-    snapshot_bytes: int
-    tokens_sha256: str
-    read_only: bool = False
-    """It is the operator's, and a tenant is asking."""
-    pending_workers: int | msgspec.UnsetType = msgspec.UNSET
-    """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
-
-    @classmethod
-    def of(cls, manifest: Manifest, tenant: str | None = None) -> "CorpusInfo":
-        own = {"id": manifest.key.name, "read_only": tenant not in (None, manifest.key.tenant)}
-        return msgspec.convert(own | msgspec.structs.asdict(manifest), cls)
-
-
-class CorpusList(msgspec.Struct, frozen=True, kw_only=True):
-    object: str = "list"
-    data: list[CorpusInfo]
-
-
-class Deletion(msgspec.Struct, frozen=True, kw_only=True):
-    id: str
-    object: str = "corpus"
-    deleted: bool = True
-    pending_workers: int | msgspec.UnsetType = msgspec.UNSET
-    """Live workers that still held the corpus when the wait for them ended."""
 
 
 @contextmanager

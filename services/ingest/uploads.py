@@ -11,8 +11,8 @@ import msgspec
 from aiohttp import web
 
 from draftmesh.services.ingest.client import JSON_LINES, call
-from draftmesh.services.ingest.publishing import CorpusInfo
 from draftmesh.services.ingest.reading import Format, Progress, Source, read_documents
+from draftmesh.shared.corpus_api import CorpusInfo
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import CorpusKey
 from draftmesh.shared.store.files import os_errors
@@ -94,7 +94,15 @@ async def _next_block(request: web.Request) -> bytes:
         raise DraftmeshError("The upload was cut short; send it again.") from None
 
 
-def send(sources: list[Source], key: CorpusKey, url: str, progress: Progress, *, append: bool = False) -> CorpusInfo:
+def send(
+    sources: list[Source],
+    key: CorpusKey,
+    url: str,
+    progress: Progress,
+    *,
+    append: bool = False,
+    api_key: str | None = None,
+) -> CorpusInfo:
     """Reads every file before it sends a byte, so a bad record is named by its own file and nothing is published."""
     if key.tenant:
         raise DraftmeshError("A server decides whose corpus an upload is; name a tenant only without --url.")
@@ -105,4 +113,6 @@ def send(sources: list[Source], key: CorpusKey, url: str, progress: Progress, *,
             body.writelines(msgspec.json.encode(block)[1:-1] for block in document)
             body.write(b'"\n')
         body.seek(0)
-        return asyncio.run(call(method, url, *path, model_name=key.model_name, answer=CorpusInfo, body=body))
+        return asyncio.run(
+            call(method, url, *path, model_name=key.model_name, api_key=api_key, answer=CorpusInfo, body=body)
+        )

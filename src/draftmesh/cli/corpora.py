@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from draftmesh.services.ingest.client import call
-from draftmesh.services.ingest.publishing import CorpusInfo, CorpusList, Deletion
+from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import OPERATOR, CorpusKey, open_store
@@ -31,6 +31,8 @@ class Place(StoreSettings):
     """Whose corpora, in the store; the operator's by default."""
     url: str | None = None
     """Ask this gateway or ingest service instead of the store."""
+    api_key: str | None = None
+    """The key for --url. A tenant's key picks its corpora, and the admin key the operator's."""
 
     def __post_init__(self) -> None:
         if self.tenant and self.url:
@@ -89,7 +91,7 @@ def delete(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNA
 
 async def _list(place: Place) -> CorpusList:
     if place.url:
-        return await call("GET", place.url, model_name=place.model_name, answer=CorpusList)
+        return await call("GET", place.url, model_name=place.model_name, api_key=place.api_key, answer=CorpusList)
     async with open_store(place) as store:
         manifests = await store.corpora(place.model_name, place.tenant)
     return CorpusList(data=[CorpusInfo.of(manifest, place.tenant) for manifest in manifests])
@@ -97,7 +99,9 @@ async def _list(place: Place) -> CorpusList:
 
 async def _delete(place: Place, key: CorpusKey) -> Deletion:
     if place.url:
-        return await call("DELETE", place.url, key.name, model_name=key.model_name, answer=Deletion)
+        return await call(
+            "DELETE", place.url, key.name, model_name=key.model_name, api_key=place.api_key, answer=Deletion
+        )
     async with open_store(place) as store:
         if not await store.delete(key):
             raise not_found(key.name)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 from cyclopts import Parameter
@@ -14,11 +14,9 @@ from draftmesh.services.ingest.finding import READ_AS_TEXT, SKIPPED
 from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.services.ingest.sources import STDIN, saved
+from draftmesh.shared.corpus_api import CorpusInfo
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import checked
-
-if TYPE_CHECKING:
-    from draftmesh.services.ingest.publishing import CorpusInfo
 
 _DEFAULT_INPUT = InputSettings()
 
@@ -31,6 +29,7 @@ def ingest(
     append: bool = False,
     tenant: str = "",
     url: str | None = None,
+    api_key: str | None = None,
     json: bool = False,
 ) -> None:
     """Build a corpus and publish it, replacing one of the same name.
@@ -47,6 +46,8 @@ def ingest(
         Whose corpus it is. Without one it is the operator's, which everybody drafts from. Not with --url.
     url
         Upload to this gateway or ingest service, whose store and limits then apply.
+    api_key
+        The key for --url. It decides whose corpus this is.
     json
         Print the result as JSON.
     """
@@ -55,7 +56,9 @@ def ingest(
     if unknown := next((path for path in paths if path.startswith("-") and path != STDIN), None):
         raise DraftmeshError(f"Unknown option {unknown}; see --help, or write a file of that name as ./{unknown}.")
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
-    corpus = publish_corpus(paths, name, checked(settings), reading, append=append, tenant=tenant, url=url)
+    corpus = publish_corpus(
+        paths, name, checked(settings), reading, append=append, tenant=tenant, url=url, api_key=api_key
+    )
     if json:
         print(msgspec.json.encode(corpus).decode())
     else:
@@ -83,9 +86,10 @@ def publish_corpus(
     append: bool = False,
     tenant: str = "",
     url: str | None = None,
-) -> "CorpusInfo":
+    api_key: str | None = None,
+) -> CorpusInfo:
     """Publishes the files as the corpus `name`, by default the operator's. Blocks, so call it outside an event loop."""
-    from draftmesh.services.ingest.publishing import CorpusInfo, publish_directly, scratch_folder
+    from draftmesh.services.ingest.publishing import publish_directly, scratch_folder
     from draftmesh.shared.store import CorpusKey
 
     key = CorpusKey(model_name=settings.model_name, tenant=tenant, name=name)
@@ -94,7 +98,7 @@ def publish_corpus(
         if url:
             from draftmesh.services.ingest.uploads import send
 
-            return send(sources, key, url, progress, append=append)
+            return send(sources, key, url, progress, append=append, api_key=api_key)
         if append:  # One that is overtaken by another reads its input again.
             scratch = stack.enter_context(scratch_folder(settings.data_path))
             sources = [saved(each, scratch / str(n)) if each.is_pipe else each for n, each in enumerate(sources)]

@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
 
 from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.shared.tenants import key_header
 
 _WARM_UP_PROMPT = "Count from one to twenty."
 _ROUND_PER_CLIENT = 8
@@ -97,8 +98,13 @@ class Target:
             return _read_sample(events)
 
     async def flush(self) -> None:
-        async with _request(self.client, "POST", f"{self.url}/flush_cache"):
-            pass
+        """Only the admin may. For a tenant, the fresh scopes of `speculation_variants` have to do."""
+        try:
+            async with _request(self.client, "POST", f"{self.url}/flush_cache"):
+                pass
+        except DraftmeshError as error:
+            if error.status != 403:
+                raise
 
 
 class _Model(msgspec.Struct):
@@ -121,7 +127,7 @@ async def connect(
     async with ClientSession(
         connector=TCPConnector(limit=0),
         timeout=ClientTimeout(total=None, sock_connect=10, sock_read=600),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers=key_header(api_key),
     ) as client:
         async with _request(client, "GET", f"{url}/v1/models") as response:
             models = msgspec.json.decode(await response.read(), type=_ModelList).data
@@ -178,7 +184,8 @@ async def _request(client: ClientSession, method: str, url: str, json: object = 
                 raise error_from_response(response.status, await response.read())
             yield response
     except (ClientError, msgspec.DecodeError, DraftmeshError) as error:
-        raise DraftmeshError(f"{method} {url} failed: {str(error).rstrip('.')}.") from None
+        status = error.status if isinstance(error, DraftmeshError) else 503
+        raise DraftmeshError(f"{method} {url} failed: {str(error).rstrip('.')}.", status=status) from None
 
 
 def _read_sample(events: Sequence[tuple[float, bytes]]) -> Sample:

@@ -22,7 +22,7 @@ def require_worker_extra() -> None:
 
 def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
     settings = checked(settings)
-    run_service("gateway", settings, lambda: create_gateway(settings))
+    run_service("gateway", settings, lambda: create_gateway(settings), has_keys=settings.has_keys)
 
 
 def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> None:

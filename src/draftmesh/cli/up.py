@@ -16,12 +16,13 @@ from draftmesh.cli.ingest import publish_corpus
 from draftmesh.cli.serve import require_worker_extra
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.cli.supervisor import Child, supervise
+from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
 from draftmesh.services.ingest.reading import InputSettings
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.service import listen
+from draftmesh.shared.service import listen, refuse_exposure
 from draftmesh.shared.settings import ListenSettings, Positive, Settings, checked
 from draftmesh.shared.store import open_store
 
@@ -43,6 +44,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     if path := sglang.speculative_ngram_external_corpus_path:
         settings = replace(settings, corpus=(*settings.corpus, path))
     require_worker_extra()
+    refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
         addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (1 + settings.workers)]
@@ -53,7 +55,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
         folder = model_folder(settings.model, weights=True)
     settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
     children = [Child(*child) for child in child_settings(settings, *ports)]
-    return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings.model_name), flush=True)))
+    return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings), flush=True)))
 
 
 def corpus_name(path: Path) -> str:
@@ -88,11 +90,12 @@ def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> 
     return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
 
-def _greeting(url: str, model_name: str) -> str:
+def _greeting(url: str, settings: UpSettings) -> str:
     question = "Write a Python function that checks if a number is prime."
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.has_keys else ""
     return (
-        f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"\ndraftmesh serves {settings.model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n"
     )

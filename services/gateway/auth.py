@@ -1,0 +1,38 @@
+"""Who may call what. With keys, whatever is not named here needs one, so a new route starts out closed."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from draftmesh.services.gateway.keys import Keys
+from draftmesh.services.gateway.state import TENANT
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.store import OPERATOR
+
+OPEN_PATHS = ("/health", "/metrics")
+ADMIN_PATHS = ("/flush_cache", "/reset_prefix_cache")
+
+
+def requiring(keys: Keys) -> Middleware:
+    @web.middleware
+    async def require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # The route that matched decides, so no spelling of a path can mean one thing here and another to the router.
+        resource = request.match_info.route.resource
+        path = resource.canonical if resource else None
+        if path not in OPEN_PATHS:
+            request[TENANT] = _authenticate(request, keys)
+            if path in ADMIN_PATHS and request[TENANT] != OPERATOR:
+                raise DraftmeshError(f"{path} needs the admin key.", status=403)
+        return await handler(request)
+
+    return require_key
+
+
+def _authenticate(request: web.Request, keys: Keys) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        problem = "This server needs an API key, sent as `Authorization: Bearer KEY`."
+    elif (tenant := keys.tenant(key.strip())) is None:
+        problem = "The API key is not valid."
+    else:
+        return tenant
+    raise DraftmeshError(problem, status=401, code="invalid_api_key")

@@ -1,0 +1,62 @@
+"""The bodies of the corpus routes, which the ingest server serves and the gateway describes."""
+
+import msgspec
+
+from draftmesh.shared.store import Manifest
+
+
+class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A corpus as the API and `draftmesh ingest --json` show it."""
+
+    id: str
+    object: str = "corpus"
+    version: str
+    created: int
+    documents: int
+    tokens: int
+    snapshot_bytes: int
+    tokens_sha256: str
+    read_only: bool = False
+    """It is the operator's, and a tenant is asking."""
+    pending_workers: int | msgspec.UnsetType = msgspec.UNSET
+    """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, tenant: str | None = None) -> "CorpusInfo":
+        own = {"id": manifest.key.name, "read_only": tenant not in (None, manifest.key.tenant)}
+        return msgspec.convert(own | msgspec.structs.asdict(manifest), cls)
+
+
+class CorpusList(msgspec.Struct, frozen=True, kw_only=True):
+    object: str = "list"
+    data: list[CorpusInfo]
+
+
+class Deletion(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    object: str = "corpus"
+    deleted: bool = True
+    pending_workers: int | msgspec.UnsetType = msgspec.UNSET
+    """Live workers that still held the corpus when the wait for them ended."""
+
+
+class Documents(msgspec.Struct, frozen=True):
+    """An upload as JSON."""
+
+    documents: list[str]
+
+
+class SglangUpload(Documents, frozen=True):
+    corpus_id: str | None = None
+
+
+class SglangRemoval(msgspec.Struct, frozen=True):
+    corpus_id: str
+
+
+class SglangAnswer(msgspec.Struct, frozen=True):
+    success: bool
+    message: str
+    corpus_id: str | msgspec.UnsetType = msgspec.UNSET
+    loaded_token_count: int | msgspec.UnsetType = msgspec.UNSET
+    corpus_token_counts: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
