@@ -10,5 +10,16 @@ def noise(key: int, token: int) -> float:
 def finite_deviation(logits: NDArray[np.float32], largest: float) -> float:
     """The population standard deviation of the finite logits, the greatest of which is `largest`."""
 
-def draw(logits: NDArray[np.float32], likeliest: int, cutoff: float, temperature: float, key: int) -> int:
-    """The argmax of logit / temperature + noise over the logits from `cutoff` up. `likeliest` is the plain argmax."""
+def draw(
+    logits: NDArray[np.float32], likeliest: int, cutoff: float, temperature: float, top_p: float, min_p: float, key: int
+) -> int:
+    """The argmax of logit / temperature + noise over the logits that pass `cutoff`, then `top_p`, then `min_p`.
+
+    `likeliest` is the plain argmax. At the edge of `top_p`, equal logits are kept in order of id.
+    """
+
+def log_normaliser(logits: NDArray[np.float32], largest: float) -> float:
+    """log(sum(exp(logits))), summed in one order on every processor."""
+
+def likeliest_tokens(logits: NDArray[np.float32], count: int) -> list[int]:
+    """Likeliest first, and the lower id on a tie."""

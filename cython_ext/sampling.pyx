@@ -1,13 +1,31 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True
-# distutils: extra_compile_args = -O3 -ffp-contract=off
-"""Choosing one token from a row of logits: the filters' cut-off, and a seeded Gumbel draw."""
+# distutils: extra_compile_args = -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-wrapv
+"""Choosing one token from a row of logits without sorting it, and the row's logprobs."""
 
-from libc.math cimport INFINITY, log, log1p, sqrt
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY, log, nextafterf
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 
-cdef enum:
-    LANES = 16  # Independent partial sums, which the compiler turns into vector instructions.
-    BOUND_BITS = 10
+from array import array
+
+
+cdef extern from "sampling_loops.h" nogil:
+    ctypedef struct dm_row:
+        const float *logits
+        int32_t size
+        float largest
+
+    ctypedef struct dm_head:
+        float logit
+        int32_t id
+
+    double dm_finite_deviation(dm_row row)
+    double dm_weigh(dm_row row, dm_head head, float inverse, float *weights)
+    double dm_mass(dm_row row, dm_head head, const float *weights)
+    double dm_noise(uint64_t key, uint32_t token)
+    int32_t dm_draw(dm_row row, dm_head head, int32_t likeliest, double inverse, uint64_t key)
+    void dm_likeliest(dm_row row, int32_t *ids, int32_t count)
 
 
 cdef inline uint64_t _mix64(uint64_t x) noexcept nogil:
@@ -17,25 +35,21 @@ cdef inline uint64_t _mix64(uint64_t x) noexcept nogil:
     return x ^ (x >> 31)
 
 
-cdef inline uint32_t _mix32(uint32_t x) noexcept nogil:
-    x = (x ^ (x >> 16)) * 0x7FEB352DU
-    x = (x ^ (x >> 15)) * 0x846CA68BU
-    return x ^ (x >> 16)
+cdef inline dm_row _row(const float[::1] logits, float largest) noexcept:
+    return dm_row(&logits[0], <int32_t>logits.shape[0], largest)
 
 
-cdef inline uint32_t _random_bits(uint64_t key, uint32_t token) noexcept nogil:
-    return _mix32(_mix32(token ^ <uint32_t>key) + <uint32_t>(key >> 32))
+cdef inline dm_head _from(double cutoff) noexcept nogil:
+    """The finite logits from `cutoff` up."""
+    cdef float least = <float>max(cutoff, -FLT_MAX)
+    return dm_head(least if least >= cutoff else nextafterf(least, INFINITY), INT32_MAX)
 
 
-cdef inline double _gumbel(uint32_t bits) noexcept nogil:
-    """Falls as `bits` rises, so that the large values, which decide draws, are the finely spaced ones."""
-    return -log(-log1p(-(bits + 0.5) / 4294967296.0))
-
-
-# The most noise that a token can get, by its leading random bits. It rules out most tokens without a logarithm.
-cdef double _MOST_NOISE[1 << BOUND_BITS]
-for _leading in range(1 << BOUND_BITS):
-    _MOST_NOISE[_leading] = _gumbel(<uint32_t>_leading << (32 - BOUND_BITS))
+cdef float *_scratch(int32_t size) except NULL:
+    cdef float *floats = <float *>PyMem_Malloc(size * sizeof(float))
+    if not floats:
+        raise MemoryError
+    return floats
 
 
 def noise_key(int64_t seed, uint32_t sample_index, uint32_t position):
@@ -43,44 +57,47 @@ def noise_key(int64_t seed, uint32_t sample_index, uint32_t position):
 
 
 def noise(uint64_t key, uint32_t token):
-    return _gumbel(_random_bits(key, token))
+    return dm_noise(key, token)
 
 
 def finite_deviation(const float[::1] logits not None, float largest):
-    cdef double sums[LANES]
-    cdef double squares[LANES]
-    cdef double value, total = 0, total_squares = 0
-    cdef Py_ssize_t size = logits.shape[0], masked = 0, block, lane, token
-    cdef bint finite
-    with nogil:
-        for lane in range(LANES):
-            sums[lane] = squares[lane] = 0
-        for block in range((size + LANES - 1) // LANES):
-            for lane in range(min(<Py_ssize_t>LANES, size - block * LANES)):
-                token = block * LANES + lane
-                finite = logits[token] > -INFINITY
-                value = <double>logits[token] - largest if finite else 0
-                masked += not finite
-                sums[lane] += value
-                squares[lane] += value * value
-        for lane in range(LANES):
-            total += sums[lane]
-            total_squares += squares[lane]
-        total /= size - masked
-    return sqrt(max(0.0, total_squares / (size - masked) - total * total))
+    return dm_finite_deviation(_row(logits, largest))
 
 
-def draw(const float[::1] logits not None, uint32_t likeliest, double cutoff, double temperature, uint64_t key):
-    cdef double largest = logits[likeliest], inverse = 1 / temperature, score
-    cdef double best = _gumbel(_random_bits(key, likeliest))
-    cdef uint32_t token, bits, winner = likeliest
-    with nogil:
-        for token in range(logits.shape[0]):
-            bits = _random_bits(key, token)
-            score = (logits[token] - largest) * inverse
-            if score + _MOST_NOISE[bits >> (32 - BOUND_BITS)] > best and logits[token] >= cutoff:
-                score += _gumbel(bits)
-                if score > best:
-                    best = score
-                    winner = token
+def draw(
+    const float[::1] logits not None, int32_t likeliest, double cutoff, double temperature, double top_p, double min_p,
+    uint64_t key
+):
+    cdef dm_row row = _row(logits, logits[likeliest])
+    cdef dm_head head = _from(max(cutoff, row.largest + temperature * log(min_p)))
+    cdef double inverse = 1 / temperature, enough
+    cdef int32_t winner = dm_draw(row, head, likeliest, inverse, key)
+    if top_p >= 1 or winner == likeliest:
+        return winner
+    # The winner of a set also wins every subset that holds it. So top-p's edge is never needed: a winner is kept if the
+    # tokens ahead of it lack the mass, and otherwise the draw is repeated among those. That takes 1 - ln(top_p) draws.
+    cdef float *weights = _scratch(row.size)
+    enough = top_p * dm_weigh(row, _from(cutoff), <float>inverse, weights)
+    while winner != likeliest:
+        head = dm_head(logits[winner], winner)
+        if dm_mass(row, head, weights) < enough:
+            break
+        winner = dm_draw(row, head, likeliest, inverse, key)
+    PyMem_Free(weights)
     return winner
+
+
+def log_normaliser(const float[::1] logits not None, float largest):
+    cdef dm_row row = _row(logits, largest)
+    cdef float *weights = _scratch(row.size)
+    cdef double total = dm_weigh(row, _from(-INFINITY), 1, weights)
+    PyMem_Free(weights)
+    return largest + log(total)
+
+
+def likeliest_tokens(const float[::1] logits not None, Py_ssize_t count):
+    ids = array("i", [0]) * min(count, logits.shape[0])
+    cdef int32_t[::1] view = ids
+    if ids:
+        dm_likeliest(_row(logits, 0), &view[0], <int32_t>view.shape[0])
+    return ids.tolist()

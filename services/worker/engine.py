@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
 import structlog
 
 from draftmesh.services.worker.batch import Batch, slot_of
+from draftmesh.services.worker.grammar import GrammarCompiler
 from draftmesh.services.worker.model.base import Floats, Model
 from draftmesh.services.worker.model.checkpoint import end_token_ids
 from draftmesh.services.worker.model.loading import load_model
@@ -18,10 +20,10 @@ from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.speculation import Speculator, Tree
 from draftmesh.services.worker.step_cost import measure_step_cost
-from draftmesh.services.worker.verifier import verify
+from draftmesh.services.worker.verifier import score_prompt, verify
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.wire import Failure, Frame, GenerateRequest
+from draftmesh.shared.wire import Failure, Frame, GenerateRequest, Step
 
 log = structlog.get_logger()
 
@@ -30,7 +32,12 @@ class Engine:
     """Apart from `admit`, it is used from one thread."""
 
     def __init__(
-        self, model: Model, speculator: Speculator, end_tokens: frozenset[int], settings: EngineSettings
+        self,
+        model: Model,
+        speculator: Speculator,
+        grammars: GrammarCompiler,
+        end_tokens: frozenset[int],
+        settings: EngineSettings,
     ) -> None:
         self.model = model
         self.speculator = speculator
@@ -38,6 +45,7 @@ class Engine:
         self.scheduler = Scheduler(
             self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running
         )
+        self._grammars = grammars
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
         self._max_batch_tokens = settings.max_batch_tokens
@@ -51,8 +59,11 @@ class Engine:
     def admit(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> Sequence:
         """Prepares a request for `add`, or refuses it. That can take a while, so any thread may call it."""
         self._check(request)
-        sampler = Sampler(request, self._end_tokens, self._processors)
-        return Sequence(request, sampler, emit)
+        if not request.max_tokens:
+            request = msgspec.structs.replace(request, speculation=False)
+        grammar = self._grammars.start(request.grammar, request.output_ids) if request.grammar else None
+        sampler = Sampler(request, self._end_tokens, self._processors, grammar)
+        return Sequence(request, sampler, emit, grammar)
 
     def _check(self, request: GenerateRequest) -> None:
         """The kernels trust the ids that pass here."""
@@ -67,7 +78,7 @@ class Engine:
         ):
             if ids and (min(ids) < 0 or max(ids) >= self.model.vocab_size):
                 raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param=param)
-        if len(request.output_ids) >= request.max_tokens:
+        if request.output_ids and len(request.output_ids) >= request.max_tokens:
             raise DraftmeshError("The request to resume has already reached max_tokens.")
 
     def add(self, sequence: Sequence) -> None:
@@ -104,17 +115,14 @@ class Engine:
 
         logits = self.model.forward(self._batch(chunks, trees))
 
-        for chunk in chunks:
-            chunk.sequence.cached += chunk.size
-            if not chunk.final:
-                self.pool.share(chunk.sequence)
         frames = []
-        for sequence, tree in trees.items():
-            frames.append(self._commit(sequence, tree, logits[: len(tree) + 1]))
-            logits = logits[len(tree) + 1 :]
+        for chunk in chunks:
+            tree = trees.get(chunk.sequence, Tree())
+            own, logits = logits[: chunk.outputs + len(tree)], logits[chunk.outputs + len(tree) :]
+            frames += [(chunk.sequence, frame) for frame in self._advance(chunk, tree, own)]
         if rows == len(yielding):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
-        for sequence, frame in zip(yielding, frames, strict=True):
+        for sequence, frame in frames:
             sequence.emit(frame)
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
@@ -129,19 +137,32 @@ class Engine:
         for chunk in chunks:
             sequence = chunk.sequence
             trunk = sequence.tokens[sequence.cached : sequence.cached + chunk.size]
-            if chunk.final:
-                tree = trees[sequence]
-                batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=len(tree) + 1)
-            else:
-                batch.add(sequence.pages, sequence.cached, trunk, outputs=0)
+            tree = trees.get(sequence, Tree())
+            outputs = chunk.outputs + len(tree)
+            batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=outputs)
         return batch
 
-    def _commit(self, sequence: Sequence, tree: Tree, logits: Floats) -> Frame:
+    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats) -> list[Frame]:
+        """Takes in the logits of a chunk's outputs and then its tree's nodes."""
+        sequence = chunk.sequence
+        sequence.cached += chunk.size
+        step = Step(tokens=[], sources=[], drafted=tree.sources)
         try:
-            step, path = verify(sequence, tree, logits)
+            score_prompt(sequence, logits)
+            if not chunk.final:
+                self.pool.share(sequence)
+                return []
+            logits = logits[chunk.outputs - 1 :]
+            path = verify(sequence, tree, logits, step)
         except DraftmeshError as error:
             self.end(sequence)
-            return Failure(str(error), error.status)
+            failure = Failure(str(error), error.status)
+            # Without a draft, the tokens before the fault would have been sent by now.
+            return [step, failure] if step.tokens else [failure]
+        self._commit(sequence, tree, logits, step, path)
+        return [step]
+
+    def _commit(self, sequence: Sequence, tree: Tree, logits: Floats, step: Step, path: list[int]) -> None:
         for depth, node in enumerate(path):
             if node != depth:
                 self._moves += [slot_of(sequence.pages, sequence.cached + index) for index in (node, depth)]
@@ -151,7 +172,6 @@ class Engine:
         self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
         if step.finish_reason:
             self.end(sequence)
-        return step
 
 
 def load_engine(folder: Path, settings: EngineSettings) -> Engine:
@@ -159,4 +179,5 @@ def load_engine(folder: Path, settings: EngineSettings) -> Engine:
     adaptive = settings.draft_tokens and not settings.fixed_draft
     cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
-    return Engine(model, speculator, end_token_ids(folder), settings)
+    end_tokens = end_token_ids(folder)
+    return Engine(model, speculator, GrammarCompiler(folder, model.vocab_size, end_tokens), end_tokens, settings)

@@ -34,8 +34,10 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def take_prefix(self, sequence: Sequence) -> None:
-        """Gives a sequence without pages its longest cached prefix, short of the last token, which must give logits."""
-        while sequence.uncached > PAGE_SIZE and (page := self._pages.get(self._next_key(sequence))) is not None:
+        """Gives a sequence without pages its longest cached prefix, short of the tokens that must give logits."""
+        for _ in range(sequence.skippable // PAGE_SIZE):
+            if (page := self._pages.get(self._next_key(sequence))) is None:
+                return
             self._hold(page)
             sequence.pages.append(page)
             sequence.shared_pages += 1

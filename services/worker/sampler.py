@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from draftmesh.cython_ext.sampling import draw, finite_deviation, noise_key
+from draftmesh.services.worker.logprobs import likeliest_of
 from draftmesh.services.worker.model.base import Floats
 from draftmesh.services.worker.processors import BUILT_IN, Allowed, GuardedProcessor
 from draftmesh.shared.errors import DraftmeshError
@@ -60,9 +61,7 @@ class Sampler:
     def sample(self, logits: Floats) -> int:
         """Draws the next token and takes it as output. `logits` stay as they are."""
         request = self._request
-        likeliest = int(logits.argmax())  # A NaN, if there is one.
-        if not math.isfinite(logits[likeliest]):
-            raise DraftmeshError("The model produced logits that are not finite.", status=500)
+        likeliest = likeliest_of(logits)
         if self._adjusts or self._position < request.min_tokens:
             logits = self._adjusted(logits.copy())
             likeliest = int(logits.argmax())
@@ -107,4 +106,6 @@ def choose(logits: Floats, likeliest: int, settings: Sampling, key: int) -> int:
     cutoff = -math.inf
     if settings.top_n_sigma > 0:
         cutoff = largest - settings.top_n_sigma * finite_deviation(logits, largest)
-    return draw(logits, likeliest, cutoff, settings.temperature, key)
+    if 0 < settings.top_k < len(logits):
+        cutoff = max(cutoff, float(np.partition(logits, -settings.top_k)[-settings.top_k]))
+    return draw(logits, likeliest, cutoff, settings.temperature, settings.top_p, settings.min_p, key)

@@ -16,6 +16,8 @@ class Chunk:
     sequence: Sequence
     size: int
     final: bool
+    outputs: int
+    """How many of its last tokens must give logits."""
 
 
 class Scheduler:
@@ -45,7 +47,8 @@ class Scheduler:
         while rows and (len(chunks) < len(self.running) or self._admit()):
             sequence = self.running[len(chunks)]
             size = min(sequence.uncached, rows)
-            chunks.append(Chunk(sequence, size, size == sequence.uncached))
+            outputs = min(size, max(0, sequence.cached + size - sequence.skippable))
+            chunks.append(Chunk(sequence, size, size == sequence.uncached, outputs))
             rows -= size
         return chunks
 
@@ -79,11 +82,14 @@ class Scheduler:
         return True
 
     def _next_page_is_coming(self, sequence: Sequence) -> bool:
-        """Whether this step prefills much of the same prompt, so that waiting one step saves computing it twice."""
-        end = sequence.cached + 2 * PAGE_SIZE
-        return end < len(sequence.tokens) and any(
+        """Whether this step prefills the same prompt or much of it, so that waiting a step saves computing it twice."""
+        skippable = sequence.skippable // PAGE_SIZE * PAGE_SIZE
+        end = min(sequence.cached + 2 * PAGE_SIZE, skippable)
+        # One page is worth the wait only for the samples of one prompt, of which there may be many.
+        compared = end if end == sequence.cached + 2 * PAGE_SIZE else len(sequence.tokens)
+        return end > sequence.cached and any(
             other.cached < end
             and other.request.scope == sequence.request.scope
-            and other.tokens[:end] == sequence.tokens[:end]
+            and other.tokens[:compared] == sequence.tokens[:compared]
             for other in self.running
         )

@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from draftmesh.services.worker.grammar import GrammarState
 from draftmesh.services.worker.sampler import Sampler
-from draftmesh.shared.wire import Frame, GenerateRequest
+from draftmesh.shared.wire import Frame, GenerateRequest, Logprobs
 
 _TRUST_PRIOR = 4.0
 _TRUST_DECAY = 0.95
@@ -21,9 +22,16 @@ class Admission:
 
 
 class Sequence:
-    def __init__(self, request: GenerateRequest, sampler: Sampler, emit: Callable[[Frame], None]) -> None:
+    def __init__(
+        self,
+        request: GenerateRequest,
+        sampler: Sampler,
+        emit: Callable[[Frame], None],
+        grammar: GrammarState | None = None,
+    ) -> None:
         self.request = request
         self.sampler = sampler
+        self.grammar = grammar
         self.emit = emit
         """Called on the engine's thread. It must not block."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
@@ -32,6 +40,8 @@ class Sequence:
         """How many of `tokens` have their keys and values in `pages`."""
         self.shared_pages = 0
         """How many of `pages` are in the prefix cache."""
+        self.prompt_logprobs: list[Logprobs] = []
+        """Those known so far. They outlast a preemption."""
         self.arrived_s = time.monotonic()
         self.admission: Admission | None = None
         self._expected = self._accepted = 0.0
@@ -43,6 +53,17 @@ class Sequence:
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def unscored(self) -> int:
+        """How many prompt logprobs are still to be computed."""
+        request = self.request
+        return len(request.prompt_ids) - 1 - len(self.prompt_logprobs) if request.prompt_logprobs else 0
+
+    @property
+    def skippable(self) -> int:
+        """How many leading tokens need not give logits, and so may come from the prefix cache."""
+        return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
 
     @property
     def trust(self) -> float:

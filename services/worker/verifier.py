@@ -1,26 +1,39 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
+from draftmesh.services.worker.logprobs import logprobs_of
 from draftmesh.services.worker.model.base import Floats
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.speculation import Tree
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 
-def verify(sequence: Sequence, tree: Tree, logits: Floats) -> tuple[Step, list[int]]:
-    """Draws at the root, and again at each child that holds the drawn token. Appends the tokens to `sequence`.
+def score_prompt(sequence: Sequence, logits: Floats) -> None:
+    """Adds to the prompt's logprobs. `logits` starts at the first position that lacks one, and may end early."""
+    request = sequence.request
+    for row in logits[: sequence.unscored]:
+        token = request.prompt_ids[len(sequence.prompt_logprobs) + 1]
+        sequence.prompt_logprobs.append(logprobs_of(row, token, request.logprobs or 0))
 
-    `logits` has the root's row and then one for each node. Also returns the nodes that were kept.
+
+def verify(sequence: Sequence, tree: Tree, logits: Floats, step: Step) -> list[int]:
+    """Draws at the root, and again at each child that holds the drawn token. Appends to `sequence` and `step`.
+
+    `logits` has the root's row and then one for each node. Returns the nodes that were kept.
     """
     request = sequence.request
     children = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
-    step = Step(tokens=[], sources=[], drafted=tree.sources)
     if sequence.admission and sequence.output_length == len(request.output_ids):
         step.cached_tokens, step.queued_s = sequence.admission.cached_tokens, sequence.admission.queued_s
+        step.prompt_logprobs = sequence.prompt_logprobs
+    if not request.max_tokens:
+        step.finish_reason = "length"
     path: list[int] = []
     node: int | None = -1
     while node is not None and not step.finish_reason:
         token = sequence.sampler.sample(logits[node + 1])
         sequence.tokens.append(token)
+        if request.logprobs is not None:
+            step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
         node = children.get((node, token))
         step.tokens.append(token)
         step.sources.append(UNDRAFTED if node is None else tree.sources[node])
@@ -30,4 +43,4 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats) -> tuple[Step, list[i
             step.finish_reason = "stop"
         elif sequence.output_length == request.max_tokens:
             step.finish_reason = "length"
-    return step, path
+    return path

@@ -39,6 +39,7 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
         fixed_draft=True,
         max_model_len=99,
         threads=3,
+        allow_processor=("typical", "other"),
         metrics_prefix="vllm:",
     )
     for command, settings in child_settings(up, 1, 2, 3):

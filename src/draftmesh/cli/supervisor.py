@@ -28,7 +28,11 @@ _STOP_GRACE_S = 15.0
 def environment(settings: "DataclassInstance") -> dict[str, str]:
     """A child's settings travel in its environment, because any user of the machine can read a command line."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTMESH_")}
-    own = {f"DRAFTMESH_{name.upper()}": str(value) for name, value in asdict(settings).items() if value is not None}
+    own = {
+        f"DRAFTMESH_{name.upper()}": " ".join(value) if isinstance(value, tuple) else str(value)
+        for name, value in asdict(settings).items()
+        if value not in (None, ())
+    }
     return inherited | own | {LIFELINE: "1"}
 
 
