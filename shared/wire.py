@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the nam
 
 MSGPACK = "application/vnd.msgpack"
 
-SOURCES = ("prompt", "history", "corpus", "prediction")
+SOURCES = ("prompt", "history", "corpus", "prediction", "recycled", "grammar")
 """Names of the draft sources, by the number that the drafter gives them."""
 PREDICTED = 64
 """A bit that is added to a node's source if the prediction proposed it, whichever source got the credit."""

@@ -1,6 +1,7 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,7 +12,24 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from draftmesh.services.gateway.messages import Json
+from draftmesh.services.gateway.tools import HERMES, LLAMA, TAUGHT, Convention, taught
 from draftmesh.shared.errors import DraftmeshError
+
+_QUESTION = {"role": "user", "content": "?"}
+_PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "A tool on offer.",
+        "parameters": {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}},
+    },
+}
+_PROBE_AS_WRITTEN = {
+    HERMES: r'<tool_call>\s*\{"name": "probe", "arguments": \{"x": 1\}\}\s*</tool_call>',
+    LLAMA: r'\{"name": "probe", "parameters": \{"x": 1\}\}',
+}
 
 
 class _GenerationTag(Extension):
@@ -37,13 +55,14 @@ def _read_config(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _read_source(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
+def _read_source(folder: Path, config: dict[str, Any], name: str) -> str | None:
+    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+    if (path := folder / file).exists():
         return path.read_text(encoding="utf-8")
     source: str | list[dict[str, str]] | None = config.get("chat_template")
     if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+        return next((entry["template"] for entry in source if entry["name"] == name), None)
+    return source if name == "default" else None
 
 
 class ChatTemplate:
@@ -56,23 +75,49 @@ class ChatTemplate:
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
             config = _read_config(folder / "special_tokens_map.json") | _read_config(folder / "tokenizer_config.json")
-            source = _read_source(folder, config)
+            source, for_tools = _read_source(folder, config, "default"), _read_source(folder, config, "tool_use")
             self._template = environment.from_string(source) if source else None
+            self._tool_template = environment.from_string(for_tools) if for_tools else self._template
         except (OSError, ValueError, jinja2.TemplateError) as error:
             raise DraftmeshError(f"Cannot read the chat template in {folder}: {error}.") from None
-        self._named_tokens = {
+        self.source = source
+        self.named_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
+        self.convention = self._find_convention()
+        self._system_role = bool(self._probe([{"role": "system", "content": "!"}, _QUESTION], []))
 
-    def render(self, messages: list[dict[str, str]]) -> str:
-        if self._template is None:
+    def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
+        """What to render: the same, unless the template has to be spared tools."""
+        if self.convention is TAUGHT or (not tools and self._tool_template is not self._template):
+            return taught(messages, tools, system_role=self._system_role), []
+        return messages, tools
+
+    def render(self, messages: list[Json], tools: list[Json]) -> str:
+        template = self._tool_template if tools else self._template
+        if template is None:
             raise DraftmeshError("This model has no chat template; use /v1/completions.", param="messages")
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._named_tokens
+            return template.render(
+                messages=messages, tools=tools or None, documents=None, add_generation_prompt=True, **self.named_tokens
             )
-        except jinja2.TemplateError as error:
+        # Templates walk tools' schemas, and meet shapes there that their authors did not expect.
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
             problem = str(error).rstrip(".")
             raise DraftmeshError(f"The chat template refused the messages: {problem}.", param="messages") from None
+
+    def _find_convention(self) -> Convention:
+        """A template has a convention if it shows the tools, and writes an earlier call that way."""
+        chat = self._probe(
+            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}], [_PROBE_TOOL]
+        )
+        found = (convention for convention, call in _PROBE_AS_WRITTEN.items() if re.search(call, chat))
+        return next(found, TAUGHT) if "A tool on offer." in chat else TAUGHT
+
+    def _probe(self, messages: list[Json], tools: list[Json]) -> str:
+        try:
+            return self.render(messages, tools)
+        except DraftmeshError:
+            return ""

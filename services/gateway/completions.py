@@ -13,6 +13,7 @@ from draftmesh.services.gateway.replies import ChatReply, CompletionReply, Reply
 from draftmesh.services.gateway.samples import Samples
 from draftmesh.services.gateway.schema import BaseRequest, ChatRequest, CompletionRequest, Request, parse_request
 from draftmesh.services.gateway.state import ENCODER, POOL, SETTINGS, SPELLER
+from draftmesh.services.gateway.tools import plan_tool_use
 from draftmesh.shared.errors import DraftmeshError
 
 routes = web.RouteTableDef()
@@ -30,8 +31,10 @@ async def complete(request: web.Request) -> web.StreamResponse:
 async def chat(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
     body = await read_request(request, ChatRequest)
-    ids = await request.app[ENCODER].chat(body.conversation, request.app[POOL].max_model_len())
-    return await _answer(request, body, [Prompt(ids, "messages")], ChatReply, arrived_s)
+    encoder = request.app[ENCODER]
+    use = plan_tool_use(body.tools, body.tool_choice, body.parallel_tool_calls, encoder.template.convention)
+    ids = await encoder.chat(body.conversation, request.app[POOL].max_model_len(), use.shown if use else ())
+    return await _answer(request, body, [Prompt(ids, "messages", tools=use)], ChatReply, arrived_s)
 
 
 async def read_request(request: web.Request, kind: type[Request]) -> Request:
@@ -61,6 +64,6 @@ async def _answer(
     groups = [Samples(app, body, index, prompt, jobs[index]) for index, prompt in enumerate(prompts)]
     choices = [choice for samples in groups for choice in samples.choices]
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
-    reply = reply_type(app[SETTINGS].model_name, body, prompt_tokens, choices, app[SPELLER])
+    reply = reply_type(app[SETTINGS].model_name, body, prompt_tokens, choices, app[SPELLER], prompts[0].tools)
     delivery = Stream(reply, request) if body.stream else Whole(reply)
     return await delivery.respond([run for samples in groups for run in samples.runs(delivery, arrived_s)])

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
+from draftmesh.services.gateway.constraints import grammar_for
 from draftmesh.services.gateway.schema import BaseRequest
 from draftmesh.services.gateway.state import ENCODER, POOL, tenant_of
+from draftmesh.services.gateway.tools import ToolUse
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling
@@ -26,6 +28,7 @@ class Prompt:
     """Text to put before the answer."""
     echo_offsets: Sequence[int] = ()
     """Where each token starts in `echo`, if its logprobs are wanted."""
+    tools: ToolUse | None = None
 
 
 def scope_of(tenant: str, cache_salt: str | None) -> str:
@@ -47,6 +50,10 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
     max_model_len, vocab_size = pool.max_model_len(), pool.vocab_size()
     require_in_vocabulary(body.stop_token_ids, vocab_size, "stop_token_ids")
     sampling = _sampling(body, vocab_size)
+    grammar = grammar_for(body.response_format, prompts[0].tools, encoder.markup)
+    if grammar and body.ignore_eos:
+        message = f"`ignore_eos` cannot go with `{grammar.param}`, which allows nothing after the answer's end."
+        raise DraftmeshError(message, param="ignore_eos")
     prediction_ids = await encoder.prediction(body.prediction.text, max_model_len) if body.prediction else []
     return [
         GenerateRequest(
@@ -56,6 +63,7 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
             stop_token_ids=body.stop_token_ids,
             logprobs=body.top_count,
             prompt_logprobs=bool(prompt.echo_offsets),
+            grammar=grammar,
             seed=secrets.randbits(63) if body.seed is None else body.seed,
             sampling=sampling,
             ignore_eos=body.ignore_eos,

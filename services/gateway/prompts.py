@@ -3,17 +3,21 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from tokenizers import AddedToken
+import msgspec
+from tokenizers import AddedToken, Tokenizer
 
 from draftmesh.services.gateway.chat_template import ChatTemplate
-from draftmesh.services.gateway.schema import Message
+from draftmesh.services.gateway.messages import Json, Message
+from draftmesh.services.gateway.tools import Function
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.tokenizer import load_tokenizer
 
 _INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
+_TOOL_TAG = re.compile(r"</?tool(s|_call|_response)>")  # Control tokens, though Qwen does not declare them special.
 
 
 class _ChatEncoder:
@@ -24,9 +28,10 @@ class _ChatEncoder:
     chat is still encoded in one piece, so the ids are those that the model was trained on.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._template = ChatTemplate(folder)
+    def __init__(self, folder: Path, template: ChatTemplate) -> None:
+        self._template = template
         self._tokenizer = load_tokenizer(folder, control_tokens=False)
+        _make_tool_tags_special(self._tokenizer)
         self._mark = str(secrets.randbits(128))  # Digits pass through any filter of a template unchanged.
         controls = {i: token for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
         self._aliases = {token.content: f"<{self._mark}:{i}>" for i, token in controls.items()}
@@ -39,23 +44,47 @@ class _ChatEncoder:
         self._true_ids = {self._tokenizer.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
         any_control = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
         self._in_message = re.compile(any_control)
-        self._in_chat = re.compile(f"({any_control})({self._mark})?")
+        # A mark stands alone where the template has escaped or cut the string before it.
+        self._in_chat = re.compile(f"((?>{any_control}))(?!{self._mark})|({any_control})?{self._mark}")
 
-    def encode(self, messages: list[dict[str, str]]) -> list[int]:
-        marked = [m | {"content": self._in_message.sub(rf"\g<0>{self._mark}", m["content"])} for m in messages]
-        chat = self._template.render(marked)
-        chat = self._in_chat.sub(lambda match: match[1] if match[2] else self._aliases[match[1]], chat)
+    def encode(self, messages: list[Json], tools: list[Json]) -> list[int]:
+        messages, tools = self._template.adapt(messages, tools)
+        chat = self._template.render(self._marked(messages), self._marked(tools))
+        chat = self._in_chat.sub(lambda match: self._aliases[match[1]] if match[1] else match[2] or "", chat)
         return [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
 
     def encode_plain(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._marked(key): self._marked(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [self._marked(member) for member in value]
+        return self._in_message.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
+
+
+def _make_tool_tags_special(tokenizer: Tokenizer) -> None:
+    tags = [token for token in tokenizer.get_added_tokens_decoder().values() if _TOOL_TAG.fullmatch(token.content)]
+    tokenizer.add_special_tokens(tags)
+
 
 class PromptEncoder:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = load_tokenizer(folder, control_tokens=True)
-        self._chat = _ChatEncoder(folder)
+        self.template = ChatTemplate(folder)
+        self._chat = _ChatEncoder(folder, self.template)
+        added = self.tokenizer.get_added_tokens_decoder()
+        self.markup = {t.content: i for i, t in added.items() if t.special or re.fullmatch("<.*>", t.content)}
+        """The tokens that a grammar must name by id, since llguidance does not take them for text."""
+        self.call_tokenizer = self.tokenizer
+        """Decodes the tags around tool calls even if they are special tokens."""
+        if any(token.special and _TOOL_TAG.fullmatch(token.content) for token in added.values()):
+            described = msgspec.json.decode(self.tokenizer.to_str())
+            for token in described["added_tokens"]:
+                token["special"] &= not _TOOL_TAG.fullmatch(token["content"])
+            self.call_tokenizer = Tokenizer.from_buffer(msgspec.json.encode(described))
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
 
     async def text(self, prompt: str, max_model_len: int) -> list[int]:
@@ -64,10 +93,12 @@ class PromptEncoder:
             lambda: self.tokenizer.encode_batch_fast([prompt])[0].ids, len(prompt), max_model_len, "prompt"
         )
 
-    async def chat(self, messages: list[Message], max_model_len: int) -> list[int]:
-        plain = [message.for_template() for message in messages]
-        chars = sum(len(message["role"]) + len(message["content"]) for message in plain)
-        return await self._encode(lambda: self._chat.encode(plain), chars, max_model_len, "messages")
+    async def chat(self, messages: list[Message], max_model_len: int, tools: Sequence[Function] = ()) -> list[int]:
+        def encode() -> list[int]:
+            return self._chat.encode([m.for_template() for m in messages], [tool.for_template() for tool in tools])
+
+        chars = sum(message.chars for message in messages) + sum(tool.chars for tool in tools)
+        return await self._encode(encode, chars, max_model_len, "messages")
 
     async def prediction(self, text: str, max_model_len: int) -> list[int]:
         return await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")

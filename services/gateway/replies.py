@@ -9,14 +9,18 @@ from typing import ClassVar, TypedDict
 import msgspec
 from msgspec import UNSET
 
+from draftmesh.services.gateway.call_parser import CallParser
 from draftmesh.services.gateway.choice import Choice, DraftTally, Piece
 from draftmesh.services.gateway.logprobs import Speller
+from draftmesh.services.gateway.messages import CalledFunction, ToolCall
 from draftmesh.services.gateway.responses import (
     AssistantMessage,
+    CallPiece,
     ChatChoice,
     ChatChunkChoice,
     ChatCompletion,
     ChatCompletionChunk,
+    ChatFinishReason,
     ChatLogprobs,
     Completion,
     CompletionChoice,
@@ -30,6 +34,7 @@ from draftmesh.services.gateway.responses import (
     Usage,
 )
 from draftmesh.services.gateway.schema import BaseRequest, StreamOptions
+from draftmesh.services.gateway.tools import ToolUse
 from draftmesh.shared.wire import SOURCES
 
 DONE = b"data: [DONE]\n\n"
@@ -53,7 +58,13 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
 
     def __init__(
-        self, model: str, body: BaseRequest, prompt_tokens: int, choices: Sequence[Choice], speller: Speller
+        self,
+        model: str,
+        body: BaseRequest,
+        prompt_tokens: int,
+        choices: Sequence[Choice],
+        speller: Speller,
+        tools: ToolUse | None,
     ) -> None:
         self.choices = choices
         self._head = _Head(id=self.id_prefix + secrets.token_hex(16), created=int(time.time()), model=model)
@@ -61,6 +72,7 @@ class Reply(ABC):
         self._first_samples = choices[:: body.n]
         self._options = body.stream_options or StreamOptions()
         self._speller = None if body.top_count is None else speller
+        self._parsers = [CallParser(tools) for _ in choices] if tools else []
 
     def whole(self, pieces: Sequence[Piece]) -> Envelope:
         """`pieces` has all of each choice in one."""
@@ -144,12 +156,23 @@ class ChatReply(Reply):
         return ChatCompletionChunk(**self._head, choices=[self._chunk_choice(*part) for part in parts])
 
     def _whole_choice(self, choice: Choice, piece: Piece) -> ChatChoice:
-        message = AssistantMessage(content=piece.text)
-        return ChatChoice(choice.index, message, self._logprobs(piece), choice.finish_reason)
+        content, pieces, finish_reason = self._read(choice, piece)
+        calls = [ToolCall(CalledFunction(p.function.name, p.function.arguments), p.id, "function") for p in pieces]
+        message = AssistantMessage(content=content, tool_calls=calls or UNSET)
+        return ChatChoice(choice.index, message, self._logprobs(piece), finish_reason)
 
     def _chunk_choice(self, choice: Choice, piece: Piece) -> ChatChunkChoice:
-        delta = Delta(role="assistant" if choice.steps == 1 else UNSET, content=piece.text)
-        return ChatChunkChoice(choice.index, delta, self._logprobs(piece), choice.finish_reason)
+        content, calls, finish_reason = self._read(choice, piece)
+        delta = Delta(role="assistant" if choice.steps == 1 else UNSET, content=content, tool_calls=calls or UNSET)
+        return ChatChunkChoice(choice.index, delta, self._logprobs(piece), finish_reason)
+
+    def _read(self, choice: Choice, piece: Piece) -> tuple[str | None, list[CallPiece], ChatFinishReason | None]:
+        if not self._parsers:
+            return piece.text, [], choice.finish_reason
+        parser, reason = self._parsers[choice.index], choice.finish_reason
+        text, calls = parser.push(piece.text, last=reason is not None)
+        content = text or ("" if reason and not parser.calls else None)
+        return content, calls, "tool_calls" if reason == "stop" and parser.called else reason
 
     def _logprobs(self, piece: Piece) -> ChatLogprobs | None:
         return self._speller.chat(piece.scored) if self._speller else None

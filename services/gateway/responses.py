@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from draftmesh.services.gateway.messages import ToolCall
 from draftmesh.shared.wire import FinishReason
+
+ChatFinishReason = Literal[FinishReason, "tool_calls"]
 
 
 class PromptDetails(Struct):
@@ -93,13 +96,28 @@ class CompletionChoice(Struct):
 class AssistantMessage(Struct, kw_only=True):
     role: Literal["assistant"] = "assistant"
     content: str | None
+    tool_calls: list[ToolCall] | UnsetType = UNSET
 
 
 class ChatChoice(Struct):
     index: int
     message: AssistantMessage
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
+
+
+class FunctionPiece(Struct, omit_defaults=True):
+    arguments: str
+    name: str = ""
+
+
+class CallPiece(Struct, omit_defaults=True):
+    """Only a call's first piece has `id`, `type` and the function's name."""
+
+    index: int
+    function: FunctionPiece
+    id: str = ""
+    type: Literal["function"] | UnsetType = UNSET
 
 
 class Delta(Struct, kw_only=True):
@@ -107,13 +125,14 @@ class Delta(Struct, kw_only=True):
 
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | None
+    tool_calls: list[CallPiece] | UnsetType = UNSET
 
 
 class ChatChunkChoice(Struct):
     index: int
     delta: Delta
     logprobs: ChatLogprobs | None
-    finish_reason: FinishReason | None
+    finish_reason: ChatFinishReason | None
 
 
 class Envelope(Struct, kw_only=True, tag_field="object"):

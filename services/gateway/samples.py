@@ -28,7 +28,7 @@ class Samples:
         self.choices = [
             Choice(
                 prompt_index * body.n + sample,
-                Detokenizer(app[ENCODER].tokenizer, prompt.continued),
+                Detokenizer(app[ENCODER].call_tokenizer if prompt.tools else app[ENCODER].tokenizer, prompt.continued),
                 body.stops,
                 min_tokens=body.min_tokens,
                 offset=len(prompt.echo),

@@ -6,6 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta, Raw
 
+from draftmesh.services.gateway.constraints import ResponseFormat
+from draftmesh.services.gateway.messages import Message, TextPart
+from draftmesh.services.gateway.tools import ToolChoice, Tools
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS
 
@@ -76,11 +79,6 @@ class StreamOptions(msgspec.Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class TextPart(msgspec.Struct, frozen=True):
-    type: Literal["text"]
-    text: str
-
-
 class Prediction(msgspec.Struct, frozen=True):
     """The expected answer. It is drafted from, and never shown to the model."""
 
@@ -91,25 +89,6 @@ class Prediction(msgspec.Struct, frozen=True):
     def text(self) -> str:
         """Parts are pieces of one expected output, so nothing is put between them."""
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-
-
-class Message(msgspec.Struct, frozen=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    tool_calls: list[Raw] | None = None
-
-    def __post_init__(self) -> None:
-        if self.tool_calls:
-            raise ValueError("`tool_calls` is not supported")
-        if self.content is None:
-            raise ValueError("A message needs `content`")
-
-    def for_template(self) -> dict[str, str]:
-        content = self.content or ""
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(part.text for part in content),
-        }
 
 
 class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -175,6 +154,7 @@ class BaseRequest(ModelRequest, frozen=True, kw_only=True):
     ] = []
     ignore_eos: Annotated[bool, Meta(description="Go on past the end token.")] = False
     speculation: Annotated[bool, Meta(description="False drafts nothing; the output is the same.")] = True
+    response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
     corpora: Annotated[list[Name], Meta(max_length=MAX_CORPORA, description="Draft from these alone.")] | None = None
     stream: Annotated[bool, Meta(description="Send server-sent events.")] = False
@@ -247,6 +227,9 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     max_completion_tokens: Annotated[TokenLimit | None, Meta(description="Wins over `max_tokens`.")] = None
     logprobs: Annotated[bool, Meta(description="Report each output token's logprob.")] = False
     top_logprobs: Annotated[TopCount, Meta(description="Alternatives at each position; needs `logprobs`.")] = 0
+    tools: Annotated[Tools, Meta(description="Functions that the model may call.")] = []
+    tool_choice: Annotated[ToolChoice, Meta(description="Whether it may or must call, or which function.")] = "auto"
+    parallel_tool_calls: Annotated[bool, Meta(description="False allows at most one call.")] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

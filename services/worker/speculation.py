@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 from draftmesh.cython_ext.drafter import Drafter, DraftSession
 from draftmesh.services.worker.corpora import CorpusSet
+from draftmesh.services.worker.grammar import GrammarState
+from draftmesh.services.worker.model.base import Floats
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.step_cost import StepCost
-from draftmesh.shared.wire import GenerateRequest
+from draftmesh.shared.wire import SOURCES, GenerateRequest
 
 _LEAST_SCORE = 0.005
+_GRAMMAR = SOURCES.index("grammar")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +27,28 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    @property
+    def forced(self) -> int:
+        """How many of the first nodes are a chain that the grammar forces."""
+        return self.sources.count(_GRAMMAR)
+
     def best(self, count: int) -> "Tree":
         return Tree(self.tokens[:count], self.parents[:count], self.sources[:count], self.scores[:count])
+
+
+def behind_forced(forced: list[int], guesses: Tree, grammar: GrammarState) -> Tree:
+    """The chain of forced tokens, and behind it those of the guesses that the grammar allows there."""
+    count = len(forced)
+    tree = Tree(list(forced), list(range(-1, count - 1)), [_GRAMMAR] * count, [1.0] * count)
+    kept = {-1: (count - 1, forced)}  # For each guess that stays: its new index, and the tokens up to it.
+    for node, (parent, token) in enumerate(zip(guesses.parents, guesses.tokens, strict=True)):
+        if parent in kept and grammar.allows(path := [*kept[parent][1], token]):
+            kept[node] = len(tree), path
+            tree.tokens.append(token)
+            tree.parents.append(kept[parent][0])
+            tree.sources.append(guesses.sources[node])
+            tree.scores.append(guesses.scores[node])
+    return tree
 
 
 def worthwhile_nodes(
@@ -60,6 +83,8 @@ class Speculator:
         self._cost = cost
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
+        self._ahead: dict[Sequence, int] = {}
+        """Forced tokens that a session was given before they were output, so that it drafts what follows them."""
 
     def use_corpora(self, corpora: CorpusSet) -> None:
         if corpora is not self._corpora:
@@ -82,10 +107,15 @@ class Speculator:
         counts = worthwhile_nodes(chances, contexts, self._cost, other_rows, spare_rows)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
-    def accept(self, sequence: Sequence, tree: Tree, tokens: list[int], accepted: int) -> None:
+    def accept(self, sequence: Sequence, tree: Tree, logits: Floats, tokens: list[int], accepted: int) -> None:
         if session := self._sessions.get(sequence):
-            session.extend(array("i", tokens))
-            sequence.note_draft(sum(tree.scores), accepted)
+            ahead, forced = self._ahead.get(sequence, 0), tree.forced
+            if ahead == forced:  # The session's root is then the last forced node.
+                parents = [parent - forced for parent in tree.parents[forced:]]
+                session.recycle(tree.tokens[forced:], parents, logits[forced:])
+            session.extend(array("i", tokens[ahead:]))
+            self._ahead[sequence] = max(0, ahead - len(tokens))
+            sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
@@ -95,6 +125,7 @@ class Speculator:
             self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds)
 
     def close(self, sequence: Sequence) -> None:
+        self._ahead.pop(sequence, None)
         if session := self._sessions.pop(sequence, None):
             session.close()
 
@@ -108,8 +139,14 @@ class Speculator:
         if sequence not in self._sessions:
             self._sessions[sequence] = self._open(request)
         max_depth = min(max_nodes, request.max_tokens - sequence.output_length - 1)
-        draft = self._sessions[sequence].propose(max_nodes, max_depth=max_depth, min_score=min_score)
-        return Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
+        session, grammar = self._sessions[sequence], sequence.grammar
+        forced = grammar.forced()[: max(0, max_depth)] if grammar else []
+        if len(forced) > (ahead := self._ahead.get(sequence, 0)):
+            session.extend(array("i", forced[ahead:]))
+            self._ahead[sequence] = len(forced)
+        draft = session.propose(max_nodes - len(forced), max_depth=max_depth - len(forced), min_score=min_score)
+        guesses = Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
+        return behind_forced(forced, guesses, grammar) if grammar else guesses
 
     def _open(self, request: GenerateRequest) -> DraftSession:
         session = self._drafter.open(
@@ -123,4 +160,5 @@ class Speculator:
 
 
 def _chances(tree: Tree, trust: float) -> list[float]:
-    return [min(1.0, score * trust) for score in tree.scores]
+    forced = tree.forced
+    return [1.0] * forced + [min(1.0, score * trust) for score in tree.scores[forced:]]

@@ -72,7 +72,7 @@ def test_what_chat_refuses(name, value):
         ("max_tokens", 10**4000),
         ("cache_salt", "a" * 1025),
         ("guided_regex", "a+"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("temperature", -1),
         ("temperature", "1"),
         ("max_tokens", 0),

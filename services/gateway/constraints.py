@@ -1,0 +1,94 @@
+"""`response_format` and `tool_choice` as a grammar, in llguidance's dialect of Lark. The worker compiles it."""
+
+import json
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+from msgspec import Raw
+
+from draftmesh.services.gateway.messages import MAX_CALLS, Json
+from draftmesh.services.gateway.tools import ToolUse, read_schema
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import Grammar
+
+_ANY_OBJECT = {"type": "object"}
+# With one layout a model cannot pad, and all the text between two values is forced, and so drafted.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class JsonSchema(msgspec.Struct, frozen=True):
+    schema: Raw = msgspec.field(default_factory=Raw)
+
+
+class ResponseFormat(msgspec.Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema: Raw = msgspec.field(default_factory=Raw)
+    """Where some other servers take it. It is refused, lest it be dropped."""
+
+    def read(self) -> Json | None:
+        """The schema to enforce."""
+        misplaced = read_schema(self.schema, "response_format") is not None
+        if misplaced or (self.type == "json_schema") != (self.json_schema is not None):
+            raise DraftmeshError(
+                "A schema goes in `response_format.json_schema.schema`, with the type `json_schema`.",
+                param="response_format",
+            )
+        schema = read_schema(self.json_schema.schema, "response_format") if self.json_schema else None
+        return _ANY_OBJECT if schema is None and self.type != "text" else schema
+
+
+def grammar_for(form: ResponseFormat | None, use: ToolUse | None, added_tokens: Mapping[str, int]) -> Grammar | None:
+    """None if any output will do. `added_tokens` are those that are not text to llguidance."""
+    schema = form.read() if form else None
+    if use is None:
+        return None if schema is None else Grammar(f"start: {_json(schema)}", "response_format")
+    if use.required:
+        return _with_calls(["start: open calls"], use, added_tokens, "tools")
+    if schema is not None:
+        if not use.convention.tags:
+            raise DraftmeshError(
+                "This model writes calls as bare JSON, which cannot be told from an answer in `response_format`; "
+                "leave that out, or set `tool_choice`.",
+                param="response_format",
+            )
+        return _with_calls([f"start: open calls | {_json(schema)}"], use, added_tokens, "response_format")
+    if use.parallel and not any(function.strict for function in use.callable):
+        return None
+    return _with_calls(_text_or_calls(use, added_tokens), use, added_tokens, "tools")
+
+
+def _with_calls(start: list[str], use: ToolUse, added_tokens: Mapping[str, int], param: str) -> Grammar:
+    """Adds the rules `open`, the first call's opening tag, and `calls`, all that follows it."""
+    convention = use.convention
+    opening, before, after = '""', "", ""
+    if convention.tags:
+        opening, closing = (f"<[{added_tokens[t]}]>" if t in added_tokens else json.dumps(t) for t in convention.tags)
+        before, after = r'"\n"', rf'"\n" {closing}'
+    more = rf'("\n" open call){{0,{MAX_CALLS - 1}}}' if use.parallel and convention.parallel else ""
+    bodies = (
+        json.dumps(f'{{"name": "{function.name}", "{convention.arguments_key}": ')
+        + f" {_json(function.schema if use.required or function.strict else _ANY_OBJECT)}"
+        for function in use.callable
+    )
+    rules = [f"open: {opening}", f"calls: call {more}", f'call: {before} ({" | ".join(bodies)}) "}}" {after}']
+    return Grammar("\n".join(start + rules), param)
+
+
+def _text_or_calls(use: ToolUse, added_tokens: Mapping[str, int]) -> list[str]:
+    """Text is whatever the parser would not take for a call."""
+    tags = use.convention.tags
+    others = ",".join(str(token) for text, token in added_tokens.items() if text not in (tags or ()))
+    token = f"<[{others}]>" if others else '""'
+    if not tags:
+        text = r'TEXT: /(?s:.*)/ & ~/\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"(?s:.*)/'
+        return [f"start: {token}? (TEXT | calls)", text]
+    if tags[0] in added_tokens:
+        return [f"start: TEXT ({token} TEXT)* (open calls)?", f"TEXT: /(?s:.*)/ & ~/(?s:.*){tags[0]}(?s:.*)/"]
+    return [f"start: (TEXT {token})* (TEXT | lead calls)", f'lead[lazy]: TEXT "{tags[0]}"', "TEXT: /(?s:.*)/"]
+
+
+def _json(schema: Json) -> str:
+    """The options are ours alone: a request's own could turn enforcement off."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)

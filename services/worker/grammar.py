@@ -1,0 +1,84 @@
+"""Grammars as token masks, by llguidance."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from draftmesh.services.worker.model.base import Floats
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.wire import Grammar
+
+_MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
+_MAX_CAUSE_CHARS = 300
+# The library's defaults bound the effort of compiling and of each mask. This one bounds a request's memory.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+
+class GrammarState:
+    """One request's place in its grammar. It is the sampler's `TokenMask`, and advises the drafting."""
+
+    def __init__(self, matcher: LLMatcher, param: str) -> None:
+        self._matcher = matcher
+        self._param = param
+        self._check()
+        # Looking ahead spends a matcher's limits and fills its caches, so drafts get their own and change no mask.
+        self._scout = matcher.deep_copy()
+
+    def apply(self, logits: Floats) -> None:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little"), -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._scout.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._scout.compute_ff_tokens()
+
+    def allows(self, tokens: list[int]) -> bool:
+        return self._scout.validate_tokens(tokens) == len(tokens)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(self._matcher.get_error().split("\n")[0].split())[:_MAX_CAUSE_CHARS].rstrip(".")
+            raise DraftmeshError(f"`{self._param}` cannot be enforced: {cause}.", param=self._param)
+
+
+class GrammarCompiler:
+    """Any thread may use it. The first grammar pays for indexing the vocabulary."""
+
+    def __init__(self, folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._end_tokens = end_tokens
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def start(self, grammar: Grammar, output_ids: list[int]) -> GrammarState:
+        param = grammar.param
+        if len(grammar.source) > _MAX_SOURCE_CHARS:
+            raise DraftmeshError(f"The grammar of `{param}` exceeds {_MAX_SOURCE_CHARS} characters.", param=param)
+        matcher = LLMatcher(self._vocabulary(param), grammar.source, log_level=0, limits=_LIMITS)
+        if warnings := matcher.get_grammar_warnings():  # Each is about something that would go unenforced.
+            raise DraftmeshError(f"`{param}` cannot be enforced: {warnings[0][:_MAX_CAUSE_CHARS]}.", param=param)
+        matcher.consume_tokens(output_ids)
+        matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
+        return GrammarState(matcher, param)
+
+    def _vocabulary(self, param: str) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                tokenizer = load_tokenizer(self._folder, control_tokens=False)
+                size = max(self._vocab_size, tokenizer.get_vocab_size())
+                try:
+                    self._tokenizer = LLTokenizer(tokenizer.to_str(), size, sorted(self._end_tokens) or None)
+                except ValueError as error:
+                    message = f"`{param}` cannot be enforced with this model's tokenizer: {error}."
+                    raise DraftmeshError(message, param=param) from None
+            return self._tokenizer

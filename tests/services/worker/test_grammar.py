@@ -1,0 +1,109 @@
+import json
+import shutil
+
+import msgspec
+import pytest
+from tokenizers import Tokenizer
+
+from draftmesh.services.gateway.constraints import ResponseFormat, grammar_for
+from draftmesh.services.worker.engine import load_engine
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import SOURCES, GenerateRequest, Grammar
+from tests.harness.models import output_of, run_engine
+
+GRAMMAR = SOURCES.index("grammar")
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name of the lighthouse": {"type": "string", "maxLength": 12},
+        "lamps_in_use": {"type": "array", "items": {"$ref": "#/$defs/lamp"}, "minItems": 2, "maxItems": 4},
+    },
+    "required": ["name of the lighthouse", "lamps_in_use"],
+    "additionalProperties": False,
+    "$defs": {"lamp": {"enum": [{"colour of the glass": "red"}, {"colour of the glass": "grün 🙂"}, None]}},
+}
+
+
+def grammar_of(schema):
+    form = json.dumps({"type": "json_schema", "json_schema": {"schema": schema}})
+    return grammar_for(msgspec.json.decode(form, type=ResponseFormat), None, {})
+
+
+def request(schema=SCHEMA, **fields):
+    return GenerateRequest(**{"prompt_ids": [5, 6, 7], "max_tokens": 120, "grammar": grammar_of(schema)} | fields)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return Tokenizer.from_file(str(smollm / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model, smollm, tokenizer):
+    folder = tiny_model(vocab_size=tokenizer.get_vocab_size() + 5)  # Real models pad their vocabularies too.
+    shutil.copy(smollm / "tokenizer.json", folder)
+    return load_engine(folder, EngineSettings(fixed_draft=True, draft_tokens=12, kv_cache_gb=0.01, threads=1))
+
+
+def test_a_random_model_follows_the_schema_with_and_without_drafts(engine, tokenizer):
+    plain = run_engine(engine, [request(seed=seed, speculation=False) for seed in range(4)])
+    drafted = run_engine(engine, [request(seed=seed) for seed in range(4)])
+    assert list(map(output_of, plain)) == list(map(output_of, drafted))
+    for frames in drafted:
+        assert frames[-1].finish_reason == "stop"
+        name, lamps = json.loads(tokenizer.decode(output_of(frames))).values()
+        assert len(name) <= 12
+        assert 2 <= len(lamps) <= 4
+        assert all(lamp in SCHEMA["$defs"]["lamp"]["enum"] for lamp in lamps)
+        assert sum(frame.drafted.count(GRAMMAR) for frame in frames) > 8
+        assert all(frame.sources.count(GRAMMAR) == frame.drafted.count(GRAMMAR) for frame in frames)
+
+
+def test_drafting_goes_on_behind_the_forced_tokens(engine):
+    [first] = run_engine(engine, [request(seed=1, speculation=False)])
+    [frames] = run_engine(engine, [request(seed=1, prediction_ids=output_of(first), scope="behind")])
+    assert output_of(frames) == output_of(first)
+    assert frames[0].sources[0] == GRAMMAR
+    assert frames[0].sources[frames[0].sources.count(GRAMMAR)] not in (GRAMMAR, -1)
+
+
+def test_forbidden_guesses_are_not_verified(engine, tokenizer):
+    prose = tokenizer.encode("one two three " * 8).ids
+    fields = {"prompt_ids": prose, "max_tokens": 4, "scope": "pruned"}
+    [free] = run_engine(engine, [request(grammar=None, **fields)])
+    [bound] = run_engine(engine, [request({"type": "boolean"}, **fields | {"scope": "other"})])
+    assert free[0].drafted
+    assert not bound[0].drafted
+
+
+def test_output_resumes_and_is_cut_anywhere(engine):
+    [whole] = map(output_of, run_engine(engine, [request(seed=3)]))
+    cuts = range(1, len(whole), 5)
+    resumed = run_engine(engine, [request(seed=3, output_ids=whole[:cut]) for cut in cuts])
+    assert list(map(output_of, resumed)) == [whole[cut:] for cut in cuts]
+    limited = run_engine(engine, [request(seed=3, max_tokens=cut) for cut in cuts])
+    assert list(map(output_of, limited)) == [whole[:cut] for cut in cuts]
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"type": "string", "format": "no-such"}, "no-such"),
+        ({"type": "string", "pattern": "("}, "regex"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"$ref": "#"}, "enforced"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(engine, schema, cause):
+    with pytest.raises(DraftmeshError, match=cause) as refusal:
+        engine.admit(request(schema), print)
+    assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+
+
+def test_an_oversized_grammar_is_refused(engine):
+    with pytest.raises(DraftmeshError, match="exceeds"):
+        engine.admit(request(grammar=Grammar(" " * (3 << 20), "tools")), print)
