@@ -3,9 +3,9 @@
 The settings take turns step by step, on requests of equal length and without drafts, so only sampling differs.
 """
 
+import random
 import statistics
 import time
-from collections import defaultdict
 from typing import Annotated
 
 import cyclopts
@@ -43,9 +43,10 @@ def step_times(engine: Engine, prompt_ids: list[int], batch: int, rounds: int) -
         engine.add(sequence)
     while not all(sequence.output_length for sequence in sequences):
         engine.step()
-    times = defaultdict(list)
+    times: dict[str, list[float]] = {name: [] for name in SAMPLINGS}
     for turn in range(rounds):
-        for name, sampling in SAMPLINGS.items():
+        # In a fixed order, the steps that open a new KV page would always fall to one setting.
+        for name, sampling in random.Random(turn).sample(list(SAMPLINGS.items()), len(SAMPLINGS)):
             for index, sequence in enumerate(sequences):
                 sequence.sampler = Sampler(request(sampling, turn * batch + index))
             started = time.perf_counter()
