@@ -11,6 +11,7 @@ from draftmesh.services.gateway.completions import read_request
 from draftmesh.services.gateway.jobs import require_in_vocabulary
 from draftmesh.services.gateway.schema import Conversation, Count, ModelRequest
 from draftmesh.services.gateway.state import ENCODER, POOL
+from draftmesh.services.gateway.tools import Tools
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.service import json_response
 
@@ -25,6 +26,7 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
 
     prompt: Annotated[str, Meta(max_length=MAX_CHARS)] | None = None
     messages: Conversation | None = None
+    tools: Annotated[Tools, Meta(description="For `messages`.")] = []
     add_special_tokens: Annotated[bool, Meta(description="For `prompt`; a chat's template supplies its own.")] = True
 
 
@@ -53,13 +55,14 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 async def tokenize(request: web.Request) -> web.Response:
     body = await read_request(request, TokenizeRequest)
     encoder, max_model_len = request.app[ENCODER], request.app[POOL].max_model_len()
-    if body.prompt is not None and body.messages is None:
+    if body.prompt is not None and body.messages is None and not body.tools:
         encode = encoder.tokenizer.encode_batch_fast
         ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
     elif body.messages is not None and body.prompt is None:
-        ids = await encoder.chat(body.messages if isinstance(body.messages, list) else [body.messages], max_model_len)
+        messages = body.messages if isinstance(body.messages, list) else [body.messages]
+        ids = await encoder.chat(messages, max_model_len, [tool.function for tool in body.tools])
     else:
-        raise DraftmeshError("Send either `prompt` or `messages`.", param="prompt")
+        raise DraftmeshError("Send either `prompt`, or `messages` with any `tools`.", param="prompt")
     return json_response(Tokenized(ids, len(ids), max_model_len))
 
 

@@ -52,6 +52,9 @@ async def test_messages_go_through_the_template_and_their_text_stays_text(client
     assert tokens.count(START) == 2
     chat = "<|im_start|>user\n<|im_start|><|im_end|>\n<|im_start|>assistant\n"
     assert await post(client, "/detokenize", tokens=tokens) == {"prompt": chat}
+    tools = [{"type": "function", "function": {"name": "forecast"}}]
+    tokens = (await post(client, "/tokenize", messages=message, tools=tools))["tokens"]
+    assert "forecast" in (await post(client, "/detokenize", tokens=tokens))["prompt"]
 
 
 async def test_bad_input_is_refused_by_name(client):
