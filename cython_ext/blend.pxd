@@ -6,7 +6,8 @@ from draftmesh.cython_ext.source cimport KINDS, Cursor, Level
 
 cdef enum:
     TREE_NODES = 255
-    FEATURES = 4
+    FEATURES = 6
+    PREDICTED = 64  # As in `draftmesh.shared.wire`.
 
 cdef struct TreeNode:
     double score
@@ -22,10 +23,14 @@ cdef struct Tree:
     double min_score
     TreeNode nodes[TREE_NODES]
 
+cdef struct Coefficients:
+    double of[KINDS][FEATURES]
+
 cdef struct Sources:  # A request's sources, each with its cursor at the end of the request's text.
     int count
     PyObject** indexes
     Cursor* cursors
+    Coefficients* coefficients  # Its scope's.
 
 cdef struct Term:  # One level's part in the mixture.
     int kind
@@ -39,8 +44,12 @@ cdef struct Candidate:
 
 
 @cython.final
+cdef class Mixture:
+    cdef Coefficients coefficients
+
+
+@cython.final
 cdef class Blend:
-    cdef double _coefficients[KINDS][FEATURES]
     cdef int _room, _term_count, _slot_count
     cdef Level* _levels
     cdef Term* _terms
@@ -50,7 +59,9 @@ cdef class Blend:
 
     cdef int reserve(self, int sources) except -1
     cdef void grow(self, Sources sources, Tree* tree) noexcept nogil
+    cdef void score(self, Sources sources, Tree* tree) noexcept nogil
     cdef void learn(self, Sources sources, int32_t token) noexcept nogil
+    cdef const Cursor* _descend(self, Sources sources, const Tree* tree, int index) noexcept nogil
     cdef double _weigh(self, Sources sources, const Cursor* cursors) noexcept nogil
     cdef int _merge(self) noexcept nogil
     cdef void _expand(self, Sources sources, const Cursor* cursors, Tree* tree, int parent) noexcept nogil

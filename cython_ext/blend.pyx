@@ -7,12 +7,13 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
-from draftmesh.cython_ext.source cimport CORPUS, HISTORY, LEVELS, LISTED, PROMPT, Source
+from draftmesh.cython_ext.source cimport CORPUS, HISTORY, LEVELS, LISTED, PREDICTION, PROMPT, RECYCLED, Source
 
 cdef enum:
     TABULATED = 1024
 
-cdef double[FEATURES] RATES = [0.01, 0.01, 0.001, 0.001]
+cdef double[FEATURES] RATES = [0.01, 0.01, 0.001, 0.001, 0.01, 0.01]
+cdef double UNLISTED_CHANCE = 0.001  # Of a node that another policy chose and no level lists.
 cdef double MAX_LOG_WEIGHT = 60  # However far learning drifts, weights stay finite.
 cdef double[TABULATED] LOGS = [0] + [log(n) for n in range(1, TABULATED)]
 
@@ -29,11 +30,12 @@ cdef void* resized(void* items, size_t size) except NULL:
 
 
 cdef double share_of(const Level* level, int32_t token) noexcept nogil:
+    cdef int64_t count = 0
     cdef int i
     for i in range(level.listed):
         if level.tokens[i] == token:
-            return <double>level.counts[i] / level.total
-    return 0
+            count += level.counts[i]
+    return <double>count / level.total
 
 
 cdef double unlisted_share(const Level* level) noexcept nogil:
@@ -61,14 +63,41 @@ cdef inline void enqueue(Tree* tree, TreeNode node) noexcept nogil:
     tree.nodes[place] = node
 
 
+cdef void sort_by_score(Tree* tree) noexcept nogil:
+    """Also drops the nodes that score too little. Equals keep their order, so parents stay ahead of their children."""
+    cdef Tree unsorted = tree[0]
+    cdef int places[TREE_NODES]
+    cdef int i, j
+    cdef TreeNode node
+    tree.size = 0
+    for i in range(unsorted.size):
+        node, places[i] = unsorted.nodes[i], 0
+        for j in range(unsorted.size):
+            places[i] += unsorted.nodes[j].score > node.score or (unsorted.nodes[j].score == node.score and j < i)
+        if node.parent >= 0:
+            node.parent = places[node.parent]
+        tree.nodes[places[i]] = node
+        tree.size += node.score >= tree.min_score
+
+
 @cython.final
-cdef class Blend:
-    """The learned coefficients, and scratch space for one request at a time."""
+cdef class Mixture:
+    """What one scope has learned about how far to trust each source."""
 
     def __cinit__(self):
-        self._coefficients[<int>PROMPT] = [1.01, 1.75, 1.36, -1.47]
-        self._coefficients[<int>HISTORY] = [-1.35, 2.50, 0.42, -0.26]
-        self._coefficients[<int>CORPUS] = [-0.14, 1.86, 0.23, -0.11]
+        self.reset()
+
+    def reset(self):
+        self.coefficients.of[<int>PROMPT] = [1.01, 1.75, 1.36, -1.47, 0, 0]
+        self.coefficients.of[<int>HISTORY] = [-1.35, 2.50, 0.42, -0.26, 0, 0]
+        self.coefficients.of[<int>CORPUS] = [-0.14, 1.86, 0.23, -0.11, 0, 0]
+        self.coefficients.of[<int>PREDICTION] = [2.50, 2.00, -1.00, 2.50, 0, 0]
+        self.coefficients.of[<int>RECYCLED] = [-2.00, 2.00, 0.50, -0.50, 0, 0]
+
+
+@cython.final
+cdef class Blend:
+    """Scratch space for one request at a time."""
 
     def __dealloc__(self):
         free(self._levels)
@@ -93,22 +122,35 @@ cdef class Blend:
 
     cdef void grow(self, Sources sources, Tree* tree) noexcept nogil:
         """Fills `tree` with the most probable nodes within its limits."""
-        cdef int index = 0, i
-        cdef TreeNode node
-        cdef Cursor* cursors
-        cdef const Cursor* inherited
+        cdef int index = 0
         tree.size = 0
         if tree.max_nodes and tree.max_depth:
             self._expand(sources, sources.cursors, tree, -1)
         while index < tree.size and has_room(tree, tree.nodes[index].score):
-            node = tree.nodes[index]
-            if node.depth < tree.max_depth:
-                cursors = self._cursors + index * sources.count
-                inherited = sources.cursors if node.parent < 0 else self._cursors + node.parent * sources.count
-                for i in range(sources.count):
-                    cursors[i] = (<Source>sources.indexes[i]).follow(inherited[i], node.token)
-                self._expand(sources, cursors, tree, index)
+            if tree.nodes[index].depth < tree.max_depth:
+                self._expand(sources, self._descend(sources, tree, index), tree, index)
             index += 1
+
+    cdef void score(self, Sources sources, Tree* tree) noexcept nogil:
+        """Scores the nodes that another policy chose, and puts them best first."""
+        cdef double total, reach, mass, share
+        cdef int parent, child, i
+        cdef TreeNode* node
+        for parent in range(-1, tree.size):
+            total, reach = 0, 1 if parent < 0 else tree.nodes[parent].score
+            for child in range(parent + 1, tree.size):
+                node, mass = &tree.nodes[child], 0
+                if node.parent != parent:
+                    continue
+                if not total:
+                    total = self._weigh(sources, self._descend(sources, tree, parent))
+                for i in range(self._term_count):
+                    share = share_of(&self._levels[i], node.token)
+                    mass += self._terms[i].weight * share
+                    if share and self._terms[i].kind == PREDICTION:
+                        node.kind |= PREDICTED
+                node.score = reach * min(1.0, mass / total if mass else UNLISTED_CHANCE)
+        sort_by_score(tree)
 
     cdef void learn(self, Sources sources, int32_t token) noexcept nogil:
         """One step up the gradient of the log-probability of `token`, which the request emits next."""
@@ -127,7 +169,18 @@ cdef class Blend:
             share = unlisted_share(&self._levels[i]) if missed else share_of(&self._levels[i], token)
             gradient = term.weight * (share / mass - 1 / total)
             for k in range(FEATURES):
-                self._coefficients[term.kind][k] += RATES[k] * gradient * term.features[k]
+                sources.coefficients.of[term.kind][k] += RATES[k] * gradient * term.features[k]
+
+    cdef const Cursor* _descend(self, Sources sources, const Tree* tree, int index) noexcept nogil:
+        """A node's cursors, from those of its parent."""
+        if index < 0:
+            return sources.cursors
+        cdef int parent = tree.nodes[index].parent, i
+        cdef const Cursor* inherited = sources.cursors if parent < 0 else self._cursors + parent * sources.count
+        cdef Cursor* cursors = self._cursors + index * sources.count
+        for i in range(sources.count):
+            cursors[i] = (<Source>sources.indexes[i]).follow(inherited[i], tree.nodes[index].token)
+        return cursors
 
     cdef double _weigh(self, Sources sources, const Cursor* cursors) noexcept nogil:
         """Collects every source's levels and their weights. Returns the sum, with 1 for "none of these"."""
@@ -144,9 +197,11 @@ cdef class Blend:
                 term.features[1] = log_of(1 + level.length)
                 term.features[2] = log_of(level.total)
                 term.features[3] = log_of(level.distinct)
+                term.features[4] = level.length == 0
+                term.features[5] = level.distinct == 1 and level.total > 1
                 exponent = 0
                 for k in range(FEATURES):
-                    exponent += self._coefficients[term.kind][k] * term.features[k]
+                    exponent += sources.coefficients.of[term.kind][k] * term.features[k]
                 term.weight = exp(max(-MAX_LOG_WEIGHT, min(exponent, MAX_LOG_WEIGHT)))
                 total += term.weight
             count += found
@@ -198,4 +253,6 @@ cdef class Blend:
                 for kind in range(1, KINDS):
                     if candidate.mass[kind] > candidate.mass[credited]:
                         credited = kind
+                if candidate.mass[<int>PREDICTION]:
+                    credited |= PREDICTED
                 enqueue(tree, TreeNode(score, candidate.token, parent, depth, credited))

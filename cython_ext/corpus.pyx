@@ -6,7 +6,7 @@ from cpython cimport array
 from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
 from draftmesh.cython_ext.automaton cimport NOWHERE, ROOT, SEPARATOR
-from draftmesh.cython_ext.source cimport CORPUS, LISTED, MAX_MATCH, Cursor, Level
+from draftmesh.cython_ext.source cimport CORPUS, LISTED, MAX_MATCH, Cursor, Follower, Followers, Level, offer
 
 import mmap
 import os
@@ -215,3 +215,18 @@ cdef class Corpus(Source):
             listed_total += level.counts[i]
         level.total = max(clone.count, listed_total)  # Forged counts must not make a probability above 1.
         return level.listed > 0
+
+    cdef void list_followers(self, Cursor cursor, Followers* followers) noexcept nogil:
+        if cursor.state >= 0:
+            Source.list_followers(self, cursor, followers)
+            return
+        cdef const FrozenClone* target
+        cdef Edge edge
+        cdef int32_t i
+        for i in range(self._clones[~cursor.state].first_edge, self._edges_end(~cursor.state)):
+            edge = self._edges[i]
+            if edge.target < 0:
+                target = &self._clones[~edge.target]
+                offer(followers, Follower(edge.token, target.last, target.count))
+            else:
+                offer(followers, Follower(edge.token, edge.target, 1))

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Literal
 
 from typing_extensions import Buffer, disjoint_base
 
@@ -19,13 +20,26 @@ class Draft:
 
 @disjoint_base
 class Drafter:
-    def __new__(cls, *, learn: bool = True, history_nodes: int = 2_000_000, history_depth: int = 12) -> Drafter: ...
-    def open(self, prompt_ids: Buffer, *, scope: str = "", corpora: Sequence[Corpus] = ()) -> DraftSession: ...
+    def __new__(
+        cls,
+        *,
+        policy: Literal["blend", "recency", "frequency"] = "blend",
+        learn: bool = True,
+        corpus_nodes: int | None = None,
+        min_breadth: int = 1,
+        max_breadth: int = 10,
+        history_nodes: int = 2_000_000,
+        history_depth: int = 12,
+    ) -> Drafter: ...
+    def open(
+        self, prompt_ids: Buffer, *, scope: str = "", corpora: Sequence[Corpus] = (), prediction: Buffer | None = None
+    ) -> DraftSession: ...
     def flush(self) -> None: ...
 
 @disjoint_base
 class DraftSession:
     def extend(self, tokens: Buffer) -> None: ...
+    def recycle(self, tokens: list[int], parents: list[int], logits: Buffer) -> None: ...
     def propose(self, max_nodes: int, *, max_depth: int = 255, min_score: float = 0.0) -> Draft: ...
     def set_corpora(self, corpora: Sequence[Corpus]) -> None: ...
     def close(self) -> None: ...

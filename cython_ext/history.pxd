@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from draftmesh.cython_ext.source cimport Source
 
@@ -19,6 +19,7 @@ cdef struct Node:
     int32_t after
     int32_t older     # All nodes form a ring, by last use.
     int32_t newer
+    uint32_t last     # The trie's clock at the last occurrence.
 
 
 @cython.final
@@ -26,6 +27,7 @@ cdef class HistoryTrie:
     cdef Node* _nodes
     cdef int32_t* _buckets
     cdef int32_t _capacity, _depth
+    cdef uint32_t _clock  # Paths inserted. It wraps around, so only differences count.
     cdef readonly int32_t size
     cdef uint64_t version  # Changes whenever cursors may have gone stale.
 

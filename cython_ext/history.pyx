@@ -9,11 +9,13 @@ link points to, and can be evicted without any repair.
 """
 
 cimport cython
-from libc.stdint cimport INT32_MAX, uint32_t
+from libc.stdint cimport INT32_MAX
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
-from draftmesh.cython_ext.source cimport HISTORY, LISTED, MAX_MATCH, Cursor, Level, checked_tokens
+from draftmesh.cython_ext.source cimport (
+    HISTORY, LISTED, MAX_MATCH, Cursor, Follower, Followers, Level, checked_tokens, offer,
+)
 
 from hashlib import blake2b
 
@@ -71,11 +73,13 @@ cdef class HistoryTrie:
         for start in range(size):
             length = min(size - start, self._depth)
             node = root
+            self._clock += 1
             for depth in range(1, length + 1):
                 if depth <= previous_length:
                     self._nodes[path[depth]].link = node
                 node = path[depth] = self._hold(node, tokens[start + depth - 1])
                 self._nodes[node].count += 1
+                self._nodes[node].last = self._clock
                 self._rank(node)
             if length < previous_length:
                 self._nodes[path[previous_length]].link = node
@@ -240,3 +244,10 @@ cdef class History(Source):
             level.listed += 1
             child = nodes[child].after
         return level.listed > 0
+
+    cdef void list_followers(self, Cursor cursor, Followers* followers) noexcept nogil:
+        cdef Node* nodes = self.trie._nodes
+        cdef int32_t child = nodes[cursor.state].first
+        while child:
+            offer(followers, Follower(nodes[child].token, nodes[child].last - self.trie._clock, nodes[child].count))
+            child = nodes[child].after

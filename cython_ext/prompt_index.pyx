@@ -5,8 +5,10 @@ Counting every suffix would be quadratic on a run of one token. Cursors match at
 states that hold a string of up to MAX_MATCH + 1 tokens are counted, and those exactly.
 """
 
+from libc.stdint cimport int64_t
+
 from draftmesh.cython_ext.automaton cimport LINEAR, NOWHERE, ROOT, Edge
-from draftmesh.cython_ext.source cimport LISTED, MAX_MATCH, PROMPT, Level, checked_tokens
+from draftmesh.cython_ext.source cimport LISTED, MAX_MATCH, PROMPT, Follower, Followers, Level, checked_tokens, offer
 
 
 cdef void promote(Leader* leaders, Leader risen) noexcept nogil:
@@ -118,3 +120,15 @@ cdef class PromptIndex(Source):
         level.distinct = clone.degree
         level.total = clone.count - (clone.last == newest)  # Nothing follows the occurrence at the end yet.
         return level.listed > 0
+
+    cdef void list_followers(self, Cursor cursor, Followers* followers) noexcept nogil:
+        if cursor.state >= 0:
+            Source.list_followers(self, cursor, followers)
+            return
+        cdef int32_t size, i
+        cdef int64_t rank
+        cdef Edge* edges = self._automaton.slots(&self._automaton.clones[~cursor.state], &size)
+        for i in range(size):
+            if edges[i].target != NOWHERE:
+                rank = self._automaton.rank(edges[i].target)
+                offer(followers, Follower(edges[i].token, <int32_t>rank, rank >> 32))

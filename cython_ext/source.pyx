@@ -23,6 +23,12 @@ cdef class Source:
         """Fills in all of `level` but its length, if anything follows the match."""
         return False
 
+    cdef void list_followers(self, Cursor cursor, Followers* followers) noexcept nogil:
+        """Offers every continuation of the match. This version suits a match that has just one."""
+        cdef Level level
+        if self.describe(cursor, &level):
+            offer(followers, Follower(level.tokens[0], 0, 1))
+
     cdef Cursor follow(self, Cursor cursor, int32_t token) noexcept nogil:
         """The longest match once `token` joins the context."""
         while not self.step(&cursor, token) and cursor.length:
@@ -60,6 +66,22 @@ cdef class Source:
             listed = [(level.tokens[i], level.counts[i]) for i in range(level.listed)]
             described.append((level.length, level.total, level.distinct, listed))
         return described
+
+
+cdef inline bint precedes(Follower one, Follower other, bint by_recency) noexcept nogil:
+    return one.last > other.last if by_recency or one.count == other.count else one.count > other.count
+
+
+cdef void offer(Followers* followers, Follower follower) noexcept nogil:
+    if followers.size < followers.limit:
+        followers.size += 1
+    elif not precedes(follower, followers.best[followers.size - 1], followers.by_recency):
+        return
+    cdef int place = followers.size - 1
+    while place and precedes(follower, followers.best[place - 1], followers.by_recency):
+        followers.best[place] = followers.best[place - 1]
+        place -= 1
+    followers.best[place] = follower
 
 
 cdef const int32_t* checked_tokens(const int32_t[::1] tokens, int64_t vocab_size=2 ** 31) except? NULL:

@@ -10,7 +10,7 @@ from draftmesh.cython_ext.corpus_builder import CorpusBuilder
 
 FINGERPRINT = "ab" * 32
 VOCAB = 1000
-MAX_MATCH, LEVELS, LISTED = 256, 3, 8
+MAX_MATCH, LEVELS, LISTED, LEAD_IN = 256, 3, 8, 4
 
 
 def ids(tokens):
@@ -100,7 +100,14 @@ def history_matches(outputs, context, depth):
 class ReferenceBlend:
     def __init__(self, corpora, depth):
         self.corpora, self.depth, self.outputs = corpora, depth, []
-        self.coefficients = [[1.01, 1.75, 1.36, -1.47], [-1.35, 2.50, 0.42, -0.26], [-0.14, 1.86, 0.23, -0.11]]
+        self.coefficients = [
+            [1.01, 1.75, 1.36, -1.47, 0, 0],
+            [-1.35, 2.50, 0.42, -0.26, 0, 0],
+            [-0.14, 1.86, 0.23, -0.11, 0, 0],
+        ]
+
+    def finish(self, text, prompt_length):
+        self.outputs.append(text[max(0, prompt_length - LEAD_IN) :])
 
     def terms(self, text, path):
         """(source, features, weight, each listed token's share) for every level after `text + path`."""
@@ -111,6 +118,7 @@ class ReferenceBlend:
         for source, described in matches:
             for length, total, distinct, listed in described:
                 features = [1, math.log(1 + length), math.log(total), math.log(distinct)]
+                features += [length == 0, distinct == 1 and total > 1]
                 weight = math.exp(sum(c * f for c, f in zip(self.coefficients[source], features, strict=True)))
                 terms.append((source, features, weight, {token: count / total for token, count in listed}))
         return terms
@@ -143,5 +151,5 @@ class ReferenceBlend:
         mass = (not hit) + sum(weight * q for (_, _, weight, _), q in zip(terms, qs, strict=True))
         total = 1 + sum(weight for _, _, weight, _ in terms)
         for (source, features, weight, _), q in zip(terms, qs, strict=True):
-            for k, rate in enumerate([0.01, 0.01, 0.001, 0.001]):
+            for k, rate in enumerate([0.01, 0.01, 0.001, 0.001, 0.01, 0.01]):
                 self.coefficients[source][k] += rate * weight * (q / mass - 1 / total) * features[k]

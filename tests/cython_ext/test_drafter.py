@@ -54,10 +54,10 @@ def test_trees_agree_with_the_reference(tmp_path, alphabet, learn):
                     reference.learn(text, token)
                 text.append(token)
         session.close()
-        reference.outputs.append(text[prompt_length:])
+        reference.finish(text, prompt_length)
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", ["prompt", "history", "corpus"])
 def test_a_known_passage_is_drafted_and_credited_to_its_source(tmp_path, source):
     drafter = Drafter()
     if source == "history":
@@ -85,6 +85,28 @@ def test_history_stays_in_its_scope_and_goes_with_a_flush():
     assert set(other.propose(64).tokens) == {100, 101, 102}
     drafter.flush()
     assert set(own.propose(64).tokens) == {100, 101, 102}
+
+
+def test_what_is_learned_stays_in_its_scope_and_goes_with_a_flush():
+    rng, drafter = random.Random(0), Drafter()
+    prompt, output = ids(random_text(rng, 50, 9)), ids(random_text(rng, 200, 9))
+    untaught = drafter.open(prompt).propose(8).scores
+    drafter.open(prompt, scope="a").extend(output)  # It is never closed, so it leaves no history.
+    taught = drafter.open(prompt, scope="a")
+    assert taught.propose(8).scores != untaught
+    assert drafter.open(prompt, scope="b").propose(8).scores == untaught
+    drafter.flush()
+    assert taught.propose(8).scores == untaught
+
+
+def test_the_opening_of_an_output_is_found_from_the_end_of_its_prompt():
+    drafter, template = Drafter(), [90, 91, 92, 93]
+    session = drafter.open(ids([1, 2, *template]))
+    session.extend(ids(PASSAGE))
+    session.close()
+    draft = drafter.open(ids([3, *template])).propose(MAX_NODES)
+    assert draft.tokens[:2] == PASSAGE[:2]
+    assert not {1, 2} & set(draft.tokens)
 
 
 def test_swapping_corpora_finds_the_match_again(tmp_path):
