@@ -18,12 +18,16 @@ class DraftTally:
         """Nodes kept, likewise."""
         self.histogram: list[int] = []
         """Entry j counts the steps that had a draft and kept j tokens of it."""
+        self._predicted: Outcome | None = None
 
     def by_source(self) -> dict[str, Outcome]:
         return {name: self._outcome(lambda s, n=number: s & ~PREDICTED == n) for number, name in enumerate(SOURCES)}
 
     def predicted(self) -> Outcome:
-        return self._outcome(lambda source: bool(source & PREDICTED))
+        """Remembered, because running usage asks every choice at each step of any."""
+        if self._predicted is None:
+            self._predicted = self._outcome(lambda source: bool(source & PREDICTED))
+        return self._predicted
 
     def _outcome(self, counts: Callable[..., bool]) -> Outcome:
         drafted, accepted = (sum(n for s, n in tally.items() if counts(s)) for tally in (self.drafted, self.accepted))
@@ -31,6 +35,7 @@ class DraftTally:
 
     def add(self, drafted: list[int], kept_sources: list[int]) -> None:
         accepted = [source for source in kept_sources if source != UNDRAFTED]
+        self._predicted = None
         self.drafted.update(drafted)
         self.accepted.update(accepted)
         self.histogram += [0] * (len(accepted) + 1 - len(self.histogram))

@@ -80,7 +80,7 @@ class Speller:
 
     def _spell(self, token: int) -> Spelling:
         alone = self._decode([token])
-        piece = self._tokenizer.id_to_token(token)
+        piece = self._tokenizer.id_to_token(token) or ""  # A model may have more logits than tokens.
         if "\ufffd" not in alone or "\ufffd" in piece:
             # Some decoders drop a text's first space, so this reads the second of two.
             data = self._decode([token, token])[len(alone) :].encode()

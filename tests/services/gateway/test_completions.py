@@ -8,7 +8,7 @@ import pytest
 from draftmesh.services.gateway.jobs import scope_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
-from draftmesh.shared.wire import UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step
+from draftmesh.shared.wire import PREDICTED, UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import complete, error_of, events
 
@@ -95,6 +95,17 @@ async def test_prompts_spread_over_workers_and_their_samples_stay_together(start
     for index, text in enumerate(texts):
         own = [(c["text"], c["finish_reason"]) for chunk in chunks for c in chunk["choices"] if c["index"] == index]
         assert own == [(text[0], None), (text[1], "length")]
+
+
+async def test_running_usage_counts_the_prediction_over_all_choices(start):
+    client, worker = await start()
+    step = Step(tokens=[500, 501], sources=[PREDICTED, UNDRAFTED], drafted=[PREDICTED] * 3)
+    worker.script = [step, msgspec.structs.replace(step, finish_reason="length")]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = await events(await complete(client, n=2, stream=True, stream_options=options))
+    assert [chunk["usage"]["completion_tokens_details"] for chunk in chunks] == [
+        {"accepted_prediction_tokens": steps, "rejected_prediction_tokens": 2 * steps} for steps in (1, 2, 3, 4, 4)
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])
