@@ -16,7 +16,7 @@ class TopNSigmaLogitsProcessor(LogitsProcessor):
             raise ValueError(f"`n` must be a positive, finite number, not {n}.")
         self.n = n
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         gaps = scores.float() - scores.amax(-1, keepdim=True)  # [batch, vocabulary]
         finite = gaps.where(gaps.isfinite(), torch.nan)
         sigma = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).sqrt()
