@@ -112,7 +112,7 @@ class Speculator:
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
             if ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
-                session.recycle(tree.tokens[forced:], parents, logits[forced:])
+                session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             session.extend(array("i", tokens[ahead:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))

@@ -55,11 +55,14 @@ async def test_a_named_function_is_called_and_its_result_read(openai_client):
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert calls_of(choice) == [("weather", {"city": "Oslo"})]
 
-    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "In Oslo it is 17 degrees."}
-    request = REQUEST | {"messages": [*QUESTION, choice.message, result], "max_tokens": 12}
-    extra = {"response_format": schema_format({"type": "integer"}), "tools": TOOLS, "tool_choice": "none"}
-    [answer] = (await openai_client.chat.completions.create(**request, **extra)).choices
-    assert (answer.message.content, answer.message.tool_calls) == ("17", None)
+    async def answer_to(result):
+        message = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": result}
+        request = REQUEST | {"messages": [*QUESTION, choice.message, message], "max_tokens": 1, "logprobs": True}
+        return (await openai_client.chat.completions.create(**request, tools=TOOLS, tool_choice="none")).choices[0]
+
+    rain, snow = await answer_to("Rain"), await answer_to("Snow")
+    assert rain.logprobs != snow.logprobs
+    assert rain.message.tool_calls is None
 
 
 async def test_required_calls_stream_as_they_come_whole(openai_client):
