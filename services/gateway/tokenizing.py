@@ -26,7 +26,7 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
 
     prompt: Annotated[str, Meta(max_length=MAX_CHARS)] | None = None
     messages: Conversation | None = None
-    tools: Annotated[Tools, Meta(description="For `messages`.")] = []
+    tools: Annotated[Tools, Meta(description="For `messages`.")] = msgspec.field(default_factory=list)
     add_special_tokens: Annotated[bool, Meta(description="For `prompt`; a chat's template supplies its own.")] = True
 
 

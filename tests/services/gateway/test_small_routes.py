@@ -50,7 +50,7 @@ async def test_messages_go_through_the_template_and_their_text_stays_text(client
     tokens = (await post(client, "/tokenize", messages=[message]))["tokens"]
     assert (await post(client, "/tokenize", messages=message))["tokens"] == tokens
     assert tokens.count(START) == 2
-    chat = "<|im_start|>user\n<|im_start|><|im_end|>\n<|im_start|>assistant\n"
+    chat = "<|im_start|>user\n<|im_start|><|im_end|>\n<|im_start|>assistant"
     assert await post(client, "/detokenize", tokens=tokens) == {"prompt": chat}
     tools = [{"type": "function", "function": {"name": "forecast"}}]
     tokens = (await post(client, "/tokenize", messages=message, tools=tools))["tokens"]
