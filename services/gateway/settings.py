@@ -19,6 +19,8 @@ class ApiSettings:
     """A file with a tenant's name and an API key on each line. Every route but the probes then needs a key."""
     admin_key: str | None = field(default=None, repr=False)
     """The operator's key, which may also flush caches. Prefer the variable: any user can read a command line."""
+    routing: Literal["prefix", "round-robin"] = "prefix"
+    """How a request finds its back end: by cached prefix and load, or in turn, for comparison."""
 
     @property
     def has_keys(self) -> bool:
@@ -29,6 +31,8 @@ class ApiSettings:
 class GatewaySettings(ListenSettings, ModelSettings, StoreSettings, ApiSettings):
     ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The ingest server that /v1/corpora is relayed to."""
+    kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
+    """The kv-index that knows which back end holds a prompt. Without it, requests go by load alone."""
 
     def __post_init__(self) -> None:
         if self.learn and not self.ingest_url:
