@@ -1,0 +1,1 @@
+"""Follows the KV-cache events of engines, and says which pod holds a prompt."""
