@@ -131,6 +131,9 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     corpus_versions: list[str] = []
     """Versions of the snapshots that the worker drafts from now."""
+    kv_events: str | None = None
+    kv_replay: str | None = None
+    """The ZeroMQ endpoints that publish and replay its KV events."""
 
 
 _FRAME_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)

@@ -13,6 +13,7 @@ from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.engine_thread import EngineThread
+from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
@@ -33,6 +34,7 @@ class Worker:
     _url: str
     _corpora: CorpusLibrary
     _thread: EngineThread
+    _publisher: KvPublisher
 
     def __init__(self, settings: WorkerSettings) -> None:
         folder = model_folder(settings.model, weights=True)
@@ -45,9 +47,11 @@ class Worker:
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
         settings = self._settings
         self._url = app[OWN_URL]
-        async with open_store(settings) as store:
+        self._publisher = KvPublisher(settings, self._url)
+        async with open_store(settings) as store, self._publisher.running():
             self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
-            self._thread = EngineThread(self._engine, self._corpora, settings.max_running + settings.max_waiting)
+            max_requests = settings.max_running + settings.max_waiting
+            self._thread = EngineThread(self._engine, self._corpora, max_requests, self._publisher.publish)
             with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
                 await self._corpora.refresh()
             async with (
@@ -111,6 +115,8 @@ class Worker:
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
+            kv_events=self._publisher.events_endpoint,
+            kv_replay=self._publisher.replay_endpoint,
         )
 
 

@@ -5,9 +5,11 @@ import queue
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine import Engine
+from draftmesh.services.worker.page_pool import Change
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Frame, GenerateRequest
 
@@ -15,8 +17,12 @@ _IDLE_POLL_S = 1.0  # An idle engine still lets go of replaced corpora.
 
 
 class EngineThread:
-    def __init__(self, engine: Engine, corpora: CorpusLibrary, max_requests: int) -> None:
+    def __init__(
+        self, engine: Engine, corpora: CorpusLibrary, max_requests: int, publish: Callable[[list[Change]], None]
+    ) -> None:
         self.engine = engine
+        engine.pool.changes = []
+        self._publish = publish
         self._corpora = corpora
         self._max_requests = max_requests
         self._requests = 0
@@ -64,6 +70,7 @@ class EngineThread:
     async def flush(self) -> None:
         done = asyncio.Event()
         self._commands.put(self.engine.flush)
+        self._commands.put(self._hand_over)
         self._commands.put(lambda: self._loop.call_soon_threadsafe(done.set))
         await done.wait()
 
@@ -72,9 +79,15 @@ class EngineThread:
             self.engine.speculator.use_corpora(self._corpora.current)
             if not self.engine.idle:
                 self.engine.step()
-            if self._outbox:  # One wake-up for the whole step.
-                self._loop.call_soon_threadsafe(_call_all, self._outbox)
-                self._outbox = []
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        if changes := self.engine.pool.changes:
+            self._outbox.append(partial(self._publish, changes))
+            self.engine.pool.changes = []
+        if self._outbox:  # One wake-up for the whole step.
+            self._loop.call_soon_threadsafe(_call_all, self._outbox)
+            self._outbox = []
 
     def _obey(self) -> bool:
         """Runs the queued commands, waiting for one if there is no other work. False once told to stop."""

@@ -8,24 +8,29 @@ from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import pages_for
 from draftmesh.services.worker.sequence import Sequence
 
-_Key = tuple[int | str, bytes]
+PageKey = tuple[int | str, bytes]
 """The serial number of the page before (the scope, for a first page) and the page's own tokens. Looking a key up
 compares those tokens, so a hash collision can never serve another prompt's keys and values."""
+
+Change = tuple[int, PageKey] | int | None
+"""To the prefix cache: the serial number and key of a new page, the serial number of an evicted one, or a flush."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
-    key: _Key
+    key: PageKey
     serial: int
 
 
 class PagePool:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.changes: list[Change] | None = None
+        """Whoever wants to know of them puts a list here."""
         self._holders = [0] * total
         self._free = list(reversed(range(total)))  # A stack, so that memory already touched is used again first.
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but held by nobody; least recently used first.
-        self._pages: dict[_Key, int] = {}
+        self._pages: dict[PageKey, int] = {}
         self._entries: dict[int, _Entry] = {}
         self._serials = itertools.count()
 
@@ -68,7 +73,8 @@ class PagePool:
             key, own = self._next_key(sequence), sequence.pages[index]
             page = self._pages.setdefault(key, own)
             if page == own:
-                self._entries[own] = _Entry(key, next(self._serials))
+                self._entries[own] = entry = _Entry(key, next(self._serials))
+                self._note((entry.serial, key))
             else:  # Another request got there first. One copy is enough.
                 self._hold(page)
                 self._drop(own)
@@ -81,8 +87,13 @@ class PagePool:
         self._idle.clear()
         self._pages.clear()
         self._entries.clear()
+        self._note(None)
 
-    def _next_key(self, sequence: Sequence) -> _Key:
+    def _note(self, change: Change) -> None:
+        if self.changes is not None:
+            self.changes.append(change)
+
+    def _next_key(self, sequence: Sequence) -> PageKey:
         index = sequence.shared_pages
         before = self._entries[sequence.pages[index - 1]].serial if index else sequence.request.scope
         return before, sequence.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
@@ -102,5 +113,7 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
-        del self._pages[self._entries.pop(page).key]
+        entry = self._entries.pop(page)
+        del self._pages[entry.key]
+        self._note(entry.serial)
         return page

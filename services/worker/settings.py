@@ -40,3 +40,7 @@ class EngineSettings(DraftSettings):
 class WorkerSettings(ListenSettings, ModelSettings, StoreSettings, EngineSettings):
     port: Port = 8001
     """Port to listen on; 0 picks a free one."""
+    kv_events_port: Port = 0
+    """Port on --host that publishes KV events; 0 picks a free one, which kv-index finds in the store."""
+    kv_replay_port: Port = 0
+    """Port on --host that replays KV events; 0 picks a free one."""

@@ -1,0 +1,138 @@
+"""Announces the prefix cache as KV events over ZeroMQ, in the newest format of SGLang and vLLM.
+
+The engine thread only notes changes. They are encoded and sent here, on the event loop, by sockets that drop rather
+than wait.
+"""
+
+import asyncio
+import time
+from array import array
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
+from draftmesh.services.worker.page_pool import Change, PageKey
+from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, open_socket
+from draftmesh.shared.tasks import repeating
+
+_IDLE_S = 1.0
+_KEPT_BATCHES = 1000
+_MAX_REQUEST_BYTES = 4096
+
+
+class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    token_ids: list[int]
+    block_size: int
+    lora_id: None
+    medium: str
+    cache_salt: str | None = None
+
+
+class BlockRemoved(msgspec.Struct, tag=True):
+    block_hashes: list[int]
+    medium: str
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True):
+    pass
+
+
+Event = BlockStored | BlockRemoved | AllBlocksCleared
+
+_MEDIUM = "GPU"  # The format's name for the tier that the model computes from, whatever the device.
+
+
+class KvPublisher:
+    """A page's hash is its serial number in the pool, which is never used twice."""
+
+    def __init__(self, settings: WorkerSettings, own_url: str) -> None:
+        self._settings = settings
+        self._pod = urlsplit(own_url).netloc
+        self._topic = f"kv@{self._pod}@{settings.model_name}".encode()
+        self._cache: dict[int, PageKey] = {}  # As announced so far, each page after its parent.
+        self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
+        self._next = 0
+        self._idle = True
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        settings = self._settings
+        with (
+            open_socket(zmq.PUB, _MAX_REQUEST_BYTES) as events,
+            open_socket(zmq.ROUTER, _MAX_REQUEST_BYTES) as self._replay,
+        ):
+            self._events = zmq.Socket.shadow(events.underlying)
+            self._replay.sndhwm = 2 * _KEPT_BATCHES
+            self.events_endpoint = self._bind(events, settings.kv_events_port, "--kv-events-port")
+            self.replay_endpoint = self._bind(self._replay, settings.kv_replay_port, "--kv-replay-port")
+            async with repeating("idle KV batch", self._beat, _IDLE_S), repeating("KV replay", self._answer, 0):
+                yield
+
+    def publish(self, changes: list[Change]) -> None:
+        for change in changes:
+            if change is None:
+                self._cache.clear()
+            elif isinstance(change, int):
+                del self._cache[change]
+            else:
+                self._cache[change[0]] = change[1]
+        payload = _encode(changes)
+        self._kept.append((self._next, payload))
+        self._events.send_multipart([self._topic, self._next.to_bytes(8), payload], zmq.DONTWAIT)
+        self._next += 1
+        self._idle = False
+
+    def _bind(self, socket: zmq.asyncio.Socket, port: int, flag: str) -> str:
+        host = self._settings.host
+        address = f"[{host}]" if ":" in host else {"localhost": "127.0.0.1", "": "*"}.get(host, host)
+        port_text = bind(socket, f"tcp://{address}:{port}", flag).rpartition(":")[2]
+        return f"tcp://{self._pod.rpartition(':')[0]}:{port_text}"
+
+    async def _beat(self) -> None:
+        """An empty batch shows a subscriber that it has missed the last real one."""
+        if self._idle:
+            self.publish([])
+        self._idle = True
+
+    async def _answer(self) -> None:
+        match await self._replay.recv_multipart():
+            case [peer, b"", start] if len(start) == 8:
+                for number, payload in await self._since(int.from_bytes(start)):
+                    await self._replay.send_multipart([peer, b"", self._topic, number.to_bytes(8), payload])
+                await self._replay.send_multipart([peer, b"", b"", END_OF_REPLAY, b""])
+
+    async def _since(self, start: int) -> list[tuple[int, bytes]]:
+        """If `start` is no longer kept: the whole cache, as one batch that stands for all up to the newest."""
+        if start >= self._next - len(self._kept):
+            return [batch for batch in self._kept if batch[0] >= start]
+        return [(self._next - 1, await asyncio.to_thread(_encode, [None, *self._cache.items()]))]
+
+
+def _encode(changes: Iterable[Change]) -> bytes:
+    """One batch. A run of pages that continue each other makes one event, and so does a run of removals."""
+    events: list[Event] = []
+    for change in changes:
+        last = events[-1] if events else None
+        if change is None:
+            events.append(AllBlocksCleared())
+        elif isinstance(change, int):
+            if not isinstance(last, BlockRemoved):
+                events.append(last := BlockRemoved([], _MEDIUM))
+            last.block_hashes.append(change)
+        else:
+            serial, (before, tokens) = change
+            if not isinstance(last, BlockStored) or last.block_hashes[-1] != before:
+                parent, salt = (None, before or None) if isinstance(before, str) else (before, None)
+                events.append(last := BlockStored([], parent, [], PAGE_SIZE, None, _MEDIUM, salt))
+            last.block_hashes.append(serial)
+            last.token_ids += array("i", tokens)
+    return msgspec.msgpack.encode([time.time(), events, 0])
