@@ -42,7 +42,7 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
         allow_processor=("typical", "other"),
         metrics_prefix="vllm:",
     )
-    for command, settings in child_settings(up, 1, 2, 3):
+    for command, settings in child_settings(up, 1, 2, 3, 4):
         monkeypatch.setattr(os, "environ", environment(settings))
         assert app.parse_args([command])[1].arguments["settings"] == settings
         shared = {field.name for field in fields(settings)} & {field.name for field in fields(up)} - {"host", "port"}
@@ -52,8 +52,8 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
 
 def test_workers_split_the_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(7), raising=False)
-    children = child_settings(UpSettings(model="m", workers=2), 1, 2, 3, 4)
-    assert [(s.port, s.threads) for command, s in children if command == "worker"] == [(3, 3), (4, 3)]
+    children = child_settings(UpSettings(model="m", workers=2), 1, 2, 3, 4, 5)
+    assert [(s.port, s.threads) for command, s in children if command == "worker"] == [(4, 3), (5, 3)]
 
 
 def test_corpus_names_follow_the_path():

@@ -54,7 +54,7 @@ async def test_up_serves_restarts_a_child_and_stops(smollm, tmp_path):
         assert corpus["id"].startswith("corpus-")
 
         first = children(up)
-        assert first.keys() == {"gateway", "ingest-server", "worker"}
+        assert first.keys() == {"gateway", "ingest-server", "kv-index", "worker"}
         os.kill(first["worker"], signal.SIGKILL)
         assert await until(lambda: ask(url, json.loads(body)), "the restarted worker", timeout_s=120) == answer
         second = children(up)
@@ -68,7 +68,7 @@ async def test_up_serves_restarts_a_child_and_stops(smollm, tmp_path):
 
 async def test_children_do_not_outlive_a_killed_up(smollm, tmp_path):
     with Service(tmp_path, "up", "--model", smollm, "--data-dir", tmp_path) as up:
-        await until(lambda: {"gateway", "ingest-server", "worker"} <= children(up).keys(), "the children")
+        await until(lambda: {"gateway", "ingest-server", "kv-index", "worker"} <= children(up).keys(), "the children")
         started = children(up).values()
         up.kill()
         await until(lambda: not processes().keys() & started, "the children to end")

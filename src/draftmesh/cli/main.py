@@ -19,6 +19,7 @@ _COMMANDS = {
     "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
     "worker": ("serve:worker", "Draft, verify and sample on one device."),
     "ingest-server": ("ingest:ingest_server", "Build corpora from uploads."),
+    "kv-index": ("serve:kv_index", "Follow KV events, and say which pod holds a prompt."),
     "kv-decode": ("kv_decode:kv_decode", "Print KV-event payloads as JSON."),
 }
 

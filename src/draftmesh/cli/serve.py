@@ -1,4 +1,4 @@
-"""The commands that run the gateway or a worker."""
+"""The commands that run the gateway, a worker or kv_index."""
 
 from importlib.util import find_spec
 from typing import Annotated
@@ -8,6 +8,7 @@ from cyclopts import Parameter
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.services.gateway.app import create_app as create_gateway
 from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.service import run_service
@@ -33,3 +34,10 @@ def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: 
     from draftmesh.services.worker.app import create_app
 
     run_service("worker", settings, lambda: create_app(settings))
+
+
+def kv_index(*, settings: Annotated[KvIndexSettings, Parameter(name="*")]) -> None:
+    settings = checked(settings)
+    from draftmesh.services.kv_index.app import create_app
+
+    run_service("kv-index", settings, lambda: create_app(settings))

@@ -20,6 +20,7 @@ from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
 from draftmesh.services.ingest.reading import InputSettings
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
+from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.service import listen, refuse_exposure
@@ -47,7 +48,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
-        addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (1 + settings.workers)]
+        addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         asyncio.run(_check_store(settings))
         for path in settings.corpus:
@@ -72,15 +73,16 @@ async def _check_store(settings: UpSettings) -> None:
 
 
 def child_settings(
-    settings: UpSettings, gateway_port: int, ingest_port: int, *worker_ports: int
+    settings: UpSettings, gateway_port: int, ingest_port: int, kv_index_port: int, *worker_ports: int
 ) -> list[tuple[str, ListenSettings]]:
     """The commands to run, the gateway first, each with the fields of `settings` that it knows."""
     if settings.threads is None and settings.workers > 1:
         settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
-    ingest_url = f"http://{_LOOPBACK}:{ingest_port}"
+    urls = {"ingest_url": f"http://{_LOOPBACK}:{ingest_port}", "kv_index_url": f"http://{_LOOPBACK}:{kv_index_port}"}
     return [
-        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, ingest_url=ingest_url)),
+        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls)),
         ("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port)),
+        ("kv-index", _derive(KvIndexSettings, settings, host=_LOOPBACK, port=kv_index_port)),
         *(("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports),
     ]
 

@@ -1,0 +1,68 @@
+"""kv_index's Prometheus series. Those that llm-d's indexer has too go by its names. No label holds an engine's text."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from draftmesh.cython_ext.block_index import BlockIndex
+
+_OURS = "draftmesh_kv_"
+_LLM_D = "kvcache_index_"
+_LAG_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_LOOKUP_BUCKETS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
+
+
+class IndexMetrics:
+    """The counts are plain integers, read at a scrape, since some go up with every message."""
+
+    def __init__(self, index: BlockIndex, registry: CollectorRegistry) -> None:
+        self.batches = self.gaps = self.unfilled_gaps = self.replays = self.restarts = self.disconnects = 0
+        self.sources = 0
+        self.errors = Counter(dict.fromkeys(("bad_frames", "bad_msgpack", "bad_batch"), 0))
+        self.lag = Histogram(
+            _OURS + "lag_seconds", "Age of a live batch when it is applied.", buckets=_LAG_BUCKETS, registry=registry
+        )
+        self.lookup_latency = Histogram(
+            _LLM_D + "lookup_latency_seconds", "Time to score a prompt.", buckets=_LOOKUP_BUCKETS, registry=registry
+        )
+        self._index = index
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        index = self._index
+        events = CounterMetricFamily(_OURS + "events", "Events by type and shape.", labels=["type", "shape"])
+        for labels, count in index.events.items():
+            events.add_metric(labels, count)
+        yield events
+        errors = self.errors.copy()
+        errors.update(index.errors)
+        yield _by("kind", "errors", "Messages and events that could not be read.", errors)
+        yield _by("reason", "skipped_events", "Events left out of the index, whole or in part.", index.skips)
+        for name, meaning, count in (
+            (_OURS + "batches", "Batches applied, live or replayed.", self.batches),
+            (_OURS + "gaps", "Batches that came before their turn.", self.gaps),
+            (_OURS + "unfilled_gaps", "Times that a source was cleared because batches were lost.", self.unfilled_gaps),
+            (_OURS + "replays", "Requests for replay.", self.replays),
+            (_OURS + "restarts", "Sources that began anew, or could not show that they had not.", self.restarts),
+            (_OURS + "disconnects", "Connections to engines that ended.", self.disconnects),
+            (_OURS + "lookup_blocks", "Blocks of all scored prompts.", index.lookup_blocks),
+            (_LLM_D + "lookup_requests", "Prompts scored.", index.lookups),
+            (_LLM_D + "lookup_hits", "Blocks of scored prompts that the best pod held.", index.lookup_hits),
+            (_LLM_D + "max_pod_hit_count", "The same as lookup_hits.", index.lookup_hits),
+            (_LLM_D + "admissions", "Keys that a source came to hold.", index.admissions),
+            (_LLM_D + "evictions", "Hashes in removals.", index.evictions),
+        ):
+            yield CounterMetricFamily(name, meaning, count)
+        yield GaugeMetricFamily(_OURS + "sources", "Caches in the index, one for each pod and rank.", self.sources)
+        yield GaugeMetricFamily(_OURS + "index_blocks", "Held blocks, summed over the sources.", index.blocks)
+        yield GaugeMetricFamily(_OURS + "index_pages", "Engine pages in the index.", index.pages)
+        yield GaugeMetricFamily(_OURS + "index_bytes", "Memory that counts against the cap.", index.used_bytes)
+
+
+def _by(label: str, name: str, meaning: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(_OURS + name, meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family

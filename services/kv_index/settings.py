@@ -1,0 +1,62 @@
+"""kv-index's flags."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from draftmesh.services.kv_index.feed import Feed
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.settings import ListenSettings, Port, StoreSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvIndexSettings(ListenSettings, StoreSettings):
+    port: Port = 8003
+    """Port to listen on; 0 picks a free one."""
+    model: str | None = None
+    """Follow the workers that serve this model, as the store lists them. The model itself is not loaded."""
+    served_model_name: str | None = None
+    """The model's name in the API and in the store; --model by default."""
+    connect: tuple[str, ...] = ()
+    """An engine's event endpoint, then any of ,replay=ENDPOINT ,pod=HOST:PORT ,model=NAME ,ranks=N and
+    ,duplicates=count. Repeat the flag for several."""
+    bind: str | None = None
+    """A ZeroMQ endpoint that engines connect to, such as `tcp://10.0.0.1:5557`."""
+    replay_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
+    """The port on which the engines that connect to --bind replay their events."""
+    count_duplicates: bool = False
+    """For engines that connect to --bind: hold a page that was stored twice until it has been removed twice."""
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 16
+    """Tokens in a block, the unit of a score. It need not be any engine's page size."""
+    tier_weight: tuple[str, ...] = ()
+    """What a block counts for on a tier, as disk=0.3; by default 1 for gpu, 0.8 for cpu and 0.5 for others."""
+    max_index_bytes: Annotated[int, msgspec.Meta(ge=1 << 20, le=1 << 40)] = 1 << 30
+    """The most memory that the index takes."""
+    max_frame_bytes: Annotated[int, msgspec.Meta(ge=1024, le=1 << 30)] = 64 << 20
+    """An engine that sends a larger batch is disconnected, and then followed anew."""
+
+    def __post_init__(self) -> None:
+        if not self.bind and (self.replay_port or self.count_duplicates):
+            raise DraftmeshError(
+                "--replay-port and --count-duplicates need --bind; with --connect, add replay= or duplicates=count."
+            )
+
+    @property
+    def model_name(self) -> str | None:
+        return self.served_model_name or self.model
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return list(dict.fromkeys(map(Feed.parse, self.connect)))
+
+    @property
+    def tier_weights(self) -> dict[str, float]:
+        weights = {}
+        for text in self.tier_weight:
+            tier, _, weight = text.partition("=")
+            try:
+                weights[tier] = float(weight)
+            except ValueError:
+                raise DraftmeshError(f"Invalid value {text!r} for --tier-weight: expected TIER=NUMBER.") from None
+        return weights

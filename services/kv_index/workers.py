@@ -1,0 +1,40 @@
+"""Following our own workers, which name their event endpoints in their heartbeats."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from draftmesh.services.kv_index.feed import Feed
+from draftmesh.services.kv_index.stream import Sink
+from draftmesh.services.kv_index.subscriber import Connector
+from draftmesh.shared.engines import pod_of
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tasks import repeating
+
+_POLL_S = 0.5
+
+
+@asynccontextmanager
+async def following_workers(sink: Sink, settings: StoreSettings, model_name: str) -> AsyncIterator[None]:
+    """As in the gateway, a worker that the store no longer lists stays for as long as it answers."""
+    followed: dict[Feed, tuple[Connector, AsyncExitStack]] = {}
+
+    async def refresh() -> None:
+        listed = {
+            Feed(worker.kv_events, worker.kv_replay, pod_of(worker.url), model_name)
+            for worker in await store.workers(model_name)
+            if worker.kv_events
+        }
+        for feed in followed.keys() - listed:
+            if not followed[feed][0].connected:
+                await followed.pop(feed)[1].aclose()
+        for feed in listed - followed.keys():
+            connector, stack = followed[feed] = Connector(sink, feed, 0, None), AsyncExitStack()
+            await stack.enter_async_context(connector.running())
+
+    try:
+        async with open_store(settings) as store, repeating("finding workers", refresh, _POLL_S):
+            yield
+    finally:
+        for _, stack in followed.values():
+            await stack.aclose()
