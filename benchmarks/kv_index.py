@@ -1,0 +1,138 @@
+"""Block keys, event rate, memory and scoring of the block index, on Linux: python -m benchmarks.kv_index"""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import cyclopts
+import msgpack
+import numpy as np
+
+from draftmesh.cython_ext.block_index import BlockIndex, Source
+from draftmesh.cython_ext.block_keys import block_keys, root_key
+from draftmesh.cython_ext.kv_events import decode_batch
+from tests.cython_ext.block_reference import reference_keys
+
+BLOCK = 16
+PROMPT_TOKENS = 4096
+PROMPT_BLOCKS = PROMPT_TOKENS // BLOCK
+VOCABULARY = 150_000
+
+
+def prompt(seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(VOCABULARY, size=PROMPT_TOKENS + 1).tolist()  # With a lookahead.
+
+
+def page_hashes(seed: int, page_size: int) -> list[int]:
+    return np.random.default_rng([seed, 1]).integers(2**63, size=PROMPT_TOKENS // page_size).tolist()
+
+
+def stores(seed: int, page_size: int, bigram: bool = False, event_tokens: int = PROMPT_TOKENS) -> bytes:
+    tokens, hashes, pages = prompt(seed), page_hashes(seed, page_size), event_tokens // page_size
+    positions = [tokens[i : i + 2] for i in range(PROMPT_TOKENS)] if bigram else tokens
+    events = [
+        {
+            "type": "BlockStored",
+            "block_hashes": hashes[i : i + pages],
+            "parent_block_hash": hashes[i - 1] if i else None,
+            "token_ids": positions[i * page_size : (i + pages) * page_size],
+            "block_size": page_size,
+            "medium": "GPU",
+        }
+        for i in range(0, len(hashes), pages)
+    ]
+    return msgpack.packb([0.0, events, 0])
+
+
+def removal(seed: int, page_size: int) -> bytes:
+    return msgpack.packb([0.0, [{"type": "BlockRemoved", "block_hashes": page_hashes(seed, page_size)[::-1]}], 0])
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def times_us(call: Callable[[], object], count: int, before: Callable[[], object] = lambda: None) -> Iterator[float]:
+    for _ in range(count):
+        before()
+        start = time.perf_counter()
+        call()
+        yield (time.perf_counter() - start) * 1e6
+
+
+def feed(index: BlockIndex, sources: list[Source], payloads: list[bytes]) -> float:
+    """Deals the payloads out in turn, and returns the blocks per CPU-second."""
+    start = time.process_time()
+    for i, payload in enumerate(payloads):
+        index.apply(sources[i % len(sources)], decode_batch(payload))
+    return len(payloads) * PROMPT_BLOCKS / (time.process_time() - start)
+
+
+def report_keys() -> None:
+    tokens = prompt(0)[:-1]
+    if list(block_keys(tokens, root_key("m"), BLOCK)) != reference_keys(tokens, "m", BLOCK):
+        raise RuntimeError("The keys differ from the reference's.")
+    ours = statistics.median(times_us(lambda: block_keys(tokens, root_key("m"), BLOCK), 500))
+    python = statistics.median(times_us(lambda: reference_keys(tokens, "m", BLOCK), 30))
+    print(f"Keys of a list of {PROMPT_TOKENS:,} tokens: {ours:.0f} µs; cbor2 {python:.0f} µs; {python / ours:.0f}x")
+
+
+def report_scoring(index: BlockIndex, seed: int) -> None:
+    tokens = prompt(seed)[:-1]
+    sweep = np.zeros(128 << 20, np.uint8)  # Writing it empties the CPU's caches.
+    warm = statistics.median(times_us(lambda: index.score("m", tokens), 500))
+    cold = statistics.median(times_us(lambda: index.score("m", tokens), 30, lambda: np.add(sweep, 1, out=sweep)))
+    holders = sum(score == PROMPT_BLOCKS for score in index.score("m", tokens).values())
+    print(f"Scoring a prompt held by {holders} of the pods: {warm:.0f} µs; {cold:.0f} µs with cold caches")
+
+
+def report_large_index(pods: int, blocks: int, page_size: int) -> None:
+    """Each pod holds prompt 0 and others of its own. Then all of its own are replaced, one by one."""
+    own = (-(-blocks // (pods * PROMPT_BLOCKS)) - 1) * pods
+    payloads = [stores(0, page_size)] * pods + [stores(1 + i, page_size) for i in range(own)]
+    churn = []
+    for start in range(1, own, pods):
+        churn += [removal(start + i, page_size) for i in range(pods)]
+        churn += [stores(own + start + i, page_size) for i in range(pods)]
+    before = resident_bytes()
+    index = BlockIndex(BLOCK, max_bytes=1 << 40)
+    sources = [index.add_source(f"pod-{i}", 0, "m") for i in range(pods)]
+    for name, batches in ("Filling", payloads), ("Removing and storing", churn):
+        rate = feed(index, sources, batches)
+        print(
+            f"{name}: {rate:,.0f} blocks per CPU-second; {index.blocks:,} blocks over {pods} pods; "
+            f"{(resident_bytes() - before) / index.blocks:.0f} resident and "
+            f"{index.used_bytes / index.blocks:.0f} counted bytes a block"
+        )
+    report_scoring(index, 2 * own)
+    report_scoring(index, 0)
+
+
+def report_shapes() -> None:
+    print("| Page size | Shape | Tokens an event | Decode and apply, blocks per CPU-second | msgpack.unpackb alone |")
+    print("|---" * 5 + "|")
+    for page_size, event_tokens in (16, PROMPT_TOKENS), (16, 16), (64, PROMPT_TOKENS), (1, PROMPT_TOKENS):
+        for bigram in False, True:
+            payloads = [stores(seed, page_size, bigram, event_tokens) for seed in range(200)]
+            index = BlockIndex(BLOCK)
+            rate = feed(index, [index.add_source(f"pod-{i}", 0, "m") for i in range(5)], payloads)
+            start = time.process_time()
+            for payload in payloads:
+                msgpack.unpackb(payload)
+            unpacked = index.blocks / (time.process_time() - start)
+            print(
+                f"| {page_size} | {'bigram' if bigram else 'flat'} | {event_tokens} | {rate:,.0f} | {unpacked:,.0f} |"
+            )
+
+
+def main(*, pods: int = 100, blocks: int = 1_000_000, page_size: int = 16) -> None:
+    """`page_size` is that of the large index, and must divide 4,096."""
+    report_large_index(pods, blocks, page_size)  # First, while the heap has no freed memory to hide growth in.
+    report_keys()
+    report_shapes()
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
