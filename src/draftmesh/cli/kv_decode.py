@@ -14,10 +14,9 @@ _STORED_OPTIONS = ("lora_id", "lora_name", "cache_salt", *_REMOVED_OPTIONS, "spe
 def kv_decode() -> None:
     """Read one KV-event payload per line of standard input, in hexadecimal, and print a line of JSON for each."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly under `| head`.
-    sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")  # type: ignore[union-attr]
-    for line in sys.stdin:
+    for line in sys.stdin.buffer:
         try:
-            payload = bytes.fromhex(line)
+            payload = bytes.fromhex(line.decode("utf-8-sig"))
         except ValueError:
             payload = b""  # What is not hexadecimal holds no msgpack value, like a blank line.
         sys.stdout.buffer.write(msgspec.json.encode(normalised(payload)) + b"\n")

@@ -1,0 +1,35 @@
+"""The instrumented process that `python -m fuzz` becomes. A target has `seeds(folder)` and `check(data)`."""
+
+import os
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+import atheris
+
+
+def main(name: str, cpu_seconds: float, folder: Path, passed_on: list[str]) -> None:
+    target = import_module(f"fuzz.{name}")
+    if not Path(import_module("draftmesh").__path__[0]).is_relative_to(folder):
+        sys.exit("The installed draftmesh was imported instead of the instrumented copy.")
+    for number, seed in enumerate(target.seeds(folder)):
+        (folder / "inputs" / f"seed-{number}").write_bytes(seed)
+    deadline = time.process_time() + cpu_seconds  # libFuzzer's own limit is in wall time, which a busy machine wastes.
+    runs = accepted = 0
+
+    def run(data: bytes) -> None:
+        nonlocal runs, accepted
+        accepted += target.check(data)
+        runs += 1
+        if time.process_time() > deadline:
+            print(f"No finding in {cpu_seconds:g} s of CPU time: {runs:,} inputs, {accepted:,} accepted.", flush=True)
+            os._exit(0)  # libFuzzer reports any other exit as a crash.
+
+    inputs = [] if any(not argument.startswith("-") for argument in passed_on) else [str(folder / "inputs")]
+    atheris.Setup([sys.argv[0], f"-artifact_prefix={folder}/", "-max_len=16384", *passed_on, *inputs], run)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], float(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:])
