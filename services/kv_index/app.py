@@ -42,8 +42,8 @@ def create_app(settings: KvIndexSettings) -> web.Application:
 
     async def subscriptions(app: web.Application) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            if settings.bind:
-                await stack.enter_async_context(Listener(sink, settings.bind, settings).running())
+            for endpoint in settings.bind:
+                await stack.enter_async_context(Listener(sink, endpoint, settings).running())
             for feed in feeds:
                 for rank in range(feed.ranks):
                     await stack.enter_async_context(Connector(sink, feed, rank, settings.model_name).running())

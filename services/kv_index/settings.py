@@ -21,8 +21,8 @@ class KvIndexSettings(ListenSettings, StoreSettings):
     connect: tuple[str, ...] = ()
     """An engine's event endpoint, then any of ,replay=ENDPOINT ,pod=HOST:PORT ,model=NAME ,ranks=N and
     ,duplicates=count. Repeat the flag for several."""
-    bind: str | None = None
-    """A ZeroMQ endpoint that engines connect to, such as `tcp://10.0.0.1:5557`."""
+    bind: tuple[str, ...] = ()
+    """A ZeroMQ endpoint that engines connect to, such as `tcp://10.0.0.1:5557`. Repeat the flag for several."""
     replay_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     """The port on which the engines that connect to --bind replay their events."""
     count_duplicates: bool = False

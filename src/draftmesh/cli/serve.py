@@ -36,8 +36,8 @@ def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: 
     run_service("worker", settings, lambda: create_app(settings))
 
 
-def kv_index(*, settings: Annotated[KvIndexSettings, Parameter(name="*")]) -> None:
-    settings = checked(settings)
+def kv_index(*, settings: Annotated[KvIndexSettings | None, Parameter(name="*")] = None) -> None:
+    settings = checked(settings or KvIndexSettings())
     from draftmesh.services.kv_index.app import create_app
 
     run_service("kv-index", settings, lambda: create_app(settings))
