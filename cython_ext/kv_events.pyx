@@ -58,10 +58,12 @@ class BatchError(DraftmeshError):
         self.kind = kind
 
 
+@cython.no_gc
 cdef class Stored:
     """Pages that entered a cache."""
 
 
+@cython.no_gc
 cdef class Removed:
     """Pages that left one tier of a cache."""
 
@@ -164,7 +166,10 @@ cdef number(Item item):
 # These three take an item together with the reader that has just read it.
 
 cdef inline bint spells(const Reader* reader, Item item, const char* word) noexcept:
-    return item.kind == STRING and item.value == strlen(word) and memcmp(reader.at - item.value, word, item.value) == 0
+    if item.kind != STRING or item.value == 0:
+        return False
+    cdef const char* start = <const char*>reader.at - item.value
+    return start[0] == word[0] and item.value == strlen(word) and memcmp(start, word, item.value) == 0
 
 
 cdef str text(const Reader* reader, Item item, Malformed otherwise):

@@ -1,6 +1,6 @@
 # Reads msgpack in place, one header at a time. Nothing here allocates, recurses or looks past `Reader.end`.
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 cdef enum Kind:
     BROKEN  # Cut short, or the one byte that msgpack leaves unused.
@@ -95,11 +95,14 @@ cdef inline Item read(Reader* reader) noexcept nogil:
         return Item(BROKEN, 0)
     cdef uint8_t lead = reader.at[0]
     reader.at += 1
-    # Nearly all of a payload is tokens and pairs of them.
-    if lead == 0xcd:
-        return _number(reader, NATURAL, 2)
-    if lead == 0xce:
-        return _number(reader, NATURAL, 4)
+    cdef const uint8_t* at = reader.at
+    cdef uint32_t size, word
+    # Nearly all of a payload is tokens and pairs of them. A token's width is unpredictable, so it takes no branch.
+    if <uint8_t>(lead - 0xcc) <= 2 and reader.end - at >= 4:
+        size = 1 << (lead - 0xcc)
+        reader.at += size
+        word = <uint32_t>at[0] << 24 | <uint32_t>at[1] << 16 | <uint32_t>at[2] << 8 | at[3]
+        return Item(NATURAL, word >> (32 - 8 * size))
     if lead & 0xf0 == 0x90:
         return Item(ARRAY, lead & 0x0f)
     if lead <= 0x7f:
