@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 import cyclopts
@@ -79,13 +80,19 @@ def report_keys() -> None:
     print(f"Keys of a list of {PROMPT_TOKENS:,} tokens: {ours:.0f} µs; cbor2 {python:.0f} µs; {python / ours:.0f}x")
 
 
-def report_scoring(index: BlockIndex, seed: int) -> None:
+def score_with_sets(held: list[set[int]], tokens: list[int]) -> list[int]:
+    keys = block_keys(tokens, root_key("m"), BLOCK)
+    return [len(list(takewhile(pod.__contains__, keys))) for pod in held]
+
+
+def report_scoring(index: BlockIndex, held: list[set[int]], seed: int) -> None:
     tokens = prompt(seed)[:-1]
     sweep = np.zeros(128 << 20, np.uint8)  # Writing it empties the CPU's caches.
     warm = statistics.median(times_us(lambda: index.score("m", tokens), 500))
     cold = statistics.median(times_us(lambda: index.score("m", tokens), 30, lambda: np.add(sweep, 1, out=sweep)))
     holders = sum(score == PROMPT_BLOCKS for score in index.score("m", tokens).values())
-    print(f"Scoring a prompt held by {holders} of the pods: {warm:.0f} µs; {cold:.0f} µs with cold caches")
+    sets = statistics.median(times_us(lambda: score_with_sets(held, tokens), 50))
+    print(f"Scoring a prompt that {holders} hold: {warm:.0f} µs, {cold:.0f} with cold caches; Python sets {sets:.0f}")
 
 
 def report_large_index(pods: int, blocks: int, page_size: int) -> None:
@@ -106,8 +113,9 @@ def report_large_index(pods: int, blocks: int, page_size: int) -> None:
             f"{(resident_bytes() - before) / index.blocks:.0f} resident and "
             f"{index.used_bytes / index.blocks:.0f} counted bytes a block"
         )
-    report_scoring(index, 2 * own)
-    report_scoring(index, 0)
+    held = [set(index.keys(source)) for source in sources]
+    report_scoring(index, held, 2 * own)
+    report_scoring(index, held, 0)
 
 
 def report_shapes() -> None:

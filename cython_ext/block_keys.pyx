@@ -88,13 +88,28 @@ cpdef uint64_t root_key(str name, str seed="") except? 0:
     return feed_text(feed(feed_parent(feed_all(BASIS, utf8(seed))), NIL), utf8(name))
 
 
+cdef array.array token_array(token_ids):
+    """array.array("I", token_ids), which for a list of integers takes longer than hashing them."""
+    cdef array.array tokens
+    cdef Py_ssize_t i
+    if type(token_ids) is list:
+        tokens = array.clone(array.array("I"), len(token_ids), False)
+        for i, token in enumerate(<list>token_ids):
+            if type(token) is not int:
+                break
+            tokens.data.as_uints[i] = token
+        else:
+            return tokens
+    return array.array("I", token_ids)
+
+
 cpdef array.array block_keys(token_ids, uint64_t root, uint32_t block_size, str cache_salt=None):
     cdef array.array tokens, keys
     cdef Chain chain = Chain(root, 0)
     if block_size == 0:
         raise DraftmeshError("The block size must be at least 1.")
     try:
-        tokens = array.array("I", token_ids)
+        tokens = token_array(token_ids)
     except (OverflowError, TypeError):
         raise DraftmeshError("Token ids must be integers from 0 to 4294967295.", param="token_ids") from None
     keys = array.clone(array.array("Q"), len(tokens) // block_size, False)
