@@ -143,9 +143,14 @@ def speculation_variants(target: Target) -> dict[str, Target]:
     }
 
 
-async def measure(targets: Mapping[str, Target], prompts: Sequence[str], concurrency: int = 1) -> dict[str, Run]:
-    """Sends every prompt to every target. Targets take turns, so a change in the machine's speed hits all alike."""
-    for target in targets.values():
+async def measure(
+    targets: Mapping[str, Target], prompts: Sequence[str], concurrency: int = 1, *, fresh: bool = True
+) -> dict[str, Run]:
+    """Sends every prompt to every target. Targets take turns, so a change in the machine's speed hits all alike.
+
+    With `fresh`, each server is first warmed up and, if it is ours, flushed.
+    """
+    for target in targets.values() if fresh else ():
         await target.sample(_WARM_UP_PROMPT)
         if target.is_draftmesh:
             await target.flush()

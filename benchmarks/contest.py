@@ -1,0 +1,95 @@
+"""Comparing servers that answered the same prompts in turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from draftmesh.cli.measure import Run, Sample
+
+
+@dataclass(frozen=True)
+class Entry:
+    tokens_per_s: float
+    """Over all turns together."""
+    turns: list[float | None]
+    """Tokens per second in each turn; None where an answer came in one piece."""
+    tokens_per_step: float | None = None
+    equal: str = ""
+    """How many answers equal those of its server without speculation."""
+
+    def against(self, other: "Entry") -> float:
+        """The median over turns of the ratio of speeds."""
+        return statistics.median(a / b for a, b in zip(self.turns, other.turns, strict=True) if a and b)
+
+
+Contest = dict[str, Entry]
+"""By contestant. Ours are "off", "on" and other names without a colon; a peer's is "peer:NAME"."""
+
+
+def decoding(runs: Mapping[str, Run]) -> Contest:
+    """Speed from the first token to the last, with each prompt as a turn."""
+
+    def speed(sample: Sample) -> float | None:
+        return (sample.tokens - sample.first_chunk_tokens) / sample.decode_s if sample.decode_s else None
+
+    plain_peer = next((run for name, run in runs.items() if name.startswith("peer:")), None)
+    contest = {}
+    for name, run in runs.items():
+        summary, plain = run.summary(), plain_peer if name.startswith("peer:") else runs["off"]
+        equal = f"{run.equal_outputs(plain)} of {summary.requests}" if plain and plain is not run else ""
+        speeds = list(map(speed, run.samples))
+        contest[name] = Entry(summary.decode_tokens_per_s or 0, speeds, summary.tokens_per_step, equal)
+    return contest
+
+
+def rounds(turns: list[Mapping[str, Run]], speed: Callable[[Run], float]) -> Contest:
+    speeds = {name: [speed(turn[name]) for turn in turns] for name in turns[0]}
+    return {name: Entry(statistics.harmonic_mean(own), list(own)) for name, own in speeds.items()}
+
+
+def best_peer(contest: Contest) -> Entry | None:
+    peers = [entry for name, entry in contest.items() if name.startswith("peer:")]
+    return max(peers, key=lambda entry: entry.tokens_per_s, default=None)
+
+
+def report(title: str, contest: Contest) -> None:
+    print(f"\n| {title} | Tokens/s | Against off | Median pair | Against the best peer | Tokens per step | Equal |")
+    print("|---" * 7 + "|")
+    off, peer = contest["off"], best_peer(contest)
+    for name, entry in contest.items():
+        ratios = [entry.tokens_per_s / off.tokens_per_s, entry.against(off), peer and entry.against(peer)]
+        cells = " | ".join(f"{value:.2f}" if value else "" for value in [*ratios, entry.tokens_per_step])
+        print(f"| {name} | {entry.tokens_per_s:.1f} | {cells} | {entry.equal} |", flush=True)
+
+
+class Transformers:
+    """`generate` in float32 in this process, timed like a server."""
+
+    is_draftmesh = False
+
+    def __init__(self, model: str, max_tokens: int) -> None:
+        import torch
+        import transformers
+
+        self._tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self._network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._max_tokens = max_tokens
+        self._times_s: list[float] = []
+
+    def put(self, tokens: object) -> None:
+        self._times_s.append(time.perf_counter())
+
+    def end(self) -> None:
+        """With `put`, this makes the object a streamer."""
+
+    async def sample(self, prompt: str) -> Sample:
+        inputs = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+        self._times_s = []
+        output = self._network.generate(**inputs, max_new_tokens=self._max_tokens, do_sample=False, streamer=self)
+        sent_s, *token_times_s = self._times_s  # The first call brings the prompt.
+        text = self._tokenizer.decode(output[0, -len(token_times_s) :], skip_special_tokens=True)
+        first_s, last_s = token_times_s[0], token_times_s[-1]
+        return Sample(text, len(token_times_s), 1, first_s - sent_s, last_s - first_s, None)

@@ -1,0 +1,176 @@
+"""Speed through HTTP, speculation on against off and against other servers: python -m benchmarks.serving WORKLOADS
+
+Contestants take turns, in an order that reverses each time. Our caches are flushed before each contest, a peer gets no
+prompt twice, and no answer is drafted from an earlier run of itself.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import cyclopts
+import msgspec
+
+from benchmarks.contest import Contest, Transformers, decoding, report, rounds
+from benchmarks.mesh import SMOLLM, running_mesh
+from draftmesh.cli.measure import Run, Target, connect, measure, speculation_variants
+from draftmesh.cli.request_log import read_prompts
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.tokenizer import load_tokenizer
+
+Name = Literal["spec_bench", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
+Contests = AsyncIterator[tuple[str, Contest]]
+
+PREFILL_TOKENS, LONG_CONTEXT_TOKENS = 1024, 4000
+SHORT_ANSWER = {"max_tokens": 48, "ignore_eos": True}
+
+
+@cyclopts.Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str = SMOLLM
+    prompts: int = 24
+    """How many prompts a decoding contest has."""
+    rounds: int = 3
+    """How many turns the other contests have."""
+    clients: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 4, 16, 64)
+    """The loads at which speculation is compared with none."""
+    answers: Path | None = None
+    """The model's answers to other math problems, from benchmarks.answer_corpus."""
+    peer: dict[str, str] | None = None
+    """Other servers, as --peer.NAME URL. The first one must not speculate."""
+    batching_peer: str | None = None
+    """The URL of a server with 16 slots."""
+    transformers_tokens: int = 0
+    """Also run transformers, for this many tokens of each Spec-Bench answer."""
+
+
+class Arena:
+    """Each public method holds the contests of one `Name`."""
+
+    def __init__(
+        self, workloads: Path, options: Options, ours: Target, peers: dict[str, Target], batching: dict[str, Target]
+    ) -> None:
+        self._options, self._ours, self._peers, self._batching = options, ours, peers, batching
+        self._plain_peer = dict(islice(peers.items(), 1))
+        self._tokenizer = load_tokenizer(model_folder(options.model), control_tokens=False)
+        self._spec_bench = read_prompts(workloads / "spec-bench.jsonl")
+        self._math = read_prompts(workloads / "math/requests.jsonl")
+        self._unasked = reversed(read_prompts(workloads / "math/more-prompts.jsonl"))
+        self._passages = (prompt for prompt in self._spec_bench if len(prompt) > 2000)
+
+    async def spec_bench(self) -> Contests:
+        targets: dict[str, Any] = self._on_and_off() | self._peers
+        if self._options.transformers_tokens:
+            targets["transformers"] = Transformers(self._options.model, self._options.transformers_tokens)
+        prompts = self._spec_bench[:: len(self._spec_bench) // self._options.prompts]
+        yield "Spec-Bench", decoding(await measure(targets, prompts))
+
+    async def math(self) -> Contests:
+        for temperature, peers in (0, self._peers), (0.7, {}):
+            targets = self._on_and_off(temperature=temperature) | peers
+            if self._options.answers:
+                targets["corpus"] = speculation_variants(self._ours.with_fields(temperature=temperature))["on"]
+            runs = await measure(targets, self._math[: self._options.prompts])
+            yield f"Math, temperature {temperature}", decoding(runs)
+
+    async def prefill(self) -> Contests:
+        targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, max_tokens=1)
+        turns = await self._turns(targets, ([self._text(PREFILL_TOKENS)] for _ in range(self._options.rounds)))
+        yield "Prefill", rounds(turns, lambda run: PREFILL_TOKENS / run.samples[0].first_token_s)
+
+    async def long_context(self) -> Contests:
+        targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, **SHORT_ANSWER)
+        text = self._text(LONG_CONTEXT_TOKENS)  # Every turn but the first finds it cached, which only saves waiting.
+        runs = await measure(targets, [text] * self._options.rounds)
+        yield f"Context of {LONG_CONTEXT_TOKENS}", decoding(runs)
+
+    async def many_clients(self) -> Contests:
+        batching = {name: peer.with_fields(ignore_eos=True) for name, peer in self._batching.items()}
+        yield "16 clients", await self._throughput(self._on_and_off(ignore_eos=True) | batching, 16)
+
+    async def load(self) -> Contests:
+        for temperature in 0, 1:
+            for clients in self._options.clients:
+                targets = self._on_and_off(temperature=temperature, **SHORT_ANSWER)
+                yield f"{clients} at once, temperature {temperature}", await self._throughput(targets, clients)
+
+    async def rewrite(self) -> Contests:
+        """Each file is the head of one of this project's modules, in which one name is to be changed."""
+        runs = {name: Run() for name in ("off", "on", "prediction")}
+        for path in sorted(Path(__file__).parents[1].glob("services/worker/[a-z]*.py"))[: self._options.rounds]:
+            code = "".join(path.read_text().splitlines(keepends=True)[:30])
+            name = max(re.findall(r"\b[A-Za-z_]{6,}\b(?=[.(\[])", code), key=code.count)
+            prompt = f"```python\n{code}```\n\nRepeat the code above in full, with `{name}` renamed to `{name}_2`."
+            targets = self._on_and_off(max_tokens=256)
+            prediction = {"type": "content", "content": code}
+            targets["prediction"] = self._on_and_off(max_tokens=256, prediction=prediction)["on"]
+            for contestant, run in (await measure(targets, [prompt], fresh=False)).items():
+                runs[contestant].samples += run.samples
+                runs[contestant].wall_s += run.wall_s
+        yield "Rewriting a file", decoding(runs)
+
+    def _on_and_off(self, **fields: object) -> dict[str, Target]:
+        return speculation_variants(self._ours.with_fields(corpora=[], **fields))
+
+    def _text(self, tokens: int) -> str:
+        ids: list[int] = []
+        while len(ids) < tokens:
+            ids += self._tokenizer.encode(next(self._passages).partition(" ")[2]).ids
+        return self._tokenizer.decode(ids[:tokens])
+
+    async def _throughput(self, targets: Mapping[str, Target], clients: int) -> Contest:
+        batches = (list(islice(self._unasked, clients)) for _ in range(self._options.rounds))
+        return rounds(await self._turns(targets, batches), lambda run: run.summary().total_tokens_per_s)
+
+    async def _turns(self, targets: Mapping[str, Target], batches: Iterator[list[str]]) -> list[Mapping[str, Run]]:
+        turns: list[Mapping[str, Run]] = []
+        for batch in batches:
+            turns.append(await measure(targets, batch, len(batch), fresh=not turns))
+            targets = dict(reversed(targets.items()))
+        return turns
+
+
+def _raw(targets: Mapping[str, Target], **fields: object) -> dict[str, Target]:
+    return {name: replace(target.with_fields(**fields), chat=False) for name, target in targets.items()}
+
+
+async def compete(workloads: Path, names: tuple[Name, ...], options: Options) -> dict[str, Contest]:
+    contests = {}
+    async with AsyncExitStack() as stack:
+
+        async def target(url: str) -> Target:
+            return await stack.enter_async_context(connect(url, max_tokens=128, temperature=0, seed=0))
+
+        corpus = ["--corpus", str(options.answers)] if options.answers else []
+        ours = await target(stack.enter_context(running_mesh(options.model, *corpus)))
+        peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
+        batching = {"peer:16 slots": await target(options.batching_peer)} if options.batching_peer else {}
+        arena = Arena(workloads, options, ours, peers, batching)
+        for name in names:
+            async for title, contest in getattr(arena, name)():
+                report(title, contest)
+                contests[title] = contest
+    return contests
+
+
+def main(workloads: Path, *names: Name, options: Options = Options(), save: Path | None = None) -> None:  # noqa: B008
+    """Parameters
+    ----------
+    names
+        The contests to hold; all by default.
+    save
+        A JSON file for the results, which benchmarks.plot draws.
+    """
+    contests = asyncio.run(compete(workloads, names or get_args(Name), options))
+    if save:
+        save.write_bytes(msgspec.json.encode(contests))
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
