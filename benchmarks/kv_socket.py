@@ -2,7 +2,7 @@
 
 The CPU time is the whole process's, libzmq's thread and the kernel included. The baseline only receives the same
 messages and unpacks them with msgpack. Each message stores a run of new blocks and removes an old one, as a full cache
-does; only the stored blocks are counted.
+does; only the stored blocks are counted. Figures are medians of five runs.
 
     python -m benchmarks.kv_socket
 """
@@ -10,6 +10,7 @@ does; only the stored blocks are counted.
 import itertools
 import random
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -20,11 +21,12 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 PAGE = 16
+RUNS = 5
 HELD_BLOCKS = 32_768
 PROMPT_BLOCKS = 256
 TOPIC = b"kv@pod:8000@m"
 BATCHES = "draftmesh_kv_batches_total"
-CASES = [(False, 1, 50_000), (False, 16, 30_000), (False, 64, 12_000), (True, 16, 30_000), (True, 64, 12_000)]
+CASES = [(False, 1, 40_000), (False, 16, 16_000), (False, 64, 6000), (True, 16, 16_000), (True, 64, 6000)]
 """Whether tokens are bigrams, blocks in a message, and messages."""
 
 
@@ -103,10 +105,8 @@ def main() -> None:
                     print("shape   blocks/message  blocks/CPU-s  µs/message  baseline blocks/CPU-s  ratio")
                     for bigram, size, count in CASES:
                         messages, blocks = payloads(size, count, bigram=bigram), size * count
-                        ours, plain = (
-                            indexed_cpu_s(publisher, port, messages, blocks),
-                            baseline_cpu_s(context, messages),
-                        )
+                        ours = statistics.median(indexed_cpu_s(publisher, port, messages, blocks) for _ in range(RUNS))
+                        plain = statistics.median(baseline_cpu_s(context, messages) for _ in range(RUNS))
                         print(
                             f"{'bigram' if bigram else 'flat':6}  {size:14}  {blocks / ours:12,.0f}  "
                             f"{ours / count * 1e6:10.1f}  {blocks / plain:21,.0f}  {plain / ours:5.2f}"

@@ -1,16 +1,19 @@
 """kv_index's Prometheus series. Those that llm-d's indexer has too go by its names. No label holds an engine's text."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from draftmesh.cython_ext.block_index import BlockIndex
 
 _OURS = "draftmesh_kv_"
 _LLM_D = "kvcache_index_"
-_LAG_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_LAG_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0)
+_MAX_LAG_S = 3600.0
 _LOOKUP_BUCKETS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
 
 
@@ -21,14 +24,19 @@ class IndexMetrics:
         self.batches = self.gaps = self.unfilled_gaps = self.replays = self.restarts = self.disconnects = 0
         self.sources = 0
         self.errors = Counter(dict.fromkeys(("bad_frames", "bad_msgpack", "bad_batch"), 0))
-        self.lag = Histogram(
-            _OURS + "lag_seconds", "Age of a live batch when it is applied.", buckets=_LAG_BUCKETS, registry=registry
-        )
+        self._lags = [0] * (len(_LAG_BUCKETS) + 1)
+        self._lag_sum_s = 0.0
         self.lookup_latency = Histogram(
             _LLM_D + "lookup_latency_seconds", "Time to score a prompt.", buckets=_LOOKUP_BUCKETS, registry=registry
         )
         self._index = index
         registry.register(self)
+
+    def observe_lag(self, lag_s: float) -> None:
+        if not 0 <= lag_s <= _MAX_LAG_S:  # A sender's clock can say anything.
+            lag_s = _MAX_LAG_S if lag_s > 0 else 0.0
+        self._lags[bisect_left(_LAG_BUCKETS, lag_s)] += 1
+        self._lag_sum_s += lag_s
 
     def collect(self) -> Iterator[Metric]:
         index = self._index
@@ -36,6 +44,8 @@ class IndexMetrics:
         for labels, count in index.events.items():
             events.add_metric(labels, count)
         yield events
+        lags = list(zip([*map(str, _LAG_BUCKETS), "+Inf"], accumulate(self._lags), strict=True))
+        yield HistogramMetricFamily(_OURS + "lag_seconds", "Age of a live batch when applied.", lags, self._lag_sum_s)
         errors = self.errors.copy()
         errors.update(index.errors)
         yield _by("kind", "errors", "Messages and events that could not be read.", errors)

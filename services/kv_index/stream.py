@@ -18,7 +18,6 @@ from draftmesh.shared.kv_transport import END_OF_REPLAY, connect, open_socket
 _REPLY_TIMEOUT_MS = 3000
 _MAX_BACKLOG_BYTES = 16 << 20
 _MESSAGE_OVERHEAD_BYTES = 200
-_MAX_LAG_S = 3600.0  # A sender's clock can say anything.
 
 
 class Reply(NamedTuple):
@@ -158,7 +157,7 @@ class Stream:
         if number > self._next:
             self._metrics.gaps += 1
         if number >= self._next and isinstance(batch, Batch):
-            self._metrics.lag.observe(min(max(0.0, time.time() - batch.ts), _MAX_LAG_S))
+            self._metrics.observe_lag(time.time() - batch.ts)
         self._apply(number, payload, batch)
 
     def _apply(self, number: int, payload: bytes, batch: Batch | BatchError) -> None:

@@ -75,7 +75,8 @@ class _Subscriber(ABC):
         poller = zmq.asyncio.Poller()
         poller.register(socket, zmq.POLLIN)
         poller.register(monitor, zmq.POLLIN)
-        messages, events = zmq.Socket.shadow(socket.underlying), zmq.Socket.shadow(monitor.underlying)
+        messages: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
+        events: zmq.Socket[bytes] = zmq.Socket.shadow(monitor.underlying)
         while True:
             burst = _read_burst(messages)
             # Read in this order, the news of a connection is never behind its messages.
@@ -140,6 +141,8 @@ class Connector(_Subscriber):
         self.connected = False
         self._rank = rank
         self._unnamed_pod = feed.endpoint.partition("://")[2]
+        self._last_topic: bytes | None = None
+        self._last_stream: Stream | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -156,6 +159,7 @@ class Connector(_Subscriber):
             try:
                 await self._pump(socket, monitor)
             finally:
+                self._last_topic = self._last_stream = None
                 if self.connected:
                     self.connected = False
                     self._detach(0)
@@ -182,8 +186,10 @@ class Connector(_Subscriber):
             self._stream(self._name(reply.topic))
 
     def _deliver(self, first: zmq.Frame, number: int, payload: bytes) -> None:
-        if stream := self._stream(self._name(first.bytes)):
-            stream.receive(number, payload, decoded(payload))
+        if (topic := first.bytes) != self._last_topic:
+            self._last_topic, self._last_stream = topic, self._stream(self._name(topic))
+        if self._last_stream:
+            self._last_stream.receive(number, payload, decoded(payload))
 
     def _name(self, topic: bytes) -> _Name:
         pod, model = _parse_topic(topic)
@@ -244,11 +250,11 @@ class Listener(_Subscriber):
         """At the address that the engine connected from, so that no topic can point us at another host."""
         if not self._replay_port or self._replay_port + rank > 65535 or not self._endpoint.startswith("tcp://"):
             return None
-        host = str(frame.get("Peer-Address"))  # type: ignore[arg-type]
+        host = str(frame.get("Peer-Address"))
         return f"tcp://{f'[{host}]' if ':' in host else host}:{self._replay_port + rank}"
 
 
-def _read_burst(socket: "zmq.Socket[bytes]") -> list[list[zmq.Frame]]:
+def _read_burst(socket: zmq.Socket[bytes]) -> list[list[zmq.Frame]]:
     burst: list[list[zmq.Frame]] = []
     size = 0
     with suppress(zmq.Again):

@@ -126,6 +126,17 @@ async def test_garbage_is_counted_and_costs_nothing_else(following):
         assert [await index.metric("errors_total", kind=kind) for kind in kinds] == [4, 1, 1, 1]
 
 
+async def test_lag_stays_finite_whatever_the_timestamps(following):
+    async with following(replay=False) as (engine, index):
+        for ts in (0, float("nan"), float("inf"), float("-inf")):
+            await engine.publish(payload=msgpack.packb([ts, []]))
+        await engine.publish(stored([2], NEW))
+        await index.comes_to(NEW, HELD)
+        assert await index.metric("lag_seconds_count") == 6
+        assert await index.metric("lag_seconds_bucket", le="60.0") == 4
+        assert 7200 <= await index.metric("lag_seconds_sum") < 7320
+
+
 class Relay:
     """A network between two ports, which can freeze without closing anything."""
 
