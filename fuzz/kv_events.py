@@ -1,7 +1,10 @@
 """The KV-event decoder must agree with the oracle on every payload."""
 
+import random
+from collections.abc import Callable
 from pathlib import Path
 
+import msgpack
 import numpy as np
 
 from draftmesh.cli.kv_decode import normalised
@@ -10,6 +13,30 @@ from tests.cython_ext import kv_events_reference as reference
 
 def seeds(folder: Path) -> list[bytes]:
     return reference.PAYLOADS
+
+
+def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes]) -> bytes:
+    """With one value changed, and the lengths around it still true."""
+
+    def changed(value: object) -> object:
+        if isinstance(value, list | dict) and value and rng.random() < 0.9:
+            place = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+            value[place] = changed(value[place])
+            return value
+        if isinstance(value, bytes):
+            return scramble(value)
+        scrambled = scramble(msgpack.packb(value))
+        try:
+            return msgpack.unpackb(scrambled)
+        except ValueError:
+            return scrambled
+
+    try:
+        batch = msgpack.unpackb(data)
+        batch[1] = changed(batch[1])
+        return msgpack.packb(batch)
+    except (ValueError, TypeError, LookupError):  # It is no batch to begin with.
+        return scramble(data)
 
 
 def check(data: bytes) -> bool:

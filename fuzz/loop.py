@@ -1,6 +1,7 @@
-"""The instrumented process that `python -m fuzz` becomes. A target has `seeds(folder)` and `check(data)`."""
+"""The instrumented process that `python -m fuzz` becomes. A target has `seeds`, `mutated` and `check`."""
 
 import os
+import random
 import sys
 import time
 from importlib import import_module
@@ -26,8 +27,15 @@ def main(name: str, cpu_seconds: float, folder: Path, passed_on: list[str]) -> N
             print(f"No finding in {cpu_seconds:g} s of CPU time: {runs:,} inputs, {accepted:,} accepted.", flush=True)
             os._exit(0)  # libFuzzer reports any other exit as a crash.
 
+    def mutate(data: bytes, max_size: int, seed: int) -> bytes:
+        """Blind changes nearly always break the framing, so every other one is the target's own."""
+        if seed % 2:
+            return atheris.Mutate(data, max_size)
+        return target.mutated(data, random.Random(seed), lambda part: atheris.Mutate(part, len(part) + 16))[:max_size]
+
     inputs = [] if any(not argument.startswith("-") for argument in passed_on) else [str(folder / "inputs")]
-    atheris.Setup([sys.argv[0], f"-artifact_prefix={folder}/", "-max_len=16384", *passed_on, *inputs], run)
+    flags = [f"-artifact_prefix={folder}/", "-max_len=16384", *passed_on]
+    atheris.Setup([sys.argv[0], *flags, *inputs], run, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -2,6 +2,8 @@
 
 import random
 import struct
+from array import array
+from collections.abc import Callable
 from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
@@ -30,6 +32,16 @@ def seeds(folder: Path) -> list[bytes]:
     return [write_snapshot(folder / "seed.sam", documents).read_bytes() for documents in corpora]
 
 
+def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes]) -> bytes:
+    """With one 32-bit word changed to a plausible value."""
+    if not data or len(data) % 4:
+        return scramble(data)
+    words = array("i", data)
+    place = rng.randrange(len(words))
+    words[place] = rng.choice((words[place] ^ 1, ~words[place], rng.choice(words), rng.randint(-40, 40), 2**31 - 1))
+    return words.tobytes()
+
+
 def resealed(data: bytes) -> bytes:
     """With its checksums repaired, so that a mutation reaches the checks of the structure."""
     if len(data) < HEADER_BYTES:
@@ -50,6 +62,7 @@ def check(data: bytes) -> bool:
     assert (len(documents), sum(map(len, documents))) == (corpus.documents, corpus.tokens)
     text = ids([token for document in documents for token in document])
     for drafter in DRAFTERS:
+        # Never closed: that would add to the history, and a finding must not depend on earlier inputs.
         session = drafter.open(ids([]), corpora=[corpus])
         for piece in (text[:1], text[1:3], text[3:-2], text[::-3]):
             session.extend(piece)
@@ -59,6 +72,4 @@ def check(data: bytes) -> bool:
             assert all(-1 <= parent < node for node, parent in enumerate(draft.parents))
             assert all(0 <= score <= 1 for score in draft.scores)
             session.extend(ids(draft.tokens[:2]))  # Forged edges may spell what the text does not.
-        session.close()
-        drafter.flush()  # A finding must not depend on earlier inputs.
     return True
