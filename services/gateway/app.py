@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
 from draftmesh.services.gateway import auth, completions, corpora, models, openapi, tokenizing
+from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
-from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS, SPELLER
@@ -29,7 +29,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
     encoder = PromptEncoder(model_folder(settings.model))
     fingerprint = tokenizer_fingerprint(encoder.tokenizer)
-    pool = WorkerPool(settings.model_name, fingerprint)
+    pool = Pool(settings, fingerprint, encoder.tokenizer.get_vocab_size())
     metrics = Metrics(settings.metrics_prefix, settings.model_name, pool)
 
     app = service_app(metrics.registry, pool.unready_reason, max_body_bytes=MAX_BODY_BYTES)
@@ -58,9 +58,9 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
     async with (
         ClientSession(connector=TCPConnector(limit=0), timeout=timeout) as client,
         open_store(settings) as store,
-        # Two loops, so that a store that hangs does not hold up the probes.
+        # Its own loop, so that a store that hangs does not hold up the probes.
         repeating("finding workers", discover, _POLL_INTERVAL_S),
-        repeating("probing workers", lambda: pool.probe(client), _POLL_INTERVAL_S),
+        pool.probing(client, _POLL_INTERVAL_S),
         app[LEARNER].sending(client),
     ):
         app[CLIENT] = client

@@ -8,8 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from draftmesh.services.gateway.backends.pool import Pool
+from draftmesh.services.gateway.backends.router import Reason
 from draftmesh.services.gateway.choice import Choice
-from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.shared.wire import SOURCES, FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
@@ -17,7 +18,7 @@ _POSITIONS_FROM_START = 8
 
 
 class Metrics:
-    def __init__(self, prefix: str, model_name: str, pool: WorkerPool) -> None:
+    def __init__(self, prefix: str, model_name: str, pool: Pool) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_PoolCollector(prefix, model_name, pool))
         self._model_name = model_name
@@ -36,6 +37,9 @@ class Metrics:
         self.generation_tokens = counter("generation_tokens", "Output tokens that were kept.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._predicted = counter("routing_predicted_tokens", "Prompt tokens that kv-index said were cached.")
+        self._actual = counter("routing_actual_tokens", "Prompt tokens that were cached, for the same requests.")
+        self._mispredicted = counter("routing_mispredicted_tokens", "The gap between the two, request by request.")
         self.time_to_first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
         self.queue_time = seconds("request_queue_time_seconds", "In a worker's queue, before joining its batch.")
         self.inter_token_latency = seconds("inter_token_latency_seconds", "Between two steps of one answer.")
@@ -58,6 +62,11 @@ class Metrics:
             for outcome in ("accepted", "rejected"):
                 self._by_source.labels(model_name, source, outcome)
 
+    def count_prediction(self, predicted_tokens: int, cached_tokens: int) -> None:
+        self._predicted.inc(predicted_tokens)
+        self._actual.inc(cached_tokens)
+        self._mispredicted.inc(abs(predicted_tokens - cached_tokens))
+
     def count_answer(self, choice: Choice) -> None:
         """Counts an answer that is over, complete or not."""
         drafts = choice.drafts
@@ -79,12 +88,14 @@ class AnswerMeter:
     def __init__(
         self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float, *, first_sample: bool
     ) -> None:
+        self.predicted_tokens: int | None = None
+        """The cached tokens that kv_index foretold, if it was asked."""
         self._metrics = metrics
         self._choice = choice
         self._prompt_tokens = prompt_tokens
         self._first_sample = first_sample
         self._arrived_s = self._first_s = self._latest_s = arrived_s
-        self._tokens = 0
+        self._tokens = self._cached_tokens = 0
 
     def step(self) -> None:
         metrics, now_s = self._metrics, time.monotonic()
@@ -94,14 +105,18 @@ class AnswerMeter:
             metrics.queue_time.observe(self._choice.queued_s)
             metrics.prompt_tokens.inc(self._prompt_tokens if self._first_sample else 0)
             metrics.cache_queries.inc(self._prompt_tokens)
-            metrics.cache_hits.inc(self._choice.cached_tokens)
         else:
             metrics.inter_token_latency.observe(now_s - self._latest_s)
+        if self._choice.cached_tokens > self._cached_tokens:
+            metrics.cache_hits.inc(self._choice.cached_tokens - self._cached_tokens)
+            self._cached_tokens = self._choice.cached_tokens
         metrics.generation_tokens.inc(len(self._choice.output_ids) - self._tokens)
         self._tokens, self._latest_s = len(self._choice.output_ids), now_s
 
     def close(self) -> None:
         self._metrics.count_answer(self._choice)
+        if self._choice.steps and self.predicted_tokens is not None:
+            self._metrics.count_prediction(self.predicted_tokens, self._choice.cached_tokens)
         if self._choice.finish_reason:
             self._metrics.e2e_latency.observe(self._latest_s - self._arrived_s)
             if self._tokens > 1:
@@ -109,19 +124,19 @@ class AnswerMeter:
 
 
 class _PoolCollector(Collector):
-    """The ready workers' own figures, as of their last probe."""
+    """The ready workers' own figures, as of their last probe, and the pool's."""
 
-    def __init__(self, prefix: str, model_name: str, pool: WorkerPool) -> None:
+    def __init__(self, prefix: str, model_name: str, pool: Pool) -> None:
         self._prefix = prefix
         self._model_name = model_name
         self._pool = pool
 
     def collect(self) -> Iterator[Metric]:
-        infos = [worker.info for worker in self._pool.ready()]
+        infos = self._pool.worker_infos()
         pages = sum(info.total_pages for info in infos)
         usage = sum(info.used_pages for info in infos) / pages if pages else 0
         layout = {"block_size": str(infos[0].page_size if infos else 0), "num_gpu_blocks": str(pages)}
-        yield self._gauge("workers_ready", "Workers that can generate.", len(infos))
+        yield self._gauge("workers_ready", "Workers and outside engines that can generate.", len(self._pool.ready()))
         yield self._gauge("num_requests_running", "Requests in a batch.", sum(info.running for info in infos))
         yield self._gauge("num_requests_waiting", "Requests in a queue.", sum(info.waiting for info in infos))
         yield self._gauge("kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", usage)
@@ -131,6 +146,12 @@ class _PoolCollector(Collector):
         )
         preemptions.add_metric([self._model_name], self._pool.preemptions)
         yield preemptions
+        decisions = CounterMetricFamily(
+            self._prefix + "routing_decisions", "Back ends chosen, by reason.", labels=["model_name", "reason"]
+        )
+        for reason in get_args(Reason):
+            decisions.add_metric([self._model_name, reason], self._pool.decisions[reason])
+        yield decisions
 
     def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
         gauge = GaugeMetricFamily(self._prefix + name, meaning, labels=["model_name", *labels])

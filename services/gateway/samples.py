@@ -1,4 +1,4 @@
-"""The samples of one prompt, each of them a request to a worker."""
+"""The samples of one prompt, each of them a request to a back end."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -7,12 +7,12 @@ from contextlib import closing
 from aiohttp import web
 from msgspec.structs import replace
 
+from draftmesh.services.gateway.backends.pool import Placement
 from draftmesh.services.gateway.choice import Choice
 from draftmesh.services.gateway.delivery import Delivery
 from draftmesh.services.gateway.jobs import Prompt
 from draftmesh.services.gateway.logprobs import Scored
 from draftmesh.services.gateway.metrics import AnswerMeter
-from draftmesh.services.gateway.pool import Affinity
 from draftmesh.services.gateway.schema import BaseRequest
 from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL
 from draftmesh.services.gateway.text import Detokenizer
@@ -39,7 +39,7 @@ class Samples:
         self._prompt = prompt
         self._job = job
         self._may_learn = not body.cache_salt
-        self._affinity = Affinity()
+        self._placement = Placement(seeded=body.seed is not None)
         self._admitted = asyncio.Event()
         self._prefilled = asyncio.Event()
         self._prompt_scored: list[Scored] = []
@@ -54,7 +54,8 @@ class Samples:
             await self._admitted.wait()
             job = replace(job, sample_index=sample, prompt_logprobs=False)
         meter = AnswerMeter(app[METRICS], choice, len(job.prompt_ids), arrived_s, first_sample=not sample)
-        async with app[POOL].generate(app[CLIENT], job, self._affinity) as steps:
+        async with app[POOL].generate(app[CLIENT], job, self._placement) as steps:
+            meter.predicted_tokens = self._placement.predicted_tokens
             with closing(meter):
                 self._admitted.set()
                 await delivery.admitted()
@@ -62,6 +63,8 @@ class Samples:
                     await self._prefilled.wait()
                 async for step in steps:
                     piece = choice.advance(step)
+                    # vLLM tells this with its last step, where others do with their first.
+                    choice.cached_tokens = max(choice.cached_tokens, step.cached_tokens)
                     meter.step()
                     if choice.steps == 1:
                         if not sample:

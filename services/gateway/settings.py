@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import ListenSettings, ModelSettings, StoreSettings
 
@@ -21,6 +22,8 @@ class ApiSettings:
     """The operator's key, which may also flush caches. Prefer the variable: any user can read a command line."""
     routing: Literal["prefix", "round-robin"] = "prefix"
     """How a request finds its back end: by cached prefix and load, or in turn, for comparison."""
+    engine: tuple[str, ...] = ()
+    """An outside back end, as sglang=URL or vllm=URL[,events=ENDPOINT[,replay=ENDPOINT]]; repeat it for several."""
 
     @property
     def has_keys(self) -> bool:
@@ -35,5 +38,6 @@ class GatewaySettings(ListenSettings, ModelSettings, StoreSettings, ApiSettings)
     """The kv-index that knows which back end holds a prompt. Without it, requests go by load alone."""
 
     def __post_init__(self) -> None:
+        parse_engines(self.engine)
         if self.learn and not self.ingest_url:
             raise DraftmeshError("--learn needs --ingest-url, since the ingest server stores what is learned.")

@@ -2,10 +2,10 @@
 
 from aiohttp import ClientSession, web
 
+from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
-from draftmesh.services.gateway.pool import WorkerPool
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.store import OPERATOR
@@ -13,7 +13,7 @@ from draftmesh.shared.store import OPERATOR
 SETTINGS = web.AppKey("settings", GatewaySettings)
 ENCODER = web.AppKey("encoder", PromptEncoder)
 SPELLER = web.AppKey("speller", Speller)
-POOL = web.AppKey("pool", WorkerPool)
+POOL = web.AppKey("pool", Pool)
 METRICS = web.AppKey("metrics", Metrics)
 CLIENT = web.AppKey("client", ClientSession)
 LEARNER = web.AppKey("learner", Learner)

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter
 
 from draftmesh.cli.ingest import publish_corpus
@@ -20,11 +21,14 @@ from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
 from draftmesh.services.ingest.reading import InputSettings
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
+from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
+from draftmesh.shared.engines import parse_engines, pod_of
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
 from draftmesh.shared.service import listen, refuse_exposure
-from draftmesh.shared.settings import ListenSettings, Positive, Settings, checked
+from draftmesh.shared.settings import ListenSettings, Settings, checked
 from draftmesh.shared.store import open_store
 
 _LOOPBACK = "127.0.0.1"
@@ -36,15 +40,19 @@ class UpSettings(ApiSettings, EngineSettings, InputSettings, BuildSettings, Lear
     """A Hugging Face model id, or a folder that holds a model."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     """A file, folder or glob to draft from; repeat the flag for several."""
-    workers: Positive = 1
-    """How many workers to run. They split the cores unless --threads is given."""
+    workers: Annotated[int, msgspec.Meta(ge=0)] = 1
+    """How many workers to run; 0 needs --engine. They split the cores unless --threads is given."""
 
 
 def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> int:
     settings = checked(sglang.applied_to(settings))
     if path := sglang.speculative_ngram_external_corpus_path:
         settings = replace(settings, corpus=(*settings.corpus, path))
-    require_worker_extra()
+    _engine_feeds(settings)
+    if settings.workers:
+        require_worker_extra()
+    elif not settings.engine:
+        raise DraftmeshError("--workers 0 needs --engine, or nothing could generate.")
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
@@ -53,7 +61,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
         asyncio.run(_check_store(settings))
         for path in settings.corpus:
             publish_corpus([path], corpus_name(path), settings, reading=settings)
-        folder = model_folder(settings.model, weights=True)
+        folder = model_folder(settings.model, weights=settings.workers > 0)
     settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
     children = [Child(*child) for child in child_settings(settings, *ports)]
     return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings), flush=True)))
@@ -79,12 +87,22 @@ def child_settings(
     if settings.threads is None and settings.workers > 1:
         settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
     urls = {"ingest_url": f"http://{_LOOPBACK}:{ingest_port}", "kv_index_url": f"http://{_LOOPBACK}:{kv_index_port}"}
+    feeds = _engine_feeds(settings)
     return [
         ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls)),
         ("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port)),
-        ("kv-index", _derive(KvIndexSettings, settings, host=_LOOPBACK, port=kv_index_port)),
+        ("kv-index", _derive(KvIndexSettings, settings, host=_LOOPBACK, port=kv_index_port, connect=feeds)),
         *(("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports),
     ]
+
+
+def _engine_feeds(settings: UpSettings) -> tuple[str, ...]:
+    """Values of --connect, under the names that the gateway will ask for. Raises if one is malformed."""
+    return tuple(
+        str(replace(Feed.parse(engine.events), pod=pod_of(engine.url), model=settings.model_name))
+        for engine in parse_engines(settings.engine)
+        if engine.events
+    )
 
 
 def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> Settings:

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from draftmesh.services.gateway.app import create_app
-from draftmesh.services.gateway.pool import WorkerPool
+from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.tokenizing import MAX_CHARS, MAX_TOKENS
 
@@ -25,8 +25,8 @@ async def client(tiny_chat_model, tmp_path, aiohttp_client, monkeypatch):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     for name in ("config.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(tiny_chat_model / name)
-    monkeypatch.setattr(WorkerPool, "max_model_len", lambda self: CONTEXT)
-    monkeypatch.setattr(WorkerPool, "vocab_size", lambda self: VOCABULARY)
+    monkeypatch.setattr(Pool, "max_model_len", lambda self: CONTEXT)
+    monkeypatch.setattr(Pool, "vocab_size", lambda self: VOCABULARY)
     return await aiohttp_client(create_app(GatewaySettings(model=str(tmp_path), data_dir=str(tmp_path))))
 
 

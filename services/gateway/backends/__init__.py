@@ -1,0 +1,1 @@
+"""What generates for the gateway, and the choice among them."""

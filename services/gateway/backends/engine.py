@@ -1,0 +1,165 @@
+"""What SGLang and vLLM pods have in common as back ends: token ids in as JSON, and out as server-sent events."""
+
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+
+import msgspec
+from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout
+from aiohttp.http_exceptions import HttpProcessingError
+
+from draftmesh.services.gateway.backends.base import Backend, Steps
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
+
+# SGLang's health check waits for a step of the model, for up to 20 s.
+_PROBE_TIMEOUT = ClientTimeout(total=25, sock_connect=5)
+# An event can hold all of the prompt's ids (vLLM's first) or of the output's (SGLang's).
+_BUFFER_BYTES = 8 << 20
+_GREEDY_BELOW = 1e-5
+
+
+class EngineError(msgspec.Struct, frozen=True):
+    message: str
+    code: int | str | None = None
+
+
+class _Refusal(msgspec.Struct, frozen=True):
+    error: EngineError
+
+
+class _Card(msgspec.Struct, frozen=True):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Cards(msgspec.Struct, frozen=True):
+    data: list[_Card]
+
+
+def is_random(sampling: Sampling) -> bool:
+    return sampling.temperature >= _GREEDY_BELOW
+
+
+def plain_step(tokens: list[int], finish_reason: FinishReason | None, cached_tokens: int = 0) -> Step:
+    return Step(
+        tokens=tokens, sources=[UNDRAFTED] * len(tokens), finish_reason=finish_reason, cached_tokens=cached_tokens
+    )
+
+
+def common_fields(request: GenerateRequest) -> dict[str, object]:
+    """Those that both engines name alike. Each is sent, since they would fill a gap from generation_config.json."""
+    sampling = request.sampling
+    return {
+        "temperature": sampling.temperature if is_random(sampling) else 0,
+        "top_k": sampling.top_k or -1,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "frequency_penalty": sampling.frequency_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "logit_bias": sampling.logit_bias or None,
+        "stop_token_ids": request.stop_token_ids,
+        "ignore_eos": request.ignore_eos,
+    }
+
+
+class Engine(Backend):
+    generate_path: str
+
+    def __init__(self, url: str, model_name: str, vocab_size: int) -> None:
+        super().__init__(url)
+        self.vocab_size = vocab_size
+        self._model_name = model_name
+
+    @abstractmethod
+    def _differences(self, request: GenerateRequest) -> dict[str, bool]:
+        """For fields of the API, whether this kind of engine would treat the request's value in its own way."""
+
+    @abstractmethod
+    def _body(self, request: GenerateRequest) -> dict[str, object]: ...
+
+    @abstractmethod
+    def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
+        """Ends after a step with a `finish_reason`, or raises."""
+
+    def lacks(self, request: GenerateRequest, *, seeded: bool) -> str | None:
+        if request.grammar:
+            return request.grammar.param
+        sampling, random = request.sampling, is_random(request.sampling)
+        needs = {
+            "logprobs": request.logprobs is not None,
+            "max_tokens": request.max_tokens == 0,
+            "logits_processors": bool(sampling.logits_processors),
+            "top_n_sigma": random and sampling.top_n_sigma > 0,
+            "seed": random and seeded,
+            "temperature": random and not 0.01 <= sampling.temperature <= 2,
+            "prediction": bool(request.prediction_ids),
+            "corpora": bool(request.corpora),
+            "speculation": not request.speculation,
+            "output_ids": bool(request.output_ids),
+        }
+        return next((field for field, needed in (needs | self._differences(request)).items() if needed), None)
+
+    async def probe(self, client: ClientSession) -> None:
+        try:
+            async with client.get(f"{self.url}/v1/models", timeout=_PROBE_TIMEOUT) as response:
+                listing = await response.read()
+            async with client.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as health:
+                await health.read()
+        except (ClientError, TimeoutError):
+            self.set_problem("does not answer")
+            return
+        try:
+            lengths = {card.id: card.max_model_len for card in msgspec.json.decode(listing, type=_Cards).data}
+        except msgspec.DecodeError:
+            self.set_problem(f"answers /v1/models with HTTP {response.status} and no list of models")
+            return
+        if length := lengths.get(self._model_name):
+            self.max_model_len = length
+            self.set_problem(None if health.ok else "fails its health check")
+        else:
+            self.set_problem(f"serves {list(lengths)}; give it and the gateway the same --served-model-name")
+
+    @asynccontextmanager
+    async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[Steps]:
+        async with client.post(
+            self.url + self.generate_path,
+            data=msgspec.json.encode(self._body(request)),
+            headers={"Content-Type": "application/json"},
+            read_bufsize=_BUFFER_BYTES,
+        ) as response:
+            if not response.ok:
+                message = f"HTTP {response.status}"
+                with suppress(msgspec.DecodeError):
+                    message = msgspec.json.decode(await response.read(), type=_Refusal).error.message
+                raise self._failure(message, response.status)
+            async with aclosing(self._steps(response)) as steps:
+                # Engines send their headers before they look at a request, so only a first step shows admission.
+                yield _chained(await anext(steps), steps)
+
+    async def _steps(self, response: ClientResponse) -> AsyncGenerator[Step, None]:
+        try:
+            async for step in self._translate(_events(response)):
+                yield step
+        except (ClientError, HttpProcessingError):
+            raise self.broken_stream() from None
+        except msgspec.DecodeError as error:
+            raise DraftmeshError(f"The {self.noun} sent an event of an unknown form: {error}.", status=500) from None
+
+    def _failure(self, message: str, code: int | str | None) -> DraftmeshError:
+        """Other statuses, such as 401 and 404, are not about what our client sent."""
+        status = code if isinstance(code, int) and code in (400, 429, 503) else 500
+        return DraftmeshError(f"The {self.noun} gave no answer: {message.rstrip('.')}.", status=status)
+
+
+async def _events(response: ClientResponse) -> AsyncIterator[bytes]:
+    async for line in response.content:
+        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            yield data
+
+
+async def _chained(first: Step, rest: Steps) -> Steps:
+    yield first
+    async for step in rest:
+        yield step

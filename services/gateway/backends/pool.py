@@ -1,0 +1,175 @@
+"""The back ends that serve the model: finding them, probing them, and sending each request to one."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import ClientError, ClientSession
+
+from draftmesh.services.gateway.backends.base import Backend, Steps
+from draftmesh.services.gateway.backends.index import IndexClient
+from draftmesh.services.gateway.backends.router import Reason, Router
+from draftmesh.services.gateway.backends.sglang import Sglang
+from draftmesh.services.gateway.backends.vllm import Vllm
+from draftmesh.services.gateway.backends.worker import Worker
+from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.shared.engines import parse_engines
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.tasks import repeating
+from draftmesh.shared.wire import GenerateRequest, WorkerInfo
+
+_ENGINES: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
+_BUSY = (429, 503)
+
+
+@dataclass
+class Placement:
+    """Requests that share one go to the same back end while it takes them, and so share their prompt's KV."""
+
+    seeded: bool = False
+    """Whether the client chose the seed, and so expects a particular sample."""
+    backend: Backend | None = None
+    predicted_tokens: int | None = None
+    """The prompt tokens that kv_index said the back end holds; None if it was not asked."""
+
+
+class Pool:
+    def __init__(self, settings: GatewaySettings, tokenizer_fingerprint: str, vocab_size: int) -> None:
+        """`vocab_size` is the tokenizer's, for outside engines, which do not tell their model's."""
+        name = settings.model_name
+        self.preemptions = 0
+        self.decisions: Counter[Reason] = Counter()
+        self._model_name = name
+        self._tokenizer_fingerprint = tokenizer_fingerprint
+        self._round_robin = settings.routing == "round-robin"
+        self._router = Router()
+        self._index = IndexClient(settings.kv_index_url, name) if settings.kv_index_url else None
+        self._engines = [_ENGINES[at.kind](at.url, name, vocab_size) for at in parse_engines(settings.engine)]
+        self._workers: dict[str, Worker] = {}
+        self._has_had_workers = False
+
+    def ready(self) -> list[Backend]:
+        return [backend for backend in self._all() if not backend.problem]
+
+    def worker_infos(self) -> list[WorkerInfo]:
+        return [worker.info for worker in self._workers.values() if not worker.problem]
+
+    def unready_reason(self) -> str | None:
+        if self.ready():
+            return None
+        cause = next((f"the one at {b.url} {b.problem}" for b in self._all()), "none is in the store")
+        return f"No worker is ready for {self._model_name!r}: {cause}."
+
+    def require_ready(self) -> list[Backend]:
+        if reason := self.unready_reason():
+            raise DraftmeshError(reason, status=503)
+        return self.ready()
+
+    def max_model_len(self) -> int:
+        """The context that every ready back end can hold."""
+        return min(backend.max_model_len for backend in self.require_ready())
+
+    def vocab_size(self) -> int:
+        return min(backend.vocab_size for backend in self.require_ready())
+
+    def discover(self, heartbeats: Iterable[WorkerInfo]) -> None:
+        """A worker that the store no longer lists stays for as long as it answers probes."""
+        listed = {info.url: info for info in heartbeats}
+        for url, info in listed.items():
+            if url not in self._workers:
+                self._workers[url] = Worker(info, self._model_name, self._tokenizer_fingerprint)
+                self._has_had_workers = True
+        for url, worker in self._workers.items():
+            worker.listed = url in listed
+
+    @asynccontextmanager
+    async def probing(self, client: ClientSession, interval_s: float) -> AsyncIterator[None]:
+        """Separate loops, so that a slow engine or index does not hold up the rest."""
+        probes = {"workers": self._probe_workers} | {str(engine): engine.probe for engine in self._engines}
+        if self._index:
+            probes["kv-index"] = self._index.probe
+        async with AsyncExitStack() as loops:
+            for name, probe in probes.items():
+                await loops.enter_async_context(repeating(f"probing {name}", partial(probe, client), interval_s))
+            yield
+
+    async def flush_caches(self, client: ClientSession) -> None:
+        await asyncio.gather(*(backend.flush_cache(client) for backend in self.require_ready()))
+
+    @asynccontextmanager
+    async def generate(
+        self, client: ClientSession, request: GenerateRequest, placement: Placement
+    ) -> AsyncIterator[Steps]:
+        """The steps of one choice. Enters once a back end has admitted the request; leaving early ends the work."""
+        untried = self._able(request, placement)
+        asks = len(untried) > 1 and placement.backend not in untried and not self._round_robin
+        cached, index_down = await self._look_up(client, request) if asks else (None, False)
+        refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
+        for attempt in range(len(untried)):
+            backend, reason = self._choose(untried, request, placement, cached or {})
+            self.decisions["retry" if attempt else "index_down" if index_down else reason] += 1
+            untried.remove(backend)
+            placement.backend = backend
+            placement.predicted_tokens = None if cached is None else cached.get(backend.pod, 0)
+            backend.in_flight += 1
+            try:
+                async with AsyncExitStack() as stack:
+                    try:
+                        steps = await stack.enter_async_context(backend.generate(client, request))
+                    except ClientError:
+                        backend.set_problem("does not answer")
+                        continue
+                    except DraftmeshError as error:
+                        if error.status not in _BUSY:
+                            raise
+                        refusal = error
+                        continue
+                    yield steps
+                    return
+            finally:
+                backend.in_flight -= 1
+        raise refusal
+
+    def _all(self) -> list[Backend]:
+        return [*self._workers.values(), *self._engines]
+
+    def _able(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
+        """The ready back ends that would honour every field."""
+        lacks = {backend: backend.lacks(request, seeded=placement.seeded) for backend in self.require_ready()}
+        if able := [backend for backend, field in lacks.items() if not field]:
+            return able
+        backend, field = next(iter(lacks.items()))
+        problem = f"The {backend.noun} cannot honour `{field}` as this request has it"
+        if self._has_had_workers or not all(e.lacks(request, seeded=placement.seeded) for e in self._engines):
+            raise DraftmeshError(f"{problem}, and no back end that can is ready.", status=503, param=field)
+        raise DraftmeshError(f"{problem}, and there is no draftmesh worker to take it.", param=field)
+
+    async def _look_up(self, client: ClientSession, request: GenerateRequest) -> tuple[dict[str, int] | None, bool]:
+        """Cached tokens by pod if they are known, and whether kv_index failed to tell."""
+        if not self._index or request.prompt_logprobs or not self._index.could_hold(request.prompt_ids):
+            return None, False
+        cached = await self._index.cached_tokens(client, request.prompt_ids, request.scope)
+        return cached, cached is None
+
+    def _choose(
+        self, backends: list[Backend], request: GenerateRequest, placement: Placement, cached: dict[str, int]
+    ) -> tuple[Backend, Reason]:
+        if placement.backend and placement.backend in backends:
+            return placement.backend, "sibling"
+        if len(backends) == 1:
+            return backends[0], "only"
+        if self._round_robin:
+            return self._router.in_turn(backends), "round_robin"
+        return self._router.cheapest(backends, len(request.prompt_ids), cached)
+
+    async def _probe_workers(self, client: ClientSession) -> None:
+        async def probe(worker: Worker) -> None:
+            before = worker.info.preemptions
+            await worker.probe(client)
+            self.preemptions += max(0, worker.info.preemptions - before)
+
+        await asyncio.gather(*map(probe, self._workers.values()))
+        self._workers = {url: worker for url, worker in self._workers.items() if worker.listed or not worker.problem}

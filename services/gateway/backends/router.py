@@ -1,0 +1,39 @@
+"""Weighing a cached prefix against load."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Literal
+
+from draftmesh.services.gateway.backends.base import Backend
+
+Reason = Literal["prefix", "spread", "load", "index_down", "round_robin", "only", "sibling", "retry"]
+
+MARGIN_TOKENS = 64
+"""A lead below this is a tie. Or the first back end to hold a chat template's preamble would draw every new prompt."""
+MAX_LEAD = 8
+"""The most requests by which a cached prompt lets a back end's load exceed another's."""
+
+
+class Router:
+    def __init__(self) -> None:
+        self._turns = count(1)
+
+    def in_turn(self, backends: Sequence[Backend]) -> Backend:
+        """Only ties take a turn, so new prefixes are dealt out evenly however many hits come between them."""
+        chosen = min(backends, key=lambda backend: backend.turn)
+        if len(backends) > 1:
+            chosen.turn = next(self._turns)
+        return chosen
+
+    def cheapest(
+        self, backends: Sequence[Backend], prompt_tokens: int, cached: Mapping[str, int]
+    ) -> tuple[Backend, Reason]:
+        """`cached` has the prompt's tokens that each pod holds. Costs are in tokens to prefill."""
+        request_cost = max(MARGIN_TOKENS, prompt_tokens / MAX_LEAD)
+        held = {backend: cached.get(backend.pod, 0) for backend in backends}
+        costs = {backend: backend.load * request_cost - held[backend] for backend in backends}
+        bound = min(costs.values()) + MARGIN_TOKENS
+        chosen = self.in_turn([backend for backend, cost in costs.items() if cost < bound])
+        if max(held.values()) - held[chosen] >= MARGIN_TOKENS:
+            return chosen, "spread"
+        return chosen, "prefix" if held[chosen] - min(held.values()) >= MARGIN_TOKENS else "load"

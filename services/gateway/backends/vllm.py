@@ -1,0 +1,72 @@
+"""A vLLM pod, through its `/v1/completions` with `return_token_ids`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import msgspec
+
+from draftmesh.services.gateway.backends.engine import Engine, EngineError, common_fields, is_random, plain_step
+from draftmesh.shared.wire import GenerateRequest, Step
+
+
+class _Choice(msgspec.Struct, frozen=True):
+    token_ids: list[int]
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct, frozen=True):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, frozen=True):
+    prompt_tokens_details: _Details | None = None
+
+
+class _Event(msgspec.Struct, frozen=True):
+    choices: list[_Choice] = []
+    usage: _Usage | None = None
+    error: EngineError | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Event)
+
+
+class Vllm(Engine):
+    noun = "vLLM pod"
+    generate_path = "/v1/completions"
+    flush_path = "/reset_prefix_cache"
+
+    def _differences(self, request: GenerateRequest) -> dict[str, bool]:
+        sampling = request.sampling
+        return {"min_p": is_random(sampling) and sampling.min_p > 0 and sampling.top_p < 1}  # It cuts by min_p first.
+
+    def _body(self, request: GenerateRequest) -> dict[str, object]:
+        return common_fields(request) | {
+            "model": self._model_name,
+            "prompt": request.prompt_ids,
+            "max_tokens": request.max_tokens,
+            "min_tokens": request.min_tokens,
+            "cache_salt": request.scope or None,
+            "return_token_ids": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    async def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
+        last = None  # Held back for the usage that follows it, which alone has the cached tokens.
+        async for data in events:
+            event = _DECODER.decode(data)
+            if event.error:
+                raise self._failure(event.error.message, event.error.code)
+            for choice in event.choices:
+                match choice.finish_reason:
+                    case None:
+                        yield plain_step(choice.token_ids, None)
+                    case "stop" | "length" as reason:
+                        last = plain_step(choice.token_ids, reason)
+                    case other:
+                        raise self._failure(f"it ended the request with {other!r}", None)
+            if last and event.usage and (details := event.usage.prompt_tokens_details):
+                last.cached_tokens = details.cached_tokens or 0
+        if not last:
+            raise self.broken_stream()
+        yield last
