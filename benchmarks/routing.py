@@ -10,8 +10,9 @@ import statistics
 import time
 
 from aiohttp import ClientSession
-from mesh import SMOLLM, running_mesh
 from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.mesh import SMOLLM, running_mesh
 
 WORKERS = 2
 PREFIXES = 8
@@ -27,7 +28,7 @@ async def measure(url: str, passes: int) -> float:
                 families = text_string_to_metric_families(await response.text())
             return next((s.value, s.labels) for f in families for s in f.samples if s.name == f"draftmesh_{name}")
 
-        while (await series("workers_ready"))[0] < WORKERS:
+        while (await series("workers_ready"))[0] < WORKERS:  # noqa: ASYNC110 - the state is in another process
             await asyncio.sleep(0.1)
         _, layout = await series("cache_config_info")
         pages = int(layout["num_gpu_blocks"]) // WORKERS

@@ -51,7 +51,7 @@ def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, m
                 await store.heartbeat(worker.info)
         client = await aiohttp_client(app)
         if not fingerprint:
-            await until(lambda: len(app[POOL].ready()) == len(workers), "the workers to be found")
+            await until(lambda: len(app[POOL].worker_infos()) == len(workers), "the workers to be found")
         return client, *workers
 
     return start
