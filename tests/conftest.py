@@ -4,7 +4,8 @@ import pytest
 
 from draftmesh.shared.model_files import model_folder
 
-pytest_plugins = ["tests.harness.mesh", "tests.harness.models", "tests.harness.redis"]
+pytest.register_assert_rewrite("tests.harness")
+pytest_plugins = ["tests.harness.cluster", "tests.harness.mesh", "tests.harness.models", "tests.harness.redis"]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

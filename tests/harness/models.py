@@ -1,11 +1,9 @@
 """Tiny random models, and the slow, obvious way to run one."""
 
-import json
-
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.tiny_model import write_tiny_model
 from draftmesh.services.worker.batch import Batch, pages_for
 
 VOCABULARY = 101
@@ -47,20 +45,8 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_chat_model(tiny_model):
-    """A random model that the whole mesh can serve. Its tokens are bytes, so most of its text is broken UTF-8."""
-    controls = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
-    pieces = controls + sorted(pre_tokenizers.ByteLevel.alphabet())
-    folder = tiny_model(vocab_size=len(pieces), max_position_embeddings=8192)
-    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(controls)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    template = turns + "<|im_start|>assistant\n"
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": controls[2]}))
-    return folder
+def tiny_chat_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("chat"))
 
 
 def transformers_logits(folder, sequences):

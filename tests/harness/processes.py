@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -15,11 +17,20 @@ from prometheus_client.parser import text_string_to_metric_families
 from draftmesh.cli.lifeline import LIFELINE
 
 DRAFTMESH = [sys.executable, "-m", "draftmesh"]
+_PROBE = aiohttp.ClientTimeout(total=10)
+
+
+_ports_given = set()
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same one twice, since its taker may not be listening yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
 
 
 async def until(condition, what, timeout_s=60):
@@ -76,18 +87,42 @@ class Service:
         try:
             self.stop()
         finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # Its children too.
             self.kill()
             print(self.log())  # pytest shows it if the test failed.
 
     def start(self):
         with self._log_path.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment(**{LIFELINE: "1"})
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=environment(**{LIFELINE: "1"}),
+                process_group=0,
             )
 
     def stop(self):
+        """SIGTERM, and the exit code."""
+        self.thaw()
         self.process.terminate()
         return self.process.wait(timeout=30)
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    async def restart(self):
+        self.kill()
+        self.start()
+        await until_healthy(self)
+
+    async def exit_code(self, timeout_s=30):
+        """Waits for the end without holding up the event loop."""
+        return await asyncio.to_thread(self.process.wait, timeout_s)
 
     def kill(self):
         self.process.kill()
@@ -100,14 +135,20 @@ class Service:
     async def healthy(self):
         assert self.process.poll() is None, f"{self._command} exited:\n{self.log()}"
         try:
-            async with aiohttp.request("GET", f"{self.url}/health") as response:
+            async with aiohttp.request("GET", f"{self.url}/health", timeout=_PROBE) as response:
                 return response.ok
-        except aiohttp.ClientError:
+        except (aiohttp.ClientError, TimeoutError):
             return False
 
     async def metric(self, name, **labels):
-        async with aiohttp.request("GET", f"{self.url}/metrics", raise_for_status=True) as response:
+        async with aiohttp.request("GET", f"{self.url}/metrics", timeout=_PROBE, raise_for_status=True) as response:
             return metric_value(await response.text(), name, **labels)
+
+    async def until_metric(self, name, value, *, timeout_s=60, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value
+
+        await until(reached, f"{name} {labels or ''} to be {value}", timeout_s)
 
 
 async def until_healthy(*services):

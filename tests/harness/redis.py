@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import socket
 import subprocess
 import time
 
@@ -11,6 +10,8 @@ from redis import Redis, RedisError
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.harness.processes import free_port
+
 PASSWORD = "test-only-secret"
 
 
@@ -18,11 +19,19 @@ class RedisServer:
     """Keeps its port and its data through `kill` and `start`."""
 
     def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.folder = folder
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
         self.client = Redis.from_url(self.url, retry=Retry(NoBackoff(), 0))
+
+    def __enter__(self):
+        if not shutil.which("redis-server"):
+            pytest.skip("redis-server is not installed")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
 
     def start(self, *, empty=False):
         if empty:
@@ -45,7 +54,7 @@ class RedisServer:
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
 
-    def resume(self):
+    def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
     def _answers(self):
@@ -57,12 +66,8 @@ class RedisServer:
 
 @pytest.fixture
 def redis_server(tmp_path_factory):
-    if not shutil.which("redis-server"):
-        pytest.skip("redis-server is not installed")
-    server = RedisServer(tmp_path_factory.mktemp("redis"))
-    server.start()
-    yield server
-    server.kill()
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
 
 
 @pytest.fixture

@@ -75,7 +75,7 @@ async def test_a_commit_that_times_out_and_is_repeated_yields_one_version(
 ):
     def freeze_past_one_timeout():
         redis_server.freeze()
-        asyncio.get_running_loop().call_later(1.2, redis_server.resume)
+        asyncio.get_running_loop().call_later(1.2, redis_server.thaw)
 
     monkeypatch.setattr(redis, "_TIMEOUT_S", 1)
     monkeypatch.setattr(redis, "_FSYNC_TIMEOUT_MS", 900)
