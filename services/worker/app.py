@@ -1,19 +1,19 @@
 """The worker's HTTP front. `shared.wire` has the protocol."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 import msgspec
 import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.engine_thread import EngineThread
 from draftmesh.services.worker.kv_publisher import KvPublisher
+from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
@@ -41,6 +41,7 @@ class Worker:
         self._settings = settings
         self._tokenizer_fingerprint = tokenizer_fingerprint(load_tokenizer(folder, control_tokens=False))
         self._engine = load_engine(folder, settings)
+        self.metrics = WorkerMetrics(self._info, self._engine.counts)
         model = self._engine.model
         log.info("model loaded", fingerprint=model.fingerprint, max_model_len=model.capacity.max_model_len)
 
@@ -57,6 +58,7 @@ class Worker:
             async with (
                 self._thread.running(),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
+                repeating("describing corpora", lambda: self.metrics.describe_corpora(store), _CORPUS_POLL_S),
                 repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
             ):
                 yield
@@ -89,16 +91,6 @@ class Worker:
         await self._thread.flush()
         return json_response({"status": "ok"})
 
-    def collect(self) -> Iterator[Metric]:
-        """Named apart from the gateway's series, so that a sum over all targets counts nothing twice."""
-        info, prefix = self._info(), "draftmesh_worker_"
-        yield GaugeMetricFamily(prefix + "requests_running", "Requests in the batch.", info.running)
-        yield GaugeMetricFamily(prefix + "requests_waiting", "Requests in the queue.", info.waiting)
-        yield GaugeMetricFamily(prefix + "kv_pages_used", "KV pages that requests hold.", info.used_pages)
-        yield GaugeMetricFamily(prefix + "kv_pages", "KV pages in all.", info.total_pages)
-        yield GaugeMetricFamily(prefix + "corpora", "Corpora loaded.", len(info.corpus_versions))
-        yield CounterMetricFamily(prefix + "preemptions", "Requests that gave up their pages.", info.preemptions)
-
     def _info(self) -> WorkerInfo:
         model, pool, scheduler = self._engine.model, self._engine.pool, self._engine.scheduler
         return WorkerInfo(
@@ -123,7 +115,7 @@ class Worker:
 def create_app(settings: WorkerSettings) -> web.Application:
     worker = Worker(settings)
     registry = CollectorRegistry()
-    registry.register(worker)
+    registry.register(worker.metrics)
     app = service_app(registry, worker.unready_reason, max_body_bytes=_MAX_BODY_BYTES)
     app.cleanup_ctx.append(worker.lifetime)
     app.router.add_post("/generate", worker.generate)

@@ -9,6 +9,7 @@ import structlog
 
 from draftmesh.services.worker.batch import Batch, slot_of
 from draftmesh.services.worker.grammar import GrammarCompiler
+from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.model.base import Floats, Model
 from draftmesh.services.worker.model.checkpoint import end_token_ids
 from draftmesh.services.worker.model.loading import load_model
@@ -45,6 +46,7 @@ class Engine:
         self.scheduler = Scheduler(
             self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running
         )
+        self.counts = StepCounts()
         self._grammars = grammars
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
@@ -98,6 +100,7 @@ class Engine:
             self._step()
         except Exception:
             log.exception("step failed")
+            self.counts.failures += 1
             self._moves = []
             self.pool.flush()  # Its newest pages may be half written.
             for sequence in list(self.scheduler.running):
@@ -105,15 +108,21 @@ class Engine:
                 sequence.emit(Failure("The worker failed; its log has the cause."))
 
     def _step(self) -> None:
-        started = time.perf_counter()
+        counts = self.counts
+        started = counts.lap_started = time.perf_counter()
         chunks = self.scheduler.schedule()
         yielding = [chunk.sequence for chunk in chunks if chunk.final]
         contexts = [len(sequence.tokens) for sequence in yielding]
         rows = sum(chunk.size for chunk in chunks)
+        counts.lap("schedule", time.perf_counter())
         drafted = self.speculator.draft(yielding, rows - len(yielding), self._max_batch_tokens - rows)
+        counts.lap("draft", time.perf_counter())
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(yielding, drafted, strict=True)}
+        batch = self._batch(chunks, trees)
+        counts.lap("schedule", time.perf_counter())
 
-        logits = self.model.forward(self._batch(chunks, trees))
+        logits = self.model.forward(batch)
+        counts.lap("forward", time.perf_counter())
 
         frames = []
         for chunk in chunks:
@@ -124,6 +133,8 @@ class Engine:
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
         for sequence, frame in frames:
             sequence.emit(frame)
+        counts.count_step(prefill=rows - len(yielding), decode=len(yielding), draft=sum(map(len, trees.values())))
+        counts.lap("commit", time.perf_counter())
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
         """Finds pages for the nodes. A draft is cut rather than made to preempt anyone."""
@@ -159,7 +170,11 @@ class Engine:
             failure = Failure(str(error), error.status)
             # Without a draft, the tokens before the fault would have been sent by now.
             return [step, failure] if step.tokens else [failure]
+        finally:
+            self.counts.lap("verify", time.perf_counter())
+            self.counts.output_tokens += len(step.tokens)
         self._commit(sequence, tree, logits, step, path)
+        self.counts.lap("commit", time.perf_counter())
         return [step]
 
     def _commit(self, sequence: Sequence, tree: Tree, logits: Floats, step: Step, path: list[int]) -> None:

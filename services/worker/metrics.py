@@ -1,0 +1,109 @@
+"""The worker's Prometheus series, named apart from the gateway's so that a sum over targets counts nothing twice."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from draftmesh.shared.store import LEARNED, OPERATOR, Manifest, Store
+from draftmesh.shared.wire import WorkerInfo
+
+_PREFIX = "draftmesh_worker_"
+_BUDGET_BOUNDS = [*(str(2.0**bits - 1) for bits in range(9)), "+Inf"]
+
+
+class StepCounts:
+    """Plain numbers that the engine's thread adds to and a scrape reads."""
+
+    def __init__(self) -> None:
+        self.steps = self.failures = self.output_tokens = 0
+        self.seconds = dict.fromkeys(("schedule", "draft", "forward", "verify", "commit"), 0.0)
+        self.rows = dict.fromkeys(("prefill", "decode", "draft"), 0)
+        self.budgets = [0] * len(_BUDGET_BOUNDS)
+        self.lap_started = 0.0
+
+    def lap(self, phase: str, now: float) -> None:
+        """Gives a phase the time since the last lap."""
+        self.seconds[phase] += now - self.lap_started
+        self.lap_started = now
+
+    def count_step(self, *, prefill: int, decode: int, draft: int) -> None:
+        self.steps += 1
+        self.rows["prefill"] += prefill
+        self.rows["decode"] += decode
+        self.rows["draft"] += draft
+        if decode:
+            self.budgets[min(draft.bit_length(), len(self.budgets) - 1)] += 1
+
+
+class WorkerMetrics:
+    def __init__(self, info: Callable[[], WorkerInfo], counts: StepCounts) -> None:
+        self._info = info
+        self._counts = counts
+        self._manifests: dict[str, Manifest] = {}
+
+    async def describe_corpora(self, store: Store) -> None:
+        """Keeps the manifest of each loaded version, which the store forgets once a newer one is published."""
+        info = self._info()
+        loaded = set(info.corpus_versions)
+        known = list(self._manifests.values())
+        if loaded - self._manifests.keys():
+            known += (await store.manifests(info.model_name)).values()
+        self._manifests = {manifest.version: manifest for manifest in known if manifest.version in loaded}
+
+    def collect(self) -> Iterator[Metric]:
+        info, counts = self._info(), self._counts
+        for name, meaning, value in (
+            ("requests_running", "Requests in the batch.", info.running),
+            ("requests_waiting", "Requests in the queue.", info.waiting),
+            ("kv_pages_used", "KV pages that requests hold.", info.used_pages),
+            ("kv_pages", "KV pages in all.", info.total_pages),
+            ("corpora", "Corpora loaded.", len(info.corpus_versions)),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+        for name, meaning, value in (
+            ("preemptions", "Requests that gave up their pages.", info.preemptions),
+            ("steps", "Steps, each with one forward pass.", counts.steps),
+            ("step_failures", "Steps that raised an error and failed their whole batch.", counts.failures),
+            ("output_tokens", "Tokens that steps produced.", counts.output_tokens),
+        ):
+            yield CounterMetricFamily(_PREFIX + name, meaning, value)
+        yield _by("phase", "step_seconds", "Time in steps.", counts.seconds)
+        yield _by("kind", "rows", "Rows of forward passes.", counts.rows)
+        budgets = list(zip(_BUDGET_BOUNDS, accumulate(counts.budgets), strict=True))
+        meaning = "Draft nodes that a decoding step verified, over all its requests."
+        yield HistogramMetricFamily(_PREFIX + "draft_budget_nodes", meaning, budgets, counts.rows["draft"])
+        yield from self._corpora()
+
+    def _corpora(self) -> Iterator[Metric]:
+        groups = defaultdict(list)
+        for manifest in self._manifests.values():
+            groups[_corpus_labels(manifest)].append(manifest)
+        tokens, size, created = (
+            GaugeMetricFamily(_PREFIX + name, meaning, labels=["kind", "version"])
+            for name, meaning in (
+                ("corpus_tokens", "Tokens in loaded corpora."),
+                ("corpus_bytes", "Size of their snapshots."),
+                ("corpus_created_timestamp_seconds", "When the newest of them was built."),
+            )
+        )
+        for labels, manifests in groups.items():
+            tokens.add_metric(labels, sum(manifest.tokens for manifest in manifests))
+            size.add_metric(labels, sum(manifest.snapshot_bytes for manifest in manifests))
+            created.add_metric(labels, max(manifest.created for manifest in manifests))
+        yield from (tokens, size, created)
+
+
+def _corpus_labels(manifest: Manifest) -> tuple[str, str]:
+    """Names are private and `/metrics` is open. Tenants' corpora are summed, so that no tenant can add a series."""
+    if manifest.key.name == LEARNED:
+        return "learned", ""
+    return ("operator", manifest.version) if manifest.key.tenant == OPERATOR else ("tenant", "")
+
+
+def _by(label: str, name: str, meaning: str, counts: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(_PREFIX + name, meaning, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family
