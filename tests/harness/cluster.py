@@ -23,6 +23,11 @@ class Cluster(ExitStack):
         self.services, self.workers = [], []
         self.redis = self.ingest = self.kv_index = self.gateway = None
 
+    def __exit__(self, *failure):
+        for service in self.services:  # Stopping them in turn would wait for each to drain, or for a frozen Redis.
+            service.kill()
+        return super().__exit__(*failure)
+
     async def start(
         self,
         *,
