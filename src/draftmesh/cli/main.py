@@ -21,6 +21,7 @@ _COMMANDS = {
     "ingest-server": ("ingest:ingest_server", "Build corpora from uploads."),
     "kv-index": ("serve:kv_index", "Follow KV events, and say which pod holds a prompt."),
     "kv-decode": ("kv_decode:kv_decode", "Print KV-event payloads as JSON."),
+    "health": ("health:health", "Check that a service is ready."),
 }
 
 app = App(
