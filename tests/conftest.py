@@ -5,7 +5,15 @@ import pytest
 from draftmesh.shared.model_files import model_folder
 
 pytest.register_assert_rewrite("tests.harness")
-pytest_plugins = ["tests.harness.cluster", "tests.harness.mesh", "tests.harness.models", "tests.harness.redis"]
+pytest_plugins = [
+    "tests.harness.clients",
+    "tests.harness.cluster",
+    "tests.harness.kv_index",
+    "tests.harness.mesh",
+    "tests.harness.models",
+    "tests.harness.redis",
+    "tests.harness.store_drills",
+]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,3 +1,5 @@
+"""kv-index in the test's own process, on real sockets."""
+
 import pytest
 
 from draftmesh.services.kv_index import stream, subscriber

@@ -1,7 +1,6 @@
 """Disturbed event streams, over real sockets: the next good event is applied, and stale blocks go."""
 
 import asyncio
-import signal
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
@@ -236,13 +235,11 @@ async def test_http_answers_in_the_middle_of_a_flood_and_no_token_is_logged(tmp_
         with Service(tmp_path, "kv-index", "--connect", engine.endpoint) as service:
             await until_healthy(service)
             await engine.subscribed()
-            service.process.send_signal(signal.SIGSTOP)
-            try:
-                await engine.publish(payload=payload[:-1])
-                for _ in range(count):
-                    await engine.publish(payload=payload)
-            finally:
-                service.process.send_signal(signal.SIGCONT)
+            service.freeze()
+            await engine.publish(payload=payload[:-1])
+            for _ in range(count):
+                await engine.publish(payload=payload)
+            service.thaw()
             seen = set()
 
             async def drained():
