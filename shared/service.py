@@ -1,28 +1,33 @@
-"""Running an aiohttp service: its socket, logs, error envelope, probes and shutdown."""
+"""Running an aiohttp service: its socket, logs, probes and shutdown."""
 
 import asyncio
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 import structlog
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.responses import json_response
 from draftmesh.shared.settings import ListenSettings
+from draftmesh.shared.traffic import Traffic
 
 OWN_URL = web.AppKey("own_url", str)
 """Where other services reach this one. Set before the application starts."""
+_TRAFFIC = web.AppKey("traffic", Traffic)
+_WANTED_FILES = 1 << 16
 
 log = structlog.get_logger()
 
@@ -31,50 +36,27 @@ class Status(msgspec.Struct, frozen=True):
     status: str
 
 
-def json_response(body: object, *, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
-
-
-def error_response(error: DraftmeshError) -> web.Response:
-    response = json_response(error.envelope(), status=error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    if error.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
-
-
-@web.middleware
-async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except DraftmeshError as error:
-        return error_response(error)
-    except web.HTTPError as error:
-        detail = error.text if error.status == 413 else error.reason
-        response = error_response(DraftmeshError(f"{request.method} {request.path}: {detail}", status=error.status))
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
-    except ConnectionResetError:
-        raise  # The client has gone, so there is nobody to answer.
-    except Exception:
-        log.exception("request failed", path=request.path)
-        return error_response(DraftmeshError("The server failed; its log has the cause.", status=500))
-
-
 def service_app(
-    registry: CollectorRegistry, unready_reason: Callable[[], str | None], *, max_body_bytes: int = 1 << 20
+    settings: ListenSettings,
+    registry: CollectorRegistry,
+    unready_reason: Callable[[], str | None],
+    *,
+    max_body_bytes: int,
+    max_requests: int | None = None,
 ) -> web.Application:
-    """An application with JSON errors, `/metrics`, and a `/health` that fails while `unready_reason` gives one."""
+    """An application under `Traffic`, with `/metrics` and a `/health` that fails while `unready_reason` gives one."""
+    traffic = Traffic(settings, registry, max_requests)
 
     async def health(request: web.Request) -> web.Response:
+        traffic.refuse_if_draining()
         if reason := unready_reason():
             raise DraftmeshError(reason, status=503)
         return json_response(Status("ok"))
 
     ProcessCollector(registry=registry)
-    app = web.Application(middlewares=[_errors_as_json], client_max_size=max_body_bytes)
+    app = web.Application(client_max_size=max_body_bytes)
+    app[_TRAFFIC] = traffic
+    traffic.attach(app)
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
     return app
@@ -110,13 +92,31 @@ def listen(host: str, port: int) -> socket.socket:
 def run_service(
     name: str, settings: ListenSettings, create_app: Callable[[], web.Application], *, has_keys: bool | None = None
 ) -> None:
-    """Serves until SIGINT or SIGTERM. The port is claimed first, so a clash shows before a slow `create_app`."""
+    """Serves until a signal, then drains. The port is claimed first, so a clash shows before a slow `create_app`."""
     refuse_exposure(settings, has_keys=has_keys)
     _configure_logs()
+    raise_open_files_limit()
     with listen(settings.host, settings.port) as sock:
         app = create_app()
         app[OWN_URL] = _own_url(sock)
         uvloop.run(_serve(name, app, sock))
+
+
+def raise_open_files_limit() -> None:
+    """A stream takes two sockets at the gateway, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # The kernel may allow less than the hard limit says.
+        wanted = max(soft, _WANTED_FILES) if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def stop_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Stop, and hurry: a second Ctrl-C. A second SIGTERM is no sign of haste, as a parent may pass on its group's."""
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
+    return stop, hurry
 
 
 def _own_url(sock: socket.socket) -> str:
@@ -145,21 +145,20 @@ def _configure_logs() -> None:
 
 
 async def _serve(name: str, app: web.Application, sock: socket.socket) -> None:
-    stop = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    stop, hurry = stop_signals()
     runner = web.AppRunner(
         app,
         access_log=None,
         handler_cancellation=True,  # Otherwise a handler runs on after its client has left.
         auto_decompress=False,  # aiohttp inflates without a limit, and takes a cut gzip body for a whole one.
         keepalive_timeout=75,
-        shutdown_timeout=5,
+        shutdown_timeout=1,  # Draining has ended the requests by then.
     )
     try:
         await runner.setup()
         await web.SockSite(runner, sock, backlog=2048).start()
         log.info("listening", service=name, url=app[OWN_URL])
         await stop.wait()
+        await app[_TRAFFIC].drain(hurry)
     finally:
         await runner.cleanup()

@@ -25,6 +25,12 @@ class ListenSettings:
     """Port to listen on; 0 picks a free one."""
     allow_unauthenticated: bool = False
     """Listen beyond loopback although no keys are checked; for a private network."""
+    drain_s: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 30.0
+    """How long open requests may run on after SIGTERM or Ctrl-C."""
+    stall_s: Annotated[float, msgspec.Meta(gt=0)] = 60.0
+    """How long a client may send none of its body, or read none of its answer."""
+    request_timeout_s: Annotated[float, msgspec.Meta(gt=0)] = 3600.0
+    """How long a request may take in all."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,11 @@
 """The gateway's application."""
 
-import re
-import secrets
 from collections.abc import AsyncIterator
 
 from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
-from draftmesh.services.gateway import auth, completions, corpora, models, openapi, tokenizing
+from draftmesh.services.gateway import auth, completions, corpora, models, openapi, playground, tokenizing
+from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
@@ -14,9 +13,10 @@ from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, SETTINGS, SPELLER
+from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, RETRIES, SETTINGS, SPELLER
 from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.service import Status, json_response, service_app
+from draftmesh.shared.responses import json_response
+from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
@@ -30,17 +30,24 @@ def create_app(settings: GatewaySettings) -> web.Application:
     encoder = PromptEncoder(model_folder(settings.model))
     fingerprint = tokenizer_fingerprint(encoder.tokenizer)
     pool = Pool(settings, fingerprint, encoder.tokenizer.get_vocab_size())
-    metrics = Metrics(settings.metrics_prefix, settings.model_name, pool)
+    retries = RetryBudget(settings.max_requests)
+    metrics = Metrics(settings.metrics_prefix, settings.model_name, pool, retries)
 
-    app = service_app(metrics.registry, pool.unready_reason, max_body_bytes=MAX_BODY_BYTES)
+    app = service_app(
+        settings,
+        metrics.registry,
+        pool.unready_reason,
+        max_body_bytes=MAX_BODY_BYTES,
+        max_requests=settings.max_requests,
+    )
     app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
+    app[RETRIES] = retries
     app[SPELLER] = Speller(encoder.tokenizer)
     app[LEARNER] = Learner(settings.ingest_url if settings.learn else None, fingerprint)
     if keys:
         app.middlewares.append(auth.requiring(keys))
     app.cleanup_ctx.append(_connections)
-    app.on_response_prepare.append(_add_request_id)
-    app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes])
+    app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes, *playground.routes])
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_post("/flush_cache", _flush_cache)
     app.router.add_post("/reset_prefix_cache", _flush_cache)
@@ -65,11 +72,6 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
     ):
         app[CLIENT] = client
         yield
-
-
-async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    given = request.headers.get("x-request-id", "")
-    response.headers["x-request-id"] = given if re.fullmatch(r"[ -~]{1,256}", given) else secrets.token_hex(16)
 
 
 async def _flush_cache(request: web.Request) -> web.Response:

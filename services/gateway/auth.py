@@ -1,15 +1,21 @@
 """Who may call what. With keys, whatever is not named here needs one, so a new route starts out closed."""
 
+from base64 import b64decode
+
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from draftmesh.services.gateway.keys import Keys
 from draftmesh.services.gateway.state import TENANT
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.responses import error_response
 from draftmesh.shared.store import OPERATOR
 
 OPEN_PATHS = ("/health", "/metrics")
 ADMIN_PATHS = ("/flush_cache", "/reset_prefix_cache")
+PAGE_PATHS = ("/", "/playground", "/playground/{name}")
+"""A browser opens these and cannot add a bearer header, so they also take the key as an HTTP Basic password. No other
+route may: a browser repeats that password by itself, also in requests that another site makes it send."""
 
 
 def requiring(keys: Keys) -> Middleware:
@@ -18,13 +24,33 @@ def requiring(keys: Keys) -> Middleware:
         # The route that matched decides, so no spelling of a path can mean one thing here and another to the router.
         resource = request.match_info.route.resource
         path = resource.canonical if resource else None
-        if path not in OPEN_PATHS:
+        if path in PAGE_PATHS:
+            if keys.tenant(_page_key(request)) is None:
+                return _ask_for_password()
+        elif path not in OPEN_PATHS:
             request[TENANT] = _authenticate(request, keys)
             if path in ADMIN_PATHS and request[TENANT] != OPERATOR:
                 raise DraftmeshError(f"{path} needs the admin key.", status=403)
         return await handler(request)
 
     return require_key
+
+
+def _page_key(request: web.Request) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return b64decode(given).partition(b":")[2].decode().strip()
+        except ValueError:
+            return ""
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def _ask_for_password() -> web.Response:
+    problem = "The playground needs an API key as the password, with any user name."
+    response = error_response(DraftmeshError(problem, status=401, code="invalid_api_key"))
+    response.headers["WWW-Authenticate"] = 'Basic realm="draftmesh: the password is your API key"'
+    return response
 
 
 def _authenticate(request: web.Request, keys: Keys) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
+from draftmesh.services.gateway.backends.failover import Failover
 from draftmesh.services.gateway.delivery import Stream, Whole
 from draftmesh.services.gateway.jobs import Prompt, jobs_for, require_in_vocabulary
 from draftmesh.services.gateway.models import require_model
 from draftmesh.services.gateway.replies import ChatReply, CompletionReply, Reply
 from draftmesh.services.gateway.samples import Samples
 from draftmesh.services.gateway.schema import BaseRequest, ChatRequest, CompletionRequest, Request, parse_request
-from draftmesh.services.gateway.state import ENCODER, POOL, SETTINGS, SPELLER
+from draftmesh.services.gateway.state import CLIENT, ENCODER, POOL, RETRIES, SETTINGS, SPELLER
 from draftmesh.services.gateway.tools import plan_tool_use
 from draftmesh.shared.errors import DraftmeshError
 
@@ -66,4 +67,5 @@ async def _answer(
     prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
     reply = reply_type(app[SETTINGS].model_name, body, prompt_tokens, choices, app[SPELLER], prompts[0].tools)
     delivery = Stream(reply, request) if body.stream else Whole(reply)
-    return await delivery.respond([run for samples in groups for run in samples.runs(delivery, arrived_s)])
+    failover = Failover(app[POOL], app[CLIENT], app[RETRIES])
+    return await delivery.respond([run for samples in groups for run in samples.runs(failover, delivery, arrived_s)])

@@ -6,6 +6,7 @@ from yarl import URL
 from draftmesh.services.gateway.state import CLIENT, SETTINGS, tenant_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.tenants import tenant_header
+from draftmesh.shared.traffic import request_id_header
 
 _CORPUS = "/v1/corpora/{name:[^/]+}"
 _REQUEST_HEADERS = ("Content-Type", "Content-Encoding", "Content-Length", "Origin")
@@ -31,7 +32,7 @@ async def relay(request: web.Request) -> web.Response:
         async with request.app[CLIENT].request(
             request.method,
             URL(ingest_url.rstrip("/") + request.rel_url.raw_path_qs, encoded=True),
-            headers=passed_on | tenant_header(tenant_of(request)),
+            headers=passed_on | tenant_header(tenant_of(request)) | request_id_header(),
             data=request.content if request.body_exists else None,
             skip_auto_headers=["Content-Type"],
             allow_redirects=False,

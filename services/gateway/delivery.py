@@ -3,19 +3,15 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 
-import structlog
 from aiohttp import web
 
 from draftmesh.services.gateway.choice import Choice, Piece
 from draftmesh.services.gateway.replies import DONE, Reply, event
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.service import json_response
+from draftmesh.shared.responses import json_response
+from draftmesh.shared.traffic import ERROR_EVENT
 
 Runs = Sequence[Coroutine[None, None, None]]
-
-log = structlog.get_logger()
 
 
 class Delivery(ABC):
@@ -66,20 +62,9 @@ class Stream(Delivery):
         self._open = False
 
     async def respond(self, runs: Runs) -> web.StreamResponse:
-        try:
-            await _all_or_none(runs)
-            ending = self._reply.ending()
-        except ConnectionError:
-            return self._response  # The client has gone.
-        except Exception as error:
-            if not self._open:
-                raise
-            if not isinstance(error, DraftmeshError):
-                log.exception("stream failed", path=self._request.path)
-                error = DraftmeshError("The server failed; its log has the cause.", status=500)
-            ending = event(error.envelope()) + DONE
-        with suppress(ConnectionError):
-            await self._response.write(ending)
+        self._request[ERROR_EVENT] = lambda error: event(error.envelope()) + DONE
+        await _all_or_none(runs)
+        await self._response.write_eof(self._reply.ending())
         return self._response
 
     async def admitted(self) -> None:

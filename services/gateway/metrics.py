@@ -4,10 +4,12 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
+from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
 from draftmesh.services.gateway.choice import Choice
@@ -15,12 +17,14 @@ from draftmesh.shared.wire import SOURCES, FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _POSITIONS_FROM_START = 8
+_STATUSES_FROM_START = (200, 400, 401, 403, 404, 413, 429, 500, 502, 503, 504)
+_PROBES = ("/health", "/metrics")
 
 
 class Metrics:
-    def __init__(self, prefix: str, model_name: str, pool: Pool) -> None:
+    def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_PoolCollector(prefix, model_name, pool))
+        self.registry.register(_PoolCollector(prefix, model_name, pool, retries))
         self._model_name = model_name
 
         def family(name: str, meaning: str, *labels: str) -> Counter:
@@ -53,7 +57,11 @@ class Metrics:
         )
         self._by_source = family("draft_source_tokens", "Draft tokens, by source and outcome.", "source", "outcome")
         self._successes = family("request_success", "Answers that were completed.", "finished_reason")
+        self._unfinished = counter("request_unfinished", "Answers that a failure or their client cut short.")
+        self._responses = family("http_responses", "Responses to anything but probes, by status.", "status")
 
+        for status in _STATUSES_FROM_START:
+            self._responses.labels(model_name, status)
         for reason in get_args(FinishReason):
             self._successes.labels(model_name, reason)
         for position in range(_POSITIONS_FROM_START):
@@ -61,6 +69,10 @@ class Metrics:
         for source in SOURCES:
             for outcome in ("accepted", "rejected"):
                 self._by_source.labels(model_name, source, outcome)
+
+    async def count_response(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request.path not in _PROBES:
+            self._responses.labels(self._model_name, response.status).inc()
 
     def count_prediction(self, predicted_tokens: int, cached_tokens: int) -> None:
         self._predicted.inc(predicted_tokens)
@@ -72,6 +84,8 @@ class Metrics:
         drafts = choice.drafts
         if choice.finish_reason:
             self._successes.labels(self._model_name, choice.finish_reason).inc()
+        else:
+            self._unfinished.inc()
         self._drafts.inc(sum(drafts.histogram))
         self._draft_tokens.inc(drafts.drafted.total())
         self._accepted_tokens.inc(drafts.accepted.total())
@@ -126,10 +140,11 @@ class AnswerMeter:
 class _PoolCollector(Collector):
     """The ready workers' own figures, as of their last probe, and the pool's."""
 
-    def __init__(self, prefix: str, model_name: str, pool: Pool) -> None:
+    def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
         self._prefix = prefix
         self._model_name = model_name
         self._pool = pool
+        self._retries = retries
 
     def collect(self) -> Iterator[Metric]:
         infos = self._pool.worker_infos()
@@ -152,6 +167,14 @@ class _PoolCollector(Collector):
         for reason in get_args(Reason):
             decisions.add_metric([self._model_name, reason], self._pool.decisions[reason])
         yield decisions
+        failovers = CounterMetricFamily(
+            self._prefix + "failovers",
+            "Answers that lost their back end, by outcome.",
+            labels=["model_name", "outcome"],
+        )
+        for outcome in get_args(Outcome):
+            failovers.add_metric([self._model_name, outcome], self._retries.outcomes[outcome])
+        yield failovers
 
     def _gauge(self, name: str, meaning: str, value: float, **labels: str) -> Metric:
         gauge = GaugeMetricFamily(self._prefix + name, meaning, labels=["model_name", *labels])

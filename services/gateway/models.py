@@ -7,7 +7,7 @@ from aiohttp import web
 
 from draftmesh.services.gateway.state import POOL, SETTINGS
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.service import json_response
+from draftmesh.shared.responses import json_response
 
 _STARTED = int(time.time())
 

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from contextlib import closing
+from contextlib import AsyncExitStack, aclosing
 
 from aiohttp import web
 from msgspec.structs import replace
 
+from draftmesh.services.gateway.backends.failover import Failover
 from draftmesh.services.gateway.backends.pool import Placement
 from draftmesh.services.gateway.choice import Choice
 from draftmesh.services.gateway.delivery import Delivery
@@ -14,7 +15,7 @@ from draftmesh.services.gateway.jobs import Prompt
 from draftmesh.services.gateway.logprobs import Scored
 from draftmesh.services.gateway.metrics import AnswerMeter
 from draftmesh.services.gateway.schema import BaseRequest
-from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL
+from draftmesh.services.gateway.state import ENCODER, LEARNER, METRICS
 from draftmesh.services.gateway.text import Detokenizer
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -44,36 +45,39 @@ class Samples:
         self._prefilled = asyncio.Event()
         self._prompt_scored: list[Scored] = []
 
-    def runs(self, delivery: Delivery, arrived_s: float) -> list[Coroutine[None, None, None]]:
+    def runs(self, failover: Failover, delivery: Delivery, arrived_s: float) -> list[Coroutine[None, None, None]]:
         """To be awaited side by side."""
-        return [self._run(sample, delivery, arrived_s) for sample in range(len(self.choices))]
+        return [self._run(sample, failover, delivery, arrived_s) for sample in range(len(self.choices))]
 
-    async def _run(self, sample: int, delivery: Delivery, arrived_s: float) -> None:
+    async def _run(self, sample: int, failover: Failover, delivery: Delivery, arrived_s: float) -> None:
         app, job, choice = self._app, self._job, self.choices[sample]
         if sample:
             await self._admitted.wait()
             job = replace(job, sample_index=sample, prompt_logprobs=False)
         meter = AnswerMeter(app[METRICS], choice, len(job.prompt_ids), arrived_s, first_sample=not sample)
-        async with app[POOL].generate(app[CLIENT], job, self._placement) as steps:
+
+        async def admitted() -> None:
             meter.predicted_tokens = self._placement.predicted_tokens
-            with closing(meter):
-                self._admitted.set()
-                await delivery.admitted()
-                if sample and self._job.prompt_logprobs:
-                    await self._prefilled.wait()
-                async for step in steps:
-                    piece = choice.advance(step)
-                    # vLLM tells this with its last step, where others do with their first.
-                    choice.cached_tokens = max(choice.cached_tokens, step.cached_tokens)
-                    meter.step()
-                    if choice.steps == 1:
-                        if not sample:
-                            self._note_prefill(step)
-                        piece.text = self._prompt.echo + piece.text
-                        piece.scored[:0] = self._prompt_scored
-                    await delivery.add(choice, piece)
-                    if choice.finish_reason:
-                        break
+            stack.callback(meter.close)
+            self._admitted.set()
+            await delivery.admitted()
+            if sample and self._job.prompt_logprobs:
+                await self._prefilled.wait()
+
+        async with AsyncExitStack() as stack, aclosing(failover.steps(job, self._placement, admitted)) as steps:
+            async for step in steps:
+                piece = choice.advance(step)
+                # vLLM tells this with its last step, where others do with their first.
+                choice.cached_tokens = max(choice.cached_tokens, step.cached_tokens)
+                meter.step()
+                if choice.steps == 1:
+                    if not sample:
+                        self._note_prefill(step)
+                    piece.text = self._prompt.echo + piece.text
+                    piece.scored[:0] = self._prompt_scored
+                await delivery.add(choice, piece)
+                if choice.finish_reason:
+                    break
         if self._may_learn and choice.output_ids:
             app[LEARNER].add(job.tenant, choice.output_ids)
 

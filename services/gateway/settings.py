@@ -7,7 +7,7 @@ import msgspec
 
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.settings import ListenSettings, ModelSettings, StoreSettings
+from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, StoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,8 @@ class ApiSettings:
     """How a request finds its back end: by cached prefix and load, or in turn, for comparison."""
     engine: tuple[str, ...] = ()
     """An outside back end, as sglang=URL or vllm=URL[,events=ENDPOINT[,replay=ENDPOINT]]; repeat it for several."""
+    max_requests: Positive = 4096
+    """The most requests that the gateway has open at once; further ones get a 429."""
 
     @property
     def has_keys(self) -> bool:

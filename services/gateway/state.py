@@ -2,6 +2,7 @@
 
 from aiohttp import ClientSession, web
 
+from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.logprobs import Speller
@@ -14,6 +15,7 @@ SETTINGS = web.AppKey("settings", GatewaySettings)
 ENCODER = web.AppKey("encoder", PromptEncoder)
 SPELLER = web.AppKey("speller", Speller)
 POOL = web.AppKey("pool", Pool)
+RETRIES = web.AppKey("retries", RetryBudget)
 METRICS = web.AppKey("metrics", Metrics)
 CLIENT = web.AppKey("client", ClientSession)
 LEARNER = web.AppKey("learner", Learner)

@@ -13,7 +13,7 @@ from draftmesh.services.gateway.schema import Conversation, Count, ModelRequest
 from draftmesh.services.gateway.state import ENCODER, POOL
 from draftmesh.services.gateway.tools import Tools
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.service import json_response
+from draftmesh.shared.responses import json_response
 
 # Not tied to the context: clients tokenize a whole document in order to cut it into windows.
 MAX_CHARS = MAX_TOKENS = 1 << 18

@@ -11,7 +11,8 @@ from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusList
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, Outputs
-from draftmesh.shared.service import json_response, service_app
+from draftmesh.shared.responses import json_response
+from draftmesh.shared.service import service_app
 from draftmesh.shared.store.base import not_found
 from draftmesh.shared.wire import MSGPACK
 
@@ -69,7 +70,7 @@ async def learn(request: web.Request) -> web.Response:
 def create_app(settings: IngestSettings) -> web.Application:
     registry = CollectorRegistry()
     corpora = Corpora(settings, IngestMetrics(registry, settings.model_name))
-    app = service_app(registry, lambda: corpora.store_failure, max_body_bytes=_MAX_BODY_BYTES)
+    app = service_app(settings, registry, lambda: corpora.store_failure, max_body_bytes=_MAX_BODY_BYTES)
     app[CORPORA] = corpora
     app.cleanup_ctx.append(corpora.connect)
     app.add_routes([*routes, *sglang.routes])

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 from draftmesh.services.ingest.corpora import CORPORA
 from draftmesh.services.ingest.reading import Source
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.service import error_response, json_response
+from draftmesh.shared.responses import error_response, json_response
 
 Fields = dict[str, object]
 Route = Callable[[web.Request], Awaitable[Fields]]

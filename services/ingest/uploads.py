@@ -17,7 +17,6 @@ from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import CorpusKey
 from draftmesh.shared.store.files import os_errors
 
-BODY_STALL_S = 60.0
 _INFLATE_BYTES = 1 << 20
 _FORMATS: dict[str, Format] = {
     "application/json": "document_list",
@@ -86,10 +85,7 @@ def _content_encoding(request: web.Request) -> str:
 
 async def _next_block(request: web.Request) -> bytes:
     try:
-        async with asyncio.timeout(BODY_STALL_S):
-            return await request.content.readany()
-    except TimeoutError:
-        raise DraftmeshError(f"The upload stalled for {BODY_STALL_S:g} s; send it again.", status=408) from None
+        return await request.content.readany()
     except (ConnectionError, web.RequestPayloadError):
         raise DraftmeshError("The upload was cut short; send it again.") from None
 

@@ -15,7 +15,8 @@ from draftmesh.services.kv_index.subscriber import Connector, Listener
 from draftmesh.services.kv_index.workers import following_workers
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.kv_score import ScoreReply, ScoreRequest
-from draftmesh.shared.service import json_response, service_app
+from draftmesh.shared.responses import json_response
+from draftmesh.shared.service import service_app
 
 SINK = web.AppKey("sink", Sink)
 
@@ -51,7 +52,7 @@ def create_app(settings: KvIndexSettings) -> web.Application:
                 await stack.enter_async_context(following_workers(sink, settings, settings.model_name))
             yield
 
-    app = service_app(registry, lambda: None, max_body_bytes=_MAX_BODY_BYTES)
+    app = service_app(settings, registry, lambda: None, max_body_bytes=_MAX_BODY_BYTES)
     app[SINK] = sink
     app.cleanup_ctx.append(subscriptions)
     app.router.add_post("/v1/score", score)

@@ -17,7 +17,8 @@ from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.service import OWN_URL, json_response, service_app
+from draftmesh.shared.responses import json_response
+from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
@@ -80,9 +81,11 @@ class Worker:
             await response.prepare(request)
             while True:
                 frame = await frames.get()
-                await response.write(encode_frame(frame))
                 if isinstance(frame, Failure) or frame.finish_reason:
+                    # In one piece with the end of the body, or the gateway could not reuse the connection.
+                    await response.write_eof(encode_frame(frame))
                     return response
+                await response.write(encode_frame(frame))
 
     async def info(self, request: web.Request) -> web.Response:
         return web.Response(body=msgspec.msgpack.encode(self._info()), content_type=MSGPACK)
@@ -116,7 +119,7 @@ def create_app(settings: WorkerSettings) -> web.Application:
     worker = Worker(settings)
     registry = CollectorRegistry()
     registry.register(worker.metrics)
-    app = service_app(registry, worker.unready_reason, max_body_bytes=_MAX_BODY_BYTES)
+    app = service_app(settings, registry, worker.unready_reason, max_body_bytes=_MAX_BODY_BYTES)
     app.cleanup_ctx.append(worker.lifetime)
     app.router.add_post("/generate", worker.generate)
     app.router.add_post("/flush_cache", worker.flush_cache)

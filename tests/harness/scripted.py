@@ -6,7 +6,7 @@ import json
 import msgspec
 from aiohttp import web
 
-from draftmesh.shared.service import error_response
+from draftmesh.shared.responses import error_response
 from draftmesh.shared.wire import SOURCES, GenerateRequest, encode_frame
 
 MODEL = "org/model"

@@ -1,21 +1,44 @@
 """What the pool needs of a back end."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import structlog
-from aiohttp import ClientError, ClientSession, ClientTimeout
+from aiohttp import (
+    ClientConnectorError,
+    ClientError,
+    ClientResponse,
+    ClientSession,
+    ClientTimeout,
+    ConnectionTimeoutError,
+)
 
 from draftmesh.shared.engines import pod_of
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.traffic import request_id_header
 from draftmesh.shared.wire import GenerateRequest, Step
 
 Steps = AsyncIterator[Step]
 
+UNREACHED = (ClientConnectorError, ConnectionTimeoutError)
+"""Failures before a back end has seen anything of a request."""
 _FLUSH_TIMEOUT = ClientTimeout(total=60)
 
 log = structlog.get_logger()
+
+
+class BackendLostError(Exception):
+    """A back end died or fell silent while it had a request."""
+
+    def __init__(self, backend: "Backend") -> None:
+        super().__init__(str(backend))
+        self.backend = backend
+
+    def final(self, cause: str, *, status: int, code: str | None = None) -> DraftmeshError:
+        message = f"The {self.backend.noun} stopped before the answer was complete, and {cause}."
+        return DraftmeshError(message, status=status, code=code)
 
 
 class Backend(ABC):
@@ -27,6 +50,8 @@ class Backend(ABC):
         self.url = url
         self.pod = pod_of(url)
         self.problem: str | None = "has not been probed yet"
+        self.fingerprint: str | None = None
+        """Back ends that announce the same one compute the same bits."""
         self.max_model_len = 0
         self.vocab_size = 0
         self.in_flight = 0
@@ -35,6 +60,7 @@ class Backend(ABC):
         """Requests of other gateways at the last probe, if it tells."""
         self.turn = 0
         """When it last won a tie, on the router's count."""
+        self._hang_ups: set[Callable[[], None]] = set()
 
     def __str__(self) -> str:
         return f"{self.noun} at {self.url}"
@@ -48,6 +74,12 @@ class Backend(ABC):
             (log.warning if problem else log.info)(f"{self.noun} {problem or 'is ready'}", url=self.url)
         self.problem = problem
 
+    def give_up(self, problem: str) -> None:
+        """Also takes its requests away. Only a probe can tell: a long queue or prefill is as silent as a freeze."""
+        self.set_problem(problem)
+        while self._hang_ups:
+            self._hang_ups.pop()()
+
     def lacks(self, request: GenerateRequest, *, seeded: bool) -> str | None:
         """A field of the API that it would not treat as the API says. `seeded`: the client chose the seed."""
         return None
@@ -60,7 +92,8 @@ class Backend(ABC):
     def generate(self, client: ClientSession, request: GenerateRequest) -> AbstractAsyncContextManager[Steps]:
         """Enters once the request is admitted; leaving early ends the work.
 
-        Entering raises a refusal as `DraftmeshError`, and a failure to reach it as `ClientError`.
+        Entering raises a refusal as `DraftmeshError`, and a failure to reach it as one of `UNREACHED`.
+        Entering and the steps may raise `BackendLostError`.
         """
 
     async def flush_cache(self, client: ClientSession) -> None:
@@ -70,5 +103,35 @@ class Backend(ABC):
         except (ClientError, TimeoutError):
             raise DraftmeshError(f"The {self} did not flush its cache.", status=503) from None
 
-    def broken_stream(self) -> DraftmeshError:
-        return DraftmeshError(f"The {self.noun} stopped before the answer was complete.", status=500)
+    @asynccontextmanager
+    async def _post(
+        self, client: ClientSession, path: str, body: bytes, content_type: str, buffer_bytes: int | None = None
+    ) -> AsyncIterator[ClientResponse]:
+        """A call that `give_up` ends. Leaving closes a connection whose body is unread, which the back end notices."""
+        response: ClientResponse | None = None
+
+        def hang_up() -> None:
+            if response is None:
+                waiting.reschedule(0)
+            elif not response.content.is_eof():  # What has arrived whole is still good.
+                response.close()
+
+        headers = {"Content-Type": content_type} | request_id_header()
+        try:
+            try:
+                async with asyncio.timeout(None) as waiting:
+                    self._hang_ups.add(hang_up)
+                    response = await client.post(self.url + path, data=body, headers=headers, read_bufsize=buffer_bytes)
+                if not response.ok:
+                    await response.read()
+            except UNREACHED:
+                raise
+            except (ClientError, TimeoutError):
+                raise BackendLostError(self) from None
+            if waiting.when() is not None:  # Given up just as its headers came.
+                hang_up()
+            yield response
+        finally:
+            self._hang_ups.discard(hang_up)
+            if response is not None:
+                response.release()

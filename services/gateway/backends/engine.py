@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout
 from aiohttp.http_exceptions import HttpProcessingError
 
-from draftmesh.services.gateway.backends.base import Backend, Steps
+from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
 
@@ -108,7 +108,7 @@ class Engine(Backend):
             async with client.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as health:
                 await health.read()
         except (ClientError, TimeoutError):
-            self.set_problem("does not answer")
+            self.give_up("does not answer")
             return
         try:
             lengths = {card.id: card.max_model_len for card in msgspec.json.decode(listing, type=_Cards).data}
@@ -123,12 +123,8 @@ class Engine(Backend):
 
     @asynccontextmanager
     async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[Steps]:
-        async with client.post(
-            self.url + self.generate_path,
-            data=msgspec.json.encode(self._body(request)),
-            headers={"Content-Type": "application/json"},
-            read_bufsize=_BUFFER_BYTES,
-        ) as response:
+        body = msgspec.json.encode(self._body(request))
+        async with self._post(client, self.generate_path, body, "application/json", _BUFFER_BYTES) as response:
             if not response.ok:
                 message = f"HTTP {response.status}"
                 with suppress(msgspec.DecodeError):
@@ -143,7 +139,7 @@ class Engine(Backend):
             async for step in self._translate(_events(response)):
                 yield step
         except (ClientError, HttpProcessingError):
-            raise self.broken_stream() from None
+            raise BackendLostError(self) from None
         except msgspec.DecodeError as error:
             raise DraftmeshError(f"The {self.noun} sent an event of an unknown form: {error}.", status=500) from None
 

@@ -7,6 +7,7 @@ import structlog
 from aiohttp import ClientError, ClientSession
 
 from draftmesh.shared.kv_score import ScoreReply, ScoreRequest
+from draftmesh.shared.traffic import request_id_header
 
 DEADLINE_S = 0.1
 
@@ -36,7 +37,7 @@ class IndexClient:
 
     async def _ask(self, client: ClientSession, token_ids: list[int], scope: str) -> dict[str, int] | None:
         body = msgspec.json.encode(ScoreRequest(model=self._model_name, token_ids=token_ids, cache_salt=scope or None))
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json"} | request_id_header()
         try:
             async with (
                 asyncio.timeout(DEADLINE_S),

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from aiohttp import ClientError, ClientSession
+from aiohttp import ClientSession
 
-from draftmesh.services.gateway.backends.base import Backend, Steps
+from draftmesh.services.gateway.backends.base import UNREACHED, Backend, Steps
 from draftmesh.services.gateway.backends.index import IndexClient
 from draftmesh.services.gateway.backends.router import Reason, Router
 from draftmesh.services.gateway.backends.sglang import Sglang
@@ -50,6 +50,7 @@ class Pool:
         self._engines = [_ENGINES[at.kind](at.url, name, vocab_size) for at in parse_engines(settings.engine)]
         self._workers: dict[str, Worker] = {}
         self._has_had_workers = False
+        self._probes: dict[Worker, asyncio.Task[None]] = {}
 
     def ready(self) -> list[Backend]:
         return [backend for backend in self._all() if not backend.problem]
@@ -76,7 +77,7 @@ class Pool:
         return min(backend.vocab_size for backend in self.require_ready())
 
     def discover(self, heartbeats: Iterable[WorkerInfo]) -> None:
-        """A worker that the store no longer lists stays for as long as it answers probes."""
+        """A worker that the store no longer lists stays for as long as it passes probes or has requests."""
         listed = {info.url: info for info in heartbeats}
         for url, info in listed.items():
             if url not in self._workers:
@@ -92,6 +93,7 @@ class Pool:
         if self._index:
             probes["kv-index"] = self._index.probe
         async with AsyncExitStack() as loops:
+            loops.push_async_callback(self._end_probes)
             for name, probe in probes.items():
                 await loops.enter_async_context(repeating(f"probing {name}", partial(probe, client), interval_s))
             yield
@@ -101,16 +103,19 @@ class Pool:
 
     @asynccontextmanager
     async def generate(
-        self, client: ClientSession, request: GenerateRequest, placement: Placement
+        self, client: ClientSession, request: GenerateRequest, placement: Placement, lost: Backend | None = None
     ) -> AsyncIterator[Steps]:
-        """The steps of one choice. Enters once a back end has admitted the request; leaving early ends the work."""
+        """The steps of one choice. Enters once a back end has admitted the request; leaving early ends the work.
+
+        `lost` is the back end that had the request before.
+        """
         untried = self._able(request, placement)
         asks = len(untried) > 1 and placement.backend not in untried and not self._round_robin
         cached, index_down = await self._look_up(client, request) if asks else (None, False)
         refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
         for attempt in range(len(untried)):
-            backend, reason = self._choose(untried, request, placement, cached or {})
-            self.decisions["retry" if attempt else "index_down" if index_down else reason] += 1
+            backend, reason = self._choose(_heirs(untried, lost) if lost else untried, request, placement, cached or {})
+            self.decisions["retry" if attempt or lost else "index_down" if index_down else reason] += 1
             untried.remove(backend)
             placement.backend = backend
             placement.predicted_tokens = None if cached is None else cached.get(backend.pod, 0)
@@ -119,7 +124,7 @@ class Pool:
                 async with AsyncExitStack() as stack:
                     try:
                         steps = await stack.enter_async_context(backend.generate(client, request))
-                    except ClientError:
+                    except UNREACHED:
                         backend.set_problem("does not answer")
                         continue
                     except DraftmeshError as error:
@@ -166,10 +171,28 @@ class Pool:
         return self._router.cheapest(backends, len(request.prompt_ids), cached)
 
     async def _probe_workers(self, client: ClientSession) -> None:
+        """A task for each, so that a frozen worker does not delay the news of another."""
+
         async def probe(worker: Worker) -> None:
             before = worker.info.preemptions
             await worker.probe(client)
             self.preemptions += max(0, worker.info.preemptions - before)
 
-        await asyncio.gather(*map(probe, self._workers.values()))
-        self._workers = {url: worker for url, worker in self._workers.items() if worker.listed or not worker.problem}
+        for worker in [worker for worker, task in self._probes.items() if task.done()]:
+            self._probes.pop(worker).result()
+            if worker.problem and not worker.listed and not worker.in_flight:
+                del self._workers[worker.url]
+        for worker in self._workers.values():
+            if worker not in self._probes:
+                self._probes[worker] = asyncio.create_task(probe(worker))
+
+    async def _end_probes(self) -> None:
+        for task in self._probes.values():
+            task.cancel()
+        await asyncio.gather(*self._probes.values(), return_exceptions=True)
+
+
+def _heirs(backends: list[Backend], lost: Backend) -> list[Backend]:
+    """Those that would go on with the same bits, else any other. Last is `lost`, in case only a connection failed."""
+    others = [backend for backend in backends if backend is not lost]
+    return [backend for backend in others if backend.fingerprint == lost.fingerprint] or others or backends

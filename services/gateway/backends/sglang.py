@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from draftmesh.services.gateway.backends.base import BackendLostError
 from draftmesh.services.gateway.backends.engine import Engine, EngineError, common_fields, is_random, plain_step
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -80,4 +81,4 @@ class Sglang(Engine):
             if reason:
                 return
             seen += len(fresh)
-        raise self.broken_stream()
+        raise BackendLostError(self)

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
 
+from draftmesh.services.gateway.backends.base import BackendLostError
 from draftmesh.services.gateway.backends.engine import Engine, EngineError, common_fields, is_random, plain_step
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -68,5 +69,5 @@ class Vllm(Engine):
             if last and event.usage and (details := event.usage.prompt_tokens_details):
                 last.cached_tokens = details.cached_tokens or 0
         if not last:
-            raise self.broken_stream()
+            raise BackendLostError(self)
         yield last

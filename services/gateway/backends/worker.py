@@ -2,16 +2,18 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import msgspec
-from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout
+from aiohttp import ClientError, ClientResponse, ClientSession
 
-from draftmesh.services.gateway.backends.base import Backend, Steps
+from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.shared.traffic import DRAINING
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, read_frames
 
-_PROBE_TIMEOUT = ClientTimeout(total=5)
+_PROBE_TIMEOUTS_S = (4.0, 2.0)
+"""Two tries, so that a pause of the gateway's own is not held against a worker."""
 
 
 class Worker(Backend):
@@ -26,29 +28,35 @@ class Worker(Backend):
         self._tokenizer_fingerprint = tokenizer_fingerprint
 
     async def probe(self, client: ClientSession) -> None:
-        try:
-            async with client.get(f"{self.url}/info", timeout=_PROBE_TIMEOUT, raise_for_status=True) as response:
-                info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
-                others = max(0, info.running + info.waiting - self.in_flight)
-            async with client.get(f"{self.url}/health", timeout=_PROBE_TIMEOUT) as health:
-                await health.read()  # Or the connection could not be reused.
-        except (ClientError, TimeoutError, msgspec.DecodeError):
-            self.set_problem("does not answer")
-            return
-        self.info, self.others = info, others
+        for timeout_s in _PROBE_TIMEOUTS_S:
+            with suppress(ClientError, TimeoutError, msgspec.DecodeError):
+                async with asyncio.timeout(timeout_s):
+                    await self._probe(client)
+                return
+        self.give_up("does not answer")
+
+    async def _probe(self, client: ClientSession) -> None:
+        async with client.get(f"{self.url}/info", raise_for_status=True) as response:
+            info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
+            others = max(0, info.running + info.waiting - self.in_flight)
+        async with client.get(f"{self.url}/health") as health:
+            verdict = await health.read()
+        self.info, self.others, self.fingerprint = info, others, info.fingerprint
         self.max_model_len, self.vocab_size = info.max_model_len, info.vocab_size
         if info.model_name != self._model_name:
             self.set_problem(f"serves {info.model_name!r}")
         elif info.tokenizer_fingerprint != self._tokenizer_fingerprint:
             self.set_problem("has another tokenizer; give it and the gateway the same --model")
+        elif health.ok:
+            self.set_problem(None)
+        elif error_from_response(health.status, verdict).code == DRAINING:
+            self.set_problem("is shutting down")
         else:
-            self.set_problem(None if health.ok else "fails its health check")
+            self.give_up("fails its health check")
 
     @asynccontextmanager
     async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[Steps]:
-        body = msgspec.msgpack.encode(request)
-        # Leaving closes a connection whose body is unread, which the worker notices.
-        async with client.post(f"{self.url}/generate", data=body, headers={"Content-Type": MSGPACK}) as response:
+        async with self._post(client, "/generate", msgspec.msgpack.encode(request), MSGPACK) as response:
             if not response.ok:
                 raise error_from_response(response.status, await response.read())
             yield self._steps(response)
@@ -60,4 +68,4 @@ class Worker(Backend):
                     raise DraftmeshError(frame.message, status=frame.status)
                 yield frame
         except (ClientError, asyncio.IncompleteReadError):
-            raise self.broken_stream() from None
+            raise BackendLostError(self) from None

@@ -14,6 +14,7 @@ from aiohttp import ClientError, ClientSession, ClientTimeout
 
 from draftmesh.cli.lifeline import LIFELINE
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.service import stop_signals
 from draftmesh.shared.settings import ListenSettings
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _FIRST_DELAY_S = 0.5
 _LONGEST_DELAY_S = 30.0
 _STABLE_AFTER_S = 60.0
-_STOP_GRACE_S = 15.0
+_CLEANUP_S = 10.0
 
 
 def environment(settings: "DataclassInstance") -> dict[str, str]:
@@ -79,19 +80,21 @@ class Child:
         try:
             return await process.wait()
         finally:
-            with suppress(ProcessLookupError, TimeoutError):
+            # Being cancelled once lets the child drain. Being cancelled again cuts that short.
+            with suppress(ProcessLookupError, TimeoutError, asyncio.CancelledError):
                 process.terminate()
-                await asyncio.wait_for(process.wait(), _STOP_GRACE_S)
+                await asyncio.wait_for(process.wait(), self._settings.drain_s + _CLEANUP_S)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 
 
 async def supervise(children: Sequence[Child], on_ready: Callable[[], None]) -> int:
-    """Runs the children until SIGINT or SIGTERM, or until one fails at its first start. Returns the exit code."""
-    stop = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    """Runs the children until SIGINT or SIGTERM, or until one fails at its first start. Returns the exit code.
+
+    The first child is stopped first, because the requests that it drains need the others.
+    """
+    stop, hurry = stop_signals()
 
     async def announce() -> None:
         async with ClientSession(timeout=ClientTimeout(total=5)) as client:
@@ -102,12 +105,28 @@ async def supervise(children: Sequence[Child], on_ready: Callable[[], None]) -> 
         await stop.wait()
         return 0
 
-    endings = [asyncio.create_task(stopped()), *(asyncio.create_task(child.keep_running()) for child in children)]
-    tasks = [*endings, asyncio.create_task(announce())]
+    runs = [asyncio.create_task(child.keep_running()) for child in children]
+    stopping, announcing = asyncio.create_task(stopped()), asyncio.create_task(announce())
     try:
-        done, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([stopping, *runs], return_when=asyncio.FIRST_COMPLETED)
         return done.pop().result()
     finally:
+        for tasks in ([stopping, announcing], runs[:1], runs[1:]):
+            await _end(tasks, hurry)
+
+
+async def _end(tasks: Sequence[asyncio.Task[object]], hurry: asyncio.Event) -> None:
+    """Cancels the tasks and waits for them, cancelling them a second time once `hurry` is set."""
+
+    def cancel() -> None:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def insist() -> None:
+        await hurry.wait()
+        cancel()
+
+    cancel()
+    insisting = asyncio.create_task(insist())
+    await asyncio.gather(*tasks, return_exceptions=True)
+    insisting.cancel()

@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestServer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli.ingest import publish_corpus
-from draftmesh.services.ingest import app, corpora, publishing, uploads
+from draftmesh.services.ingest import app, corpora, publishing
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.shared.errors import DraftmeshError
@@ -29,7 +29,7 @@ def settings(tmp_path):
     tokenizer = Tokenizer(models.WordLevel({"?": 0, "Hello": 1, "world": 2, "\n": 3}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\s*\n|\r"), "removed", invert=True)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    limits = {"max_corpus_tokens": 1000, "max_upload_bytes": 100_000}
+    limits = {"max_corpus_tokens": 1000, "max_upload_bytes": 100_000, "stall_s": 2}
     return IngestSettings(model=str(tmp_path), served_model_name=MODEL, data_dir=str(tmp_path), **limits)
 
 
@@ -71,7 +71,7 @@ async def test_every_body_format_gives_the_same_corpus(client):
     assert f'draftmesh_ingest_uploads_total{{model_name="{MODEL}",outcome="published"}} 4.0' in metrics
 
 
-async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client, tmp_path, monkeypatch):
+async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client, tmp_path):
     async def endless():
         for _ in range(200):
             yield b"x" * 1000
@@ -82,7 +82,6 @@ async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client
 
     await client.put(URL, data="The old version.")
     before = await listed(client)
-    monkeypatch.setattr(uploads, "BODY_STALL_S", 0.5)
     for request, status, cause in [
         ({"json": {"documents": [" "]}}, 400, "holds no text"),
         ({"json": {"path": "corpus.jsonl"}}, 400, "missing required field `documents`"),

@@ -1,0 +1,39 @@
+"""JSON answers, and the one form that every service gives to an error."""
+
+import msgspec
+import structlog
+from aiohttp import web
+
+from draftmesh.shared.errors import DraftmeshError
+
+log = structlog.get_logger()
+
+
+def json_response(body: object, *, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+def error_response(error: DraftmeshError) -> web.Response:
+    response = json_response(error.envelope(), status=error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if error.code == "retries_exhausted":
+        response.headers["x-should-retry"] = "false"  # OpenAI's clients would send it twice more.
+    if isinstance(error.__cause__, web.HTTPMethodNotAllowed):
+        response.headers["Allow"] = error.__cause__.headers["Allow"]
+    return response
+
+
+def explained(request: web.Request, failure: Exception) -> DraftmeshError:
+    """What to tell the client. Call it while `failure` is being handled."""
+    if isinstance(failure, DraftmeshError):
+        return failure
+    if isinstance(failure, web.HTTPError):
+        detail = failure.text if failure.status == 413 else failure.reason
+        error = DraftmeshError(f"{request.method} {request.path}: {detail}", status=failure.status)
+        error.__cause__ = failure
+        return error
+    log.exception("request failed")
+    return DraftmeshError("The server failed; its log has the cause.", status=500)

@@ -1,0 +1,219 @@
+"""The requests that a service has open: their bound, their deadlines, their log lines, and draining them.
+
+One sweep checks every deadline, so that reading or writing a chunk sets no timer.
+"""
+
+import asyncio
+import re
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Literal, get_args
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.responses import error_response, explained
+from draftmesh.shared.settings import ListenSettings
+from draftmesh.shared.tasks import repeating
+
+Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown"]
+
+DRAINING = "draining"
+"""The error code of a service that finishes what it has and takes no more."""
+PROBES = ("/health", "/metrics", "/info")
+"""Never counted, refused or logged."""
+ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
+"""Set by a handler whose stream can carry an error. Any other stream that fails has its connection cut."""
+
+_REQUEST_ID = "x-request-id"
+_SWEEP_S = 0.25
+_LAST_WORDS_S = 1.0
+_CLIENT_LEFT = 499  # As nginx logs it.
+
+log = structlog.get_logger()
+
+
+def request_id_header() -> dict[str, str]:
+    """For a call to another service, so that both log the request in hand under one id."""
+    request_id = structlog.contextvars.get_contextvars().get("request_id")
+    return {_REQUEST_ID: request_id} if request_id else {}
+
+
+class _Exchange:
+    """One request and its answer."""
+
+    def __init__(self, request: web.Request, transport: asyncio.Transport) -> None:
+        self.request = request
+        self.transport = transport
+        self.started_s = self._moved_s = time.monotonic()
+        self.response: web.StreamResponse | None = None
+        """Once its headers are on their way."""
+        self.cut: Cut | None = None
+        self.error: DraftmeshError | None = None
+        self._handling: asyncio.Timeout | None = None
+        self._moved_bytes = 0
+
+    async def run(self, handler: Handler) -> web.StreamResponse:
+        """Returns once the kernel has the whole answer, so deadlines and draining cover the sending too."""
+        request = self.request
+        try:
+            async with asyncio.timeout(None) as self._handling:
+                response = await handler(request)
+        except Exception as failure:
+            if isinstance(failure, ConnectionError) and self.transport.is_closing():
+                raise  # The client has gone, so there is nobody to answer.
+            self.error = self.error or explained(request, failure)
+            response = self.response or error_response(self.error)
+            if self.cut or self.error.code == DRAINING:
+                response.force_close()
+            if self.response:
+                if ERROR_EVENT not in request:
+                    raise ConnectionAbortedError from None
+                await response.write_eof(request[ERROR_EVENT](self.error))
+        finally:
+            self._handling = None
+        if not isinstance(response, web.FileResponse):  # aiohttp prepares it again, which would send the file twice.
+            await response.prepare(request)
+            await response.write_eof()
+        return response
+
+    def stall(self, now_s: float, limit_s: float) -> Cut | None:
+        """Time counts only while it is the peer's turn."""
+        body, unsent = self.request.content, self.transport.get_write_buffer_size()
+        moved_bytes = body.total_bytes + self.request.writer.output_size - unsent
+        awaits_body = not body.is_eof() and self.transport.is_reading()
+        if moved_bytes != self._moved_bytes or not (unsent or awaits_body):
+            self._moved_bytes, self._moved_s = moved_bytes, now_s
+        if now_s - self._moved_s < limit_s:
+            return None
+        return "stalled_reader" if unsent else "stalled_sender"
+
+    def end(self, cut: Cut, error: DraftmeshError) -> None:
+        self.cut, self.error = cut, error
+        if self._handling and not self.transport.get_write_buffer_size():
+            self._handling.reschedule(0)
+        else:
+            self.transport.abort()  # Closing would wait for the reader.
+
+
+_EXCHANGE = web.RequestKey("exchange", _Exchange)
+
+
+class Traffic:
+    def __init__(self, settings: ListenSettings, registry: CollectorRegistry, max_requests: int | None) -> None:
+        self._settings = settings
+        self._max_requests = max_requests
+        self._draining = False
+        self._open: set[_Exchange] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        opened = Gauge("draftmesh_http_requests_open", "Requests being read, run or answered.", registry=registry)
+        opened.set_function(lambda: len(self._open))
+        cuts = Counter("draftmesh_http_requests_cut", "Requests that a deadline ended.", ["reason"], registry=registry)
+        self._cuts = {reason: cuts.labels(reason) for reason in get_args(Cut)}
+
+    def attach(self, app: web.Application) -> None:
+        app.middlewares.insert(0, self._serve)
+        app.on_response_prepare.append(_before_headers)
+        app.cleanup_ctx.append(self._sweeping)
+
+    def refuse_if_draining(self) -> None:
+        if self._draining:
+            raise DraftmeshError("This server is shutting down; try again.", status=503, code=DRAINING)
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Refuses new requests, and ends those that are still open after --drain-s, or once `hurry` is set."""
+        self._draining = True
+        log.info("draining", requests=len(self._open))
+        waits = [asyncio.create_task(event.wait()) for event in (self._idle, hurry)]
+        await asyncio.wait(waits, timeout=self._settings.drain_s, return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+        for exchange in self._open:
+            self._end(exchange, "shutdown", "The server shut down before the answer was complete.", 503)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), _LAST_WORDS_S)
+
+    @web.middleware
+    async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get(_REQUEST_ID, "")
+        request_id = given if re.fullmatch(r"[ -~]{1,256}", given) else secrets.token_hex(16)
+        # The pattern that matched, since a path or a query may hold anything.
+        route = resource.canonical if (resource := request.match_info.route.resource) else None
+        with structlog.contextvars.bound_contextvars(request_id=request_id):
+            if route not in PROBES:
+                return await self._track(request, handler, route)
+            try:
+                return await handler(request)
+            except Exception as failure:
+                return error_response(explained(request, failure))
+
+    async def _track(self, request: web.Request, handler: Handler, route: str | None) -> web.StreamResponse:
+        if (transport := request.transport) is None:
+            return web.Response(status=_CLIENT_LEFT)
+        exchange = request[_EXCHANGE] = _Exchange(request, transport)
+        transport.set_write_buffer_limits(0)  # No unsent tail outlives the request, and so its deadlines.
+
+        async def admitting(request: web.Request) -> web.StreamResponse:
+            self.refuse_if_draining()
+            if self._max_requests is not None and len(self._open) > self._max_requests:
+                raise DraftmeshError(f"The server has {self._max_requests} requests open; try again.", status=429)
+            return await handler(request)
+
+        self._open.add(exchange)
+        self._idle.clear()
+        status = _CLIENT_LEFT
+        try:
+            response = await exchange.run(admitting)
+            status = response.status
+            return response
+        except ConnectionError:
+            transport.abort()
+            return exchange.response or web.Response(status=_CLIENT_LEFT)
+        finally:
+            del request[_EXCHANGE]  # A cycle would keep the body until the next garbage collection.
+            self._open.remove(exchange)
+            if not self._open:
+                self._idle.set()
+            # An error's sentence may quote the request, so only its code is logged.
+            error = exchange.error
+            log.info(
+                "request",
+                method=request.method,
+                route=route,
+                status=error.status if error else status,
+                seconds=round(time.monotonic() - exchange.started_s, 4),
+                **({"code": error.code} if error and error.code else {}),
+            )
+
+    async def _sweeping(self, app: web.Application) -> AsyncIterator[None]:
+        async with repeating("checking deadlines", self._sweep, _SWEEP_S):
+            yield
+
+    async def _sweep(self) -> None:
+        now_s, stall_s, timeout_s = time.monotonic(), self._settings.stall_s, self._settings.request_timeout_s
+        for exchange in self._open:
+            if exchange.transport.is_closing() and not exchange.transport.get_write_buffer_size():
+                continue
+            if stall := exchange.stall(now_s, stall_s):
+                self._end(exchange, stall, f"The request stalled for {stall_s:g} s; send it again.", 408)
+            elif now_s - exchange.started_s > timeout_s:
+                self._end(exchange, "deadline", f"The request ran past --request-timeout-s, {timeout_s:g} s.", 504)
+
+    def _end(self, exchange: _Exchange, cut: Cut, sentence: str, status: int) -> None:
+        if not exchange.cut:
+            self._cuts[cut].inc()
+            exchange.end(cut, DraftmeshError(sentence, status=status, code=cut))
+        elif cut == "stalled_reader":  # It does not take even the error.
+            exchange.transport.abort()
+
+
+async def _before_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(request_id_header())
+    if exchange := request.get(_EXCHANGE):
+        exchange.response = response
