@@ -1,7 +1,7 @@
 """Mixed requests, disconnects and corpus swaps on Redis and two workers, on Linux: python -m benchmarks.soak
 
-It fails on a 5xx or any other unexpected status, an error event, memory that grows after the warm-up, or a KV page that
-is not returned. Every cache has a small cap, so that it fills during the warm-up, which is the first half.
+It fails on a 5xx or any other unexpected status, an error event, a traceback in a log, memory that grows after the
+warm-up, or a KV page that is not returned. The warm-up is the first half. Every cache has a small cap, to fill by then.
 """
 
 import argparse
@@ -182,8 +182,10 @@ async def soak(cluster: Cluster, minutes: float, kv_cache_gb: float) -> list[str
     print(f"\nKV pages held at the end: {(held := await pages_held(cluster)):.0f}")
     if held:
         faults.append(f"{held:.0f} KV pages were not returned")
-    logged = [line for service in cluster.services for line in service.log().splitlines() if "Traceback" in line]
-    return faults + logged[:10]
+    for service in cluster.services:
+        if (start := (log := service.log()).find("Traceback")) >= 0:
+            faults.append(f"{service.url} logged: {log[start : start + 4000]}")
+    return faults
 
 
 def main() -> None:

@@ -1,75 +1,28 @@
-"""The life of a corpus in a mesh of real processes, on a tiny model whose words are `w0` to `w100`."""
+"""The life of a corpus in a mesh of real processes."""
 
 import asyncio
 import json
-from contextlib import ExitStack
-from types import SimpleNamespace
 
-import aiohttp
 import pytest
 import pytest_asyncio
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftmesh.shared.tenants import tenant_header
-from tests.harness.models import VOCABULARY
-from tests.harness.processes import Service, run_command, until, until_healthy
+from tests.harness.calls import TOKENS, answer, call, complete, is_drafted, listed, put
+from tests.harness.processes import run_command, until, until_healthy
 
-TOKENS = 64
+LEARN_SOON = ["--learn-interval-s", 0.1]
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def tiny(tiny_model, tmp_path_factory):
-    """Of the three gateways, only `learners` have --learn."""
-    model, folder = tiny_model(), tmp_path_factory.mktemp("corpora")
-    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(model / "tokenizer.json"))
-    flags = ["--model", model, "--data-dir", folder]
-    with ExitStack() as stack:
-        worker, ingest = (
-            stack.enter_context(Service(folder, *command, *flags))
-            for command in (
-                ["worker", "--fixed-draft", "--draft-tokens", 15, "--threads", 1],
-                ["ingest-server", "--learn-interval-s", 0.1],
-            )
-        )
-        gateway, *learners = (
-            stack.enter_context(Service(folder, "gateway", *flags, "--ingest-url", ingest.url, *learn))
-            for learn in ([], ["--learn"], ["--learn"])
-        )
-        await until_healthy(worker, ingest, gateway, *learners)
-        yield SimpleNamespace(
-            worker=worker, ingest=ingest, gateway=gateway, learners=learners, folder=folder, flags=flags
-        )
+async def tiny(start_module_cluster):
+    return await start_module_cluster(ingest=True, ingest_flags=LEARN_SOON)
 
 
-async def call(service, method, path, status=200, **options):
-    async with aiohttp.request(method, service.url + path, **options) as response:
-        assert response.status == status, await response.text()
-        return await response.json()
+async def until_learned(cluster, outputs):
+    async def has_learned():
+        return (await listed(cluster.gateway)).get("learned", {}).get("tokens") == outputs * TOKENS
 
-
-async def complete(gateway, seed, status=200, **fields):
-    """Sampled, so that only a corpus that holds this very answer can draft it."""
-    body = {"prompt": "w5 w6", "seed": seed, "temperature": 2, "max_tokens": TOKENS, "ignore_eos": True} | fields
-    return await call(gateway, "POST", "/v1/completions", status, json=body)
-
-
-async def answer(gateway, seed):
-    return (await complete(gateway, seed, speculation=False))["choices"][0]["text"]
-
-
-async def is_drafted(gateway, seed, **fields):
-    await call(gateway, "POST", "/flush_cache")
-    return (await complete(gateway, seed, **fields))["metrics"]["num_steps"] < TOKENS / 2
-
-
-async def put(tiny, name, *documents):
-    return await call(tiny.gateway, "PUT", f"/v1/corpora/{name}", json={"documents": documents})
-
-
-async def listed(tiny):
-    return {corpus["id"]: corpus for corpus in (await call(tiny.gateway, "GET", "/v1/corpora"))["data"]}
+    await until(has_learned, f"{outputs} outputs to be learned")
 
 
 def files_of(tiny, corpus):
@@ -80,13 +33,13 @@ async def test_a_corpus_is_created_chosen_replaced_appended_to_and_deleted(tiny)
     gateway = tiny.gateway
     texts = [await answer(gateway, seed) for seed in range(3)]
     assert not await is_drafted(gateway, 0)
-    await put(tiny, "a", texts[0])
-    await put(tiny, "{b} é", texts[1])
+    await put(tiny.gateway, "a", texts[0])
+    await put(tiny.gateway, "{b} é", texts[1])
     choices = (None, [], ["a"], ["{b} é"])
     drafted = [[await is_drafted(gateway, seed, corpora=names) for seed in (0, 1)] for names in choices]
     assert drafted == [[True, True], [False, False], [True, False], [False, True]]
 
-    await put(tiny, "a", texts[2])
+    await put(tiny.gateway, "a", texts[2])
     assert [await is_drafted(gateway, seed) for seed in (0, 2)] == [False, True]
     appends = [call(gateway, "POST", "/v1/corpora/a/append", data=text) for text in texts[:2]]
     assert sorted(corpus["documents"] for corpus in await asyncio.gather(*appends)) == [2, 3]
@@ -94,7 +47,7 @@ async def test_a_corpus_is_created_chosen_replaced_appended_to_and_deleted(tiny)
     await call(gateway, "POST", "/v1/corpora/a/append", 415, data="w1", headers={"Origin": "null"})
 
     # A client cannot say who it is: as the tenant "acme" it could not delete the operator's corpora.
-    for name, corpus in (await listed(tiny)).items():
+    for name, corpus in (await listed(tiny.gateway)).items():
         assert await call(gateway, "GET", f"/v1/corpora/{name}") == corpus
         assert len(files_of(tiny, corpus)) == 2
         deletion = await call(gateway, "DELETE", f"/v1/corpora/{name}", headers=tenant_header("acme"))
@@ -104,28 +57,7 @@ async def test_a_corpus_is_created_chosen_replaced_appended_to_and_deleted(tiny)
     refusals.append(await complete(gateway, 0, 404, corpora=["a"], stream=True))
     assert {refusal["error"]["code"] for refusal in refusals} == {"corpus_not_found"}
     assert not await is_drafted(gateway, 0)
-    assert await listed(tiny) == {}
-
-
-async def test_swaps_under_load_fail_no_request_and_change_no_answer(tiny):
-    texts = [await answer(tiny.gateway, seed) for seed in range(3)]
-    await put(tiny, "busy", *texts)
-
-    async def swap():
-        for text in texts:
-            assert (await put(tiny, "busy", text))["pending_workers"] == 0
-
-    async def load(seed):
-        replies = []
-        while not swapping.done():
-            replies.append(await complete(tiny.gateway, seed, corpora=["busy"]))
-        return {reply["choices"][0]["text"] for reply in replies}
-
-    swapping = asyncio.create_task(swap())
-    assert await asyncio.gather(*map(load, range(3))) == [{text} for text in texts]
-    await swapping
-    assert (await run_command("corpora", "delete", "busy", "--url", tiny.gateway.url)).stdout == "Deleted 'busy'.\n"
-    assert not list(tiny.folder.glob("corpora/*/????????*"))
+    assert await listed(tiny.gateway) == {}
 
 
 async def test_sglangs_routes(tiny):
@@ -134,9 +66,9 @@ async def test_sglangs_routes(tiny):
         assert reply.pop("success") == (status == 200)
         return reply
 
-    added = await post("add", corpus_id="docs", documents=["w1 w2", "w3"])
+    added = await post("add", corpus_id="docs", documents=["ab", "c"])
     assert (added["corpus_id"], added["loaded_token_count"]) == ("docs", 3)
-    unnamed = (await post("add", documents=["w4"]))["corpus_id"]
+    unnamed = (await post("add", documents=["d"]))["corpus_id"]
     assert "already exists" in (await post("add", 400, corpus_id="docs", documents=["w1"]))["message"]
     assert "file_path" in (await post("add", 400, file_path="corpus.jsonl"))["message"]
     assert "corpus_id" in (await post("remove", 400))["message"]
@@ -144,39 +76,61 @@ async def test_sglangs_routes(tiny):
     assert await call(tiny.gateway, "GET", "/list_external_corpora") == counts
     for name in ("docs", unnamed, "unknown"):
         await post("remove", corpus_id=name)
-    assert await listed(tiny) == {}
+    assert await listed(tiny.gateway) == {}
 
 
 async def test_a_restart_keeps_corpora_and_learning_and_honours_deletions(tiny):
-    async def has_learned(outputs):
-        return (await listed(tiny)).get("learned", {}).get("tokens") == outputs * TOKENS
-
-    await put(tiny, "kept", await answer(tiny.gateway, 0))
-    doomed = await put(tiny, "doomed", await answer(tiny.gateway, 1))
-    await asyncio.gather(answer(tiny.learners[0], 2), answer(tiny.learners[1], 3))
-    await until(lambda: has_learned(2), "both gateways' outputs")
+    learners = [tiny.add("gateway", "--ingest-url", tiny.ingest.url, "--learn") for _ in range(2)]
+    (worker,) = tiny.workers
+    await tiny.ready()
+    await put(tiny.gateway, "kept", await answer(tiny.gateway, 0))
+    doomed = await put(tiny.gateway, "doomed", await answer(tiny.gateway, 1))
+    await asyncio.gather(answer(learners[0], 2), answer(learners[1], 3))
+    await until_learned(tiny, 2)
 
     tiny.ingest.kill()
-    await answer(tiny.learners[0], 4)
-    tiny.worker.kill()
+    await answer(learners[0], 4)
+    worker.kill()
     assert (await run_command("corpora", "delete", "doomed", *tiny.flags)).returncode == 0
     assert len(files_of(tiny, doomed)) == 1
     tiny.ingest.start()
     await until_healthy(tiny.ingest)
-    await until(lambda: has_learned(3), "the output from while ingest was down")
-    tiny.worker.start()
-    await until_healthy(tiny.worker, tiny.gateway)
+    await until_learned(tiny, 3)
+    worker.start()
+    await until_healthy(worker, tiny.gateway)
 
     assert not files_of(tiny, doomed)
     assert [await is_drafted(tiny.gateway, seed) for seed in range(6)] == [True, False, True, True, True, False]
     direct = await run_command("corpora", "list", "--json", *tiny.flags)
-    assert json.loads(direct.stdout)["data"] == list((await listed(tiny)).values())
+    assert json.loads(direct.stdout)["data"] == list((await listed(tiny.gateway)).values())
     table = (await run_command("corpora", "list", "--url", tiny.gateway.url)).stdout
     assert [row.split()[:2] for row in table.splitlines()] == [["Name", "Documents"], ["kept", "1"], ["learned", "3"]]
 
-    for name in ("learned", "kept"):
-        await call(tiny.gateway, "DELETE", f"/v1/corpora/{name}")
+    await call(tiny.gateway, "DELETE", "/v1/corpora/learned")
     assert not await is_drafted(tiny.gateway, 2)
+    assert (await run_command("corpora", "delete", "kept", "--url", tiny.gateway.url)).stdout == "Deleted 'kept'.\n"
+    assert not list(tiny.folder.glob("data/corpora/*/????????*"))
+
+
+async def test_on_redis_each_worker_drafts_what_the_other_wrote(start_cluster):
+    mesh = await start_cluster(
+        workers=2,
+        redis=True,
+        ingest=True,
+        ingest_flags=LEARN_SOON,
+        gateway_flags=["--learn", "--routing", "round-robin"],
+    )
+
+    async def outputs():
+        return [await worker.metric("draftmesh_worker_output_tokens_total") / TOKENS for worker in mesh.workers]
+
+    assert [await is_drafted(mesh.gateway, seed) for seed in (0, 1)] == [False, False]
+    assert await outputs() == [1, 1]
+    await until_learned(mesh, 2)
+    for worker in mesh.workers:
+        await worker.until_metric("draftmesh_worker_corpus_tokens", 2 * TOKENS, kind="learned")
+    assert [await is_drafted(mesh.gateway, seed) for seed in (1, 0)] == [True, True]
+    assert await outputs() == [2, 2]
 
 
 @pytest.mark.parametrize(

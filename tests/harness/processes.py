@@ -58,6 +58,10 @@ async def run_command(*arguments, **variables):
     )
 
 
+class NoSeriesError(AssertionError):
+    pass
+
+
 def metric_value(exposition, name, **labels):
     """The sum of the series that have this name and these labels, of which there must be one."""
     values = [
@@ -66,7 +70,8 @@ def metric_value(exposition, name, **labels):
         for sample in family.samples
         if sample.name == name and labels.items() <= sample.labels.items()
     ]
-    assert values, f"no series {name} {labels}"
+    if not values:
+        raise NoSeriesError(f"no series {name} {labels}")
     return sum(values)
 
 
@@ -146,7 +151,8 @@ class Service:
 
     async def until_metric(self, name, value, *, timeout_s=60, **labels):
         async def reached():
-            return await self.metric(name, **labels) == value
+            with suppress(NoSeriesError):
+                return await self.metric(name, **labels) == value
 
         await until(reached, f"{name} {labels or ''} to be {value}", timeout_s)
 

@@ -1,25 +1,15 @@
-"""Faults that only Redis has."""
+"""Faults that only Redis has. The drills have more."""
 
 import asyncio
 import os
-import signal
-import sys
 
 import pytest
 
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store, redis
-from tests.harness.corpora import MODEL, manifest_of, publish, worker_info
+from tests.harness.corpora import MODEL, publish, worker_info
 from tests.harness.redis import PASSWORD
-
-KILLED_BEFORE_THE_COMMIT = """
-import asyncio, os, pathlib, signal, sys
-from draftmesh.shared.store.redis import RedisStore
-from tests.harness.corpora import publish
-RedisStore._commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-asyncio.run(publish(RedisStore(sys.argv[1]), pathlib.Path(sys.argv[2])))
-"""
 
 
 @pytest.fixture
@@ -52,15 +42,6 @@ async def test_only_replaced_snapshots_expire(store, redis_server, snapshot, tmp
     assert ttls(redis_server, "staged") == []
 
 
-async def test_a_killed_publisher_leaves_the_old_version(store, redis_server, snapshot, pytestconfig):
-    old = await publish(store, snapshot)
-    command = sys.executable, "-c", KILLED_BEFORE_THE_COMMIT, redis_server.url, snapshot
-    publisher = await asyncio.create_subprocess_exec(*command, cwd=pytestconfig.rootpath)
-    assert await publisher.wait() == -signal.SIGKILL
-    assert await store.corpora(MODEL) == [old]
-    assert ttls(redis_server, "staged")[0] > 0
-
-
 async def test_a_lost_chunk_stops_the_commit(store, redis_server, snapshot):
     old = await publish(store, snapshot)
     before_the_commit(store, lambda: redis_server.client.hdel(redis_server.client.keys("*:staged:*")[0], 1))
@@ -68,39 +49,6 @@ async def test_a_lost_chunk_stops_the_commit(store, redis_server, snapshot):
         await publish(store, snapshot)
     assert await store.corpora(MODEL) == [old]
     assert ttls(redis_server, "staged") == []
-
-
-async def test_a_commit_that_times_out_and_is_repeated_yields_one_version(
-    redis_server, snapshot, tmp_path, monkeypatch
-):
-    def freeze_past_one_timeout():
-        redis_server.freeze()
-        asyncio.get_running_loop().call_later(1.2, redis_server.thaw)
-
-    monkeypatch.setattr(redis, "_TIMEOUT_S", 1)
-    monkeypatch.setattr(redis, "_FSYNC_TIMEOUT_MS", 900)
-    redis_server.client.config_set("appendfsync", "always")
-    async with open_store(StoreSettings(redis_url=redis_server.url)) as store:
-        before_the_commit(store, freeze_past_one_timeout)
-        manifest = await publish(store, snapshot)
-        assert await store.corpora(MODEL) == [manifest]
-        await store.fetch(manifest, tmp_path / "copy")
-    assert ttls(redis_server, "snapshot") == [-1]
-
-
-async def test_a_version_survives_a_crash_and_the_client_recovers(store, redis_server, snapshot, tmp_path):
-    manifest = await publish(store, snapshot)
-    redis_server.kill()
-    with pytest.raises(DraftmeshError, match=f"Redis at 127.0.0.1:{redis_server.port} does not answer") as raised:
-        await store.corpora(MODEL)
-    assert raised.value.status == 503
-    redis_server.start()
-    assert await store.corpora(MODEL) == [manifest]
-    await store.fetch(manifest, tmp_path / "copy")
-    redis_server.kill()
-    redis_server.start(empty=True)
-    again = await publish(store, snapshot)
-    assert await store.corpora(MODEL) == [again]
 
 
 async def test_a_full_redis_refuses_uploads_and_serves_the_rest(store, redis_server, snapshot, tmp_path):
@@ -121,12 +69,6 @@ async def test_filling_up_midway_returns_the_staged_memory(store, redis_server, 
     with pytest.raises(DraftmeshError, match="is full"):
         await publish(store, snapshot)
     assert redis_server.client.keys() == [b"draftmesh:layout"]
-
-
-async def test_an_evicting_policy_is_refused(store, redis_server, snapshot):
-    redis_server.client.config_set("maxmemory-policy", "allkeys-lru")
-    with pytest.raises(DraftmeshError, match=r"allkeys-lru.*set it to noeviction"):
-        await store.publish(manifest_of(snapshot), snapshot, replaces=None)
 
 
 async def test_a_burst_waits_for_connections(store):

@@ -1,9 +1,8 @@
-"""A mesh of real processes whose gateway has keys."""
+"""A gateway with keys: only the probes are open, tenants stay apart, and no key or prompt is logged."""
 
 import asyncio
 import json
 import re
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -11,51 +10,28 @@ import pytest_asyncio
 
 from draftmesh.services.gateway.app import create_app
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.shared.tenants import key_header, tenant_header
-from tests.harness.processes import Service, run_command, until_healthy
+from draftmesh.shared.tenants import tenant_header
+from tests.harness import calls
+from tests.harness.calls import drafted
+from tests.harness.processes import run_command
 
 ANN, ANN_TOO, BOB, ADMIN, WRONG = (f"hush-{who}-0123456789abcdef" for who in ("a", "a2", "b", "admin", "wrong"))
 PROMPT = "hush, this prompt is private and fills several pages of the cache"
-TOKENS = 64
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def keyed(tiny_chat_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tenants")
-    (folder / "keys").write_text(f"ann {ANN}\nann {ANN_TOO}\nbob {BOB}\n")
-    flags = ["--model", tiny_chat_model, "--data-dir", folder]
-    keys = ["--api-keys-file", folder / "keys", "--admin-key", ADMIN]
-    with (
-        Service(folder, "worker", *flags, "--fixed-draft", "--draft-tokens", 15, "--threads", 1) as worker,
-        Service(folder, "ingest-server", *flags) as ingest,
-        Service(folder, "gateway", *flags, *keys, "--ingest-url", ingest.url) as gateway,
-    ):
-        await until_healthy(worker, ingest, gateway)
-        yield SimpleNamespace(url=gateway.url, gateway=gateway, services=[worker, ingest, gateway], flags=flags)
+async def keyed(start_module_cluster, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("tenants") / "keys"
+    keys.write_text(f"ann {ANN}\nann {ANN_TOO}\nbob {BOB}\n")
+    return await start_module_cluster(ingest=True, gateway_flags=["--api-keys-file", keys, "--admin-key", ADMIN])
 
 
-async def call(keyed, key, method, path, status=200, headers=None, **options):
-    headers = key_header(key) | (headers or {})
-    async with aiohttp.request(method, keyed.url + path, headers=headers, **options) as response:
-        assert response.status == status, await response.text()
-        return await response.json()
+async def call(keyed, key, *request, **options):
+    return await calls.call(keyed.gateway, *request, key=key, **options)
 
 
 async def complete(keyed, key, status=200, **fields):
-    """Sampled from printable ASCII, so that the text is its own tokens and only a copy of it can draft it."""
-    letters = (await call(keyed, key, "POST", "/tokenize", json={"prompt": "abcdefghijklmnopqrstuvwxyz"}))["tokens"]
-    body = {
-        "prompt": PROMPT,
-        "seed": 1,
-        "temperature": 2,
-        "max_tokens": TOKENS,
-        "logit_bias": dict.fromkeys(letters, 90),
-    }
-    return await call(keyed, key, "POST", "/v1/completions", status, json=body | fields)
-
-
-def drafted(answer):
-    return answer["metrics"]["num_steps"] < TOKENS / 2
+    return await calls.complete(keyed.gateway, status=status, key=key, prompt=PROMPT, **fields)
 
 
 def cached(answer):
@@ -87,14 +63,17 @@ async def test_only_the_probes_are_open_and_only_the_admin_flushes(keyed, tiny_c
         found = {401: set(), 403: set()}
         for method, path in routes:
             headers = {"Authorization": authorization} if authorization else {}
-            async with aiohttp.request(method, keyed.url + path, headers=headers, json={"prompt": [PROMPT, 1]}) as r:
+            async with aiohttp.request(
+                method, keyed.gateway.url + path, headers=headers, json={"prompt": [PROMPT, 1]}
+            ) as r:
                 assert r.status < 500
                 assert "hush" not in await r.text() + str(r.headers)
                 found.get(r.status, set()).add((method, path))
                 if r.status == 401 and method != "HEAD":
                     error = (await r.json())["error"]
                     assert (error["type"], error["code"]) == ("authentication_error", "invalid_api_key")
-                    assert r.headers["WWW-Authenticate"] == "Bearer"
+                    is_page = path in ("/", "/playground", "/playground/x")
+                    assert r.headers["WWW-Authenticate"].split()[0] == ("Basic" if is_page else "Bearer")
         return found
 
     probes = {(method, path) for method in ("GET", "HEAD") for path in ("/health", "/metrics")}
@@ -150,7 +129,7 @@ async def test_a_corpus_is_its_tenants_and_the_operators_is_everyones(keyed):
 async def test_commands_send_their_key(keyed, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text('{"text": "some text", "prompt": "a prompt"}\n')
-    url, key = ["--url", keyed.url], ["--api-key", BOB]
+    url, key = ["--url", keyed.gateway.url], ["--api-key", BOB]
     published, benched, keyless = await asyncio.gather(
         run_command("ingest", rows, "--name", "notes", *keyed.flags, *url, *key),
         run_command("bench", rows, "--max-tokens", 4, "--json", *url, *key),
