@@ -1,11 +1,13 @@
 """One answer as it grows: its text, where it ends, and what drafting did for the part that was kept."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec import UNSET, UnsetType
+
 from draftmesh.services.gateway.logprobs import Scored
-from draftmesh.services.gateway.responses import Outcome
+from draftmesh.services.gateway.responses import Outcome, SourcedText
 from draftmesh.services.gateway.text import Detokenizer, StopFilter
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, FinishReason, Step
 
@@ -42,6 +44,32 @@ class DraftTally:
         self.histogram[len(accepted)] += 1
 
 
+class SourceQueue:
+    """Tokens' texts wait here with their sources until the stop filter lets them out, whole or in part."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[SourcedText] = deque()
+        self._source: str | None = None
+
+    def push(self, text: str, source: int | None) -> None:
+        """Without a `source`, the text is what was left of the token before."""
+        if source is not None:
+            self._source = None if source == UNDRAFTED else SOURCES[source & ~PREDICTED]
+        if text:
+            self._waiting.append(SourcedText(text, self._source))
+
+    def take(self, chars: int) -> list[SourcedText]:
+        taken = []
+        while chars:
+            first = self._waiting.popleft()
+            if len(first.text) > chars:
+                self._waiting.appendleft(SourcedText(first.text[chars:], first.source))
+                first.text = first.text[:chars]
+            taken.append(first)
+            chars -= len(first.text)
+        return taken
+
+
 @dataclass(slots=True)
 class Piece:
     """What one step adds to an answer."""
@@ -49,6 +77,8 @@ class Piece:
     text: str
     scored: list[Scored]
     """An entry for each token that was kept, if logprobs were asked for. Their text may still be held back."""
+    sources: list[SourcedText] | UnsetType = UNSET
+    """`text` again, cut into tokens, if the choice tracks sources."""
 
 
 class Choice:
@@ -67,6 +97,10 @@ class Choice:
         self._stop_filter = StopFilter(stops)
         self._min_tokens = min_tokens
         self._offset = offset
+        self._sources: SourceQueue | None = None
+
+    def track_sources(self) -> None:
+        self._sources = SourceQueue()
 
     def advance(self, step: Step) -> Piece:
         """Keeps the step's tokens up to the first that ends the answer, and returns what is now certain."""
@@ -78,12 +112,14 @@ class Choice:
                 piece.scored.append(Scored(token, self._offset, step.logprobs[kept]))
             kept += 1
             if kept < len(step.tokens) or step.finish_reason != "stop":
-                piece.text += self._filter(self._detokenizer.push(token))
+                piece.text += self._filter(self._detokenizer.push(token), step.sources[kept - 1])
             if self._stop_filter.stopped:
                 break
         if step.finish_reason and not self._stop_filter.stopped:
             piece.text += self._filter(self._detokenizer.flush()) + self._stop_filter.flush()
         self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
+        if self._sources:
+            piece.sources = self._sources.take(len(piece.text))
 
         if not self.steps:
             self.cached_tokens, self.queued_s = step.cached_tokens, step.queued_s
@@ -92,6 +128,8 @@ class Choice:
             self.drafts.add(step.drafted, step.sources[:kept])
         return piece
 
-    def _filter(self, text: str) -> str:
+    def _filter(self, text: str, source: int | None = None) -> str:
+        if self._sources:
+            self._sources.push(text, source)
         self._offset += len(text)
         return self._stop_filter.push(text, may_stop=len(self.output_ids) > self._min_tokens)

@@ -73,6 +73,9 @@ class Reply(ABC):
         self._options = body.stream_options or StreamOptions()
         self._speller = None if body.top_count is None else speller
         self._parsers = [CallParser(tools) for _ in choices] if tools else []
+        if body.wants_sources:
+            for choice in choices:
+                choice.track_sources()
 
     def whole(self, pieces: Sequence[Piece]) -> Envelope:
         """`pieces` has all of each choice in one."""
@@ -143,7 +146,7 @@ class CompletionReply(Reply):
 
     def _choice(self, choice: Choice, piece: Piece) -> CompletionChoice:
         logprobs = self._speller.completion(piece.scored) if self._speller else None
-        return CompletionChoice(choice.index, piece.text, logprobs, choice.finish_reason)
+        return CompletionChoice(choice.index, piece.text, logprobs, choice.finish_reason, piece.sources)
 
 
 class ChatReply(Reply):
@@ -164,7 +167,7 @@ class ChatReply(Reply):
     def _chunk_choice(self, choice: Choice, piece: Piece) -> ChatChunkChoice:
         content, calls, finish_reason = self._read(choice, piece)
         delta = Delta(role="assistant" if choice.steps == 1 else UNSET, content=content, tool_calls=calls or UNSET)
-        return ChatChunkChoice(choice.index, delta, self._logprobs(piece), finish_reason)
+        return ChatChunkChoice(choice.index, delta, self._logprobs(piece), finish_reason, piece.sources)
 
     def _read(self, choice: Choice, piece: Piece) -> tuple[str | None, list[CallPiece], ChatFinishReason | None]:
         if not self._parsers:

@@ -86,11 +86,19 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
+class SourcedText(Struct):
+    """A token's text, and the source that drafted it; null if none did."""
+
+    text: str
+    source: str | None
+
+
 class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: FinishReason | None
+    sources: list[SourcedText] | UnsetType = UNSET
 
 
 class AssistantMessage(Struct, kw_only=True):
@@ -133,6 +141,7 @@ class ChatChunkChoice(Struct):
     delta: Delta
     logprobs: ChatLogprobs | None
     finish_reason: ChatFinishReason | None
+    sources: list[SourcedText] | UnsetType = UNSET
 
 
 class Envelope(Struct, kw_only=True, tag_field="object"):

@@ -77,6 +77,7 @@ class StreamOptions(msgspec.Struct, frozen=True):
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_sources: Annotated[bool | None, Meta(description="Say which source drafted each token's text.")] = None
 
 
 class Prediction(msgspec.Struct, frozen=True):
@@ -176,6 +177,10 @@ class BaseRequest(ModelRequest, frozen=True, kw_only=True):
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @property
+    def wants_sources(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_sources)
+
+    @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
@@ -201,6 +206,8 @@ class CompletionRequest(BaseRequest, frozen=True, kw_only=True):
         if self.token_limit == 0 and not self.echo:
             name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
             raise DraftmeshError(f"`{name}` may be 0 only with `echo`.", param=name)
+        if self.wants_sources and self.echo:
+            raise DraftmeshError("`include_sources` cannot go with `echo`.", param="stream_options")
         if isinstance(self.prompt, list) and len(set(map(type, self.prompt))) > 1:
             raise DraftmeshError("A `prompt` list must hold only strings, only ids, or only lists.", param="prompt")
         if (count := len(self.prompts)) * self.n > MAX_CHOICES:
@@ -235,6 +242,8 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
         super().__post_init__()
         if self.top_logprobs and not self.logprobs:
             raise DraftmeshError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+        if self.wants_sources and self.tools:
+            raise DraftmeshError("`include_sources` cannot go with `tools`.", param="stream_options")
 
     @property
     def conversation(self) -> list[Message]:
