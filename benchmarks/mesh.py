@@ -14,12 +14,12 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
-def running_mesh(model: str, *flags: str) -> Iterator[str]:
-    """The URL of `draftmesh up` with an empty store. DRAFTMESH_* variables reach it as usual."""
+def running_mesh(model: str, *flags: str, data_dir: str | None = None) -> Iterator[str]:
+    """The URL of `draftmesh up` with an empty store by default. DRAFTMESH_* variables reach it as usual."""
     with listen("127.0.0.1", 0) as probe:
         port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as data_dir, tempfile.TemporaryFile("w+") as log:
-        arguments = ["up", "--model", model, "--port", str(port), "--data-dir", data_dir, *flags]
+    with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryFile("w+") as log:
+        arguments = ["up", "--model", model, "--port", str(port), "--data-dir", data_dir or empty, *flags]
         with subprocess.Popen(
             [sys.executable, "-m", "draftmesh", *arguments],
             stdin=subprocess.PIPE,

@@ -67,7 +67,7 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
         open_store(settings) as store,
         # Its own loop, so that a store that hangs does not hold up the probes.
         repeating("finding workers", discover, _POLL_INTERVAL_S),
-        pool.probing(client, _POLL_INTERVAL_S),
+        pool.probing(_POLL_INTERVAL_S),
         app[LEARNER].sending(client),
     ):
         app[CLIENT] = client

@@ -19,7 +19,7 @@ async def http():
 
 
 class Streamed:
-    """A completion, of which the first chunk has come."""
+    """A completion, of which each choice has begun."""
 
     def __init__(self, response):
         self._response = response
@@ -30,7 +30,8 @@ class Streamed:
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         stream = cls(await http.post(f"{gateway.url}/v1/completions", json=body, **options))
         assert stream._response.ok, await stream._response.text()
-        await stream._next()
+        while len(stream.choices()) < body.get("n", 1):
+            assert await stream._next()
         return stream
 
     async def _next(self):

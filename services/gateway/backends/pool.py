@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from aiohttp import ClientSession
+from aiohttp import ClientSession, TCPConnector
 
 from draftmesh.services.gateway.backends.base import UNREACHED, Backend, Steps
 from draftmesh.services.gateway.backends.index import IndexClient
@@ -87,12 +87,14 @@ class Pool:
             worker.listed = url in listed
 
     @asynccontextmanager
-    async def probing(self, client: ClientSession, interval_s: float) -> AsyncIterator[None]:
+    async def probing(self, interval_s: float) -> AsyncIterator[None]:
         """Separate loops, so that a slow engine or index does not hold up the rest."""
         probes = {"workers": self._probe_workers} | {str(engine): engine.probe for engine in self._engines}
         if self._index:
             probes["kv-index"] = self._index.probe
         async with AsyncExitStack() as loops:
+            # Connections of their own: a burst of requests would take shared ones, and new ones queue behind it.
+            client = await loops.enter_async_context(ClientSession(connector=TCPConnector(limit=0)))
             loops.push_async_callback(self._end_probes)
             for name, probe in probes.items():
                 await loops.enter_async_context(repeating(f"probing {name}", partial(probe, client), interval_s))

@@ -1,0 +1,123 @@
+"""What the gateway adds to the time to first token, and whether it holds many streams open.
+
+    python -m benchmarks.gateway [--model M] [--streams 1000]
+
+A tiny model keeps the forward pass from drowning the difference, so that is the default.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+import uvloop
+from aiohttp import ClientResponse, ClientSession, ClientTimeout, TCPConnector
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.mesh import running_mesh
+from benchmarks.tiny_model import write_tiny_model
+from draftmesh.shared.service import raise_open_files_limit
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import open_store
+from draftmesh.shared.wire import MSGPACK, GenerateRequest, Sampling
+
+_NAME = "benchmark"
+_PROMPT = "Write a Python function that checks if a number is prime."
+_WARM_UP, _PAIRS = 30, 500
+
+
+async def first_token_s(client: ClientSession, url: str, body: bytes, content_type: str) -> float:
+    started_s = time.perf_counter()
+    async with client.post(url, data=body, headers={"Content-Type": content_type}) as response:
+        await response.content.readany()
+        elapsed_s = time.perf_counter() - started_s
+        await response.read()
+    return elapsed_s
+
+
+async def compare(client: ClientSession, gateway: str, worker: str) -> None:
+    """The two take turns, so that both meet the same machine. The gateway's time includes tokenizing."""
+    async with client.post(f"{gateway}/tokenize", json={"prompt": _PROMPT}) as response:
+        ids = (await response.json())["tokens"]
+    job = GenerateRequest(prompt_ids=ids, max_tokens=4, ignore_eos=True, sampling=Sampling(temperature=0))
+    body = {"prompt": _PROMPT, "max_tokens": 4, "ignore_eos": True, "temperature": 0, "stream": True}
+    calls = [
+        (f"{worker}/generate", msgspec.msgpack.encode(job), MSGPACK),
+        (f"{gateway}/v1/completions", msgspec.json.encode(body), "application/json"),
+    ]
+    pairs = [[await first_token_s(client, *call) for call in calls] for _ in range(_WARM_UP + _PAIRS)]
+    direct, relayed = (1000 * statistics.median(times) for times in zip(*pairs[_WARM_UP:], strict=True))
+    print(f"Median time to first token: {direct:.2f} ms from the worker, {relayed:.2f} ms through the gateway")
+    print(f"The gateway adds {relayed - direct:.2f} ms")
+
+
+async def hold(client: ClientSession, gateway: str, count: int) -> None:
+    async def gauges() -> dict[str, float]:
+        async with client.get(f"{gateway}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
+    async def follow(response: ClientResponse, flowing: asyncio.Event) -> None:
+        async with response:
+            async for chunk in response.content.iter_any():
+                if b'"error"' in chunk:
+                    break
+                flowing.set()
+        raise SystemExit("A stream ended early.")
+
+    idle = await gauges()
+    body = {"prompt": _PROMPT, "max_tokens": 2000, "ignore_eos": True, "speculation": False, "stream": True}
+    responses = await asyncio.gather(*(client.post(f"{gateway}/v1/completions", json=body) for _ in range(count)))
+    flowing = [asyncio.Event() for _ in responses]
+    async with asyncio.TaskGroup() as group:
+        readers = [group.create_task(follow(*pair)) for pair in zip(responses, flowing, strict=True)]
+        for event in flowing:
+            await event.wait()
+        before, started_s = await gauges(), time.perf_counter()
+        scrapes_s = []
+        while time.perf_counter() - started_s < 10:
+            await asyncio.sleep(0.5)
+            asked_s = time.perf_counter()
+            await gauges()
+            scrapes_s.append(time.perf_counter() - asked_s)
+        after, elapsed_s = await gauges(), time.perf_counter() - started_s
+        for reader in readers:
+            reader.cancel()
+    tokens, cpu_s = (
+        after[name] - before[name] for name in ("draftmesh_generation_tokens_total", "process_cpu_seconds_total")
+    )
+    memory_kib = (after["process_resident_memory_bytes"] - idle["process_resident_memory_bytes"]) / 1024
+    print(f"{after['draftmesh_http_requests_open']:.0f} streams open after {elapsed_s:.0f} s, all with tokens")
+    print(f"{tokens / elapsed_s:.0f} tokens/s; in the gateway, {1e6 * cpu_s / tokens:.0f} µs of CPU a token")
+    print(f"{memory_kib / count:.0f} KiB of the gateway's memory a stream")
+    print(f"The slowest of {len(scrapes_s)} scrapes of /metrics took {1000 * max(scrapes_s):.0f} ms")
+
+
+async def measure(gateway: str, data_dir: str, streams: int) -> None:
+    async with open_store(StoreSettings(data_dir=data_dir)) as store:
+        [worker] = await store.workers(_NAME)
+    connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
+    async with ClientSession(connector=connector, timeout=timeout, raise_for_status=True) as client:
+        await compare(client, gateway, worker.url)
+        await hold(client, gateway, streams)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", help="a tiny random one by default")
+    parser.add_argument("--streams", type=int, default=1000)
+    arguments = parser.parse_args()
+    raise_open_files_limit()
+    with tempfile.TemporaryDirectory() as folder:
+        model = arguments.model or str(write_tiny_model(Path(folder)))
+        batch = ["--max-running", str(arguments.streams), "--max-batch-tokens", str(2 * arguments.streams + 16)]
+        flags = ["--served-model-name", _NAME, "--threads", "1", "--fixed-draft", "--draft-tokens", "0", *batch]
+        with running_mesh(model, *flags, data_dir=f"{folder}/data") as gateway:
+            uvloop.run(measure(gateway, f"{folder}/data", arguments.streams))
+
+
+if __name__ == "__main__":
+    main()
