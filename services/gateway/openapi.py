@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from draftmesh.services.gateway import tokenizing
-from draftmesh.services.gateway.auth import ADMIN_PATHS, OPEN_PATHS
+from draftmesh.services.gateway.auth import ADMIN_PATHS, OPEN_PATHS, PAGE_PATHS
 from draftmesh.services.gateway.models import ModelCard, ModelList
 from draftmesh.services.gateway.responses import ChatCompletion, ChatCompletionChunk, Completion
 from draftmesh.services.gateway.schema import ChatRequest, CompletionRequest, ModelRequest
@@ -73,6 +73,9 @@ _OPERATIONS = {
     "GET /health": _Operation("Tell whether a worker can generate", _json(Status)),
     "GET /metrics": _Operation("Show the Prometheus series", {"text/plain": str}),
     "GET /openapi.json": _Operation("Describe this API", _json(Json)),
+    "GET /": _Operation("Redirect to the playground", {"text/html": str}),
+    "GET /playground": _Operation("Show the playground", {"text/html": str}),
+    "GET /playground/{name}": _Operation("Fetch a file of the playground", {"*/*": str}),
 }
 
 
@@ -98,7 +101,8 @@ def _document() -> Json:
         "components": {
             "schemas": schemas,
             "securitySchemes": {
-                "key": {"type": "http", "scheme": "bearer", "description": "Needed only if the gateway has keys."}
+                "key": {"type": "http", "scheme": "bearer", "description": "Needed only if the gateway has keys."},
+                "password": {"type": "http", "scheme": "basic", "description": "The key, with any user name."},
             },
         },
     }
@@ -118,6 +122,8 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
             "default": {"description": "A refusal or a failure.", "content": content(_json(operation.error))},
         },
     }
+    if path in PAGE_PATHS:
+        described["security"].append({"password": []})
     if events := described["responses"]["200"]["content"].get("text/event-stream"):
         events["schema"] = _event(events["schema"])
     if operation.body:

@@ -117,5 +117,6 @@ def _greeting(url: str, settings: UpSettings) -> str:
     return (
         f"\ndraftmesh serves {settings.model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n\n"
+        f"or watch it draft at {url}/playground\n"
     )
