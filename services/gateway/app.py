@@ -47,6 +47,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     if keys:
         app.middlewares.append(auth.requiring(keys))
     app.cleanup_ctx.append(_connections)
+    app.on_response_prepare.append(metrics.count_response)
     app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes, *playground.routes])
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_post("/flush_cache", _flush_cache)
