@@ -13,12 +13,12 @@ from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
 from draftmesh.services.gateway.choice import Choice
+from draftmesh.shared.traffic import PROBES
 from draftmesh.shared.wire import SOURCES, FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _POSITIONS_FROM_START = 8
 _STATUSES_FROM_START = (200, 400, 401, 403, 404, 413, 429, 500, 502, 503, 504)
-_PROBES = ("/health", "/metrics")
 
 
 class Metrics:
@@ -71,7 +71,7 @@ class Metrics:
                 self._by_source.labels(model_name, source, outcome)
 
     async def count_response(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.path not in _PROBES:
+        if request.path not in PROBES:
             self._responses.labels(self._model_name, response.status).inc()
 
     def count_prediction(self, predicted_tokens: int, cached_tokens: int) -> None:
