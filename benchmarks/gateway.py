@@ -26,7 +26,7 @@ from draftmesh.shared.wire import MSGPACK, GenerateRequest, Sampling
 
 _NAME = "benchmark"
 _PROMPT = "Write a Python function that checks if a number is prime."
-_WARM_UP, _PAIRS = 30, 500
+_WARM_UP, _PAIRS = 30, 300
 
 
 async def first_token_s(client: ClientSession, url: str, body: bytes, content_type: str) -> float:
@@ -38,20 +38,20 @@ async def first_token_s(client: ClientSession, url: str, body: bytes, content_ty
     return elapsed_s
 
 
-async def compare(client: ClientSession, gateway: str, worker: str) -> None:
+async def compare(client: ClientSession, gateway: str, worker: str, tokens: int) -> None:
     """The two take turns, so that both meet the same machine. The gateway's time includes tokenizing."""
     async with client.post(f"{gateway}/tokenize", json={"prompt": _PROMPT}) as response:
         ids = (await response.json())["tokens"]
-    job = GenerateRequest(prompt_ids=ids, max_tokens=4, ignore_eos=True, sampling=Sampling(temperature=0))
-    body = {"prompt": _PROMPT, "max_tokens": 4, "ignore_eos": True, "temperature": 0, "stream": True}
+    job = GenerateRequest(prompt_ids=ids, max_tokens=tokens, ignore_eos=True, sampling=Sampling(temperature=0))
+    body = {"prompt": _PROMPT, "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
     calls = [
         (f"{worker}/generate", msgspec.msgpack.encode(job), MSGPACK),
         (f"{gateway}/v1/completions", msgspec.json.encode(body), "application/json"),
     ]
     pairs = [[await first_token_s(client, *call) for call in calls] for _ in range(_WARM_UP + _PAIRS)]
     direct, relayed = (1000 * statistics.median(times) for times in zip(*pairs[_WARM_UP:], strict=True))
-    print(f"Median time to first token: {direct:.2f} ms from the worker, {relayed:.2f} ms through the gateway")
-    print(f"The gateway adds {relayed - direct:.2f} ms")
+    print(f"Median time to the first of {tokens} tokens: {direct:.2f} ms from the worker, ", end="")
+    print(f"{relayed:.2f} ms through the gateway, which adds {relayed - direct:.2f} ms", flush=True)
 
 
 async def hold(client: ClientSession, gateway: str, count: int) -> None:
@@ -61,15 +61,15 @@ async def hold(client: ClientSession, gateway: str, count: int) -> None:
         return {sample.name: sample.value for family in families for sample in family.samples}
 
     async def follow(response: ClientResponse, flowing: asyncio.Event) -> None:
+        tail = b""
         async with response:
             async for chunk in response.content.iter_any():
-                if b'"error"' in chunk:
-                    break
+                tail = (tail + chunk)[-300:]
                 flowing.set()
-        raise SystemExit("A stream ended early.")
+        raise RuntimeError(f"A stream ended early, with {tail!r}.")
 
     idle = await gauges()
-    body = {"prompt": _PROMPT, "max_tokens": 2000, "ignore_eos": True, "speculation": False, "stream": True}
+    body = {"prompt": _PROMPT, "max_tokens": 8000, "ignore_eos": True, "speculation": False, "stream": True}
     responses = await asyncio.gather(*(client.post(f"{gateway}/v1/completions", json=body) for _ in range(count)))
     flowing = [asyncio.Event() for _ in responses]
     async with asyncio.TaskGroup() as group:
@@ -78,7 +78,7 @@ async def hold(client: ClientSession, gateway: str, count: int) -> None:
             await event.wait()
         before, started_s = await gauges(), time.perf_counter()
         scrapes_s = []
-        while time.perf_counter() - started_s < 10:
+        while time.perf_counter() - started_s < 5:
             await asyncio.sleep(0.5)
             asked_s = time.perf_counter()
             await gauges()
@@ -101,7 +101,8 @@ async def measure(gateway: str, data_dir: str, streams: int) -> None:
         [worker] = await store.workers(_NAME)
     connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
     async with ClientSession(connector=connector, timeout=timeout, raise_for_status=True) as client:
-        await compare(client, gateway, worker.url)
+        for tokens in (1, 4):  # With several, the worker's later steps compete with the gateway for cores.
+            await compare(client, gateway, worker.url, tokens)
         await hold(client, gateway, streams)
 
 

@@ -1,6 +1,7 @@
 """Running an aiohttp service: its socket, logs, probes and shutdown."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -99,6 +100,7 @@ def run_service(
     with listen(settings.host, settings.port) as sock:
         app = create_app()
         app[OWN_URL] = _own_url(sock)
+        gc.freeze()  # Or each full collection would walk every imported module while all streams wait.
         uvloop.run(_serve(name, app, sock))
 
 

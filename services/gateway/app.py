@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
+from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
 from draftmesh.services.gateway import auth, completions, corpora, models, openapi, playground, tokenizing
 from draftmesh.services.gateway.backends.failover import RetryBudget
@@ -64,7 +64,7 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
     # The defaults (100 connections, 5 minutes in all) would queue and cut streams.
     timeout = ClientTimeout(total=None, sock_connect=5)
     async with (
-        ClientSession(connector=TCPConnector(limit=0), timeout=timeout) as client,
+        ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
         open_store(settings) as store,
         # Its own loop, so that a store that hangs does not hold up the probes.
         repeating("finding workers", discover, _POLL_INTERVAL_S),

@@ -87,6 +87,8 @@ class Stream(Delivery):
 
 async def _all_or_none(runs: Runs) -> None:
     """The first failure ends the other runs, and is raised."""
+    if len(runs) == 1:
+        return await runs[0]
     try:
         async with asyncio.TaskGroup() as group:
             for run in runs:

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -14,6 +15,8 @@ from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Frame, GenerateRequest
 
 _IDLE_POLL_S = 1.0  # An idle engine still lets go of replaced corpora.
+# The event loop takes the GIL anew for every socket event. At the default 5 ms, a busy engine starves it.
+_SWITCH_INTERVAL_S = 0.0002
 
 
 class EngineThread:
@@ -37,6 +40,7 @@ class EngineThread:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._thread.start()
         try:
             yield

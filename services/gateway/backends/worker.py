@@ -24,16 +24,21 @@ class Worker(Backend):
         self.info = info
         self.listed = True
         """Whether the store held its heartbeat when last asked."""
+        self._frames = 0
         self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
 
     async def probe(self, client: ClientSession) -> None:
         for timeout_s in _PROBE_TIMEOUTS_S:
+            frames = self._frames
             with suppress(ClientError, TimeoutError, msgspec.DecodeError):
                 async with asyncio.timeout(timeout_s):
                     await self._probe(client)
                 return
-        self.give_up("does not answer")
+        if frames == self._frames:
+            self.give_up("does not answer")
+        else:  # Its streams flow, so it is only swamped.
+            self.set_problem("answers too slowly")
 
     async def _probe(self, client: ClientSession) -> None:
         async with client.get(f"{self.url}/info", raise_for_status=True) as response:
@@ -66,6 +71,7 @@ class Worker(Backend):
             async for frame in read_frames(response.content):
                 if isinstance(frame, Failure):
                     raise DraftmeshError(frame.message, status=frame.status)
+                self._frames += 1
                 yield frame
         except (ClientError, asyncio.IncompleteReadError):
             raise BackendLostError(self) from None
