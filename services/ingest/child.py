@@ -1,10 +1,13 @@
 """A build in a process of its own, whose memory goes back to the system and whose death spares the service.
 
-The child reads a `BuildJob` from stdin and writes an `_Outcome` to stdout, both as JSON.
+The child reads a `BuildJob` from a line of stdin and writes an `_Outcome` to stdout, both as JSON. It ends when stdin
+does, so a service that is killed leaves no build running.
 """
 
 import asyncio
+import os
 import sys
+import threading
 from asyncio.subprocess import PIPE
 
 import msgspec
@@ -23,9 +26,14 @@ class _Outcome(msgspec.Struct, frozen=True, kw_only=True):
 async def build_in_child(job: BuildJob) -> Manifest:
     """Cancelling this ends the child."""
     child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE)
+    assert child.stdin
+    assert child.stdout
     try:
-        output, _ = await child.communicate(msgspec.json.encode(job))
+        child.stdin.write(msgspec.json.encode(job) + b"\n")
+        output = await child.stdout.read()
+        await child.wait()
     finally:
+        child.stdin.close()
         if child.returncode is None:
             child.kill()
             await child.wait()
@@ -37,9 +45,16 @@ async def build_in_child(job: BuildJob) -> Manifest:
     return outcome.manifest
 
 
+def _exit_with_the_service() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
 def _main() -> None:
     try:
-        outcome = _Outcome(manifest=build_snapshot(msgspec.json.decode(sys.stdin.buffer.read(), type=BuildJob)))
+        job = msgspec.json.decode(sys.stdin.buffer.readline(), type=BuildJob)
+        threading.Thread(target=_exit_with_the_service, daemon=True).start()
+        outcome = _Outcome(manifest=build_snapshot(job))
     except DraftmeshError as error:
         outcome = _Outcome(message=str(error), status=error.status)
     except KeyboardInterrupt:  # Ctrl-C reaches the whole process group.

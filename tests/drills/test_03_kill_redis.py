@@ -1,0 +1,34 @@
+"""Redis is killed just after an upload, and comes back with its data, then without. Generation never notices."""
+
+import pytest
+
+from tests.harness.calls import listed
+from tests.harness.processes import until, until_healthy
+from tests.harness.store_drills import NEW, OLD
+
+pytestmark = pytest.mark.timeout(120)
+
+
+async def test_the_version_survives_and_uploads_recover_unaided(drill):
+    async def ingest_is_unready():
+        return not await drill.ingest.healthy()
+
+    failed = await drill.uploads("failed")
+    async with drill.under_load():
+        version = await drill.publish(NEW)
+        drill.redis.kill()
+        await until(ingest_is_unready, "ingest to miss Redis")
+        assert "Redis at" in (await drill.upload(OLD, 503))["error"]["message"]
+        assert await drill.uploads("failed") == failed + 1
+
+        drill.redis.start()
+        await until_healthy(drill.ingest)
+        assert await drill.version() == version
+        await drill.converged(version)
+
+        drill.redis.kill()
+        drill.redis.start(empty=True)
+        await until(lambda: len(drill.redis.client.keys("*:worker:*")) == 2, "the workers to be listed again")
+        assert await listed(drill.gateway) == {}
+    await drill.serves(version, NEW)
+    await drill.serves((await drill.upload(OLD))["version"], OLD)
