@@ -159,7 +159,7 @@ async def compete(workloads: Path, names: tuple[Name, ...], options: Options) ->
     return contests
 
 
-def main(workloads: Path, *names: Name, options: Options = Options(), save: Path | None = None) -> None:  # noqa: B008
+def main(workloads: Path, *names: Name, options: Options = Options(), save: Path | None = None) -> None:
     """Parameters
     ----------
     names

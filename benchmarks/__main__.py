@@ -1,0 +1,61 @@
+"""Reruns every CPU benchmark and redraws the plot: python -m benchmarks WORKLOADS [--peers FILE]
+
+Each benchmark's output is printed and kept in build/benchmarks/. docs/benchmarks.md says what the inputs are.
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import cyclopts
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+OUT = Path("build/benchmarks")
+PLOT = Path("docs/images/speed.png")
+
+
+def main(workloads: Path, *, peers: Path | None = None, source: Path = Path(sysconfig.get_path("purelib"))) -> None:
+    """Parameters
+    ----------
+    peers
+        A JSON object that gives, for each model, the flags of benchmarks.serving that name its peers.
+    source
+        A folder of source code to make large corpora from.
+    """
+    peer_flags: dict[str, str] = json.loads(peers.read_bytes()) if peers else {}
+    failed: list[str] = []
+    OUT.mkdir(parents=True, exist_ok=True)
+
+    def run(output: str, module: str, *arguments: object) -> None:
+        command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+        print(f"\n$ {shlex.join(command)}", flush=True)
+        with (OUT / output).open("w") as file:
+            if subprocess.run(command, stdout=file, check=False).returncode:
+                failed.append(output)
+        if output.endswith(".txt"):
+            print((OUT / output).read_text(), end="")
+
+    results = []
+    for model in MODELS:
+        name = model.rpartition("/")[2].removesuffix("-Instruct")
+        results.append(OUT / f"{name}.json")
+        run(f"{name}.jsonl", "answer_corpus", workloads / "math/more-prompts.jsonl", "--model", model)
+        flags = ["--model", model, "--answers", OUT / f"{name}.jsonl", "--transformers-tokens", 16]
+        run(f"{name}.txt", "serving", workloads, *flags, "--save", results[-1], *shlex.split(peer_flags.get(model, "")))
+    run("plot.txt", "plot", *results, "--out", PLOT)
+    run("step.txt", "step", workloads / "spec-bench.jsonl")
+    run("drafter.txt", "drafter", workloads, "--source", source)
+    run("ingest.txt", "ingest", source)
+    run("ingest-scaling.txt", "ingest", source, "--scaling", 10_000_000, 100_000_000)
+    run("ingest-document.txt", "ingest", source, "--one-document", 200)
+    for module in "sampling", "kv_decode", "kv_index", "kv_socket", "routing", "gateway", "soak":
+        run(f"{module}.txt", module)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

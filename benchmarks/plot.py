@@ -1,0 +1,47 @@
+"""Draws what `benchmarks.serving --save` measured: python -m benchmarks.plot RESULTS... --out PICTURE"""
+
+from pathlib import Path
+
+import cyclopts
+import msgspec
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks.contest import Contest, best_peer
+
+PANELS = {
+    "Spec-Bench": ("Spec-Bench, no corpus", "on"),
+    "Math, temperature 0": ("Math, with a corpus", "corpus"),
+    "16 clients": ("16 clients, in total", "on"),
+}
+COLORS = ("#b8bec6", "#8ec3e6", "#0072b2")
+
+
+def draw(axes: Axes, contest: Contest, ours: str, peer_name: str) -> None:
+    entries = {peer_name: best_peer(contest), "speculation off": contest["off"], "draftmesh": contest.get(ours)}
+    for (name, entry), color in zip(entries.items(), COLORS, strict=True):
+        if entry:
+            axes.bar_label(axes.barh(name, entry.tokens_per_s, 0.7, color=color), fmt="%.0f", padding=3)
+    axes.margins(x=0.15)
+    axes.set_xticks([])
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def main(*results: Path, out: Path, peer_name: str = "llama.cpp's best") -> None:
+    """Each file is a row of the picture, named as the file is."""
+    figure = Figure(figsize=(9, 0.4 + 1.4 * len(results)), layout="constrained")
+    figure.suptitle("Output tokens per second", x=0.01, ha="left", fontweight="bold")
+    rows = figure.subplots(len(results), len(PANELS), sharey=True, squeeze=False)
+    for path, row in zip(results, rows, strict=True):
+        contests = msgspec.json.decode(path.read_bytes(), type=dict[str, Contest])
+        row[0].set_ylabel(path.stem, fontweight="bold", fontsize=9)
+        for axes, (name, (title, ours)) in zip(row, PANELS.items(), strict=True):
+            axes.set_title(title, loc="left", fontsize=10)
+            if name in contests:
+                draw(axes, contests[name], ours, peer_name)
+    figure.savefig(out, dpi=130)
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

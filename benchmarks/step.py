@@ -1,0 +1,92 @@
+"""Where a step's time and a worker's memory go, beside the machine's floors: python -m benchmarks.step PROMPTS
+
+One client decodes through HTTP. Each prompt is sent once beforehand, so the steps hold no prefill to speak of.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cyclopts
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.mesh import SMOLLM, running_mesh
+from draftmesh.cli.measure import Target, connect, speculation_variants
+from draftmesh.cli.request_log import read_prompts
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import open_store
+
+PHASES = ("forward", "schedule", "draft", "verify", "commit")
+TORCH_ALONE = "import torch; print(open('/proc/self/statm').read().split()[1])"
+
+
+def reading_s(size_bytes: int) -> float:
+    """The least time in which all cores read that many bytes from memory."""
+    parts = np.array_split(np.ones(size_bytes // 4, np.float32), EngineSettings().thread_count)
+    with ThreadPoolExecutor(len(parts)) as threads:
+        return min(timeit.repeat(lambda: list(threads.map(np.max, parts)), number=1, repeat=20))
+
+
+def operations_per_s(size: int = 2048) -> float:
+    matrix = np.ones((size, size), np.float32)
+    return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
+
+
+async def scrape(target: Target, worker_url: str) -> Counter[str]:
+    """Every series, as NAME:LABEL."""
+    async with target.client.get(f"{worker_url}/metrics") as response:
+        samples = [s for family in text_string_to_metric_families(await response.text()) for s in family.samples]
+    return Counter({":".join([s.name.removeprefix("draftmesh_worker_"), *s.labels.values()]): s.value for s in samples})
+
+
+async def profile(name: str, target: Target, worker_url: str, prompts: list[str]) -> None:
+    spent: Counter[str] = Counter()
+    wall_s = 0.0
+    for prompt in prompts:
+        await target.with_fields(max_tokens=1, speculation=False).sample(prompt)
+        before, started = await scrape(target, worker_url), time.perf_counter()
+        await target.sample(prompt)
+        wall_s += time.perf_counter() - started
+        spent += await scrape(target, worker_url) - before
+    steps, phases = spent["steps_total"], [spent[f"step_seconds_total:{phase}"] for phase in PHASES]
+    seconds = [*phases, wall_s - sum(phases), wall_s]
+    cells = " | ".join(f"{1000 * part / steps:.2f}" for part in seconds)
+    print(f"| {name} | {1 + spent['rows_total:draft'] / steps:.1f} | {cells} |")
+
+
+async def main(prompts: Path, *, model: str = SMOLLM, count: int = 6) -> None:
+    chosen = read_prompts(prompts)[:count]
+    weights = sum(path.stat().st_size for path in model_folder(model, weights=True).glob("*.safetensors"))
+    with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
+        async with (
+            open_store(StoreSettings(data_dir=data_dir)) as store,
+            connect(url, max_tokens=128, temperature=0) as server,
+        ):
+            [worker] = await store.workers(model)
+            print("| ms per step | Rows |", " | ".join(PHASES), "| between steps | all |\n" + "|---" * 9 + "|")
+            for name, target in speculation_variants(server).items():
+                await profile(name, target, worker.url, chosen)
+            resident = (await scrape(server, worker.url))["process_resident_memory_bytes"]
+    print(f"\nThe worker holds {resident / 1e6:.0f} MB for {weights / 1e6:.0f} MB of weights.")
+    print_floors(weights)
+
+
+def print_floors(weights: int) -> None:
+    torch_pages = int(subprocess.check_output([sys.executable, "-c", TORCH_ALONE]))
+    print(f"Python with torch imported holds {torch_pages * 4096 / 1e6:.0f} MB.")
+    rate = operations_per_s()
+    print(f"Reading the weights takes {1000 * reading_s(weights):.1f} ms.")
+    # A weight of two bytes is one multiplication and one addition.
+    print(f"A row's arithmetic takes {1000 * weights / rate:.2f} ms at numpy's {rate / 1e9:.0f} GFLOPS.")
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
