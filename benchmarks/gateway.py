@@ -26,10 +26,11 @@ from draftmesh.shared.wire import MSGPACK, GenerateRequest, Sampling
 
 _NAME = "benchmark"
 _PROMPT = "Write a Python function that checks if a number is prime."
-_WARM_UP, _PAIRS = 30, 300
+_WARM_UP, _PAIRS = 20, 200
 
 
 async def first_token_s(client: ClientSession, url: str, body: bytes, content_type: str) -> float:
+    await asyncio.sleep(0.005)  # For the last request's log lines and KV events.
     started_s = time.perf_counter()
     async with client.post(url, data=body, headers={"Content-Type": content_type}) as response:
         await response.content.readany()

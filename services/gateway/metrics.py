@@ -86,6 +86,8 @@ class Metrics:
             self._successes.labels(self._model_name, choice.finish_reason).inc()
         else:
             self._unfinished.inc()
+        if not drafts.histogram:
+            return
         self._drafts.inc(sum(drafts.histogram))
         self._draft_tokens.inc(drafts.drafted.total())
         self._accepted_tokens.inc(drafts.accepted.total())

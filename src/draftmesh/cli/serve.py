@@ -1,5 +1,6 @@
 """The commands that run the gateway, a worker or kv_index."""
 
+import os
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -23,6 +24,8 @@ def require_worker_extra() -> None:
 
 def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
     settings = checked(settings)
+    # It encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     run_service("gateway", settings, lambda: create_gateway(settings), has_keys=settings.has_keys)
 
 
