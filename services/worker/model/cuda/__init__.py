@@ -1,0 +1,1 @@
+"""The fast path on a CUDA device: Triton kernels, and what runs them."""
