@@ -14,10 +14,11 @@ import cyclopts
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 OUT = Path("build/benchmarks")
+PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")
 
 
-def main(workloads: Path, *, peers: Path | None = None, source: Path = Path(sysconfig.get_path("purelib"))) -> None:
+def main(workloads: Path, *, peers: Path | None = None, source: Path = PACKAGES) -> None:
     """Parameters
     ----------
     peers
