@@ -37,6 +37,6 @@ def bind(socket: zmq.asyncio.Socket, endpoint: str, flag: str) -> str:
     try:
         socket.bind(endpoint)
     except zmq.ZMQError as error:
-        cause = zmq.strerror(error.errno).lower()
+        cause = zmq.strerror(error.errno or 0).lower()
         raise DraftmeshError(f"Cannot listen on {endpoint} ({cause}); choose another {flag}.") from None
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)

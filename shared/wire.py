@@ -91,7 +91,7 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
 
 class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     tokens: list[int]
-    """With `finish_reason` "stop", the last one is the end token or a stop token: it counts as output but is not text."""
+    """With `finish_reason` "stop", the last is an end or stop token: it counts as output but is not text."""
     sources: list[int]
     """For each token, the source that drafted it, or `UNDRAFTED`."""
     drafted: list[int] = []

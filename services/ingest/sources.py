@@ -29,7 +29,7 @@ UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
 BAD_BYTES_AS_NUL = "draftmesh.nul"
 """An error handler for decoding. Text has no NUL, so one search finds bad bytes and binary files, and their line."""
-codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,7 @@ def unreadable(label: str, error: Exception) -> DraftmeshError:
 
 
 @contextmanager
-def open_bytes(source: Source, progress: Progress) -> Iterator[BufferedReader | gzip.GzipFile]:
+def open_bytes(source: Source, progress: Progress) -> Iterator["BufferedReader[_Counted] | gzip.GzipFile"]:
     try:
         with (
             open(sys.stdin.fileno(), "rb", closefd=False)

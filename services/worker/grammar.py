@@ -30,7 +30,7 @@ class GrammarState:
     def apply(self, logits: Floats) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little"), -np.inf)
+        np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool), -np.inf)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

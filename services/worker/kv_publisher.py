@@ -70,7 +70,7 @@ class KvPublisher:
             open_socket(zmq.PUB, _MAX_REQUEST_BYTES) as events,
             open_socket(zmq.ROUTER, _MAX_REQUEST_BYTES) as self._replay,
         ):
-            self._events = zmq.Socket.shadow(events.underlying)
+            self._events: zmq.Socket[bytes] = zmq.Socket.shadow(events.underlying)
             self._replay.sndhwm = 2 * _KEPT_BATCHES
             self.events_endpoint = self._bind(events, settings.kv_events_port, "--kv-events-port")
             self.replay_endpoint = self._bind(self._replay, settings.kv_replay_port, "--kv-replay-port")
