@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import msgspec
@@ -10,7 +11,7 @@ import structlog
 from draftmesh.services.worker.batch import Batch, slot_of
 from draftmesh.services.worker.grammar import GrammarCompiler
 from draftmesh.services.worker.metrics import StepCounts
-from draftmesh.services.worker.model.base import Floats, Model
+from draftmesh.services.worker.model.base import Drawn, Floats, Model
 from draftmesh.services.worker.model.checkpoint import end_token_ids
 from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.page_pool import PagePool
@@ -121,14 +122,13 @@ class Engine:
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
 
-        logits = self.model.forward(batch)
+        results = self._forward(batch, chunks, trees)
         counts.lap("forward", time.perf_counter())
 
         frames = []
-        for chunk in chunks:
+        for chunk, logits in zip(chunks, results, strict=True):
             tree = trees.get(chunk.sequence, Tree())
-            own, logits = logits[: chunk.outputs + len(tree)], logits[chunk.outputs + len(tree) :]
-            frames += [(chunk.sequence, frame) for frame in self._advance(chunk, tree, own)]
+            frames += [(chunk.sequence, frame) for frame in self._advance(chunk, tree, logits)]
         if rows == len(yielding):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
         for sequence, frame in frames:
@@ -153,17 +153,27 @@ class Engine:
             batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=outputs)
         return batch
 
-    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats) -> list[Frame]:
+    def _forward(self, batch: Batch, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> list[Floats | Drawn]:
+        """Each chunk's logits, or the draws from them if the model's device can make those."""
+        if self.model.forward_and_draw:
+            requests = [None if chunk.sequence.sampler.needs_logits else chunk.sequence.request for chunk in chunks]
+            return self.model.forward_and_draw(batch, requests)
+        logits = self.model.forward(batch)
+        sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
+        return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats | Drawn) -> list[Frame]:
         """Takes in the logits of a chunk's outputs and then its tree's nodes."""
         sequence = chunk.sequence
         sequence.cached += chunk.size
         step = Step(tokens=[], sources=[], drafted=tree.sources)
         try:
-            score_prompt(sequence, logits)
+            if not isinstance(logits, Drawn):
+                score_prompt(sequence, logits)
+                logits = logits[chunk.outputs - 1 :]
             if not chunk.final:
                 self.pool.share(sequence)
                 return []
-            logits = logits[chunk.outputs - 1 :]
             path = verify(sequence, tree, logits, step)
         except DraftmeshError as error:
             self.end(sequence)
@@ -177,7 +187,7 @@ class Engine:
         self.counts.lap("commit", time.perf_counter())
         return [step]
 
-    def _commit(self, sequence: Sequence, tree: Tree, logits: Floats, step: Step, path: list[int]) -> None:
+    def _commit(self, sequence: Sequence, tree: Tree, logits: Floats | Drawn, step: Step, path: list[int]) -> None:
         for depth, node in enumerate(path):
             if node != depth:
                 self._moves += [slot_of(sequence.pages, sequence.cached + index) for index in (node, depth)]

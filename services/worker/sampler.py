@@ -54,6 +54,10 @@ class Sampler:
         self._adjusts = bool(
             settings.logit_bias or self._repetition != 1 or self._counts_output or self._processors or mask is not None
         )
+        self.needs_logits = bool(
+            self._adjusts or request.min_tokens or request.logprobs is not None or request.prompt_logprobs
+        )
+        """If not, a device may draw in its place. That depends on the request alone, so drafts cannot change it."""
         self._position = len(request.output_ids)
         self._tokens = np.empty(len(request.prompt_ids) + request.max_tokens, np.int32)
         self._tokens[: len(request.prompt_ids) + self._position] = request.prompt_ids + request.output_ids

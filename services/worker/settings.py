@@ -9,18 +9,18 @@ from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettin
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(DraftSettings):
-    device: str = "cpu"
-    """A torch device, such as cpu or cuda:0."""
+    device: str | None = None
+    """A torch device, such as cpu or cuda:1; by default cuda where there is one, otherwise cpu."""
     implementation: Literal["auto", "fast", "generic"] = "auto"
-    """Our own kernels (fast) or transformers' classes (generic); auto takes fast wherever it can."""
+    """Our own kernels (fast) or transformers' classes (generic); auto takes fast on a CPU, generic on a GPU."""
     threads: Positive | None = None
     """Threads for the model; one for each available core by default."""
     instruction_set: Literal["avx512", "avx2", "neon", "portable"] | None = None
     """Vector instructions of the CPU kernels; the best that the processor has by default."""
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""
-    kv_cache_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] = 4.0
-    """Size of the KV cache. On a CPU, only the part that has been used takes memory."""
+    kv_cache_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    """Size of the KV cache; by default what a GPU has free, or 4 on a CPU, where only the used part takes memory."""
     max_batch_tokens: Annotated[int, msgspec.Meta(ge=16, le=65536)] = 384
     """The most tokens in one forward pass. Longer prompts are prefilled in chunks."""
     max_running: Positive = 128

@@ -3,10 +3,12 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from draftmesh.cython_ext.drafter import Drafter, DraftSession
 from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.grammar import GrammarState
-from draftmesh.services.worker.model.base import Floats
+from draftmesh.services.worker.model.base import Drawn, Floats
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.step_cost import StepCost
 from draftmesh.shared.wire import SOURCES, GenerateRequest
@@ -83,6 +85,7 @@ class Speculator:
         self._cost = cost
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
+        self._blank: Floats = np.empty((0, 0), np.float32)
         self._ahead: dict[Sequence, int] = {}
         """Forced tokens that a session was given before they were output, so that it drafts what follows them."""
 
@@ -107,12 +110,15 @@ class Speculator:
         counts = worthwhile_nodes(chances, contexts, self._cost, other_rows, spare_rows)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
-    def accept(self, sequence: Sequence, tree: Tree, logits: Floats, tokens: list[int], accepted: int) -> None:
+    def accept(self, sequence: Sequence, tree: Tree, logits: Floats | Drawn, tokens: list[int], accepted: int) -> None:
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
             if ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
-                session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
+                if isinstance(logits, Drawn):
+                    self._recycle_drawn(session, tree, logits)
+                else:
+                    session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             session.extend(array("i", tokens[ahead:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
@@ -131,6 +137,16 @@ class Speculator:
 
     def flush(self) -> None:
         self._drafter.flush()
+
+    def _recycle_drawn(self, session: DraftSession, tree: Tree, drawn: Drawn) -> None:
+        """The session reads whole rows, so the top logits are laid into rows that are otherwise -inf."""
+        rows, width = len(drawn.tokens), int(drawn.top_ids.max()) + 1
+        if rows > len(self._blank) or width > self._blank.shape[1]:
+            self._blank = np.full(np.maximum(self._blank.shape, (rows, 1 << width.bit_length())), -np.inf, np.float32)
+        places = np.arange(rows)[:, None], drawn.top_ids
+        self._blank[places] = drawn.top_logits
+        session.recycle(tree.tokens, tree.parents, self._blank[:rows, :width].data)
+        self._blank[places] = -np.inf
 
     def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:
         request = sequence.request

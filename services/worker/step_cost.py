@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import Batch, pages_for
 from draftmesh.services.worker.model.base import Model
+from draftmesh.shared.wire import GenerateRequest
 
 _ROW_COUNTS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
@@ -65,7 +66,10 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
         batch = Batch(len(pages))
         batch.add(pages, context, [0], [0] * (rows - 1), [-1] * (rows - 1), outputs=rows)
         start = time.perf_counter()
-        model.forward(batch)
+        if model.forward_and_draw:  # Fetching the logits would cost more than the rows do.
+            model.forward_and_draw(batch, [GenerateRequest(prompt_ids=[0], max_tokens=1)])
+        else:
+            model.forward(batch)
         return time.perf_counter() - start
 
     curve = {1: min(seconds(1) for _ in range(3))}

@@ -1,9 +1,10 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
 from draftmesh.services.worker.logprobs import logprobs_of
-from draftmesh.services.worker.model.base import Floats
+from draftmesh.services.worker.model.base import Drawn, Floats
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.speculation import Tree
+from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 
@@ -15,7 +16,7 @@ def score_prompt(sequence: Sequence, logits: Floats) -> None:
         sequence.prompt_logprobs.append(logprobs_of(row, token, request.logprobs or 0))
 
 
-def verify(sequence: Sequence, tree: Tree, logits: Floats, step: Step) -> list[int]:
+def verify(sequence: Sequence, tree: Tree, logits: Floats | Drawn, step: Step) -> list[int]:
     """Draws at the root, and again at each child that holds the drawn token. Appends to `sequence` and `step`.
 
     `logits` has the root's row and then one for each node. Returns the nodes that were kept.
@@ -30,10 +31,14 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats, step: Step) -> list[i
     path: list[int] = []
     node: int | None = -1
     while node is not None and not step.finish_reason:
-        token = sequence.sampler.sample(logits[node + 1])
+        if isinstance(logits, Drawn):
+            if (token := logits.tokens[node + 1]) < 0:
+                raise DraftmeshError("The model produced logits that are not finite.", status=500)
+        else:
+            token = sequence.sampler.sample(logits[node + 1])
+            if request.logprobs is not None:
+                step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
         sequence.tokens.append(token)
-        if request.logprobs is not None:
-            step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
         node = children.get((node, token))
         step.tokens.append(token)
         step.sources.append(UNDRAFTED if node is None else tree.sources[node])

@@ -10,10 +10,27 @@ from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import Batch
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import GenerateRequest
 
 Floats = NDArray[np.float32]
 Forward = Callable[[Batch], Floats]
 """Writes the batch's keys and values, and gives logits [output row, vocabulary] that last until the next call."""
+
+_KV_CACHE_GB = 4.0
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """Stands for a sequence's logits, which stayed on the device."""
+
+    tokens: list[int]
+    """For each row, its draw, or -1 if its logits have no finite maximum."""
+    top_ids: NDArray[np.int32]  # [row, rank]
+    top_logits: Floats  # [row, rank]
+
+
+ForwardAndDraw = Callable[[Batch, list[GenerateRequest | None]], list[Floats | Drawn]]
+"""Like `Forward`, with a result for each sequence: draws if it is given the sequence's request, else logits."""
 
 
 @dataclass(frozen=True)
@@ -28,21 +45,33 @@ class Model:
     capacity: Capacity
     vocab_size: int
     fingerprint: str
+    forward_and_draw: ForwardAndDraw | None = None
 
 
 class UnsupportedModelError(DraftmeshError):
     """This model path cannot run the model. The other one may."""
 
 
-def plan_capacity(settings: EngineSettings, token_bytes: int, model_limit: int) -> Capacity:
-    """Sizes the KV cache, which must hold at least one request of the greatest length."""
-    pages = int(settings.kv_cache_gb * 2**30) // (token_bytes * PAGE_SIZE)
+def plan_capacity(
+    settings: EngineSettings, token_bytes: int, model_limit: int, spare_gb: float | None = None
+) -> Capacity:
+    """Sizes the KV cache, which must hold at least one request of the greatest length.
+
+    `spare_gb` is what a GPU has left for it.
+    """
+    size_gb = settings.kv_cache_gb or (_KV_CACHE_GB if spare_gb is None else spare_gb)
+    pages = int(size_gb * 2**30) // (token_bytes * PAGE_SIZE)
     length = settings.max_model_len or min(model_limit, max(pages, 1) * PAGE_SIZE)
     if length > model_limit:
         raise DraftmeshError(f"--max-model-len is {length}, but this model can be served up to {model_limit} tokens.")
+    if length > pages * PAGE_SIZE and spare_gb is not None and not settings.kv_cache_gb:
+        raise DraftmeshError(
+            f"The GPU's free memory holds a KV cache of {pages * PAGE_SIZE} tokens, fewer than one request of "
+            f"{length}; lower --max-model-len or --max-batch-tokens."
+        )
     if length > pages * PAGE_SIZE:
         raise DraftmeshError(
-            f"A KV cache of {settings.kv_cache_gb:g} GiB holds {pages * PAGE_SIZE} tokens, fewer than one request of "
+            f"A KV cache of {size_gb:g} GiB holds {pages * PAGE_SIZE} tokens, fewer than one request of "
             f"{length}; raise --kv-cache-gb or lower --max-model-len."
         )
     return Capacity(pages, length)

@@ -11,6 +11,7 @@ from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import Batch
 from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity
 from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
+from draftmesh.services.worker.model.torch_device import first_line, spare_gb, usable_device
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
 
@@ -18,8 +19,8 @@ _ATTENTION = "draftmesh"
 transformers.AttentionInterface.register(_ATTENTION, paged_attention)
 
 
-def load_generic_model(folder: Path, settings: EngineSettings) -> Model:
-    device = _usable_device(settings.device)
+def load_generic_model(folder: Path, settings: EngineSettings, device_name: str) -> Model:
+    device = usable_device(device_name)
     torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)
     config = network.config.get_text_config()
@@ -30,7 +31,14 @@ def load_generic_model(folder: Path, settings: EngineSettings) -> Model:
     with torch.inference_mode():
         eager = [network(torch.tensor([trunk + path], device=device), use_cache=True) for path in paths]
     samples = [(layer.keys[0, :, 0], layer.values[0, :, 0]) for layer in eager[0].past_key_values.layers]
-    capacity = plan_capacity(settings, sum(sample.nbytes for pair in samples for sample in pair), length_limit)
+    token_bytes = sum(sample.nbytes for pair in samples for sample in pair)
+    # Logits and attention scores exist in the model's type and in two float32 copies at once.
+    column_bytes = 10 * settings.max_batch_tokens
+    if spare := spare_gb(device, column_bytes * config.vocab_size):
+        # Scores grow with the longest request, which ends at its limit or where the cache is full.
+        key_bytes, longest = column_bytes * config.num_attention_heads, settings.max_model_len or length_limit
+        spare = max(spare - key_bytes * longest / 2**30, spare * token_bytes / (token_bytes + key_bytes))
+    capacity = plan_capacity(settings, token_bytes, length_limit, spare)
     try:
         slots = capacity.pages * PAGE_SIZE
         cache = [(key.new_empty(slots, *key.shape), value.new_empty(slots, *value.shape)) for key, value in samples]
@@ -63,13 +71,6 @@ def load_generic_model(folder: Path, settings: EngineSettings) -> Model:
     )
 
 
-def _usable_device(name: str) -> torch.device:
-    try:
-        return torch.empty(1, device=name).device
-    except Exception as error:  # Each of torch's back ends raises a type of its own.
-        raise DraftmeshError(f"Cannot use --device {name}: {_first_line(error)}") from None
-
-
 def _load_network(folder: Path, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
@@ -81,12 +82,10 @@ def _load_network(folder: Path, device: torch.device) -> Any:
             trust_remote_code=False,
         )
         return network.to(device).eval()
+    except torch.OutOfMemoryError:
+        raise DraftmeshError(f"The weights do not fit on {device}; choose another --device or --model.") from None
     except (OSError, ValueError, ImportError, RuntimeError) as error:
-        raise DraftmeshError(f"Cannot load the model in {folder}: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
+        raise DraftmeshError(f"Cannot load the model in {folder}: {first_line(error)}") from None
 
 
 def _length_limit(network: Any, config: Any) -> int:
