@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("tests.harness")
 pytest_plugins = [
     "tests.harness.clients",
     "tests.harness.cluster",
+    "tests.harness.gpu",
     "tests.harness.kv_index",
     "tests.harness.mesh",
     "tests.harness.models",
