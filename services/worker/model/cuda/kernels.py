@@ -85,21 +85,18 @@ class CudaKernels:
         """Sets the size of the launches that follow: any number from the batch's rows up to `max_rows`."""
         self._rows = padded_rows
 
-    def _upload(self, values: NDArray[Any] | Tensor, dtype: torch.dtype) -> Tensor:
-        if not isinstance(values, Tensor):
-            is_bfloat16 = values.dtype == bfloat16  # which torch does not take from numpy
-            values = (
-                torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
-            )
-        return values.to(self._device, dtype).contiguous()
+    def _upload(self, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+        is_bfloat16 = values.dtype == bfloat16  # which torch does not take from numpy
+        tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
+        return tensor.to(self._device, dtype).contiguous()
 
-    def load_vector(self, values: NDArray[Any] | Tensor) -> Tensor:
+    def load_vector(self, values: NDArray[Any]) -> Tensor:
         return self._upload(values, torch.float32)
 
-    def load_matrix(self, weight: NDArray[Any] | Tensor, bias: NDArray[Any] | Tensor | None = None) -> Matrix:
+    def load_matrix(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
         return Matrix(self._upload(weight, self._dtype), None if bias is None else self.load_vector(bias))
 
-    def load_gated_matrix(self, gate: NDArray[Any] | Tensor, up: NDArray[Any] | Tensor) -> Matrix:
+    def load_gated_matrix(self, gate: NDArray[Any], up: NDArray[Any]) -> Matrix:
         return Matrix(torch.stack([self._upload(half, self._dtype) for half in (gate, up)], 1).flatten(0, 1))
 
     def embed(self, table: Matrix) -> Rows:

@@ -1,0 +1,108 @@
+"""Compiles what a model's steps launch, for a card that need not be there, and prints each kernel's needs as JSON.
+
+python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES MODEL ROWS...
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.gpu_shapes import SHAPES
+from draftmesh.services.worker.model.base import Capacity
+from draftmesh.services.worker.model.cuda import attention, hardware
+from draftmesh.services.worker.model.cuda.kernels import CudaKernels
+from draftmesh.services.worker.model.cuda.layout import Layout
+from draftmesh.services.worker.model.llama import Llama
+from draftmesh.services.worker.model.llama_config import read_llama_config
+
+META = torch.device("meta")
+
+
+class _Shapes:
+    """A checkpoint whose weights take no memory."""
+
+    def __contains__(self, name):
+        return False
+
+    def read(self, name, *shape):
+        return np.broadcast_to(np.int8(0), shape)
+
+
+class _WeightlessKernels(CudaKernels):
+    def _upload(self, values, dtype):
+        return torch.empty(values.shape, dtype=dtype, device=META)
+
+    def load_gated_matrix(self, gate, up):
+        return self.load_matrix(np.broadcast_to(gate[0], (2 * len(gate), gate.shape[1])))
+
+
+def _launch(model, row_counts):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[model] | {"num_hidden_layers": 1}))
+        config = read_llama_config(Path(folder))
+    kernels = _WeightlessKernels(config, max(row_counts), META)
+    kernels.allocate_cache(Capacity(pages=30_000, max_model_len=64), max_sequences=128)
+    llama = Llama(config, _Shapes(), kernels)
+    for rows in row_counts:
+        kernels.begin(rows)
+        llama.forward()
+
+
+def _launch_widest_attention():
+    queries, keys = (torch.empty(16, heads, 256, dtype=torch.bfloat16, device=META) for heads in (16, 8))
+    layout = Layout(max_rows=16, max_sequences=1, max_model_len=16, group=2)
+    batch = layout.view(torch.empty(layout.size, dtype=torch.int32, device=META))
+    partials = attention.new_partials(16, 16, 256, META)
+    attention.attend(queries, keys, keys, batch, partials, queries, window=4096, softcap=50.0, sinks=queries[0, 0])
+
+
+def _needs(kernel):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(registers),
+        "spilled_bytes": int(stack),
+        "products": sorted(set(re.findall(r"(wgmma|mma)\.\w+(?:\.sync)?\.aligned\.(m\d+n\d+k\d+)", ptx))),
+        "pipelined": "cp.async" in ptx,
+        "fused": "fma.rn.f32" in ptx,
+    }
+
+
+def main(architecture, shared_bytes, model, *row_counts):
+    target = GPUTarget("cuda", int(architecture), 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
+    )
+    hardware.shared_bytes = lambda _: int(shared_bytes)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    if model == "widest-attention":
+        _launch_widest_attention()
+    else:
+        _launch(model, [int(rows) for rows in row_counts])
+    for kernel in compiled.values():
+        print(json.dumps(_needs(kernel)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
