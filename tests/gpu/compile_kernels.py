@@ -1,6 +1,6 @@
 """Compiles what a model's steps launch, for a card that need not be there, and prints each kernel's needs as JSON.
 
-python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES MODEL ROWS...
+python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES {CONFIG_JSON ROWS... | widest-attention}
 """
 
 import json
@@ -16,7 +16,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_shapes import SHAPES
 from draftmesh.services.worker.model.base import Capacity
 from draftmesh.services.worker.model.cuda import attention, hardware
 from draftmesh.services.worker.model.cuda.kernels import CudaKernels
@@ -45,9 +44,9 @@ class _WeightlessKernels(CudaKernels):
         return self.load_matrix(np.broadcast_to(gate[0], (2 * len(gate), gate.shape[1])))
 
 
-def _launch(model, row_counts):
+def _launch(shape, row_counts):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SHAPES[model] | {"num_hidden_layers": 1}))
+        Path(folder, "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 1}))
         config = read_llama_config(Path(folder))
     kernels = _WeightlessKernels(config, max(row_counts), META)
     kernels.allocate_cache(Capacity(pages=30_000, max_model_len=64), max_sequences=128)
@@ -78,7 +77,7 @@ def _needs(kernel):
         "registers": int(registers),
         "spilled_bytes": int(stack),
         "products": sorted(set(re.findall(r"(wgmma|mma)\.\w+(?:\.sync)?\.aligned\.(m\d+n\d+k\d+)", ptx))),
-        "pipelined": "cp.async" in ptx,
+        "pipelined": "cp.async.cg" in ptx,
         "fused": "fma.rn.f32" in ptx,
     }
 
@@ -99,7 +98,7 @@ def main(architecture, shared_bytes, model, *row_counts):
     if model == "widest-attention":
         _launch_widest_attention()
     else:
-        _launch(model, [int(rows) for rows in row_counts])
+        _launch(json.loads(model), [int(rows) for rows in row_counts])
     for kernel in compiled.values():
         print(json.dumps(_needs(kernel)))
 

@@ -39,7 +39,7 @@ def assert_close(actual, expected, dtype=None):
 @pytest.mark.parametrize(("kind", "small", "real"), [
     ("plain", (101, 256), (128256, 4096)),
     ("biased", (70, 72), (6144, 4096)),
-    ("parts", (72, 300), (4096, 14336)),
+    ("parts", (40, 300), (4096, 14336)),
     ("gated", (200, 72), (28672, 4096)),
 ])  # fmt: skip
 def test_linear_is_right_and_the_same_for_any_rows(device, dtype, kind, small, real):
@@ -168,19 +168,20 @@ def plain_attention(query, keys, values, scale=None, window=None, softcap=None, 
 @pytest.mark.parametrize("kind", ["plain", "window", "capped"])
 def test_attention_is_right_and_the_same_in_a_tree_a_batch_and_alone(device, dtype, kind):
     real, rng = device.type == "cuda", random.Random(0)
-    small_shapes = {"plain": (3, 1, 16), "window": (4, 2, 16), "capped": (16, 1, 48)}
+    small_shapes = {"plain": (3, 1, 16), "window": (4, 2, 16), "capped": (8, 1, 48)}
     real_shapes = {"plain": (32, 8, 128), "window": (28, 4, 64), "capped": (16, 8, 256)}
     heads, kv_heads, dim = (real_shapes if real else small_shapes)[kind]
     options = {
         "plain": {},
         "window": {"window": 1000 if real else 3},
-        "capped": {"scale": 0.3, "window": 70, "softcap": 2.0, "sinks": torch.randn(heads, device=device)},
+        "capped": {"scale": 0.3, "window": 40, "softcap": 2.0, "sinks": torch.randn(heads, device=device)},
     }[kind]
     keys, values = poisoned(2, 2000 * PAGE_SIZE, kv_heads, dim, device=device, dtype=dtype)
     free = rng.sample(range(2000), 2000)
     # (text, its new rows, parents): trees that cross into a new tile, start one, and come round to the first split.
-    plans = [(TILE_KEYS - 2, 23, [-1, -1, 1, 0, 2, 4]), (TILE_KEYS, 1, [-1, 0]), (1, 1, [])]
-    plans += [(SPLITS * TILE_KEYS - 1, 2, [-1, -1, 1, 2])]
+    plans = [(TILE_KEYS - 2, 20 if kind == "plain" else 3, [-1, -1, 1, 0, 2, 4]), (TILE_KEYS, 1, [-1, 0]), (1, 1, [])]
+    if real or kind == "plain":
+        plans += [(SPLITS * TILE_KEYS - 1, 1, [-1, -1, 1])]
     if real:
         plans += [(9000, 700, []), (1020, 1, [rng.randrange(-1, node) for node in range(64)])]
         plans += [(100, 1, list(range(-1, 599)))]

@@ -26,7 +26,7 @@ class _Tiling(NamedTuple):
 # pipelines. Many rows wait for arithmetic.
 _TILINGS = {
     16: _Tiling(16, 64, 128, 4, 5),
-    64: _Tiling(64, 64, 64, 4, 6),
+    64: _Tiling(64, 64, 64, 4, 7),
     512: _Tiling(128, 64, 64, 4, 4),
 }
 _LARGE = _Tiling(256, 128, 64, 8, 3)

@@ -43,6 +43,7 @@ def _add_and_norm(
             for _ in tl.static_range(PARTS):
                 x += tl.load(parts, inside, 0.0)
                 parts += part_stride
+            tl.debug_barrier()  # Several warps may hold one column of a narrow row, and all must read it first.
             tl.store(residual + offsets, x, inside)
         tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * scales, inside)
 
