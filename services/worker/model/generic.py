@@ -1,5 +1,7 @@
 """The generic path: transformers' own model classes on any torch device, with our attention and KV cache."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,18 @@ from torch import Tensor
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.batch import Batch
 from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity
+from draftmesh.services.worker.model.cuda.stream import Stream
 from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
 from draftmesh.services.worker.model.torch_device import first_line, spare_gb, usable_device
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
 
-_ATTENTION = "draftmesh"
+_ATTENTION, _KERNEL_ATTENTION = "draftmesh", "draftmesh-triton"
 transformers.AttentionInterface.register(_ATTENTION, paged_attention)
 
 
-def load_generic_model(folder: Path, settings: EngineSettings, device_name: str) -> Model:
+def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
+    """With `kernel`, attention is the Triton kernel in place of plain torch."""
     device = usable_device(device_name)
     torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)
@@ -44,17 +48,20 @@ def load_generic_model(folder: Path, settings: EngineSettings, device_name: str)
         cache = [(key.new_empty(slots, *key.shape), value.new_empty(slots, *value.shape)) for key, value in samples]
     except RuntimeError:
         raise DraftmeshError(f"The KV cache does not fit on {device}; lower --kv-cache-gb.") from None
-    network.set_attn_implementation(_ATTENTION)
+    new_step = _kernel_steps(config.num_attention_heads, cache) if kernel else partial(PagedStep, cache=cache)
+    network.set_attn_implementation(_KERNEL_ATTENTION if kernel else _ATTENTION)
+    stream = Stream(device)
 
     @torch.inference_mode()
     def forward(batch: Batch) -> Floats:
-        logits: Tensor = network(
-            input_ids=to_indices(batch.tokens, device)[None],
-            position_ids=to_indices(batch.positions, device)[None],
-            logits_to_keep=to_indices(batch.output_rows, device),
-            use_cache=False,
-            step=PagedStep(batch, cache),
-        ).logits
+        with stream.current():
+            logits: Tensor = network(
+                input_ids=to_indices(batch.tokens, device)[None],
+                position_ids=to_indices(batch.positions, device)[None],
+                logits_to_keep=to_indices(batch.output_rows, device),
+                use_cache=False,
+                step=new_step(batch),
+            ).logits
         return logits[0].float().cpu().numpy()
 
     check = Batch(1)
@@ -66,9 +73,17 @@ def load_generic_model(folder: Path, settings: EngineSettings, device_name: str)
             f"{config.model_type} models give wrong results on a draft tree, so are not served."
         )
     dtype = str(network.dtype).removeprefix("torch.")
-    return Model(
-        forward=forward, capacity=capacity, vocab_size=expected.shape[1], fingerprint=f"generic/{device.type}/{dtype}"
-    )
+    fingerprint = f"{'generic-triton' if kernel else 'generic'}/{device.type}/{dtype}"
+    return Model(forward=forward, capacity=capacity, vocab_size=expected.shape[1], fingerprint=fingerprint)
+
+
+def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[Batch], object]:
+    from draftmesh.services.worker.model.cuda.generic_attention import KernelStep, kernel_attention, kernel_group
+
+    if (group := kernel_group(heads, cache)) is None:
+        raise UnsupportedModelError("The CUDA kernels cannot run this model's attention; leave --implementation out.")
+    transformers.AttentionInterface.register(_KERNEL_ATTENTION, kernel_attention)
+    return partial(KernelStep, cache=cache, group=group)
 
 
 def _load_network(folder: Path, device: torch.device) -> Any:

@@ -1,0 +1,68 @@
+"""Recorded outputs in place of a random model's draws, which no drafter could guess."""
+
+import dataclasses
+import tempfile
+from array import array
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.drafter import column, encode
+from benchmarks.mesh import SMOLLM
+from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.corpus_builder import CorpusBuilder
+from draftmesh.services.worker.model.base import Model
+from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+
+
+class Recording(msgspec.Struct, kw_only=True):
+    tokenizer_fingerprint: str
+    vocab_size: int
+    documents: list[list[int]]
+    prompts: list[list[int]]
+    outputs: list[list[int]]
+
+    def corpus(self) -> Corpus:
+        builder = CorpusBuilder(self.tokenizer_fingerprint, self.vocab_size)
+        for document in self.documents:
+            builder.extend(array("i", document))
+            builder.end_document()
+        with tempfile.TemporaryDirectory() as folder:
+            builder.write(Path(folder, "snapshot"))
+            return Corpus.open(Path(folder, "snapshot"))
+
+
+def tokenize(workloads: Path, recordings: Path, *, model: str = SMOLLM) -> None:
+    """Writes RECORDINGS from WORKLOADS, which holds a folder for each set, with corpus.jsonl and requests.jsonl."""
+    tokenizer = load_tokenizer(model_folder(model), control_tokens=False)
+    sets = {
+        requests.parent.name: Recording(
+            tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),
+            vocab_size=tokenizer.get_vocab_size(),
+            documents=encode(tokenizer, column(requests.with_name("corpus.jsonl"), "text")),
+            prompts=encode(tokenizer, column(requests, "prompt")),
+            outputs=encode(tokenizer, column(requests, "output")),
+        )
+        for requests in sorted(workloads.glob("*/requests.jsonl"))
+    }
+    if not sets:
+        raise SystemExit(f"No folder in {workloads} holds a requests.jsonl.")
+    recordings.write_bytes(msgspec.msgpack.encode(sets))
+
+
+def read_recordings(path: Path) -> dict[str, Recording]:
+    return msgspec.msgpack.decode(path.read_bytes(), type=dict[str, Recording])
+
+
+def replaying(model: Model, outputs: list[list[int]]) -> Model:
+    """Runs the whole real step, and then overwrites its draws. A request's seed is the index of its output."""
+
+    def forward_and_draw(batch, requests):
+        results = model.forward_and_draw(batch, requests)
+        for request, drawn, end in zip(requests, results, batch.starts[1:], strict=True):
+            output, last = outputs[request.seed], len(request.prompt_ids) - 1
+            drawn.tokens[:] = [output[position - last] for position in batch.positions[end - len(drawn.tokens) : end]]
+        return results
+
+    return dataclasses.replace(model, forward_and_draw=forward_and_draw)

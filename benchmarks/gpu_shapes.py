@@ -1,0 +1,70 @@
+"""Real models' shapes, with random weights that transformers and our kernels share."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from ml_dtypes import bfloat16
+
+from draftmesh.services.worker.model.llama_config import read_llama_config
+
+SHAPES = {
+    "llama-3.1-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 131072,
+    },
+    "qwen3-0.6b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "tie_word_embeddings": True,
+    },
+}
+
+
+class RandomWeights:
+    """A transformers model that can be read like a `Checkpoint`."""
+
+    def __init__(self, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**shape)
+        with device:
+            self.network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        self._parameters = dict(self.network.named_parameters())
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            self.config = read_llama_config(Path(folder))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parameters
+
+    def read(self, name: str, *shape: int) -> np.ndarray:
+        tensor = self.network.get_parameter(name).detach().cpu()
+        return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+
+    def step_bytes(self) -> int:
+        """The weights that every step reads: all but the embedding, of which it takes one row."""
+        return sum(p.nbytes for p in self.network.model.layers.parameters()) + self.network.lm_head.weight.nbytes
+
+    def prefill_operations(self, tokens: int) -> int:
+        """Only those that are done: past its attention, the last layer computes one row."""
+        config, layers = self.config, self.network.model.layers
+        skipped = [layers[-1].self_attn.o_proj, layers[-1].mlp]
+        weights = sum(p.numel() for p in layers.parameters()) - sum(p.numel() for m in skipped for p in m.parameters())
+        return 2 * tokens * (weights + len(layers) * config.num_attention_heads * config.head_dim * tokens)

@@ -1,0 +1,173 @@
+"""The real engine on the Triton kernels, with draws made on the device."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from transformers import AutoModelForCausalLM
+
+from benchmarks.gpu import new_engine
+from draftmesh.services.worker.model import generic
+from draftmesh.services.worker.model.base import Drawn, plan_capacity
+from draftmesh.services.worker.model.checkpoint import Checkpoint
+from draftmesh.services.worker.model.cuda.kernels import CudaKernels
+from draftmesh.services.worker.model.cuda.loading import build_model
+from draftmesh.services.worker.model.cuda.runner import padded_sizes
+from draftmesh.services.worker.model.cuda.stream import Stream
+from draftmesh.services.worker.model.llama_config import read_llama_config
+from draftmesh.services.worker.model.loading import load_model
+from draftmesh.services.worker.sampler import Sampler
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.speculation import Tree
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.wire import SOURCES, Failure, GenerateRequest, Sampling
+from tests.harness.models import accepted_in, output_of, run_engine
+
+SETTINGS = EngineSettings(kv_cache_gb=0.001, max_model_len=64, max_batch_tokens=12, draft_tokens=2, fixed_draft=True)
+REQUESTS = [
+    GenerateRequest(prompt_ids=[5], max_tokens=4, sampling=Sampling(temperature=0)),
+    GenerateRequest(prompt_ids=[9], max_tokens=3, seed=3, logprobs=2, sampling=Sampling(repetition_penalty=1.5)),
+    GenerateRequest(prompt_ids=[4], output_ids=[7], max_tokens=4, seed=-1, sampling=Sampling(top_p=0.8, top_k=30)),
+    # Its prompt takes two chunks.
+    GenerateRequest(prompt_ids=list(range(9)), max_tokens=2, sample_index=2, sampling=Sampling(top_n_sigma=2)),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model):
+    return tiny_model(num_hidden_layers=1, hidden_size=32, num_attention_heads=2, num_key_value_heads=1)
+
+
+def build(folder, device, dtype):
+    return build_model(read_llama_config(folder), Checkpoint(folder), SETTINGS, device, dtype)
+
+
+@pytest.fixture
+def model(folder, device, dtype):
+    return build(folder, device, dtype)
+
+
+def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per_step(model, monkeypatch):
+    on_the_host = new_engine(dataclasses.replace(model, forward_and_draw=None), SETTINGS, None)
+    expected = run_engine(on_the_host, [replace(request, speculation=False) for request in REQUESTS])
+    reads, read = [], Stream.read
+    monkeypatch.setattr(Stream, "read", lambda self, *tensors: reads.append(len(tensors)) or read(self, *tensors))
+    for speculation in (False, True):
+        requests = [
+            replace(request, speculation=speculation, prediction_ids=request.output_ids + output_of(frames))
+            for request, frames in zip(REQUESTS, expected, strict=True)
+        ]
+        engine = new_engine(model, SETTINGS, None)
+        reads.clear()
+        for frames, wanted in zip(run_engine(engine, requests), expected, strict=True):
+            assert output_of(frames) == output_of(wanted)
+            assert [p for frame in frames for p in frame.logprobs] == [p for frame in wanted for p in frame.logprobs]
+            assert bool(accepted_in(frames)) == speculation
+        assert len(reads) == engine.counts.steps
+        assert max(reads) == 2  # The draws, and the logits of one request.
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"min_tokens": 1},
+        {"logprobs": 0},
+        {"prompt_logprobs": True},
+        {"sampling": Sampling(logit_bias={3: 1})},
+        {"sampling": Sampling(presence_penalty=1)},
+        {"sampling": Sampling(frequency_penalty=1)},
+        {"sampling": Sampling(repetition_penalty=2)},
+    ],
+)
+def test_what_the_kernel_lacks_is_drawn_on_the_host(fields):
+    assert not Sampler(REQUESTS[0]).needs_logits
+    assert Sampler(replace(REQUESTS[0], **fields)).needs_logits
+
+
+def test_top_tokens_are_recycled_as_whole_rows_are(model):
+    rng, tree = np.random.default_rng(0), Tree([7, 9], [-1, 0], [0, 0], [0.5, 0.5])
+    steps = rng.normal(0, 3, (2, 3, model.vocab_size)).astype(np.float32)
+
+    def drafts(stand_in):
+        engine = new_engine(model, dataclasses.replace(SETTINGS, draft_tokens=12), None)
+        sequence = engine.admit(replace(REQUESTS[0], max_tokens=20), print)
+        for logits in steps:
+            engine.speculator.draft([sequence], 0, 12)
+            engine.speculator.accept(sequence, tree, stand_in(logits), [9], 0)
+        return engine.speculator.draft([sequence], 0, 12)
+
+    def top(logits):
+        ids = np.argsort(-logits)[:, :8].astype(np.int32)
+        return Drawn([0] * 3, ids, np.take_along_axis(logits, ids, 1))
+
+    [whole] = drafts(lambda logits: logits)
+    assert SOURCES.index("recycled") in whole.sources
+    assert drafts(top) == [whole]
+
+
+def test_logits_that_are_not_finite_fail_the_request(model):
+    spoiled = Drawn([-1], np.zeros((1, 8), np.int32), np.zeros((1, 8), np.float32))
+    engine = new_engine(dataclasses.replace(model, forward_and_draw=lambda *_: [spoiled]), SETTINGS, None)
+    frames = run_engine(engine, [replace(REQUESTS[0], speculation=False)])
+    assert frames == [[Failure("The model produced logits that are not finite.")]]
+
+
+def test_every_batch_has_a_graph_of_about_its_size():
+    assert padded_sizes(16) == [1, 2, 4, 8, 16]
+    assert padded_sizes(300) == [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 300]
+
+
+def test_the_cache_takes_the_spare_memory_unless_it_is_given_a_size():
+    assert plan_capacity(EngineSettings(), 2**20, 4096, spare_gb=2.0).max_model_len == 2048
+    assert plan_capacity(EngineSettings(kv_cache_gb=1), 2**20, 4096, spare_gb=2.0).max_model_len == 1024
+    with pytest.raises(DraftmeshError, match=r"holds a KV cache of 0 tokens.*--max-batch-tokens"):
+        plan_capacity(EngineSettings(), 2**20, 4096, spare_gb=0.0)
+
+
+@pytest.mark.parametrize(
+    ("stage", "setting"),
+    [("__init__", "--max-batch-tokens"), ("load_matrix", "--model"), ("allocate_cache", "lower --kv-cache-gb")],
+)
+def test_running_out_of_memory_names_the_setting(folder, device, dtype, monkeypatch, stage, setting):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    monkeypatch.setattr(CudaKernels, stage, exhausted)
+    with pytest.raises(DraftmeshError, match=setting):
+        build(folder, device, dtype)
+
+
+def test_the_generic_path_takes_the_attention_kernel_if_it_can(folder, device, dtype, monkeypatch):
+    def load(dtype):
+        network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+        monkeypatch.setattr(generic, "_load_network", lambda *_: network.to(device))
+        return generic.load_generic_model(folder, SETTINGS, device.type, kernel=True)
+
+    monkeypatch.delattr(generic, "PagedStep")
+    assert load(dtype).fingerprint.startswith("generic-triton/")  # Loading checks a tree against eager attention.
+    with pytest.raises(DraftmeshError, match="leave --implementation out"):
+        load(torch.float32)
+
+
+@pytest.mark.parametrize("implementation", ["auto", "fast"])
+def test_a_missing_card_is_named(folder, implementation):
+    with pytest.raises(DraftmeshError, match="Cannot use --device cuda:99"):
+        load_model(folder, EngineSettings(device="cuda:99", implementation=implementation))
+
+
+@pytest.mark.gpu
+def test_a_cache_larger_than_the_card_names_the_setting(folder):
+    with pytest.raises(DraftmeshError, match="lower --kv-cache-gb"):
+        load_model(folder, EngineSettings(implementation="fast", kv_cache_gb=1e4))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("implementation", "path"), [("auto", "generic"), ("fast", "fast")])
+def test_the_card_is_the_default_and_the_kernels_need_the_flag(folder, implementation, path):
+    model = load_model(folder, dataclasses.replace(SETTINGS, implementation=implementation))
+    assert model.fingerprint.startswith(path)
+    assert "/cuda/" in model.fingerprint
+    [frames] = run_engine(new_engine(model, SETTINGS, None), REQUESTS[:1])
+    assert len(output_of(frames)) == 4

@@ -1,0 +1,85 @@
+"""The sampling kernel against the CPU's sampler."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from draftmesh.cython_ext.sampling import likeliest_tokens, noise_key
+from draftmesh.services.worker.model.cuda import sampling
+from draftmesh.services.worker.sampler import choose
+from draftmesh.shared.wire import Sampling
+
+SAMPLINGS = [
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(temperature=0.3),
+    Sampling(temperature=50, top_n_sigma=1.5),
+    Sampling(temperature=5, top_k=7),
+    Sampling(temperature=5, top_k=10**12),
+    Sampling(temperature=3, top_p=0.3),
+    Sampling(temperature=3, min_p=0.5),
+    Sampling(temperature=4, top_n_sigma=3, top_k=40, top_p=0.7, min_p=0.1),
+]
+
+
+def rows_of(size, rng):
+    """Spread out, negative with many ties, and mostly banned."""
+    spread = rng.normal(0, 3, size)
+    return np.array([spread, np.round(spread) - 20, np.where(rng.random(size) < 5 / size, spread, -np.inf)], np.float32)
+
+
+def run_kernel(device, rows, samplings, keys):
+    rules = [
+        (*sampling.rule_of(s, rows.shape[1]), k & 0xFFFFFFFF, k >> 32) for s, k in zip(samplings, keys, strict=True)
+    ]
+    results = torch.full((len(rows), sampling.RESULT_WIDTH), -7, dtype=torch.int32, device=device)
+    padded = torch.nn.functional.pad(torch.from_numpy(rows), (0, 3), value=99).to(device)
+    sampling.draw(padded[:, :-3], torch.tensor(rules, dtype=torch.float64, device=device), results)
+    return sampling.unpack(results.cpu().numpy())
+
+
+def check_against_cpu(device, size, repeats):
+    rng = np.random.default_rng(size)
+    cases = [case for _ in range(repeats) for case in itertools.product(rows_of(size, rng), SAMPLINGS)]
+    rows, samplings = np.array([row for row, _ in cases]), [settings for _, settings in cases]
+    rows[:, 1] = np.maximum(rows[:, 1], -30)  # No row is wholly banned.
+    keys = [noise_key(-5, 1, position) for position in range(len(rows))]
+    tokens, top_ids, top_logits = run_kernel(device, rows, samplings, keys)
+    expected = [choose(row, int(row.argmax()), *rest) for row, *rest in zip(rows, samplings, keys, strict=True)]
+    assert tokens == expected
+    assert (np.array(tokens) != rows.argmax(1)).mean() > 0.3
+    for row, ids, logits in zip(rows, top_ids, top_logits, strict=True):
+        finite = [token for token in likeliest_tokens(row, sampling.RANKS) if np.isfinite(row[token])]
+        missing = sampling.RANKS - len(finite)
+        assert ids.tolist() == finite + [size] * missing
+        assert logits.tolist() == row[finite].tolist() + [-np.inf] * missing
+
+
+def test_draws_and_top_tokens_equal_the_cpu_samplers(device, monkeypatch):
+    monkeypatch.setattr(sampling, "_MAX_BLOCK", 64)  # Several blocks, and top tokens that share a lane.
+    check_against_cpu(device, 150, repeats=1)
+
+
+@pytest.mark.gpu
+def test_draws_equal_the_cpu_samplers_on_a_real_vocabulary():
+    check_against_cpu("cuda", 128256, repeats=20)
+
+
+def test_a_row_without_a_finite_maximum_has_no_draw(device):
+    rows = np.zeros((4, 40), np.float32)
+    rows[0, 7], rows[1, 39], rows[2], rows[3, 5] = np.nan, np.inf, -np.inf, 100
+    tokens, top_ids, _ = run_kernel(device, rows, [Sampling(top_p=0.5)] * 4, range(4))
+    assert tokens == [-1, -1, -1, 5]
+    assert ((top_ids >= 0) & (top_ids <= 40)).all()
+
+
+def test_it_compiles_for_ampere_and_hopper():
+    command = [sys.executable, "-m", "tests.gpu.compile_sampling", "80", "90"]
+    ptx = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    assert re.findall(r"^\.target (sm_\d+)", ptx, re.MULTILINE) == ["sm_80", "sm_90"]
