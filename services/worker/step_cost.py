@@ -11,8 +11,10 @@ from draftmesh.shared.wire import GenerateRequest
 
 _ROW_COUNTS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
+_SMALL = 2.0  # In the same unit.
+_LEAST_SWEEPS, _MOST_SWEEPS, _SWEEPS_S = 2, 12, 3.0
 _PAIRS_PER_KEY = 4  # Reading a cached key from memory takes about as long as this many rows take to attend to it.
-_SPEED_RATE, _SHAPE_RATE, _MOST_ERROR = 0.05, 0.03, 0.25
+_SPEED_RATE, _SHAPE_RATE, _MOST_ERROR = 0.05, 0.05, 0.25
 
 
 class StepCost:
@@ -72,13 +74,19 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
             model.forward(batch)
         return time.perf_counter() - start
 
-    curve = {1: min(seconds(1) for _ in range(3))}
+    first = {1: min(seconds(1) for _ in range(3))}
     for rows in _ROW_COUNTS[1:]:
-        if rows <= max_rows and min(list(curve.values())[-2:]) < _COMPUTE_BOUND * curve[1]:
-            curve[rows] = seconds(rows)
-    # Noise only ever adds time: take the best of sweeps that lie apart, and let no size cost more than a larger one.
-    for _ in range(2):
-        curve = {rows: min(cost, seconds(rows)) for rows, cost in curve.items()}
+        if rows <= max_rows and min(list(first.values())[-2:]) < _COMPUTE_BOUND * first[1]:
+            first[rows] = seconds(rows)
+    # Small sizes differ by a few percent, and those decide most drafts, so they are timed again while time allows.
+    times: dict[int, list[float]] = {rows: [] for rows in first}
+    deadline = time.perf_counter() + _SWEEPS_S
+    for sweep in range(_MOST_SWEEPS):
+        for rows in first:
+            if sweep < _LEAST_SWEEPS or (first[rows] < _SMALL * first[1] and time.perf_counter() < deadline):
+                times[rows].append(seconds(rows))
+    # Noise only ever adds time, so lean to the quick side, and let no size cost more than a larger one.
+    curve = {rows: sorted(own)[len(own) // 4] for rows, own in times.items()}
     curve = {rows: min(cost for larger, cost in curve.items() if larger >= rows) for rows in curve}
 
     rows, context = max(n for n in curve if n <= 16), min(64 * PAGE_SIZE, model.capacity.max_model_len // 2)
