@@ -42,7 +42,7 @@ class Worker:
         self._settings = settings
         self._tokenizer_fingerprint = tokenizer_fingerprint(load_tokenizer(folder, control_tokens=False))
         self._engine = load_engine(folder, settings)
-        self.metrics = WorkerMetrics(self._info, self._engine.counts)
+        self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
         model = self._engine.model
         log.info("model loaded", fingerprint=model.fingerprint, max_model_len=model.capacity.max_model_len)
 
@@ -59,7 +59,6 @@ class Worker:
             async with (
                 self._thread.running(),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
-                repeating("describing corpora", lambda: self.metrics.describe_corpora(store), _CORPUS_POLL_S),
                 repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
             ):
                 yield

@@ -59,16 +59,20 @@ class CorpusLibrary:
 
     def __init__(self, store: Store, model_name: str, tokenizer_fingerprint: str, data_path: Path) -> None:
         self.current = CorpusSet()
-        self.versions: list[str] = []
+        self.manifests: list[Manifest] = []
         self._store = store
         self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._folder = data_path / "corpora" / safe_id(model_name)
-        self._loaded: dict[CorpusKey, tuple[str, Corpus]] = {}
+        self._loaded: dict[CorpusKey, tuple[Manifest, Corpus]] = {}
         self._retries: dict[CorpusKey, _Retry] = {}
         self._swept_for: set[str] | None = None
         """The versions that were current when the copies were last swept."""
         self._last_failure: str | None = None
+
+    @property
+    def versions(self) -> list[str]:
+        return [manifest.version for manifest in self.manifests]
 
     async def refresh(self) -> None:
         """Follows the store. A failure is logged once and leaves what is loaded in service."""
@@ -89,7 +93,7 @@ class CorpusLibrary:
         for pointer in pointers:
             key, manifest = pointer.key, pointer.manifest
             wanted = manifest.version if manifest else None
-            loaded = self._loaded[key][0] if key in self._loaded else None
+            loaded = self._loaded[key][0].version if key in self._loaded else None
             retry = self._retries.get(key)
             postponed = retry is not None and retry.version == wanted and time.monotonic() < retry.due
             if wanted != loaded and not postponed:
@@ -103,8 +107,8 @@ class CorpusLibrary:
                 if manifest:
                     await self._load(manifest)
                 else:
-                    version, _ = self._loaded.pop(key)
-                    (self._folder / version).unlink(missing_ok=True)  # Before the heartbeat says that it is gone.
+                    old, _ = self._loaded.pop(key)
+                    (self._folder / old.version).unlink(missing_ok=True)  # Before the heartbeat says that it is gone.
                     log.info("corpus dropped", corpus=key.name)
                 self._announce()
             published = _current_versions(await self._store.pointers(self._model_name))
@@ -114,7 +118,7 @@ class CorpusLibrary:
     async def _load(self, manifest: Manifest) -> None:
         key, version = manifest.key, manifest.version
         try:
-            self._loaded[key] = version, await self._open(manifest)
+            self._loaded[key] = manifest, await self._open(manifest)
         except DraftmeshError as error:
             retry = self._retries.get(key)
             if retry and retry.version == version:
@@ -143,10 +147,10 @@ class CorpusLibrary:
             return Corpus.open(path, self._tokenizer_fingerprint)
 
     def _announce(self) -> None:
-        versions = [self._loaded[key][0] for key in sorted(self._loaded)]
-        if versions != self.versions:
+        manifests = [self._loaded[key][0] for key in sorted(self._loaded)]
+        if manifests != self.manifests:
             self.current = CorpusSet({key: corpus for key, (_, corpus) in self._loaded.items()})
-            self.versions = versions
+            self.manifests = manifests
 
     def _remove_copies(self, keep: set[str]) -> None:
         """Safe while another worker still drafts from a copy: a mapping outlives its file's name."""

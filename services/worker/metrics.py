@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from draftmesh.shared.store import LEARNED, OPERATOR, Manifest, Store
+from draftmesh.shared.store import LEARNED, OPERATOR, Manifest
 from draftmesh.shared.wire import WorkerInfo
 
 _PREFIX = "draftmesh_worker_"
@@ -38,19 +38,12 @@ class StepCounts:
 
 
 class WorkerMetrics:
-    def __init__(self, info: Callable[[], WorkerInfo], counts: StepCounts) -> None:
+    def __init__(
+        self, info: Callable[[], WorkerInfo], manifests: Callable[[], list[Manifest]], counts: StepCounts
+    ) -> None:
         self._info = info
+        self._manifests = manifests
         self._counts = counts
-        self._manifests: dict[str, Manifest] = {}
-
-    async def describe_corpora(self, store: Store) -> None:
-        """Keeps the manifest of each loaded version, which the store forgets once a newer one is published."""
-        info = self._info()
-        loaded = set(info.corpus_versions)
-        known = list(self._manifests.values())
-        if loaded - self._manifests.keys():
-            known += (await store.manifests(info.model_name)).values()
-        self._manifests = {manifest.version: manifest for manifest in known if manifest.version in loaded}
 
     def collect(self) -> Iterator[Metric]:
         info, counts = self._info(), self._counts
@@ -78,7 +71,7 @@ class WorkerMetrics:
 
     def _corpora(self) -> Iterator[Metric]:
         groups = defaultdict(list)
-        for manifest in self._manifests.values():
+        for manifest in self._manifests():
             groups[_corpus_labels(manifest)].append(manifest)
         tokens, size, created = (
             GaugeMetricFamily(_PREFIX + name, meaning, labels=["kind", "version"])
