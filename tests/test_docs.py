@@ -1,0 +1,71 @@
+"""The manual's links lead somewhere, and its flags exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from draftmesh.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", ROOT / "fuzz/README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])")
+# The flags that the text names for other programs.
+FOREIGN = {
+    "deploying.md": {"--build"},  # Compose
+    "routing.md": {"--enable-prompt-tokens-details"},  # vLLM
+}
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def prose(page):
+    return FENCED.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def flags_of(command):
+    """Those of its subcommands too."""
+    flags = {name for name in command if name.startswith("--")}
+    if command.default_command:
+        flags |= {name for argument in command.assemble_argument_collection() for name in argument.names}
+    return flags.union(*(flags_of(command[name]) for name in command if not name.startswith("-")))
+
+
+@pytest.fixture(scope="module")
+def flags():
+    return {name: flags_of(app[name]) for name in app if not name.startswith("-")}
+
+
+@each_page
+def test_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+@each_page
+def test_commands_have_the_flags_that_they_are_shown_with(page, flags):
+    text = page.read_text(encoding="utf-8").replace("\\\n", " ")
+    for command, arguments in re.findall(r"(?:^|`|\| )draftmesh ([a-z-]+)( [^`|\n]*)", text, re.MULTILINE):
+        if FLAG.search(arguments):
+            assert set(FLAG.findall(arguments)) <= flags[command], command
+
+
+# The benchmarks' page is about their flags and other servers'.
+@pytest.mark.parametrize(
+    "page", sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/benchmarks.md"}), ids=lambda p: p.name
+)
+def test_flags_in_the_text_exist(page, flags):
+    named = set(FLAG.findall(" ".join(re.findall(r"`(--[^`]*)`", prose(page)))))
+    assert named - set().union(*flags.values()) == FOREIGN.get(page.name, set())
