@@ -34,7 +34,8 @@ def flags_of(command):
     """Those of its subcommands too."""
     flags = {name for name in command if name.startswith("--")}
     if command.default_command:
-        flags |= {name for argument in command.assemble_argument_collection() for name in argument.names}
+        arguments = command.assemble_argument_collection(default_parameter=app.default_parameter)
+        flags |= {name for argument in arguments for name in argument.names}
     return flags.union(*(flags_of(command[name]) for name in command if not name.startswith("-")))
 
 
