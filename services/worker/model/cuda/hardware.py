@@ -1,6 +1,7 @@
 """What the kernels need to know about the card."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -10,4 +11,5 @@ def shared_bytes(device: torch.device) -> int:
     """The shared memory that one program may have. Triton's interpreter has no limit."""
     if device.type != "cuda":
         return 1 << 30
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field.
+    return int(properties.shared_memory_per_block_optin)
