@@ -17,7 +17,7 @@ import structlog
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from draftmesh.shared.errors import DraftmeshError
@@ -96,6 +96,7 @@ def run_service(
     """Serves until a signal, then drains. The port is claimed first, so a clash shows before a slow `create_app`."""
     refuse_exposure(settings, has_keys=has_keys)
     _configure_logs()
+    disable_created_metrics()  # type: ignore[no-untyped-call]
     raise_open_files_limit()
     with listen(settings.host, settings.port) as sock:
         app = create_app()

@@ -23,6 +23,8 @@ UNDRAFTED = -1
 """The source of a token that the model produced without a matching draft."""
 
 MAX_TOP_LOGPROBS = 20
+GREEDY_BELOW = 1e-5
+"""The least temperature that samples."""
 
 FinishReason = Literal["stop", "length"]
 
@@ -110,6 +112,7 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
 class Failure(msgspec.Struct, frozen=True, tag=True):
     message: str
     status: int = 500
+    param: str | None = None
 
 
 Frame = Step | Failure

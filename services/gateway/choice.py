@@ -121,8 +121,10 @@ class Choice:
         if self._sources:
             piece.sources = self._sources.take(len(piece.text))
 
+        # vLLM tells this with its last step, where others do with their first.
+        self.cached_tokens = max(self.cached_tokens, step.cached_tokens)
         if not self.steps:
-            self.cached_tokens, self.queued_s = step.cached_tokens, step.queued_s
+            self.queued_s = step.queued_s
         self.steps += 1
         if step.drafted:
             self.drafts.add(step.drafted, step.sources[:kept])

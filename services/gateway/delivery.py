@@ -11,6 +11,8 @@ from draftmesh.services.gateway.replies import DONE, Reply, event
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 
+_INLINE_LOGPROBS = 256  # More than a step yields, so only an echoed prompt is spelled out in a thread.
+
 Runs = Sequence[Coroutine[None, None, None]]
 
 
@@ -78,7 +80,10 @@ class Stream(Delivery):
     async def add(self, choice: Choice, piece: Piece) -> None:
         # Clients time the first token by the first chunk.
         if piece.text or piece.scored or choice.steps == 1 or choice.finish_reason:
-            chunk = self._reply.chunk(choice, piece)
+            if len(piece.scored) > _INLINE_LOGPROBS:
+                chunk = await asyncio.to_thread(self._reply.chunk, choice, piece)
+            else:
+                chunk = self._reply.chunk(choice, piece)
             if self._open:
                 await self._response.write(chunk)
             else:

@@ -16,6 +16,8 @@ from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling
 
+MAX_ECHOED_LOGPROBS = 1 << 20
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -49,6 +51,10 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
     pool, encoder, tenant = request.app[POOL], request.app[ENCODER], tenant_of(request)
     max_model_len, vocab_size = pool.max_model_len(), pool.vocab_size()
     require_in_vocabulary(body.stop_token_ids, vocab_size, "stop_token_ids")
+    echoed = body.n * sum(len(prompt.echo_offsets) for prompt in prompts) * (1 + (body.top_count or 0))
+    if echoed > MAX_ECHOED_LOGPROBS:
+        message = f"`echo` would report {echoed} logprobs of prompt tokens; the limit is {MAX_ECHOED_LOGPROBS}."
+        raise DraftmeshError(message, param="echo")
     sampling = _sampling(body, vocab_size)
     grammar = grammar_for(body.response_format, prompts[0].tools, encoder.markup)
     if grammar and body.ignore_eos:

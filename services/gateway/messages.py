@@ -44,6 +44,7 @@ class Message(msgspec.Struct, frozen=True):
     tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_CALLS)] | None = None
     tool_call_id: Label | None = None
     name: Label | None = None
+    function_call: None = None  # The legacy form is refused, where an undeclared field would be ignored.
 
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":

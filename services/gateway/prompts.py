@@ -101,7 +101,11 @@ class PromptEncoder:
         return await self._encode(encode, chars, max_model_len, "messages")
 
     async def prediction(self, text: str, max_model_len: int) -> list[int]:
-        return await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")
+        ids = await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")
+        if len(ids) > max_model_len:
+            message = f"`prediction` has {len(ids)} tokens, but the model's context holds {max_model_len}."
+            raise DraftmeshError(message, param="prediction", code="context_length_exceeded")
+        return ids
 
     async def _encode(self, encode: Callable[[], list[int]], chars: int, max_model_len: int, param: str) -> list[int]:
         if chars > max_model_len * self._longest_token_chars:

@@ -67,8 +67,6 @@ class Samples:
         async with AsyncExitStack() as stack, aclosing(failover.steps(job, self._placement, admitted)) as steps:
             async for step in steps:
                 piece = choice.advance(step)
-                # vLLM tells this with its last step, where others do with their first.
-                choice.cached_tokens = max(choice.cached_tokens, step.cached_tokens)
                 meter.step()
                 if choice.steps == 1:
                     if not sample:

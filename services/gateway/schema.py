@@ -67,6 +67,11 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
+    "add_special_tokens": (True,),
+    "no_stop_trim": (False,),
+    "stop_regex": ([],),
+    "lora_path": (),
+    "repeat_penalty": (1,),
     "chat_template": (),
     "chat_template_kwargs": ({},),
 }
@@ -237,9 +242,13 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     tools: Annotated[Tools, Meta(description="Functions that the model may call.")] = []
     tool_choice: Annotated[ToolChoice, Meta(description="Whether it may or must call, or which function.")] = "auto"
     parallel_tool_calls: Annotated[bool, Meta(description="False allows at most one call.")] = True
+    add_special_tokens: Annotated[bool, Meta(description="Must be false: the template supplies them.")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.add_special_tokens:
+            message = "`add_special_tokens` is not supported in a chat, whose template supplies them."
+            raise DraftmeshError(message, param="add_special_tokens", code="unsupported_parameter")
         if self.top_logprobs and not self.logprobs:
             raise DraftmeshError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
         if self.wants_sources and self.tools:

@@ -29,7 +29,10 @@ class Detokenizer:
         text: str = self._tokenizer.decode(self._context + self._pending)
         new = text[self._known_chars :].rstrip(_INCOMPLETE)
         self._known_chars += len(new)
-        if self._known_chars == len(text):
+        # A control token has no text, so a run of them would pile up. It is doubled to tell it from a dropped space.
+        if not new and not self._tokenizer.decode([token, token]):
+            self._pending.pop()
+        elif self._known_chars == len(text):
             self._restart_from(self._pending)
         return new
 

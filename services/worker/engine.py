@@ -125,14 +125,12 @@ class Engine:
         results = self._forward(batch, chunks, trees)
         counts.lap("forward", time.perf_counter())
 
-        frames = []
         for chunk, logits in zip(chunks, results, strict=True):
-            tree = trees.get(chunk.sequence, Tree())
-            frames += [(chunk.sequence, frame) for frame in self._advance(chunk, tree, logits)]
+            # At once, since a finished request is no longer among those that a later fault would tell.
+            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits):
+                chunk.sequence.emit(frame)
         if rows == len(yielding):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
-        for sequence, frame in frames:
-            sequence.emit(frame)
         counts.count_step(prefill=rows - len(yielding), decode=len(yielding), draft=sum(map(len, trees.values())))
         counts.lap("commit", time.perf_counter())
 
@@ -177,7 +175,7 @@ class Engine:
             path = verify(sequence, tree, logits, step)
         except DraftmeshError as error:
             self.end(sequence)
-            failure = Failure(str(error), error.status)
+            failure = Failure(str(error), error.status, error.param)
             # Without a draft, the tokens before the fault would have been sent by now.
             return [step, failure] if step.tokens else [failure]
         finally:

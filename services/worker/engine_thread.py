@@ -5,6 +5,7 @@ import queue
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,6 +15,7 @@ from draftmesh.services.worker.page_pool import Change
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Frame, GenerateRequest
 
+_GRAMMAR_THREADS = 2
 _IDLE_POLL_S = 1.0  # An idle engine still lets go of replaced corpora.
 # The event loop takes the GIL anew for every socket event. At the default 5 ms, a busy engine starves it.
 _SWITCH_INTERVAL_S = 0.0002
@@ -32,6 +34,8 @@ class EngineThread:
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._outbox: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
+        # Slow grammars queue here, where they hold up no plain request.
+        self._compiling = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._thread = threading.Thread(target=self._run, name="engine")
 
     @property
@@ -45,6 +49,7 @@ class EngineThread:
         try:
             yield
         finally:
+            self._compiling.shutdown(wait=False, cancel_futures=True)
             self._commands.put(None)
             await asyncio.to_thread(self._thread.join)
 
@@ -54,14 +59,18 @@ class EngineThread:
 
         The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
         """
-        self._corpora.current.check(request.tenant, request.corpora)
+        if not request.output_ids:  # An answer that resumes outlives its corpora, as it would have where it began.
+            self._corpora.current.check(request.tenant, request.corpora)
         if self._requests >= self._max_requests:
             raise DraftmeshError("The worker's queue is full.", status=429)
         frames: asyncio.Queue[Frame] = asyncio.Queue()
         self._requests += 1
         try:
-            sequence = await asyncio.to_thread(
-                self.engine.admit, request, lambda frame: self._outbox.append(lambda: frames.put_nowait(frame))
+            sequence = await self._loop.run_in_executor(
+                self._compiling if request.grammar else None,
+                self.engine.admit,
+                request,
+                lambda frame: self._outbox.append(lambda: frames.put_nowait(frame)),
             )
             self._commands.put(lambda: self.engine.add(sequence))
             try:

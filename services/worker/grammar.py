@@ -13,6 +13,7 @@ from draftmesh.shared.wire import Grammar
 
 _MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
 _MAX_CAUSE_CHARS = 300
+_TRIAL_TOKENS = 3
 # The library's defaults bound the effort of compiling and of each mask. This one bounds a request's memory.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
@@ -23,19 +24,19 @@ class GrammarState:
     def __init__(self, matcher: LLMatcher, param: str) -> None:
         self._matcher = matcher
         self._param = param
-        self._check()
+        self._check(self._matcher)
         # Looking ahead spends a matcher's limits and fills its caches, so drafts get their own and change no mask.
         self._scout = matcher.deep_copy()
 
     def apply(self, logits: Floats) -> None:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        self._check(self._matcher)
         np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool), -np.inf)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._scout.consume_token(token)
-        self._check()
+        self._check(self._matcher)
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""
@@ -44,9 +45,20 @@ class GrammarState:
     def allows(self, tokens: list[int]) -> bool:
         return self._scout.validate_tokens(tokens) == len(tokens)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().split("\n")[0].split())[:_MAX_CAUSE_CHARS].rstrip(".")
+    def try_opening(self) -> None:
+        """Fails now, before any header, if the grammar is too complex within the first tokens of one answer."""
+        trial = self._matcher.deep_copy()
+        for _ in range(_TRIAL_TOKENS):
+            allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
+            self._check(trial)
+            trial.consume_token(int(allowed.argmax()))
+            if trial.is_stopped():
+                break
+        self._check(trial)
+
+    def _check(self, matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            cause = " ".join(matcher.get_error().split("\n")[0].split())[:_MAX_CAUSE_CHARS].rstrip(".")
             raise DraftmeshError(f"`{self._param}` cannot be enforced: {cause}.", param=self._param)
 
 
@@ -69,7 +81,10 @@ class GrammarCompiler:
             raise DraftmeshError(f"`{param}` cannot be enforced: {warnings[0][:_MAX_CAUSE_CHARS]}.", param=param)
         matcher.consume_tokens(output_ids)
         matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
-        return GrammarState(matcher, param)
+        state = GrammarState(matcher, param)
+        if not output_ids:
+            state.try_opening()
+        return state
 
     def _vocabulary(self, param: str) -> LLTokenizer:
         with self._lock:

@@ -11,9 +11,8 @@ from draftmesh.services.worker.model.base import Floats
 from draftmesh.services.worker.processors import BUILT_IN, Allowed, GuardedProcessor
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.processors import TokenIds
-from draftmesh.shared.wire import GenerateRequest, Sampling
+from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling
 
-GREEDY_BELOW = 1e-5
 _PENALTY_RANGE = 1e-30, 1e30  # Beyond it, penalised logits would overflow float32 and lose their order.
 
 

@@ -10,13 +10,12 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.wire import UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
+from draftmesh.shared.wire import GREEDY_BELOW, UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
 
 # SGLang's health check waits for a step of the model, for up to 20 s.
 _PROBE_TIMEOUT = ClientTimeout(total=25, sock_connect=5)
 # An event can hold all of the prompt's ids (vLLM's first) or of the output's (SGLang's).
 _BUFFER_BYTES = 8 << 20
-_GREEDY_BELOW = 1e-5
 
 
 class EngineError(msgspec.Struct, frozen=True):
@@ -38,7 +37,7 @@ class _Cards(msgspec.Struct, frozen=True):
 
 
 def is_random(sampling: Sampling) -> bool:
-    return sampling.temperature >= _GREEDY_BELOW
+    return sampling.temperature >= GREEDY_BELOW
 
 
 def plain_step(tokens: list[int], finish_reason: FinishReason | None, cached_tokens: int = 0) -> Step:

@@ -70,7 +70,7 @@ class Worker(Backend):
         try:
             async for frame in read_frames(response.content):
                 if isinstance(frame, Failure):
-                    raise DraftmeshError(frame.message, status=frame.status)
+                    raise DraftmeshError(frame.message, status=frame.status, param=frame.param)
                 self._frames += 1
                 yield frame
         except (ClientError, asyncio.IncompleteReadError):

@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models
 
@@ -68,3 +69,16 @@ def test_sentencepiece_spaces_and_byte_tokens():
     output = [1, 4, 0, 2, 3, 2, 3, 1]
     assert list(map(Detokenizer(tokenizer).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
     assert Detokenizer(tokenizer, preceding=[0, 2, 3, 4]).push(1) == " b"
+
+
+def test_a_run_of_control_tokens_does_not_pile_up(tokenizer):
+    lengths = []
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return tokenizer.decode(tokens)
+
+    first, *rest = tokenizer.encode("🧬 ok").ids
+    detokenizer = Detokenizer(SimpleNamespace(decode=decode))
+    assert "".join(map(detokenizer.push, [first, *[2] * 500, *rest])) == "🧬 ok"
+    assert max(lengths) < 10

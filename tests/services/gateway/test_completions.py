@@ -1,10 +1,12 @@
 """Samplers, several choices, logprobs and echo, before workers that follow a script."""
 
 import asyncio
+from unittest import mock
 
 import msgspec
 import pytest
 
+from draftmesh.services.gateway import jobs
 from draftmesh.services.gateway.jobs import scope_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
@@ -173,3 +175,12 @@ async def test_chat_logprobs_hold_true_bytes_and_end_with_the_stop(start, tokeni
     assert len(content) == body["usage"]["completion_tokens"] > 3
     chunks = await events(await client.post("/v1/chat/completions", json=fields | {"stream": True}))
     assert [entry for chunk in chunks for entry in chunk["choices"][0]["logprobs"]["content"]] == content
+
+
+async def test_echoed_logprobs_are_limited(start):
+    client, _ = await start()
+    body = {"prompt": [[5] * 60] * 2, "n": 128, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with mock.patch.object(jobs, "MAX_ECHOED_LOGPROBS", 2 * 60 * 128 * 21 - 1):
+        status, error = await error_of(await client.post("/v1/completions", json=body))
+    assert (status, error["param"]) == (400, "echo")
+    assert "322560" in error["message"]

@@ -84,3 +84,9 @@ async def test_template_faults_are_one_sentence(smollm, tmp_path, template, sent
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     with pytest.raises(DraftmeshError, match=sentence):
         await PromptEncoder(tmp_path).chat([Message("user", "hi")], 8192)
+
+
+async def test_a_prediction_is_limited_in_tokens(encoder):
+    assert len(await encoder.prediction("1" * 64, 64)) == 64
+    with pytest.raises(DraftmeshError, match="65 tokens"):
+        await encoder.prediction("1" * 65, 64)

@@ -125,3 +125,21 @@ def test_malformed_bodies_are_refused(body):
     with pytest.raises(DraftmeshError) as refusal:
         parse_request(body, CompletionRequest)
     assert refusal.value.status == 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"add_special_tokens": False}, "add_special_tokens"),
+        ({"messages": {"role": "user", "content": "hi"}, "add_special_tokens": True}, "add_special_tokens"),
+        ({"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "messages"),
+        ({"repeat_penalty": 1.1}, "repeat_penalty"),
+        ({"stop_regex": "a+"}, "stop_regex"),
+        ({"no_stop_trim": True}, "no_stop_trim"),
+        ({"lora_path": "adapter"}, "lora_path"),
+    ],
+)
+def test_other_ways_to_change_the_output_are_refused(fields, param):
+    with pytest.raises(DraftmeshError) as refusal:
+        parse(**fields)
+    assert refusal.value.param == param

@@ -162,3 +162,14 @@ def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(folder, referen
     assert isinstance(frame, Failure)
     engine.model = model
     assert output_of(run_engine(engine, [request])[0]) == reference[1][0][0]
+
+
+def test_a_request_that_finished_before_a_fault_in_its_step_is_answered(folder, monkeypatch):
+    engine, frames = engine_for(folder), ([], [])
+    first, second = (engine.admit(GenerateRequest(prompt_ids=[5], max_tokens=1), own.append) for own in frames)
+    monkeypatch.setattr(second.sampler, "sample", lambda logits: 1 / 0)
+    engine.add(first)
+    engine.add(second)
+    engine.step()
+    [[step], [failure]] = frames
+    assert (step.finish_reason, failure.status) == ("length", 500)

@@ -96,6 +96,7 @@ def test_output_resumes_and_is_cut_anywhere(engine):
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#"}, "enforced"),
+        ({"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(1000)}}, "items"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(engine, schema, cause):
