@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
 from draftmesh.services.gateway import auth, completions, corpora, models, openapi, playground, tokenizing
+from draftmesh.services.gateway.answering.logprobs import Speller
+from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
-from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
-from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, RETRIES, SETTINGS, SPELLER
 from draftmesh.shared.model_files import model_folder

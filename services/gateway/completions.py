@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
+from draftmesh.services.gateway.answering.delivery import Stream, Whole
+from draftmesh.services.gateway.answering.replies import ChatReply, CompletionReply, Reply
+from draftmesh.services.gateway.answering.samples import Samples
+from draftmesh.services.gateway.asking.jobs import Prompt, jobs_for, require_in_vocabulary
+from draftmesh.services.gateway.asking.schema import BaseRequest, ChatRequest, CompletionRequest, Request, parse_request
+from draftmesh.services.gateway.asking.tools import plan_tool_use
 from draftmesh.services.gateway.backends.failover import Failover
-from draftmesh.services.gateway.delivery import Stream, Whole
-from draftmesh.services.gateway.jobs import Prompt, jobs_for, require_in_vocabulary
 from draftmesh.services.gateway.models import require_model
-from draftmesh.services.gateway.replies import ChatReply, CompletionReply, Reply
-from draftmesh.services.gateway.samples import Samples
-from draftmesh.services.gateway.schema import BaseRequest, ChatRequest, CompletionRequest, Request, parse_request
 from draftmesh.services.gateway.state import CLIENT, ENCODER, POOL, RETRIES, SETTINGS, SPELLER
-from draftmesh.services.gateway.tools import plan_tool_use
 from draftmesh.shared.errors import DraftmeshError
 
 routes = web.RouteTableDef()

@@ -9,10 +9,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from draftmesh.services.gateway.answering.choice import Choice
 from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
-from draftmesh.services.gateway.choice import Choice
 from draftmesh.shared.traffic import PROBES
 from draftmesh.shared.wire import SOURCES, FinishReason
 

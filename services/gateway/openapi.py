@@ -10,10 +10,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from draftmesh.services.gateway import tokenizing
+from draftmesh.services.gateway.answering.responses import ChatCompletion, ChatCompletionChunk, Completion
+from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest, ModelRequest
 from draftmesh.services.gateway.auth import ADMIN_PATHS, OPEN_PATHS, PAGE_PATHS
 from draftmesh.services.gateway.models import ModelCard, ModelList
-from draftmesh.services.gateway.responses import ChatCompletion, ChatCompletionChunk, Completion
-from draftmesh.services.gateway.schema import ChatRequest, CompletionRequest, ModelRequest
 from draftmesh.shared import corpus_api
 from draftmesh.shared.errors import ErrorEnvelope
 from draftmesh.shared.service import Status

@@ -2,12 +2,12 @@
 
 from aiohttp import ClientSession, web
 
+from draftmesh.services.gateway.answering.logprobs import Speller
+from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.learning import Learner
-from draftmesh.services.gateway.logprobs import Speller
 from draftmesh.services.gateway.metrics import Metrics
-from draftmesh.services.gateway.prompts import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.store import OPERATOR
 

@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
+from draftmesh.services.gateway.asking.jobs import require_in_vocabulary
+from draftmesh.services.gateway.asking.schema import Conversation, Count, ModelRequest
+from draftmesh.services.gateway.asking.tools import Tools
 from draftmesh.services.gateway.completions import read_request
-from draftmesh.services.gateway.jobs import require_in_vocabulary
-from draftmesh.services.gateway.schema import Conversation, Count, ModelRequest
 from draftmesh.services.gateway.state import ENCODER, POOL
-from draftmesh.services.gateway.tools import Tools
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.responses import json_response
 

@@ -13,8 +13,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from draftmesh.services.gateway.choice import Choice
-from draftmesh.services.gateway.text import Detokenizer
+from draftmesh.services.gateway.answering.choice import Choice
+from draftmesh.services.gateway.answering.text import Detokenizer
 from draftmesh.shared.tenants import key_header
 from draftmesh.shared.tokenizer import load_tokenizer
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, Step

@@ -5,7 +5,7 @@ import signal
 
 import aiohttp
 
-from draftmesh.services.gateway.jobs import scope_of
+from draftmesh.services.gateway.asking.jobs import scope_of
 from draftmesh.shared.store import OPERATOR
 from tests.harness.processes import Service, until, until_healthy
 

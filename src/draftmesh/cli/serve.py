@@ -7,7 +7,6 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
-from draftmesh.services.gateway.app import create_app as create_gateway
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import WorkerSettings
@@ -26,7 +25,9 @@ def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> Non
     settings = checked(settings)
     # It encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    run_service("gateway", settings, lambda: create_gateway(settings), has_keys=settings.has_keys)
+    from draftmesh.services.gateway.app import create_app
+
+    run_service("gateway", settings, lambda: create_app(settings), has_keys=settings.has_keys)
 
 
 def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> None:

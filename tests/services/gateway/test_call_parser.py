@@ -1,7 +1,7 @@
 import pytest
 
-from draftmesh.services.gateway.call_parser import CallParser
-from draftmesh.services.gateway.tools import HERMES, LLAMA, TAUGHT, plan_tool_use
+from draftmesh.services.gateway.answering.call_parser import CallParser
+from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, plan_tool_use
 from tests.harness.tool_models import CLOCK, WEATHER, parsed_tools
 
 TRICKY = r'{"a": {"b": ["}", "\\", "\"</tool_call>"]}, "é": {}}'

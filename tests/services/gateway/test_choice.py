@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models
 
-from draftmesh.services.gateway.choice import Choice
-from draftmesh.services.gateway.text import Detokenizer, StopFilter
+from draftmesh.services.gateway.answering.choice import Choice
+from draftmesh.services.gateway.answering.text import Detokenizer, StopFilter
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 WORDS = ["the", " cat", "🙂", " 🧬", "日本語", "aab", "\n", " é", "<|im_start|>", "\ufffd"]

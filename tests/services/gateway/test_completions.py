@@ -6,8 +6,8 @@ from unittest import mock
 import msgspec
 import pytest
 
-from draftmesh.services.gateway import jobs
-from draftmesh.services.gateway.jobs import scope_of
+from draftmesh.services.gateway.asking import jobs
+from draftmesh.services.gateway.asking.jobs import scope_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
 from draftmesh.shared.wire import PREDICTED, UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step

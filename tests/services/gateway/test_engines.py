@@ -1,7 +1,7 @@
 import pytest
 
 from draftmesh.cli.up import UpSettings, child_settings
-from draftmesh.services.gateway.jobs import scope_of
+from draftmesh.services.gateway.asking.jobs import scope_of
 from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError

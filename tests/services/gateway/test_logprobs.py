@@ -2,7 +2,7 @@ import random
 
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
-from draftmesh.services.gateway.logprobs import Scored, Speller
+from draftmesh.services.gateway.answering.logprobs import Scored, Speller
 from draftmesh.shared.wire import Logprobs
 
 

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from draftmesh.services.gateway.messages import Message, TextPart
-from draftmesh.services.gateway.prompts import PromptEncoder
+from draftmesh.services.gateway.asking.messages import Message, TextPart
+from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.shared.errors import DraftmeshError
 
 CHATS = [

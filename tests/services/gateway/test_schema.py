@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from draftmesh.services.gateway.schema import ChatRequest, CompletionRequest, parse_request
+from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest, parse_request
 from draftmesh.shared.errors import DraftmeshError
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from draftmesh.services.gateway.chat_template import ChatTemplate
-from draftmesh.services.gateway.constraints import ResponseFormat, grammar_for
-from draftmesh.services.gateway.messages import CalledFunction, Message, ToolCall
-from draftmesh.services.gateway.prompts import PromptEncoder
-from draftmesh.services.gateway.text import Detokenizer
-from draftmesh.services.gateway.tools import HERMES, LLAMA, TAUGHT, ToolChoice, plan_tool_use
+from draftmesh.services.gateway.answering.text import Detokenizer
+from draftmesh.services.gateway.asking.chat_template import ChatTemplate
+from draftmesh.services.gateway.asking.constraints import ResponseFormat, grammar_for
+from draftmesh.services.gateway.asking.messages import CalledFunction, Message, ToolCall
+from draftmesh.services.gateway.asking.prompts import PromptEncoder
+from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, ToolChoice, plan_tool_use
 from draftmesh.services.worker.grammar import GrammarCompiler
 from draftmesh.shared.errors import DraftmeshError
 from tests.harness.tool_models import CLOCK, KINDS, WEATHER, offered, parsed_tools, tool_folder

@@ -5,7 +5,7 @@ import msgspec
 import pytest
 from tokenizers import Tokenizer
 
-from draftmesh.services.gateway.constraints import ResponseFormat, grammar_for
+from draftmesh.services.gateway.asking.constraints import ResponseFormat, grammar_for
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError

@@ -6,8 +6,8 @@ from collections.abc import Coroutine, Sequence
 
 from aiohttp import web
 
-from draftmesh.services.gateway.choice import Choice, Piece
-from draftmesh.services.gateway.replies import DONE, Reply, event
+from draftmesh.services.gateway.answering.choice import Choice, Piece
+from draftmesh.services.gateway.answering.replies import DONE, Reply, event
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from msgspec import UNSET, UnsetType
 
-from draftmesh.services.gateway.logprobs import Scored
-from draftmesh.services.gateway.responses import Outcome, SourcedText
-from draftmesh.services.gateway.text import Detokenizer, StopFilter
+from draftmesh.services.gateway.answering.logprobs import Scored
+from draftmesh.services.gateway.answering.responses import Outcome, SourcedText
+from draftmesh.services.gateway.answering.text import Detokenizer, StopFilter
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, FinishReason, Step
 
 

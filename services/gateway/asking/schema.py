@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta, Raw
 
-from draftmesh.services.gateway.constraints import ResponseFormat
-from draftmesh.services.gateway.messages import Message, TextPart
-from draftmesh.services.gateway.tools import ToolChoice, Tools
+from draftmesh.services.gateway.asking.constraints import ResponseFormat
+from draftmesh.services.gateway.asking.messages import Message, TextPart
+from draftmesh.services.gateway.asking.tools import ToolChoice, Tools
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS
 

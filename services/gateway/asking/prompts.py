@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
-from draftmesh.services.gateway.chat_template import ChatTemplate
-from draftmesh.services.gateway.messages import Json, Message
-from draftmesh.services.gateway.tools import Function
+from draftmesh.services.gateway.asking.chat_template import ChatTemplate
+from draftmesh.services.gateway.asking.messages import Json, Message
+from draftmesh.services.gateway.asking.tools import Function
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.tokenizer import load_tokenizer
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw
 
-from draftmesh.services.gateway.messages import Json, read_object
+from draftmesh.services.gateway.asking.messages import Json, read_object
 from draftmesh.shared.errors import DraftmeshError
 
 MAX_TOOLS = 128

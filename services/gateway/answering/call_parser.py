@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from draftmesh.services.gateway.messages import Json
-from draftmesh.services.gateway.responses import CallPiece, FunctionPiece
-from draftmesh.services.gateway.tools import ToolUse
+from draftmesh.services.gateway.answering.responses import CallPiece, FunctionPiece
+from draftmesh.services.gateway.asking.messages import Json
+from draftmesh.services.gateway.asking.tools import ToolUse
 
 _HEAD = re.compile(r'[^{]*\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 
-from draftmesh.services.gateway.constraints import grammar_for
-from draftmesh.services.gateway.schema import BaseRequest
+from draftmesh.services.gateway.asking.constraints import grammar_for
+from draftmesh.services.gateway.asking.schema import BaseRequest
+from draftmesh.services.gateway.asking.tools import ToolUse
 from draftmesh.services.gateway.state import ENCODER, POOL, tenant_of
-from draftmesh.services.gateway.tools import ToolUse
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling

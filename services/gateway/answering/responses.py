@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from draftmesh.services.gateway.messages import ToolCall
+from draftmesh.services.gateway.asking.messages import ToolCall
 from draftmesh.shared.wire import FinishReason
 
 ChatFinishReason = Literal[FinishReason, "tool_calls"]

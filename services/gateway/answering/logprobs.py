@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from draftmesh.services.gateway.responses import ChatLogprobs, CompletionLogprobs, TokenLogprob, TopLogprob
+from draftmesh.services.gateway.answering.responses import ChatLogprobs, CompletionLogprobs, TokenLogprob, TopLogprob
 from draftmesh.shared.wire import Logprobs
 
 # A byte-level vocabulary writes each visible Latin-1 byte as itself, and the others, in order, from U+0100 on.

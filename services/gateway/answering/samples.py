@@ -7,16 +7,16 @@ from contextlib import AsyncExitStack, aclosing
 from aiohttp import web
 from msgspec.structs import replace
 
+from draftmesh.services.gateway.answering.choice import Choice
+from draftmesh.services.gateway.answering.delivery import Delivery
+from draftmesh.services.gateway.answering.logprobs import Scored
+from draftmesh.services.gateway.answering.text import Detokenizer
+from draftmesh.services.gateway.asking.jobs import Prompt
+from draftmesh.services.gateway.asking.schema import BaseRequest
 from draftmesh.services.gateway.backends.failover import Failover
 from draftmesh.services.gateway.backends.pool import Placement
-from draftmesh.services.gateway.choice import Choice
-from draftmesh.services.gateway.delivery import Delivery
-from draftmesh.services.gateway.jobs import Prompt
-from draftmesh.services.gateway.logprobs import Scored
 from draftmesh.services.gateway.metrics import AnswerMeter
-from draftmesh.services.gateway.schema import BaseRequest
 from draftmesh.services.gateway.state import ENCODER, LEARNER, METRICS
-from draftmesh.services.gateway.text import Detokenizer
 from draftmesh.shared.wire import GenerateRequest, Step
 
 

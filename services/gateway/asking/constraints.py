@@ -7,8 +7,8 @@ from typing import Literal
 import msgspec
 from msgspec import Raw
 
-from draftmesh.services.gateway.messages import MAX_CALLS, Json
-from draftmesh.services.gateway.tools import ToolUse, read_schema
+from draftmesh.services.gateway.asking.messages import MAX_CALLS, Json
+from draftmesh.services.gateway.asking.tools import ToolUse, read_schema
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Grammar
 

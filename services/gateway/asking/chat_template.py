@@ -12,8 +12,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from draftmesh.services.gateway.messages import Json
-from draftmesh.services.gateway.tools import HERMES, LLAMA, TAUGHT, Convention, taught
+from draftmesh.services.gateway.asking.messages import Json
+from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, Convention, taught
 from draftmesh.shared.errors import DraftmeshError
 
 _QUESTION = {"role": "user", "content": "?"}

@@ -9,11 +9,10 @@ from typing import ClassVar, TypedDict
 import msgspec
 from msgspec import UNSET
 
-from draftmesh.services.gateway.call_parser import CallParser
-from draftmesh.services.gateway.choice import Choice, DraftTally, Piece
-from draftmesh.services.gateway.logprobs import Speller
-from draftmesh.services.gateway.messages import CalledFunction, ToolCall
-from draftmesh.services.gateway.responses import (
+from draftmesh.services.gateway.answering.call_parser import CallParser
+from draftmesh.services.gateway.answering.choice import Choice, DraftTally, Piece
+from draftmesh.services.gateway.answering.logprobs import Speller
+from draftmesh.services.gateway.answering.responses import (
     AssistantMessage,
     CallPiece,
     ChatChoice,
@@ -33,8 +32,9 @@ from draftmesh.services.gateway.responses import (
     SpeculativeDecoding,
     Usage,
 )
-from draftmesh.services.gateway.schema import BaseRequest, StreamOptions
-from draftmesh.services.gateway.tools import ToolUse
+from draftmesh.services.gateway.asking.messages import CalledFunction, ToolCall
+from draftmesh.services.gateway.asking.schema import BaseRequest, StreamOptions
+from draftmesh.services.gateway.asking.tools import ToolUse
 from draftmesh.shared.wire import SOURCES
 
 DONE = b"data: [DONE]\n\n"

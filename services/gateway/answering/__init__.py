@@ -1,0 +1,1 @@
+"""From a back end's steps to text, and on to the client."""
