@@ -154,14 +154,23 @@ cdef class DraftSession:
                     self._prediction.append(ids[position])
                     sources.cursors[<int>OWN_PREDICTION] = self._prediction.end
 
-    def recycle(self, list tokens not None, list parents not None, const float[:, :] logits not None):
-        """Takes the logits of a verified tree, before `extend`: the root's row, and then one for each node."""
+    def recycle(
+        self, list tokens not None, list parents not None, const float[:, :] logits not None,
+        const int32_t[:, :] ids=None
+    ):
+        """Takes the logits of a verified tree, before `extend`: the root's row, and then one for each node.
+
+        With `ids`, a row holds the logits of those tokens alone.
+        """
         self._require_open()
         cdef Py_ssize_t size = len(tokens), i
         if size > TREE_NODES or len(parents) != size or logits.shape[0] != size + 1:
             raise ValueError("logits must have a row for the root and one for each node of a draft.")
         if logits.strides[1] != sizeof(float):
             raise ValueError("Each row of logits must be contiguous.")
+        cdef bint listed = ids is not None
+        if listed and (ids.shape[0], ids.shape[1], ids.strides[1]) != (size + 1, logits.shape[1], sizeof(int32_t)):
+            raise ValueError("ids must have the shape of logits, in contiguous rows.")
         if self._recycled is None:
             return
         cdef Cursor contexts[TREE_NODES + 1]
@@ -174,7 +183,7 @@ cdef class DraftSession:
             contexts[i + 1] = self._recycled.follow(contexts[parent + 1], tokens[i])
         with nogil:
             for i in range(size, -1, -1):  # The likeliest contexts come last, and so count most.
-                self._recycled.add(contexts[i], &logits[i, 0], logits.shape[1])
+                self._recycled.add(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
 
     def propose(self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0):
         """The best tree of at most `max_nodes` nodes. Children of the root have depth 1."""

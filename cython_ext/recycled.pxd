@@ -26,4 +26,4 @@ cdef class Recycled(Source):
     cdef uint64_t _scope
 
     cdef uint64_t _key(self, int32_t before, int32_t token) noexcept nogil
-    cdef void add(self, Cursor context, const float* logits, Py_ssize_t size) noexcept nogil
+    cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil

@@ -116,9 +116,14 @@ cdef class Recycled(Source):
     cdef uint64_t _key(self, int32_t before, int32_t token) noexcept nogil:
         return (self._scope ^ (<uint64_t><uint32_t>before << 32 | <uint32_t>token)) * <uint64_t>0x9E3779B97F4A7C15ULL
 
-    cdef void add(self, Cursor context, const float* logits, Py_ssize_t size) noexcept nogil:
+    cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil:
+        """`ids` names each logit's token, or is NULL for a whole row."""
         cdef Guess guesses[LISTED]
+        cdef int i
         if top_guesses(logits, size, guesses):
+            for i in range(LISTED):
+                if ids != NULL and guesses[i].token != NO_TOKEN:
+                    guesses[i].token = ids[guesses[i].token]
             self._table._add(self._key(context.length, context.state), guesses)
             self._table._add(self._key(ANY_TOKEN, context.state), guesses)
 

@@ -3,8 +3,6 @@
 from array import array
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from draftmesh.cython_ext.drafter import Drafter, DraftSession
 from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.grammar import GrammarState
@@ -85,7 +83,6 @@ class Speculator:
         self._cost = cost
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
-        self._blank: Floats = np.empty((0, 0), np.float32)
         self._ahead: dict[Sequence, int] = {}
         """Forced tokens that a session was given before they were output, so that it drafts what follows them."""
 
@@ -116,7 +113,7 @@ class Speculator:
             if ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
                 if isinstance(logits, Drawn):
-                    self._recycle_drawn(session, tree, logits)
+                    session.recycle(tree.tokens, parents, logits.top_logits.data, logits.top_ids.data)
                 else:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             session.extend(array("i", tokens[ahead:]))
@@ -137,16 +134,6 @@ class Speculator:
 
     def flush(self) -> None:
         self._drafter.flush()
-
-    def _recycle_drawn(self, session: DraftSession, tree: Tree, drawn: Drawn) -> None:
-        """The session reads whole rows, so the top logits are laid into rows that are otherwise -inf."""
-        rows, width = len(drawn.tokens), int(drawn.top_ids.max()) + 1
-        if rows > len(self._blank) or width > self._blank.shape[1]:
-            self._blank = np.full(np.maximum(self._blank.shape, (rows, 1 << width.bit_length())), -np.inf, np.float32)
-        places = np.arange(rows)[:, None], drawn.top_ids
-        self._blank[places] = drawn.top_logits
-        session.recycle(tree.tokens, tree.parents, self._blank[:rows, :width].data)
-        self._blank[places] = -np.inf
 
     def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:
         request = sequence.request

@@ -30,6 +30,16 @@ def test_a_row_gives_the_softmax_of_its_eight_best(vocab):
     assert shares / shares.sum() == pytest.approx(expected / expected.sum(), abs=0.005)
 
 
+def test_listed_logits_stand_for_their_row():
+    whole, listed, row = Drafter(), Drafter(), np.random.default_rng(0).normal(size=(1, 1000)).astype(np.float32)
+    best = np.argsort(-row)[:, :8].astype(np.int32)
+    whole.open(ids([1])).recycle([], [], row)
+    listed.open(ids([1])).recycle([], [], row[0, best], best)
+    assert guesses(listed, [1]) == guesses(whole, [1]) != {}
+    with pytest.raises(ValueError, match="shape"):
+        listed.open(ids([1])).recycle([], [], row, best)
+
+
 def test_rejected_nodes_teach_their_own_contexts():
     drafter = Drafter()
     drafter.open(ids([1])).recycle([2, 3, 4, 4], [-1, -1, 0, 1], peaked(50, 51, 52, 53, 54))
