@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftmesh.services.worker.model.base import Floats
-from draftmesh.services.worker.sampler import GREEDY_BELOW
-from draftmesh.shared.wire import Sampling
+from draftmesh.shared.wire import GREEDY_BELOW, Sampling
 
 RANKS = 8
 """How many of a row's likeliest tokens are reported: as many as the `recycled` source keeps."""
