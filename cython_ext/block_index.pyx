@@ -172,7 +172,7 @@ cdef class BlockIndex:
 
     @property
     def events(self):
-        return Counter({label: self.event_counts[i] for i, label in enumerate(EVENT_LABELS) if self.event_counts[i]})
+        return Counter({label: self.event_counts[i] for i, label in enumerate(EVENT_LABELS)})
 
     @property
     def blocks(self):

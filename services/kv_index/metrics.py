@@ -12,6 +12,15 @@ from draftmesh.cython_ext.block_index import BlockIndex
 
 _OURS = "draftmesh_kv_"
 _LLM_D = "kvcache_index_"
+# Every series starts at zero. One that appeared with its first burst would hide that burst from `rate`.
+_ERROR_KINDS = (
+    *("bad_frames", "bad_msgpack", "bad_batch", "too_many_sources"),
+    *("bad_event", "missing_field", "bad_pair", "bad_token", "bad_hash", "bad_field"),
+)
+_SKIP_REASONS = (
+    *("ownership", "remote", "spec_kind", "too_many_tiers", "length_mismatch"),
+    *("unknown_parent", "unnamed_lora", "hash_conflict", "extra_keys", "memory_cap"),
+)
 _LAG_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0)
 _MAX_LAG_S = 3600.0
 _LOOKUP_BUCKETS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
@@ -23,7 +32,7 @@ class IndexMetrics:
     def __init__(self, index: BlockIndex, registry: CollectorRegistry) -> None:
         self.batches = self.gaps = self.unfilled_gaps = self.replays = self.restarts = self.disconnects = 0
         self.sources = 0
-        self.errors = Counter(dict.fromkeys(("bad_frames", "bad_msgpack", "bad_batch"), 0))
+        self.errors = Counter(dict.fromkeys(_ERROR_KINDS, 0))
         self._lags = [0] * (len(_LAG_BUCKETS) + 1)
         self._lag_sum_s = 0.0
         self.lookup_latency = Histogram(
@@ -49,7 +58,8 @@ class IndexMetrics:
         errors = self.errors.copy()
         errors.update(index.errors)
         yield _by("kind", "errors", "Messages and events that could not be read.", errors)
-        yield _by("reason", "skipped_events", "Events left out of the index, whole or in part.", index.skips)
+        skips = dict.fromkeys(_SKIP_REASONS, 0) | index.skips
+        yield _by("reason", "skipped_events", "Events left out of the index, whole or in part.", skips)
         for name, meaning, count in (
             (_OURS + "batches", "Batches applied, live or replayed.", self.batches),
             (_OURS + "gaps", "Batches that came before their turn.", self.gaps),

@@ -170,9 +170,8 @@ def test_counters():
     pod = Pod().send(stored([1, 2], [1, 2, 3, 4]), stored([3], [[1, 2], [2, 3]]), 7, ["New"], removed(2, 99))
     pod.score()
     index = pod.index
-    assert index.events == dict.fromkeys(
-        [("stored", "flat"), ("stored", "bigram"), ("removed", "none"), ("unknown", "none")], 1
-    )
+    seen = [("stored", "flat"), ("stored", "bigram"), ("removed", "none"), ("unknown", "none")]
+    assert dict(index.events) == dict.fromkeys(seen, 1) | {("cleared", "none"): 0}
     assert index.errors == {"bad_event": 1}
     assert (index.admissions, index.evictions, index.blocks, index.pages) == (2, 2, 1, 2)
     assert (index.lookups, index.lookup_blocks, index.lookup_hits) == (1, 5, 1)

@@ -111,7 +111,8 @@ async def test_a_missing_or_empty_corpus(fail_up, tmp_path, content):
 
 
 async def test_a_value_out_of_range(fail_up):
-    assert "Invalid value 0 for --workers" in await fail_up("--workers", 0)
+    assert "Invalid value -1 for --workers" in await fail_up("--workers=-1")
+    assert "--workers 0 needs --engine" in await fail_up("--workers", 0)
 
 
 async def test_a_store_that_is_down(fail_up):

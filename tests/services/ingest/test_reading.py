@@ -155,11 +155,13 @@ def test_a_bad_file_gets_one_sentence(tmp_path, name, content, problem):
 def test_an_array_is_streamed_and_a_long_string_is_freed_as_it_is_read(tmp_path):
     (array := tmp_path / "array.json").write_text(json.dumps(["word " * 200] * 4000))
     (string := tmp_path / "string.jsonl").write_text(json.dumps("🚀" + "word " * 800_000, ensure_ascii=False))
+    # A new path interns its parts, and Python's table of those grows by megabytes at a time.
+    arrays, strings = find_sources([array]), find_sources([string])
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_documents(find_sources([array]))) == 4000
+        assert sum(1 for _ in read_documents(arrays)) == 4000
         assert tracemalloc.get_traced_memory()[1] < 1e6
-        held = [tracemalloc.get_traced_memory()[0] for text in read_documents(find_sources([string])) for _ in text]
+        held = [tracemalloc.get_traced_memory()[0] for text in read_documents(strings) for _ in text]
     finally:
         tracemalloc.stop()
     assert held[0] < 5e6

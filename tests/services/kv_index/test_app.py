@@ -25,6 +25,9 @@ async def test_a_bigram_pod_and_a_flat_pod_score_alike(kv_index, page):
         assert await index.metric("events_total", type="stored", shape="bigram") == 96 // page
         assert await index.metric("events_total", type="stored", shape="flat") == 1
         assert await index.metric("index_blocks") == 12
+        assert await index.metric("events_total", type="cleared") == 0
+        assert await index.metric("errors_total", kind="bad_pair") == 0
+        assert await index.metric("skipped_events_total", reason="memory_cap") == 0
 
 
 async def test_salts_adapters_and_tiers_reach_the_index(kv_index):
