@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 
 from draftmesh.cython_ext.drafter import Drafter, DraftSession
 from draftmesh.services.worker.corpora import CorpusSet
@@ -12,6 +13,7 @@ from draftmesh.services.worker.step_cost import StepCost
 from draftmesh.shared.wire import SOURCES, GenerateRequest
 
 _LEAST_SCORE = 0.005
+_RECYCLING_BELOW = 0.5  # Where a node needs a higher score than this to pay, ranking logits costs more than it earns.
 _GRAMMAR = SOURCES.index("grammar")
 
 
@@ -54,19 +56,24 @@ def behind_forced(forced: list[int], guesses: Tree, grammar: GrammarState) -> Tr
 def worthwhile_nodes(
     chances: list[list[float]], contexts: list[int], cost: StepCost, other_rows: int, spare_rows: int
 ) -> list[int]:
-    """How many nodes of each request give the most expected tokens per second, taking the likeliest first.
+    """How many nodes of each request give the highest geometric mean of the requests' expected tokens per second.
 
+    By the plain mean, one request that is easy to guess would take every row and slow all others down.
     `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
     """
     rows = len(chances) + other_rows
-    tokens = float(len(chances))
     fixed_s = cost.rows_s(len(chances)) + cost.reading_s(sum(contexts)) - cost.rows_s(rows)
-    best_rate, best_count = tokens / (fixed_s + cost.rows_s(rows)), 0
-    nodes = sorted((-chance, request) for request, own in enumerate(chances) for chance in own)[:spare_rows]
-    for count, (negated_chance, request) in enumerate(nodes, 1):
-        tokens -= negated_chance
+    mean_tokens = 1.0
+    best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows)), 0
+    nodes = sorted(
+        (before / after, request)
+        for request, own in enumerate(chances)
+        for before, after in pairwise(accumulate(own, initial=1.0))
+    )[:spare_rows]
+    for count, (inverse_gain, request) in enumerate(nodes, 1):
+        mean_tokens /= inverse_gain ** (1 / len(chances))
         fixed_s += contexts[request] * cost.pair_s
-        if (rate := tokens / (fixed_s + cost.rows_s(rows + count))) > best_rate:
+        if (rate := mean_tokens / (fixed_s + cost.rows_s(rows + count))) > best_rate:
             best_rate, best_count = rate, count
     counts = [0] * len(chances)
     for _, request in nodes[:best_count]:
@@ -81,6 +88,7 @@ class Speculator:
         self._drafter = drafter
         self._max_nodes = max_nodes
         self._cost = cost
+        self._recycling = True
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
         self._ahead: dict[Sequence, int] = {}
@@ -102,6 +110,7 @@ class Speculator:
         # No node pays unless it beats the plain step's tokens per second, so the drafter can stop there.
         plain_rate = len(sequences) / (self._cost.rows_s(len(sequences)) + self._cost.reading_s(sum(contexts)))
         least = max(_LEAST_SCORE, plain_rate * self._cost.cheapest_row_s(len(sequences) + other_rows))
+        self._recycling = least < _RECYCLING_BELOW
         trees = [self._propose(sequence, self._max_nodes, least / sequence.trust) for sequence in sequences]
         chances = [_chances(tree, sequence.trust) for sequence, tree in zip(sequences, trees, strict=True)]
         counts = worthwhile_nodes(chances, contexts, self._cost, other_rows, spare_rows)
@@ -110,7 +119,7 @@ class Speculator:
     def accept(self, sequence: Sequence, tree: Tree, logits: Floats | Drawn, tokens: list[int], accepted: int) -> None:
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
-            if ahead == forced:  # The session's root is then the last forced node.
+            if self._recycling and ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
                 if isinstance(logits, Drawn):
                     session.recycle(tree.tokens, parents, logits.top_logits.data, logits.top_ids.data)

@@ -1,5 +1,6 @@
 import itertools
 import random
+import statistics
 
 import pytest
 
@@ -20,13 +21,19 @@ def test_drafts_grow_where_rows_are_free_and_shrink_under_load():
     assert worthwhile_nodes([CHANCES] * 32, [100] * 32, cpu_like(), 0, 999) == [0] * 32
 
 
+def test_one_easy_request_does_not_take_every_row():
+    easy = [0.99] * 32
+    assert worthwhile_nodes([easy], [100], cpu_like(), 0, 999)[0] >= 7
+    assert worthwhile_nodes([easy, [], [], []], [100] * 4, cpu_like(), 0, 999) == [3, 0, 0, 0]
+
+
 def test_no_other_choice_of_nodes_is_faster():
     rng, cost = random.Random(0), cpu_like()
     for _ in range(50):
         chances = [sorted((rng.random() ** 2 for _ in range(5)), reverse=True) for _ in range(3)]
 
         def rate(counts, chances=chances):
-            tokens = 3 + sum(sum(own[:count]) for own, count in zip(chances, counts, strict=True))
+            tokens = statistics.geometric_mean(1 + sum(own[:count]) for own, count in zip(chances, counts, strict=True))
             return tokens / (cost.rows_s(3 + sum(counts)) + cost.reading_s(1500) + sum(counts) * 500 * cost.pair_s)
 
         best = max(map(rate, itertools.product(range(6), repeat=3)))
