@@ -9,6 +9,7 @@ import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -101,19 +102,26 @@ class Arena:
                 yield f"{clients} at once, temperature {temperature}", await self._throughput(targets, clients)
 
     async def rewrite(self) -> Contests:
-        """Each file is the head of one of this project's modules, in which one name is to be changed."""
+        """A function is renamed in each of this project's small modules.
+
+        The prompt is raw text, because a small model that is asked in a chat does not give the file back.
+        """
         runs = {name: Run() for name in ("off", "on", "prediction")}
-        for path in sorted(Path(__file__).parents[1].glob("services/worker/[a-z]*.py"))[: self._options.rounds]:
-            code = "".join(path.read_text().splitlines(keepends=True)[:30])
-            name = max(re.findall(r"\b[A-Za-z_]{6,}\b(?=[.(\[])", code), key=code.count)
-            prompt = f"```python\n{code}```\n\nRepeat the code above in full, with `{name}` renamed to `{name}_2`."
-            targets = self._on_and_off(max_tokens=256)
-            prediction = {"type": "content", "content": code}
-            targets["prediction"] = self._on_and_off(max_tokens=256, prediction=prediction)["on"]
-            for contestant, run in (await measure(targets, [prompt], fresh=False)).items():
+        likeness = []
+        for code, name in islice(_small_modules(), self._options.rounds):
+            before = f"Before:\n\n```python\n{code}```\n\n"
+            first_line, _, rest = code.partition("\n")
+            prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
+            targets = self._on_and_off()
+            targets["prediction"] = self._on_and_off(prediction={"type": "content", "content": code})["on"]
+            turn = await measure(_raw(targets, max_tokens=512, stop="```"), [prompt], fresh=not likeness)
+            for contestant, run in turn.items():
                 runs[contestant].samples += run.samples
                 runs[contestant].wall_s += run.wall_s
+            answer, wanted = turn["off"].samples[0].text, rest.replace(name, f"{name}_v2")
+            likeness.append(SequenceMatcher(None, answer, wanted, autojunk=False).ratio())
         yield "Rewriting a file", decoding(runs)
+        print("\nLikeness of each answer to the edited file:", *(f"{ratio:.2f}" for ratio in likeness))
 
     def _on_and_off(self, **fields: object) -> dict[str, Target]:
         return speculation_variants(self._ours.with_fields(corpora=[], **fields))
@@ -134,6 +142,14 @@ class Arena:
             turns.append(await measure(targets, batch, len(batch), fresh=not turns))
             targets = dict(reversed(targets.items()))
         return turns
+
+
+def _small_modules() -> Iterator[tuple[str, str]]:
+    """The text of each, and the name of its first function."""
+    for path in sorted(Path(__file__).parents[1].glob("shared/[a-z]*.py")):
+        code = path.read_text(encoding="utf-8")
+        if 600 <= len(code) <= 1600 and (function := re.search(r"^def (\w+)", code, re.MULTILINE)):
+            yield code, function[1]
 
 
 def _raw(targets: Mapping[str, Target], **fields: object) -> dict[str, Target]:
