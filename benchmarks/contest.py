@@ -37,7 +37,8 @@ def decoding(runs: Mapping[str, Run]) -> Contest:
     contest = {}
     for name, run in runs.items():
         summary, plain = run.summary(), plain_peer if name.startswith("peer:") else runs["off"]
-        equal = f"{run.equal_outputs(plain)} of {summary.requests}" if plain and plain is not run else ""
+        comparable = plain is not run and name != "transformers"  # Its answers are cut short.
+        equal = f"{run.equal_outputs(plain)} of {summary.requests}" if plain and comparable else ""
         speeds = list(map(speed, run.samples))
         contest[name] = Entry(summary.decode_tokens_per_s or 0, speeds, summary.tokens_per_step, equal)
     return contest
