@@ -45,8 +45,13 @@ def decoding(runs: Mapping[str, Run]) -> Contest:
 
 
 def rounds(turns: list[Mapping[str, Run]], speed: Callable[[Run], float]) -> Contest:
-    speeds = {name: [speed(turn[name]) for turn in turns] for name in turns[0]}
-    return {name: Entry(statistics.harmonic_mean(own), list(own)) for name, own in speeds.items()}
+    contest = {}
+    for name in turns[0]:
+        runs = [turn[name] for turn in turns]
+        whole = Run([sample for run in runs for sample in run.samples], sum(run.wall_s for run in runs))
+        speeds = list(map(speed, runs))
+        contest[name] = Entry(statistics.harmonic_mean(speeds), list(speeds), whole.summary().tokens_per_step)
+    return contest
 
 
 def best_peer(contest: Contest) -> Entry | None:
