@@ -13,6 +13,7 @@ from pathlib import Path
 import cyclopts
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+CONTESTS = ("spec_bench", "math", "prefill", "long_context", "many_clients", "rewrite")
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")
@@ -45,9 +46,12 @@ def main(workloads: Path, *, peers: Path | None = None, source: Path = PACKAGES)
         results.append(OUT / f"{name}.json")
         run(f"{name}.jsonl", "answer_corpus", workloads / "math/more-prompts.jsonl", "--model", model)
         flags = ["--model", model, "--answers", OUT / f"{name}.jsonl", "--transformers-tokens", 16]
-        run(f"{name}.txt", "serving", workloads, *flags, "--save", results[-1], *shlex.split(peer_flags.get(model, "")))
+        flags += ["--save", results[-1], *shlex.split(peer_flags.get(model, ""))]
+        run(f"{name}.txt", "serving", workloads, *CONTESTS, *flags)
+        run(f"{name}-step.txt", "step", workloads / "spec-bench.jsonl", "--model", model)
     run("plot.txt", "plot", *results, "--out", PLOT)
-    run("step.txt", "step", workloads / "spec-bench.jsonl")
+    run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
+    run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("drafter.txt", "drafter", workloads, "--source", source)
     run("ingest.txt", "ingest", source)
     run("ingest-scaling.txt", "ingest", source, "--scaling", 10_000_000, 100_000_000)

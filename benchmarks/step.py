@@ -1,8 +1,9 @@
 """Where a step's time and a worker's memory go, beside the machine's floors: python -m benchmarks.step PROMPTS
 
-One client decodes through HTTP. Each prompt is sent once beforehand, so the steps hold no prefill to speak of.
+Clients decode through HTTP. Each prompt is sent once beforehand, so the steps hold no prefill to speak of.
 """
 
+import asyncio
 import subprocess
 import sys
 import tempfile
@@ -47,23 +48,26 @@ async def scrape(target: Target, worker_url: str) -> Counter[str]:
     return Counter({":".join([s.name.removeprefix("draftmesh_worker_"), *s.labels.values()]): s.value for s in samples})
 
 
-async def profile(name: str, target: Target, worker_url: str, prompts: list[str]) -> None:
+async def profile(name: str, target: Target, worker_url: str, batches: list[list[str]]) -> None:
     spent: Counter[str] = Counter()
     wall_s = 0.0
-    for prompt in prompts:
-        await target.with_fields(max_tokens=1, speculation=False).sample(prompt)
+    for batch in batches:
+        await asyncio.gather(*map(target.with_fields(max_tokens=1, speculation=False).sample, batch))
         before, started = await scrape(target, worker_url), time.perf_counter()
-        await target.sample(prompt)
+        await asyncio.gather(*map(target.sample, batch))
         wall_s += time.perf_counter() - started
         spent += await scrape(target, worker_url) - before
     steps, phases = spent["steps_total"], [spent[f"step_seconds_total:{phase}"] for phase in PHASES]
     seconds = [*phases, wall_s - sum(phases), wall_s]
     cells = " | ".join(f"{1000 * part / steps:.2f}" for part in seconds)
-    print(f"| {name} | {1 + spent['rows_total:draft'] / steps:.1f} | {cells} |")
+    rows = " | ".join(f"{spent[f'rows_total:{kind}'] / steps:.1f}" for kind in ("decode", "draft"))
+    print(f"| {name} | {rows} | {cells} |")
 
 
-async def main(prompts: Path, *, model: str = SMOLLM, count: int = 6) -> None:
-    chosen = read_prompts(prompts)[:count]
+async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: int = 6) -> None:
+    """Each client sends `count` prompts."""
+    every = read_prompts(prompts)[: clients * count]
+    batches = [every[start : start + clients] for start in range(0, len(every), clients)]
     weights = sum(path.stat().st_size for path in model_folder(model, weights=True).glob("*.safetensors"))
     with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
         async with (
@@ -71,9 +75,10 @@ async def main(prompts: Path, *, model: str = SMOLLM, count: int = 6) -> None:
             connect(url, max_tokens=128, temperature=0) as server,
         ):
             [worker] = await store.workers(model)
-            print("| ms per step | Rows |", " | ".join(PHASES), "| between steps | all |\n" + "|---" * 9 + "|")
+            print("| ms per step | Requests | Nodes |", " | ".join(PHASES), "| between steps | all |")
+            print("|---" * 10 + "|")
             for name, target in speculation_variants(server).items():
-                await profile(name, target, worker.url, chosen)
+                await profile(name, target, worker.url, batches)
             resident = (await scrape(server, worker.url))["process_resident_memory_bytes"]
     print(f"\nThe worker holds {resident / 1e6:.0f} MB for {weights / 1e6:.0f} MB of weights.")
     print_floors(weights)
