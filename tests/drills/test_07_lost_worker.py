@@ -10,7 +10,7 @@ from tests.harness.clients import LONG, Streamed
 pytestmark = pytest.mark.timeout(180)
 
 FAILOVERS = "draftmesh_failovers_total"
-TOKENS = 600
+TOKENS = 1500
 BASE = LONG | {"max_tokens": TOKENS, "seed": 7}
 _NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 1000}
 KINDS = [
@@ -48,7 +48,7 @@ async def test_answers_outlive_their_worker_unchanged(start_cluster, http):
     assert all(0 < move["output_tokens"] < TOKENS and move["request_id"] in second.log() for move in moves)
 
     await cluster.heal()
-    streams = await twins(KINDS[2:4])
+    streams = await twins([KINDS[1], KINDS[3]])  # Drafted from its history, an answer could end before the freeze.
     second.freeze()
     # One of these goes to the frozen worker before a probe has told on it.
     unstarted = [http.post(f"{gateway.url}/v1/completions", json=BASE | {"max_tokens": 5}) for _ in range(2)]
