@@ -9,11 +9,14 @@ import subprocess
 import sys
 import sysconfig
 from pathlib import Path
+from typing import get_args
 
 import cyclopts
 
+from benchmarks.serving import Name
+
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-CONTESTS = ("spec_bench", "math", "prefill", "long_context", "many_clients", "rewrite")
+CONTESTS = [name for name in get_args(Name) if name != "load"]  # That one needs more rounds.
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")

@@ -44,12 +44,18 @@ def decoding(runs: Mapping[str, Run]) -> Contest:
     return contest
 
 
+def joined(turns: list[Mapping[str, Run]]) -> dict[str, Run]:
+    """Each contestant's turns as one run."""
+    return {
+        name: Run([sample for turn in turns for sample in turn[name].samples], sum(turn[name].wall_s for turn in turns))
+        for name in turns[0]
+    }
+
+
 def rounds(turns: list[Mapping[str, Run]], speed: Callable[[Run], float]) -> Contest:
     contest = {}
-    for name in turns[0]:
-        runs = [turn[name] for turn in turns]
-        whole = Run([sample for run in runs for sample in run.samples], sum(run.wall_s for run in runs))
-        speeds = list(map(speed, runs))
+    for name, whole in joined(turns).items():
+        speeds = [speed(turn[name]) for turn in turns]
         contest[name] = Entry(statistics.harmonic_mean(speeds), list(speeds), whole.summary().tokens_per_step)
     return contest
 

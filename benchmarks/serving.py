@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, get_args
 import cyclopts
 import msgspec
 
-from benchmarks.contest import Contest, Transformers, decoding, report, rounds
+from benchmarks.contest import Contest, Transformers, decoding, joined, report, rounds
 from benchmarks.mesh import SMOLLM, running_mesh
 from draftmesh.cli.measure import Run, Target, connect, measure, speculation_variants
 from draftmesh.cli.request_log import read_prompts
@@ -106,7 +106,7 @@ class Arena:
 
         The prompt is raw text, because a small model that is asked in a chat does not give the file back.
         """
-        runs = {name: Run() for name in ("off", "on", "prediction")}
+        turns: list[Mapping[str, Run]] = []
         likeness = []
         for code, name in islice(_small_modules(), self._options.rounds):
             before = f"Before:\n\n```python\n{code}```\n\n"
@@ -114,13 +114,10 @@ class Arena:
             prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
             targets = self._on_and_off()
             targets["prediction"] = self._on_and_off(prediction={"type": "content", "content": code})["on"]
-            turn = await measure(_raw(targets, max_tokens=512, stop="```"), [prompt], fresh=not likeness)
-            for contestant, run in turn.items():
-                runs[contestant].samples += run.samples
-                runs[contestant].wall_s += run.wall_s
-            answer, wanted = turn["off"].samples[0].text, rest.replace(name, f"{name}_v2")
+            turns.append(await measure(_raw(targets, max_tokens=512, stop="```"), [prompt], fresh=not turns))
+            answer, wanted = turns[-1]["off"].samples[0].text, rest.replace(name, f"{name}_v2")
             likeness.append(SequenceMatcher(None, answer, wanted, autojunk=False).ratio())
-        yield "Rewriting a file", decoding(runs)
+        yield "Rewriting a file", decoding(joined(turns))
         print("\nLikeness of each answer to the edited file:", *(f"{ratio:.2f}" for ratio in likeness))
 
     def _on_and_off(self, **fields: object) -> dict[str, Target]:
