@@ -1,6 +1,5 @@
 import random
 import struct
-import tracemalloc
 from collections import Counter
 
 import msgpack
@@ -10,6 +9,7 @@ from draftmesh.cli.kv_decode import normalised
 from draftmesh.cython_ext.kv_events import decode_batch
 from tests.cython_ext import kv_events_reference as reference
 from tests.cython_ext.kv_events_reference import PAYLOADS, STORED_SLOTS, VECTORS
+from tests.harness.usage import traced
 
 CLEARED = ["AllBlocksCleared"]
 KEYS = [*STORED_SLOTS, "cache_salt", "ownership", "locality", "session_id", 7]
@@ -142,11 +142,3 @@ def test_a_flood_of_faulty_events_takes_a_pointer_each():
     batch, peak = traced(lambda: decode_batch(payload))
     assert len(batch.events) == 100_001
     assert peak < 10 * len(payload)
-
-
-def traced(call):
-    tracemalloc.start()
-    try:
-        return call(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()

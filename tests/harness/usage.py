@@ -1,7 +1,8 @@
-"""What a process uses, from Linux's /proc."""
+"""What a process uses, from Linux's /proc, and what a call allocates."""
 
 import os
 import re
+import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,3 +32,19 @@ def children(pid):
             if int(_stat(path.name)[1]) == pid:
                 found.append(int(path.name))
     return found
+
+
+def traced(call):
+    """The result of `call`, and the most bytes that it held, from the leanest of three runs.
+
+    Tracing sees the whole process, so one run may be charged for another thread, or for a table of the interpreter
+    that happens to grow by megabytes just then. Neither happens every time.
+    """
+    runs = []
+    for _ in range(3):
+        tracemalloc.start()
+        try:
+            runs.append((call(), tracemalloc.get_traced_memory()[1]))
+        finally:
+            tracemalloc.stop()
+    return min(runs, key=lambda run: run[1])

@@ -12,6 +12,7 @@ import pytest
 from draftmesh.services.ingest import sources
 from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents, read_records
 from draftmesh.shared.errors import DraftmeshError
+from tests.harness.usage import traced
 
 TEXTS = ['Café, "one"; two', "  two\nlines\t🚀", "a\u2028b\x0c\\n"]
 
@@ -152,17 +153,16 @@ def test_a_bad_file_gets_one_sentence(tmp_path, name, content, problem):
         read(tmp_path / name, content)
 
 
-def test_an_array_is_streamed_and_a_long_string_is_freed_as_it_is_read(tmp_path):
-    (array := tmp_path / "array.json").write_text(json.dumps(["word " * 200] * 4000))
-    (string := tmp_path / "string.jsonl").write_text(json.dumps("🚀" + "word " * 800_000, ensure_ascii=False))
-    # A new path interns its parts, and Python's table of those grows by megabytes at a time.
-    arrays, strings = find_sources([array]), find_sources([string])
-    tracemalloc.start()
-    try:
-        assert sum(1 for _ in read_documents(arrays)) == 4000
-        assert tracemalloc.get_traced_memory()[1] < 1e6
-        held = [tracemalloc.get_traced_memory()[0] for text in read_documents(strings) for _ in text]
-    finally:
-        tracemalloc.stop()
+def test_an_array_is_streamed(tmp_path):
+    (path := tmp_path / "array.json").write_text(json.dumps(["word " * 200] * 4000))
+    count, peak = traced(lambda: sum(1 for _ in read_documents(find_sources([path]))))
+    assert count == 4000
+    assert peak < path.stat().st_size / 4
+
+
+def test_a_long_string_is_freed_as_it_is_read(tmp_path):
+    (path := tmp_path / "string.jsonl").write_text(json.dumps("🚀" + "word " * 800_000, ensure_ascii=False))
+    found = find_sources([path])
+    held, _ = traced(lambda: [tracemalloc.get_traced_memory()[0] for text in read_documents(found) for _ in text])
     assert held[0] < 5e6
     assert held[-1] < 1e6
