@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\ufffd"
+_MOST_INCOMPLETE_BYTES = 3
+_MOST_PENDING_TOKENS = 16
 
 
 class Detokenizer:
@@ -32,14 +34,24 @@ class Detokenizer:
         # A control token has no text, so a run of them would pile up. It is doubled to tell it from a dropped space.
         if not new and not self._tokenizer.decode([token, token]):
             self._pending.pop()
-        elif self._known_chars == len(text):
+        elif self._known_chars >= len(text):  # With byte fallback, a run of U+FFFD shrinks when it becomes valid.
             self._restart_from(self._pending)
+        elif len(self._pending) > _MOST_PENDING_TOKENS:
+            new += self._release_invalid(text)
         return new
 
     def flush(self) -> str:
         """What is left at the end: incomplete bytes, as U+FFFD."""
         text: str = self._tokenizer.decode(self._context + self._pending)
         return text[self._known_chars :]
+
+    def _release_invalid(self, text: str) -> str:
+        """Only the end of a run of U+FFFD can still become a character. Kept whole, a run takes quadratic time."""
+        held = min(len(text) - self._known_chars, _MOST_INCOMPLETE_BYTES)
+        released = text[self._known_chars : -held]
+        self._context, self._pending = [], self._pending[-_MOST_PENDING_TOKENS:]
+        self._known_chars = len(self._tokenizer.decode(self._pending)) - held
+        return released
 
     def _restart_from(self, tokens: list[int]) -> bool:
         text = self._tokenizer.decode(tokens)

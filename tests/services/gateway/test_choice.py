@@ -1,6 +1,8 @@
 import random
-from types import SimpleNamespace
+import re
+from itertools import chain
 
+import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from draftmesh.services.gateway.answering.choice import Choice
@@ -59,26 +61,55 @@ def test_a_stop_that_was_passed_over_is_not_matched_later():
     assert [stops.push("xab", may_stop=False), stops.push("d"), stops.stopped] == ["x", "abd", False]
 
 
-def test_sentencepiece_spaces_and_byte_tokens():
-    pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
+@pytest.fixture
+def sentencepiece():
+    pieces = ["▁a", "▁b", "<0xC3>", "<0xA9>", "<0xE2>", "<0x82>", "<0xAC>"]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
-    output = [1, 4, 0, 2, 3, 2, 3, 1]
-    assert list(map(Detokenizer(tokenizer).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
-    assert Detokenizer(tokenizer, preceding=[0, 2, 3, 4]).push(1) == " b"
+    return tokenizer
+
+
+def test_sentencepiece_spaces_and_byte_tokens(sentencepiece):
+    output = [1, 7, 0, 2, 3, 2, 3, 1]
+    assert list(map(Detokenizer(sentencepiece).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
+    assert Detokenizer(sentencepiece, preceding=[0, 2, 3, 7]).push(1) == " b"
+
+
+def test_sentencepiece_words_survive_invalid_bytes_before_them(sentencepiece):
+    rng = random.Random(0)
+    for _ in range(300):
+        runs = rng.choices([[2], [3], [2, 3], [4, 5, 6]], [1, 1, 8, 8], k=rng.randrange(40))
+        text = "".join(map(Detokenizer(sentencepiece).push, [0, *chain(*runs), 1, 0]))
+        assert re.fullmatch("a[é€\ufffd]* b a", text)
+
+
+class Watched:
+    def __init__(self, tokenizer):
+        self.tokenizer, self.most_tokens = tokenizer, 0
+
+    def decode(self, tokens):
+        self.most_tokens = max(self.most_tokens, len(tokens))
+        return self.tokenizer.decode(tokens)
 
 
 def test_a_run_of_control_tokens_does_not_pile_up(tokenizer):
-    lengths = []
-
-    def decode(tokens):
-        lengths.append(len(tokens))
-        return tokenizer.decode(tokens)
-
     first, *rest = tokenizer.encode("🧬 ok").ids
-    detokenizer = Detokenizer(SimpleNamespace(decode=decode))
+    detokenizer = Detokenizer(watched := Watched(tokenizer))
     assert "".join(map(detokenizer.push, [first, *[2] * 500, *rest])) == "🧬 ok"
-    assert max(lengths) < 10
+    assert watched.most_tokens < 10
+
+
+def test_runs_of_invalid_bytes_do_not_pile_up_and_lose_nothing(tokenizer):
+    rng, watched = random.Random(0), Watched(tokenizer)
+    broken = [token for token in range(tokenizer.get_vocab_size()) if "\ufffd" in tokenizer.decode([token])]
+    for _ in range(100):
+        tokens = []
+        for word in rng.choices(WORDS, k=4):
+            tokens += rng.choices(rng.sample(broken, rng.randint(1, 5)), k=rng.randrange(100))
+            tokens += tokenizer.encode(word * rng.randint(1, 20)).ids
+        detokenizer = Detokenizer(watched)
+        assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
+    assert watched.most_tokens < 40
