@@ -2,10 +2,16 @@ import itertools
 import random
 import statistics
 
+import numpy as np
 import pytest
 
-from draftmesh.services.worker.speculation import worthwhile_nodes
+from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.services.worker.sampler import Sampler
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.speculation import Speculator, Tree, worthwhile_nodes
 from draftmesh.services.worker.step_cost import StepCost
+from draftmesh.shared.wire import GenerateRequest
+from tests.cython_ext.drafting_reference import ids
 
 CHANCES = [0.6, 0.4, 0.3, 0.2, 0.1, 0.1, 0.05, 0.02]
 
@@ -25,6 +31,16 @@ def test_one_easy_request_does_not_take_every_row():
     easy = [0.99] * 32
     assert worthwhile_nodes([easy], [100], cpu_like(), 0, 999)[0] >= 7
     assert worthwhile_nodes([easy, [], [], []], [100] * 4, cpu_like(), 0, 999) == [3, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("requests", "recycled"), [(1, True), (32, False)])
+def test_logits_are_recycled_only_while_a_guess_from_them_could_pay(requests, recycled):
+    drafter, request = Drafter(), GenerateRequest(prompt_ids=[1], max_tokens=8)
+    speculator = Speculator(drafter, 8, cpu_like())
+    sequences = [Sequence(request, Sampler(request), lambda _: None, None) for _ in range(requests)]
+    speculator.draft(sequences, 0, 999)
+    speculator.accept(sequences[0], Tree(), 30 * np.eye(1, 100, 7, np.float32), [], 0)
+    assert (7 in drafter.open(ids([1])).propose(8).tokens) == recycled
 
 
 def test_no_other_choice_of_nodes_is_faster():
