@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from draftmesh.cli.measure import Run, Sample
@@ -27,8 +27,8 @@ Contest = dict[str, Entry]
 """By contestant. Ours are "off", "on" and other names without a colon; a peer's is "peer:NAME"."""
 
 
-def decoding(runs: Mapping[str, Run]) -> Contest:
-    """Speed from the first token to the last, with each prompt as a turn."""
+def decoding(runs: Mapping[str, Run], cut_short: Container[str] = ()) -> Contest:
+    """Speed from the first token to the last, with each prompt as a turn. Answers `cut_short` cannot be equal."""
 
     def speed(sample: Sample) -> float | None:
         return (sample.tokens - sample.first_chunk_tokens) / sample.decode_s if sample.decode_s else None
@@ -37,7 +37,7 @@ def decoding(runs: Mapping[str, Run]) -> Contest:
     contest = {}
     for name, run in runs.items():
         summary, plain = run.summary(), plain_peer if name.startswith("peer:") else runs["off"]
-        comparable = plain is not run and name != "transformers"  # Its answers are cut short.
+        comparable = plain is not run and name not in cut_short
         equal = f"{run.equal_outputs(plain)} of {summary.requests}" if plain and comparable else ""
         speeds = list(map(speed, run.samples))
         contest[name] = Entry(summary.decode_tokens_per_s or 0, speeds, summary.tokens_per_step, equal)

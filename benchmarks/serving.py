@@ -70,7 +70,7 @@ class Arena:
         if self._options.transformers_tokens:
             targets["transformers"] = Transformers(self._options.model, self._options.transformers_tokens)
         prompts = self._spec_bench[:: len(self._spec_bench) // self._options.prompts]
-        yield "Spec-Bench", decoding(await measure(targets, prompts))
+        yield "Spec-Bench", decoding(await measure(targets, prompts), cut_short=["transformers"])
 
     async def math(self) -> Contests:
         for temperature, peers in (0, self._peers), (0.7, {}):
@@ -114,6 +114,8 @@ class Arena:
             prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
             targets = self._on_and_off()
             targets["prediction"] = self._on_and_off(prediction={"type": "content", "content": code})["on"]
+            if len(turns) % 2:
+                targets = dict(reversed(targets.items()))
             turns.append(await measure(_raw(targets, max_tokens=512, stop="```"), [prompt], fresh=not turns))
             answer, wanted = turns[-1]["off"].samples[0].text, rest.replace(name, f"{name}_v2")
             likeness.append(SequenceMatcher(None, answer, wanted, autojunk=False).ratio())
