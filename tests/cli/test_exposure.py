@@ -45,6 +45,6 @@ def test_listening_beyond_loopback_needs_keys_or_consent(command, monkeypatch):
 def test_of_the_children_of_up_only_the_gateway_learns_the_admin_key(monkeypatch):
     monkeypatch.setenv("DRAFTMESH_ADMIN_KEY", ADMIN_KEY)
     settings = app.parse_args(["up", "--model", "m"])[1].arguments["settings"]
-    children = up.child_settings(settings, 1, 2, 3, 4)
+    children = up.child_settings(settings, *range(1, 7))
     assert [command for command, own in children if ADMIN_KEY in environment(own).values()] == ["gateway"]
     assert ADMIN_KEY not in repr([settings, children])

@@ -42,7 +42,7 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
         allow_processor=("typical", "other"),
         metrics_prefix="vllm:",
     )
-    for command, settings in child_settings(up, 1, 2, 3, 4):
+    for command, settings in child_settings(up, *range(1, 7)):
         monkeypatch.setattr(os, "environ", environment(settings))
         assert app.parse_args([command])[1].arguments["settings"] == settings
         shared = {field.name for field in fields(settings)} & {field.name for field in fields(up)} - {"host", "port"}
@@ -50,10 +50,12 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
         assert settings.host == ("0.0.0.0" if command == "gateway" else "127.0.0.1")
 
 
-def test_workers_split_the_cores(monkeypatch):
+def test_workers_split_the_cores_and_no_port_is_left_to_chance(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(7), raising=False)
-    children = child_settings(UpSettings(model="m", workers=2), 1, 2, 3, 4, 5)
-    assert [(s.port, s.threads) for command, s in children if command == "worker"] == [(4, 3), (5, 3)]
+    children = child_settings(UpSettings(model="m", workers=2), *range(1, 10))
+    workers = [settings for command, settings in children if command == "worker"]
+    assert [worker.threads for worker in workers] == [3, 3]
+    assert [(w.port, w.kv_events_port, w.kv_replay_port) for w in workers] == [(4, 5, 6), (7, 8, 9)]
 
 
 def test_corpus_names_follow_the_path():

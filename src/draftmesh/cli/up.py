@@ -56,7 +56,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
-        addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + settings.workers)]
+        addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + 3 * settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         asyncio.run(_check_store(settings))
         for path in settings.corpus:
@@ -83,16 +83,23 @@ async def _check_store(settings: UpSettings) -> None:
 def child_settings(
     settings: UpSettings, gateway_port: int, ingest_port: int, kv_index_port: int, *worker_ports: int
 ) -> list[tuple[str, ListenSettings]]:
-    """The commands to run, the gateway first, each with the fields of `settings` that it knows."""
+    """The commands to run, the gateway first, each with the fields of `settings` that it knows.
+
+    A worker takes three ports. Left to pick those for KV events itself, it could take a slower sibling's.
+    """
     if settings.threads is None and settings.workers > 1:
         settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
     urls = {"ingest_url": f"http://{_LOOPBACK}:{ingest_port}", "kv_index_url": f"http://{_LOOPBACK}:{kv_index_port}"}
     feeds = _engine_feeds(settings)
+    workers = [
+        _derive(WorkerSettings, settings, host=_LOOPBACK, port=port, kv_events_port=events, kv_replay_port=replay)
+        for port, events, replay in zip(worker_ports[::3], worker_ports[1::3], worker_ports[2::3], strict=True)
+    ]
     return [
         ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls)),
         ("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port)),
         ("kv-index", _derive(KvIndexSettings, settings, host=_LOOPBACK, port=kv_index_port, connect=feeds)),
-        *(("worker", _derive(WorkerSettings, settings, host=_LOOPBACK, port=port)) for port in worker_ports),
+        *(("worker", worker) for worker in workers),
     ]
 
 
