@@ -41,9 +41,10 @@ class Worker(Backend):
             self.set_problem("answers too slowly")
 
     async def _probe(self, client: ClientSession) -> None:
+        own = self.in_flight  # One that ends during the call is still in the worker's count, and is not another's.
         async with client.get(f"{self.url}/info", raise_for_status=True) as response:
             info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
-            others = max(0, info.running + info.waiting - self.in_flight)
+            others = max(0, info.running + info.waiting - max(own, self.in_flight))
         async with client.get(f"{self.url}/health") as health:
             verdict = await health.read()
         self.info, self.others, self.fingerprint = info, others, info.fingerprint

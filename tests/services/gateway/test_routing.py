@@ -1,12 +1,14 @@
 import asyncio
 from types import SimpleNamespace
 
-from aiohttp import web
+import msgspec
+from aiohttp import ClientSession, TraceConfig, web
 
 from draftmesh.services.gateway.backends.router import MAX_LEAD, Router
+from draftmesh.services.gateway.backends.worker import Worker
 from draftmesh.shared.errors import DraftmeshError
 from tests.harness.processes import metric_value
-from tests.harness.scripted import complete
+from tests.harness.scripted import MODEL, complete
 
 
 class Pod(SimpleNamespace):
@@ -67,3 +69,19 @@ async def test_only_one_request_waits_for_an_index_that_hangs(start, aiohttp_ser
     assert asked.count([5, 6]) <= 1
     exposition = await (await client.get("/metrics")).text()
     assert metric_value(exposition, "draftmesh_routing_decisions_total", reason="index_down") == 4
+
+
+async def test_a_request_that_ends_during_a_probe_is_not_taken_for_another_gateways(start):
+    _, scripted = await start()
+    scripted.info = msgspec.structs.replace(scripted.info, running=3)
+    worker = Worker(scripted.info, MODEL, scripted.info.tokenizer_fingerprint)
+    worker.in_flight = 1
+
+    async def end_the_request(*_):
+        worker.in_flight = 0
+
+    trace = TraceConfig()
+    trace.on_request_end.append(end_the_request)
+    async with ClientSession(trace_configs=[trace]) as client:
+        await worker.probe(client)
+    assert worker.load == 2
