@@ -13,6 +13,7 @@ async def test_the_version_survives_and_uploads_recover_unaided(drill):
     async def ingest_is_unready():
         return not await drill.ingest.healthy()
 
+    drill.redis.client.config_set("appendfsync", "always")  # Before 7.2, a publisher cannot wait for the disk.
     failed = await drill.uploads("failed")
     async with drill.under_load():
         version = await drill.publish(NEW)

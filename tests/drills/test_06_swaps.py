@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.processes import until
 from tests.harness.store_drills import NEW, OLD
 from tests.harness.usage import resident_mib
 
@@ -26,7 +27,7 @@ async def test_no_request_fails_and_memory_is_flat(drill):
             await drill.converged(version)
             sizes_mib.append(sum(resident_mib(worker.process.pid) for worker in drill.workers))
     await drill.serves(version, NEW)
-    assert [mapped_snapshots(worker) for worker in drill.workers] == [{version}] * 2
+    await until(lambda: all(mapped_snapshots(w) == {version} for w in drill.workers), "old snapshots to go", 10)
     snapshot_mib = await drill.workers[0].metric("draftmesh_worker_corpus_bytes") / 2**20
     # If both workers kept every snapshot, the last ten swaps would add twenty.
     assert min(sizes_mib[-3:]) - max(sizes_mib[7:10]) < 5 * snapshot_mib, sizes_mib

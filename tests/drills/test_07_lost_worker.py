@@ -6,13 +6,14 @@ import json
 import pytest
 
 from tests.harness.clients import LONG, Streamed
+from tests.harness.processes import until
 
 pytestmark = pytest.mark.timeout(180)
 
 FAILOVERS = "draftmesh_failovers_total"
-TOKENS = 1500
+TOKENS = 3000
 BASE = LONG | {"max_tokens": TOKENS, "seed": 7}
-_NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 1000}
+_NUMBERS = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": TOKENS}
 KINDS = [
     BASE
     | {
@@ -20,9 +21,9 @@ KINDS = [
         "ignore_eos": False,
     },
     BASE | {"temperature": 0},
-    BASE | {"temperature": 0.8, "top_p": 0.9, "speculation": True},
     BASE | {"frequency_penalty": 0.5, "presence_penalty": 0.3, "repetition_penalty": 1.2},
     BASE | {"logprobs": 2, "echo": True, "n": 2},
+    BASE | {"temperature": 0.8, "top_p": 0.9, "speculation": True},  # Last, since it is the soonest to end.
 ]
 
 
@@ -45,10 +46,11 @@ async def test_answers_outlive_their_worker_unchanged(start_cluster, http):
     await assert_alike(streams)
     assert await gateway.metric(FAILOVERS, outcome="resumed") == 6
     moves = [json.loads(line) for line in gateway.log().splitlines() if '"failover"' in line]
-    assert all(0 < move["output_tokens"] < TOKENS and move["request_id"] in second.log() for move in moves)
+    assert all(0 < move["output_tokens"] < TOKENS for move in moves)
+    await until(lambda: all(move["request_id"] in second.log() for move in moves), "the heir to log the same ids")
 
     await cluster.heal()
-    streams = await twins([KINDS[1], KINDS[3]])  # Drafted from its history, an answer could end before the freeze.
+    streams = await twins(KINDS[1:3])  # Drafted from its history, an answer could end before the freeze.
     second.freeze()
     # One of these goes to the frozen worker before a probe has told on it.
     unstarted = [http.post(f"{gateway.url}/v1/completions", json=BASE | {"max_tokens": 5}) for _ in range(2)]

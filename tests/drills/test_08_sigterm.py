@@ -12,7 +12,8 @@ from tests.harness.processes import Service, until, until_healthy
 pytestmark = pytest.mark.timeout(180)
 
 OPEN = "draftmesh_http_requests_open"
-STREAM = LONG | {"max_tokens": 1000}
+TOKENS = 3000
+STREAM = LONG | {"max_tokens": TOKENS}
 SHORT = {"prompt": "Once", "max_tokens": 2}
 
 
@@ -37,13 +38,13 @@ async def test_work_in_progress_finishes(start_cluster, http):
     gateway, (leaving, staying) = cluster.gateway, cluster.workers
     completions = f"{gateway.url}/v1/completions"
 
-    streams = [await Streamed.open(http, gateway, STREAM) for _ in cluster.workers]
     async with raw_request(leaving.port, "POST /generate", b"?", withhold=1, content_type=MSGPACK):
-        await leaving.until_metric(OPEN, 2)  # The half-sent request keeps it up, however soon the stream ends.
+        await leaving.until_metric(OPEN, 1)  # The half-sent request keeps it up, however soon the stream ends.
+        streams = [await Streamed.open(http, gateway, STREAM) for _ in cluster.workers]
         await terminate(leaving)
         for _ in range(4):
             assert (await http.post(completions, json=SHORT)).status == 200
-    assert [(await stream.finish()).completion_tokens() for stream in streams] == [1000, 1000]
+    assert [(await stream.finish()).completion_tokens() for stream in streams] == [TOKENS] * 2
     assert await leaving.exit_code() == 0
     assert await gateway.metric("draftmesh_failovers_total") == 0
 
@@ -64,7 +65,7 @@ async def test_work_in_progress_finishes(start_cluster, http):
         refusal = await http.post(completions, json=SHORT)
         assert (refusal.status, refusal.headers["Retry-After"]) == (503, "1")
         assert await status() == 200
-    assert (await stream.finish()).completion_tokens() == 1000
+    assert (await stream.finish()).completion_tokens() == TOKENS
     assert await gateway.exit_code() == await cluster.ingest.exit_code() == 0
 
     staying.process.terminate()

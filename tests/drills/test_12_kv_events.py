@@ -1,7 +1,6 @@
 """Disturbed event streams, over real sockets: the next good event is applied, and stale blocks go."""
 
 import asyncio
-import socket
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import msgpack
@@ -203,15 +202,8 @@ async def test_a_new_index_fills_from_an_idle_pod(kv_index, old_frames, names):
         await index.comes_to(OLD, {})
 
 
-def two_free_ports():
-    while True:
-        port = free_port()
-        with suppress(OSError, OverflowError), socket.create_server(("127.0.0.1", port + 1)):
-            return port
-
-
 async def test_ranks_are_sources_of_their_own_and_can_count_duplicates(kv_index, central):
-    port = two_free_ports()
+    port = free_port()
     async with AsyncExitStack() as stack:
         ranks = [await stack.enter_async_context(KvEngine(central=central, rank=r, port=port + r)) for r in (0, 1)]
         if central:

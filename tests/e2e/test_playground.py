@@ -18,7 +18,7 @@ from draftmesh.services.gateway.answering.text import Detokenizer
 from draftmesh.shared.tenants import key_header
 from draftmesh.shared.tokenizer import load_tokenizer
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, Step
-from tests.harness.processes import Service, until_healthy
+from tests.harness.processes import Service, until, until_healthy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -38,7 +38,7 @@ async def served(tiny_chat_model, tmp_path_factory):
         Service(folder, "gateway", *flags, "--api-keys-file", folder / "keys", "--ingest-url", ingest.url) as gateway,
     ):
         await until_healthy(worker, ingest, gateway)
-        yield SimpleNamespace(url=gateway.url, gateway=gateway)
+        yield SimpleNamespace(url=gateway.url, gateway=gateway, worker=worker)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -155,10 +155,20 @@ async def test_escape_stops_the_run_and_its_work(page, served):
     finished = await served.gateway.metric("draftmesh_e2e_request_latency_seconds_count")
     await fill(page, max_tokens=8000)
     await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 5000}))
+    tokens = await served.gateway.metric("draftmesh_generation_tokens_total")
+
+    async def started():
+        return await served.gateway.metric("draftmesh_generation_tokens_total") > tokens
+
     await page.click("#compare")
-    await expect(page.locator("#on pre span").first).to_be_attached()
-    await page.keyboard.press("Escape")
-    await expect(page.locator("#verdict")).to_have_text("Stopped.")
+    await until(started, "the first token")
+    served.worker.freeze()  # Or the answer could end while the browser is still busy drawing it.
+    try:
+        await expect(page.locator("#on pre span").first).to_be_attached()
+        await page.keyboard.press("Escape")
+        await expect(page.locator("#verdict")).to_have_text("Stopped.")
+    finally:
+        served.worker.thaw()
     await expect(page.locator(".state")).to_have_text(["stopped", "stopped"])
     await expect(page.locator("#run")).to_be_focused()
     await served.gateway.until_metric("draftmesh_num_requests_running", 0)

@@ -41,6 +41,11 @@ async def test_requests_follow_their_prefix_and_outlive_the_index(tiny_chat_mode
         await cached_tokens(rng.choices(range(3, 259), k=PREFIX_TOKENS), None)
         return await decisions("index_down") == before
 
+    async def routed_by_prefix():
+        for prompt in rng.sample(prompts * 2, 8):
+            await cached_tokens(*prompt)
+        return await decisions("prefix")
+
     with (
         Service(tmp_path, "worker", *common, "--threads", 1) as first,
         Service(tmp_path, "worker", *common, "--threads", 1) as second,
@@ -55,12 +60,8 @@ async def test_requests_follow_their_prefix_and_outlive_the_index(tiny_chat_mode
             pods.update(await until(lambda prompt=prompt: holders(*prompt), "the index to hear of the prefix"))
         assert len(pods) == 2
 
-        await until(index_is_asked, "the index to answer in time")
-        for prompt in rng.sample(prompts * 2, 8):
-            await cached_tokens(*prompt)
         # On a busy machine a lookup may miss its deadline; every one that was answered must have been right.
-        hits = await decisions("prefix")
-        assert hits > 0
+        hits = await until(routed_by_prefix, "the index to answer in time")
         assert await gateway.metric("draftmesh_routing_actual_tokens_total") >= hits * PREFIX_TOKENS
         assert await gateway.metric("draftmesh_routing_mispredicted_tokens_total") == 0
 

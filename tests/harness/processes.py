@@ -3,12 +3,14 @@
 import asyncio
 import inspect
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import cycle, islice
 
 import aiohttp
 import pytest
@@ -18,18 +20,18 @@ from draftmesh.cli.lifeline import LIFELINE
 
 DRAFTMESH = [sys.executable, "-m", "draftmesh"]
 _PROBE = aiohttp.ClientTimeout(total=10)
-
-
-_ports_given = set()
+# Below the ports that the kernel hands out, so that no socket bound to port 0 takes one before its service listens.
+_PORTS = range(20_000, 32_000, 2)
+_unused_ports = islice(cycle(_PORTS), random.randrange(len(_PORTS)), None)  # Two runs at once start far apart.
 
 
 def free_port():
-    """Never the same one twice, since its taker may not be listening yet."""
+    """The port after it is free too."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _ports_given:
-            _ports_given.add(port)
+        port = next(_unused_ports)
+        with suppress(OSError):
+            for number in port, port + 1:
+                socket.create_server(("127.0.0.1", number)).close()
             return port
 
 
