@@ -46,6 +46,8 @@ class Load:
         self.outcomes: Counter[tuple[str, str]] = Counter()
         self._client = client
         self._rng = random.Random(0)
+        # Few enough to be seen during the warm-up: each tokenizer caches 10,000 words, in about 4 MiB.
+        self._words = ["".join(self._rng.choices(string.ascii_lowercase, k=3)) for _ in range(500)]
         self._prefixes = [self._text(40) for _ in range(8)]
 
     async def burst(self) -> None:
@@ -55,7 +57,7 @@ class Load:
         await self._send("corpus swap", "PUT", "/v1/corpora/soak", {"documents": [*self._prefixes, self._text(5000)]})
 
     def _text(self, words: int) -> str:
-        return " ".join("".join(self._rng.choices(string.ascii_lowercase, k=3)) for _ in range(words))
+        return " ".join(self._rng.choices(self._words, k=words))
 
     async def _generate(self) -> None:
         rng = self._rng
