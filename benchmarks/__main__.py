@@ -55,6 +55,7 @@ def main(workloads: Path, *, peers: Path | None = None, source: Path = PACKAGES)
     run("plot.txt", "plot", *results, "--out", PLOT)
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
+    run("rounding.txt", "rounding", workloads / "math/requests.jsonl")
     run("drafter.txt", "drafter", workloads, "--source", source)
     run("ingest.txt", "ingest", source)
     run("ingest-scaling.txt", "ingest", source, "--scaling", 10_000_000, 100_000_000)
