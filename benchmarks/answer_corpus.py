@@ -11,7 +11,7 @@ from draftmesh.cli.measure import connect, measure
 from draftmesh.cli.request_log import read_prompts
 
 
-async def main(prompts: Path, *, model: str = SMOLLM, limit: int = 320, max_tokens: int = 128) -> None:
+async def main(prompts: Path, *, model: str = SMOLLM, limit: int = 1000, max_tokens: int = 128) -> None:
     with running_mesh(model) as url:
         async with connect(url, max_tokens=max_tokens, temperature=0) as server:
             [run] = (await measure({"answers": server}, read_prompts(prompts)[:limit], 16)).values()

@@ -39,7 +39,7 @@ class Options:
     """How many prompts a decoding contest has."""
     rounds: int = 3
     """How many turns the other contests have."""
-    clients: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 4, 16, 64)
+    clients: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 2, 4, 16, 64)
     """The loads at which speculation is compared with none."""
     answers: Path | None = None
     """The model's answers to other math problems, from benchmarks.answer_corpus."""
