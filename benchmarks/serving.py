@@ -6,7 +6,7 @@ prompt twice, and no answer is drafted from an earlier run of itself.
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -82,7 +82,7 @@ class Arena:
 
     async def prefill(self) -> Contests:
         targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, max_tokens=1)
-        turns = await self._turns(targets, ([self._text(PREFILL_TOKENS)] for _ in range(self._options.rounds)))
+        turns = await _take_turns((targets, [self._text(PREFILL_TOKENS)]) for _ in range(self._options.rounds))
         yield "Prefill", rounds(turns, lambda run: PREFILL_TOKENS / run.samples[0].first_token_s)
 
     async def long_context(self) -> Contests:
@@ -106,20 +106,21 @@ class Arena:
 
         The prompt is raw text, because a small model that is asked in a chat does not give the file back.
         """
-        turns: list[Mapping[str, Run]] = []
-        likeness = []
+        turns, edited = [], []
         for code, name in islice(_small_modules(), self._options.rounds):
             before = f"Before:\n\n```python\n{code}```\n\n"
             first_line, _, rest = code.partition("\n")
             prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
             targets = self._on_and_off()
             targets["prediction"] = self._on_and_off(prediction={"type": "content", "content": code})["on"]
-            if len(turns) % 2:
-                targets = dict(reversed(targets.items()))
-            turns.append(await measure(_raw(targets, max_tokens=512, stop="```"), [prompt], fresh=not turns))
-            answer, wanted = turns[-1]["off"].samples[0].text, rest.replace(name, f"{name}_v2")
-            likeness.append(SequenceMatcher(None, answer, wanted, autojunk=False).ratio())
-        yield "Rewriting a file", decoding(joined(turns))
+            turns.append((_raw(targets, max_tokens=512, stop="```"), [prompt]))
+            edited.append(rest.replace(name, f"{name}_v2"))
+        runs = joined(await _take_turns(turns))
+        yield "Rewriting a file", decoding(runs)
+        likeness = (
+            SequenceMatcher(None, answer.text, wanted, autojunk=False).ratio()
+            for answer, wanted in zip(runs["off"].samples, edited, strict=True)
+        )
         print("\nLikeness of each answer to the edited file:", *(f"{ratio:.2f}" for ratio in likeness))
 
     def _on_and_off(self, **fields: object) -> dict[str, Target]:
@@ -132,15 +133,17 @@ class Arena:
         return self._tokenizer.decode(ids[:tokens])
 
     async def _throughput(self, targets: Mapping[str, Target], clients: int) -> Contest:
-        batches = (list(islice(self._unasked, clients)) for _ in range(self._options.rounds))
-        return rounds(await self._turns(targets, batches), lambda run: run.summary().total_tokens_per_s)
+        turns = ((targets, list(islice(self._unasked, clients))) for _ in range(self._options.rounds))
+        return rounds(await _take_turns(turns), lambda run: run.summary().total_tokens_per_s)
 
-    async def _turns(self, targets: Mapping[str, Target], batches: Iterator[list[str]]) -> list[Mapping[str, Run]]:
-        turns: list[Mapping[str, Run]] = []
-        for batch in batches:
-            turns.append(await measure(targets, batch, len(batch), fresh=not turns))
-            targets = dict(reversed(targets.items()))
-        return turns
+
+async def _take_turns(turns: Iterable[tuple[Mapping[str, Target], list[str]]]) -> list[Mapping[str, Run]]:
+    """A turn is its contestants, and the prompts that each of them gets at once."""
+    results: list[Mapping[str, Run]] = []
+    for number, (targets, batch) in enumerate(turns):
+        ordered = dict(reversed(targets.items())) if number % 2 else targets
+        results.append(await measure(ordered, batch, len(batch), fresh=not number))
+    return results
 
 
 def _small_modules() -> Iterator[tuple[str, str]]:
