@@ -41,6 +41,7 @@ async def test_work_in_progress_finishes(start_cluster, http):
     async with raw_request(leaving.port, "POST /generate", b"?", withhold=1, content_type=MSGPACK):
         await leaving.until_metric(OPEN, 1)  # The half-sent request keeps it up, however soon the stream ends.
         streams = [await Streamed.open(http, gateway, STREAM) for _ in cluster.workers]
+        assert await leaving.metric(OPEN) == 2
         await terminate(leaving)
         for _ in range(4):
             assert (await http.post(completions, json=SHORT)).status == 200

@@ -157,7 +157,7 @@ def test_an_array_is_streamed(tmp_path):
     (path := tmp_path / "array.json").write_text(json.dumps(["word " * 200] * 4000))
     count, peak = traced(lambda: sum(1 for _ in read_documents(find_sources([path]))))
     assert count == 4000
-    assert peak < path.stat().st_size / 4
+    assert peak < 1e6
 
 
 def test_a_long_string_is_freed_as_it_is_read(tmp_path):
