@@ -19,8 +19,8 @@ from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.corpus_builder import CorpusBuilder
 from draftmesh.cython_ext.drafter import Drafter
 from draftmesh.replay import Request, replay
-from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 NODES = 16
 PROMPT_TOKENS = OUTPUT_TOKENS = 256
@@ -102,7 +102,7 @@ def report_source(tokenizer: Tokenizer, folder: Path, tokens: int) -> None:
 
 def main(workloads: Path, *, source: Path | None = None, tokens: int = 10_000_000, model: str = SMOLLM) -> None:
     """`source` is searched for *.py files, to make a corpus of `tokens` tokens."""
-    tokenizer = load_tokenizer(model_folder(model), control_tokens=False)
+    tokenizer = open_model(model).tokenizer(control_tokens=False)
     sets = {path.parent.name: load(tokenizer, path.parent) for path in sorted(workloads.glob("*/requests.jsonl"))}
     print("| Policy |", " | ".join(sets), "|\n" + "|---" * (len(sets) + 1) + "|")
     for name, drafter in drafters():

@@ -31,6 +31,7 @@ from draftmesh.services.worker.speculation import Speculator
 from draftmesh.services.worker.step_cost import StepCost, measure_step_cost
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.folder import FolderFiles
 from draftmesh.shared.store import CorpusKey
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
@@ -156,7 +157,8 @@ class Replay:
 
 def new_engine(model: Model, settings: EngineSettings, cost: StepCost | None) -> Engine:
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, copy.deepcopy(cost))
-    return Engine(model, speculator, GrammarCompiler(Path(), model.vocab_size, frozenset()), frozenset(), settings)
+    grammars = GrammarCompiler(FolderFiles(Path()), model.vocab_size, frozenset())  # No request here has a grammar.
+    return Engine(model, speculator, grammars, frozenset(), settings)
 
 
 def request(prompt: list[int], count: int, seed: int = 0, speculation: bool = False) -> GenerateRequest:

@@ -12,8 +12,8 @@ from benchmarks.mesh import SMOLLM
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.cython_ext.corpus_builder import CorpusBuilder
 from draftmesh.services.worker.model.base import Model
-from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 
 class Recording(msgspec.Struct, kw_only=True):
@@ -35,7 +35,7 @@ class Recording(msgspec.Struct, kw_only=True):
 
 def tokenize(workloads: Path, recordings: Path, *, model: str = SMOLLM) -> None:
     """Writes RECORDINGS from WORKLOADS, which holds a folder for each set, with corpus.jsonl and requests.jsonl."""
-    tokenizer = load_tokenizer(model_folder(model), control_tokens=False)
+    tokenizer = open_model(model).tokenizer(control_tokens=False)
     sets = {
         requests.parent.name: Recording(
             tokenizer_fingerprint=tokenizer_fingerprint(tokenizer),

@@ -25,9 +25,9 @@ from draftmesh.cython_ext.corpus_builder import CorpusBuilder
 from draftmesh.services.ingest.publishing import publish_directly
 from draftmesh.services.ingest.reading import find_sources
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import CorpusKey
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 SUFFIXES = {".py", ".pyi", ".c", ".h", ".cc", ".cpp", ".hpp", ".cuh"}
 COLUMNS = "| Tokens | Wall, s | Peak above idle, MB | Peak, bytes/token | Snapshot, bytes/token | Map and validate, s |"
@@ -173,8 +173,8 @@ def main() -> None:
     mode.add_argument("--scaling", type=int, nargs="+", metavar="TOKENS", help="compare the cost per token of sizes")
     mode.add_argument("--one-document", type=float, metavar="MB", help="as plain text, and as one JSON string")
     arguments = parser.parse_args()
-    model = model_folder(arguments.model)
-    tokenizer = load_tokenizer(model, control_tokens=False)
+    files = open_model(arguments.model)
+    model, tokenizer = files.path, files.tokenizer(control_tokens=False)
 
     texts = source_texts(arguments.folders)
     with tempfile.TemporaryDirectory() as scratch:

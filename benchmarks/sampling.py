@@ -14,8 +14,7 @@ from benchmarks.mesh import SMOLLM
 from draftmesh.services.worker.engine import Engine, load_engine
 from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
 PROMPT = "The old lighthouse keeper had one story that he never told, and it began"
@@ -63,9 +62,9 @@ def main(
     batch: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 8),
     rounds: int = 40,
 ) -> None:
-    folder = model_folder(model, weights=True)
-    engine = load_engine(folder, EngineSettings(draft_tokens=0))
-    prompt_ids = load_tokenizer(folder, control_tokens=False).encode(PROMPT).ids
+    files = open_model(model, weights=True)
+    engine = load_engine(files, EngineSettings(draft_tokens=0))
+    prompt_ids = files.tokenizer(control_tokens=False).encode(PROMPT).ids
     for size in batch:
         times = step_times(engine, prompt_ids, size, rounds)
         print(f"\nBatch of {size}: median ms per step, and median ratio to the greedy step of the same round")

@@ -21,8 +21,7 @@ from benchmarks.contest import Contest, Transformers, decoding, joined, report, 
 from benchmarks.mesh import SMOLLM, running_mesh
 from draftmesh.cli.measure import Run, Target, connect, measure, speculation_variants
 from draftmesh.cli.request_log import read_prompts
-from draftmesh.shared.model_files import model_folder
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import open_model
 
 Name = Literal["spec_bench", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
 Contests = AsyncIterator[tuple[str, Contest]]
@@ -59,7 +58,7 @@ class Arena:
     ) -> None:
         self._options, self._ours, self._peers, self._batching = options, ours, peers, batching
         self._plain_peer = dict(islice(peers.items(), 1))
-        self._tokenizer = load_tokenizer(model_folder(options.model), control_tokens=False)
+        self._tokenizer = open_model(options.model).tokenizer(control_tokens=False)
         self._spec_bench = read_prompts(workloads / "spec-bench.jsonl")
         self._math = read_prompts(workloads / "math/requests.jsonl")
         self._unasked = reversed(read_prompts(workloads / "math/more-prompts.jsonl"))

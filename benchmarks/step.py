@@ -21,7 +21,7 @@ from benchmarks.mesh import SMOLLM, running_mesh
 from draftmesh.cli.measure import Target, connect, speculation_variants
 from draftmesh.cli.request_log import read_prompts
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 
@@ -68,7 +68,7 @@ async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: i
     """Each client sends `count` prompts."""
     every = read_prompts(prompts)[: clients * count]
     batches = [every[start : start + clients] for start in range(0, len(every), clients)]
-    weights = sum(path.stat().st_size for path in model_folder(model, weights=True).glob("*.safetensors"))
+    weights = sum(path.stat().st_size for path in open_model(model, weights=True).path.glob("*.safetensors"))
     with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
         async with (
             open_store(StoreSettings(data_dir=data_dir)) as store,

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 
 pytest.register_assert_rewrite("tests.harness")
 pytest_plugins = [
@@ -22,7 +22,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the real model that the tests serve."""
-    return model_folder(SMOLLM, weights=True)
+    return open_model(SMOLLM, weights=True).path
 
 
 @pytest.hookimpl(wrapper=True)

@@ -14,7 +14,7 @@ from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, RETRIES, SETTINGS, SPELLER
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
@@ -27,7 +27,7 @@ _POLL_INTERVAL_S = 0.5
 
 def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
-    encoder = PromptEncoder(model_folder(settings.model))
+    encoder = PromptEncoder(open_model(settings.model))
     fingerprint = tokenizer_fingerprint(encoder.tokenizer)
     pool = Pool(settings, fingerprint, encoder.tokenizer.get_vocab_size())
     retries = RetryBudget(settings.max_requests)

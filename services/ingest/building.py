@@ -18,9 +18,10 @@ from draftmesh.cython_ext.corpus_builder import MAX_TOKENS, CorpusBuilder
 from draftmesh.services.ingest.reading import Document, Progress, Source, read_documents
 from draftmesh.services.ingest.tokenizing import Run, tokenize
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import CorpusKey, Manifest
 from draftmesh.shared.store.files import file_checksum, os_errors
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 _INT32 = struct.Struct("<i")
 _END_OF_DOCUMENT = _INT32.pack(-1)
@@ -29,7 +30,7 @@ _END_OF_DOCUMENT = _INT32.pack(-1)
 class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
     key: CorpusKey
     sources: list[Source]
-    model_folder: str
+    model_path: str
     max_tokens: int
     snapshot: str
     """The file to write."""
@@ -42,7 +43,7 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manifest:
-    tokenizer = load_tokenizer(Path(job.model_folder), control_tokens=False)
+    tokenizer = open_model(job.model_path).tokenizer(control_tokens=False)
     fingerprint = tokenizer_fingerprint(tokenizer)
     snapshot, max_tokens = Path(job.snapshot), min(job.max_tokens, MAX_TOKENS)
 

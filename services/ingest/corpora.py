@@ -18,12 +18,11 @@ from draftmesh.services.ingest.reading import Source
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusInfo, Deletion
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
 from draftmesh.shared.store.base import not_found
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import tenant_from
-from draftmesh.shared.tokenizer import load_tokenizer
 
 MAX_UPLOADS = 8
 WORKER_WAIT_S = 30.0
@@ -38,10 +37,11 @@ class Corpora:
     def __init__(self, settings: IngestSettings, metrics: IngestMetrics) -> None:
         self._settings = settings
         self._metrics = metrics
-        self._model_folder = model_folder(settings.model)
+        files = open_model(settings.model)
+        self._model_path = files.path
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
         self._building = asyncio.Lock()  # One build already uses every core, and the token cap bounds only one.
-        self.learned = LearnedCorpora(settings, load_tokenizer(self._model_folder, control_tokens=False), metrics)
+        self.learned = LearnedCorpora(settings, files.tokenizer(control_tokens=False), metrics)
         self.store_failure: str | None = None
 
     async def connect(self, app: web.Application) -> AsyncIterator[None]:
@@ -99,7 +99,7 @@ class Corpora:
 
     async def _publish(self, publication: Publication, source: Source) -> Manifest:
         while True:
-            manifest = await build_in_child(await publication.plan(self._store, [source], self._model_folder))
+            manifest = await build_in_child(await publication.plan(self._store, [source], self._model_path))
             if await publication.commit(self._store, manifest):
                 return manifest
 

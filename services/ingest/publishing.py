@@ -13,7 +13,7 @@ from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.reading import Progress, Source
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
 from draftmesh.shared.store.base import CORPUS_CHANGED, readable
 from draftmesh.shared.store.files import age_s, lock_folder, os_errors
@@ -75,7 +75,7 @@ class Publication:
         return BuildJob(
             key=self._key,
             sources=sources,
-            model_folder=str(model),
+            model_path=str(model),
             max_tokens=max_tokens,
             limit_flag=flag,
             snapshot=str(self._snapshot),
@@ -126,7 +126,7 @@ def publish_directly(
         async with open_store(settings) as store:
             return await step(store)
 
-    model = model_folder(settings.model)
+    model = open_model(settings.model).path
     with scratch_folder(settings.data_path) as scratch:
         publication = Publication(key, "append" if append else "replace", settings, scratch)
         while True:

@@ -16,12 +16,12 @@ from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
 _HEARTBEAT_S = 1.0
@@ -38,10 +38,10 @@ class Worker:
     _publisher: KvPublisher
 
     def __init__(self, settings: WorkerSettings) -> None:
-        folder = model_folder(settings.model, weights=True)
+        files = open_model(settings.model, weights=True)
         self._settings = settings
-        self._tokenizer_fingerprint = tokenizer_fingerprint(load_tokenizer(folder, control_tokens=False))
-        self._engine = load_engine(folder, settings)
+        self._tokenizer_fingerprint = tokenizer_fingerprint(files.tokenizer(control_tokens=False))
+        self._engine = load_engine(files, settings)
         self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
         model = self._engine.model
         log.info("model loaded", fingerprint=model.fingerprint, max_model_len=model.capacity.max_model_len)

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import msgspec
 import structlog
@@ -12,7 +11,6 @@ from draftmesh.services.worker.batch import Batch, slot_of
 from draftmesh.services.worker.grammar import GrammarCompiler
 from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.model.base import Drawn, Floats, Model
-from draftmesh.services.worker.model.checkpoint import end_token_ids
 from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.page_pool import PagePool
 from draftmesh.services.worker.processors import load_processors
@@ -25,6 +23,7 @@ from draftmesh.services.worker.step_cost import measure_step_cost
 from draftmesh.services.worker.verifier import score_prompt, verify
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import ModelFiles
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest, Step
 
 log = structlog.get_logger()
@@ -197,10 +196,10 @@ class Engine:
             self.end(sequence)
 
 
-def load_engine(folder: Path, settings: EngineSettings) -> Engine:
-    model = load_model(folder, settings)
+def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
+    model = load_model(files.path, settings)
     adaptive = settings.draft_tokens and not settings.fixed_draft
     cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
-    end_tokens = end_token_ids(folder)
-    return Engine(model, speculator, GrammarCompiler(folder, model.vocab_size, end_tokens), end_tokens, settings)
+    end_tokens = files.end_token_ids
+    return Engine(model, speculator, GrammarCompiler(files, model.vocab_size, end_tokens), end_tokens, settings)

@@ -1,14 +1,13 @@
 """Grammars as token masks, by llguidance."""
 
 import threading
-from pathlib import Path
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from draftmesh.services.worker.model.base import Floats
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import ModelFiles
 from draftmesh.shared.wire import Grammar
 
 _MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
@@ -65,8 +64,8 @@ class GrammarState:
 class GrammarCompiler:
     """Any thread may use it. The first grammar pays for indexing the vocabulary."""
 
-    def __init__(self, folder: Path, vocab_size: int, end_tokens: frozenset[int]) -> None:
-        self._folder = folder
+    def __init__(self, files: ModelFiles, vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._files = files
         self._vocab_size = vocab_size
         self._end_tokens = end_tokens
         self._lock = threading.Lock()
@@ -89,7 +88,7 @@ class GrammarCompiler:
     def _vocabulary(self, param: str) -> LLTokenizer:
         with self._lock:
             if self._tokenizer is None:
-                tokenizer = load_tokenizer(self._folder, control_tokens=False)
+                tokenizer = self._files.tokenizer(control_tokens=False)
                 size = max(self._vocab_size, tokenizer.get_vocab_size())
                 try:
                     self._tokenizer = LLTokenizer(tokenizer.to_str(), size, sorted(self._end_tokens) or None)

@@ -15,8 +15,8 @@ from playwright.async_api import async_playwright, expect
 
 from draftmesh.services.gateway.answering.choice import Choice
 from draftmesh.services.gateway.answering.text import Detokenizer
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.tenants import key_header
-from draftmesh.shared.tokenizer import load_tokenizer
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, Step
 from tests.harness.processes import Service, until, until_healthy
 
@@ -228,7 +228,7 @@ async def test_sources_are_refused_where_they_would_not_join_to_the_text(served)
 
 
 async def test_each_character_has_the_source_of_the_token_that_completed_it(tiny_chat_model):
-    tokenizer, rng = load_tokenizer(tiny_chat_model, control_tokens=True), random.Random(0)
+    tokenizer, rng = open_model(str(tiny_chat_model)).tokenizer(control_tokens=True), random.Random(0)
     tokenizer.add_tokens(["abc", "ca"])
     names = {UNDRAFTED: None} | {n | bit: name for n, name in enumerate(SOURCES) for bit in (0, PREDICTED)}
     for _ in range(300):

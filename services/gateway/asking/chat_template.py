@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -15,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from draftmesh.services.gateway.asking.messages import Json
 from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, Convention, taught
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import ModelFiles
 
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
@@ -51,41 +51,22 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _read_source(folder: Path, config: dict[str, Any], name: str) -> str | None:
-    file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
-    if (path := folder / file).exists():
-        return path.read_text(encoding="utf-8")
-    source: str | list[dict[str, str]] | None = config.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == name), None)
-    return source if name == "default" else None
-
-
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, files: ModelFiles) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        source, for_tools = files.chat_template(), files.chat_template("tool_use")
         try:
-            config = _read_config(folder / "special_tokens_map.json") | _read_config(folder / "tokenizer_config.json")
-            source, for_tools = _read_source(folder, config, "default"), _read_source(folder, config, "tool_use")
             self._template = environment.from_string(source) if source else None
             self._tool_template = environment.from_string(for_tools) if for_tools else self._template
-        except (OSError, ValueError, jinja2.TemplateError) as error:
-            raise DraftmeshError(f"Cannot read the chat template in {folder}: {error}.") from None
+        except (ValueError, jinja2.TemplateError) as error:
+            raise DraftmeshError(f"Cannot read the chat template in {files.path}: {error}.") from None
         self.source = source
-        self.named_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        self.named_tokens = files.named_tokens
         self.convention = self._find_convention()
         self._system_role = bool(self._probe([{"role": "system", "content": "!"}, _QUESTION], []))
 

@@ -4,7 +4,6 @@ import asyncio
 import re
 import secrets
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +13,7 @@ from draftmesh.services.gateway.asking.chat_template import ChatTemplate
 from draftmesh.services.gateway.asking.messages import Json, Message
 from draftmesh.services.gateway.asking.tools import Function
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import ModelFiles
 
 _INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
 _TOOL_TAG = re.compile(r"</?tool(s|_call|_response)>")  # Control tokens, though Qwen does not declare them special.
@@ -28,9 +27,9 @@ class _ChatEncoder:
     chat is still encoded in one piece, so the ids are those that the model was trained on.
     """
 
-    def __init__(self, folder: Path, template: ChatTemplate) -> None:
+    def __init__(self, files: ModelFiles, template: ChatTemplate) -> None:
         self._template = template
-        self._tokenizer = load_tokenizer(folder, control_tokens=False)
+        self._tokenizer = files.tokenizer(control_tokens=False)
         _make_tool_tags_special(self._tokenizer)
         self._mark = str(secrets.randbits(128))  # Digits pass through any filter of a template unchanged.
         controls = {i: token for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
@@ -71,10 +70,10 @@ def _make_tool_tags_special(tokenizer: Tokenizer) -> None:
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path) -> None:
-        self.tokenizer = load_tokenizer(folder, control_tokens=True)
-        self.template = ChatTemplate(folder)
-        self._chat = _ChatEncoder(folder, self.template)
+    def __init__(self, files: ModelFiles) -> None:
+        self.tokenizer = files.tokenizer(control_tokens=True)
+        self.template = ChatTemplate(files)
+        self._chat = _ChatEncoder(files, self.template)
         added = self.tokenizer.get_added_tokens_decoder()
         self.markup = {t.content: i for i, t in added.items() if t.special or re.fullmatch("<.*>", t.content)}
         """The tokens that a grammar must name by id, since llguidance does not take them for text."""

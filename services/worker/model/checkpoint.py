@@ -1,7 +1,7 @@
-"""Reading a model folder's configuration and weights, without torch."""
+"""Reading a model folder's weights, without torch."""
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ml_dtypes  # noqa: F401 - teaches numpy, and so safetensors, the bfloat16 type
 import msgspec
@@ -9,31 +9,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from draftmesh.shared.errors import DraftmeshError
-
-Config = TypeVar("Config")
-
-
-class _EndTokens(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
+from draftmesh.shared.model_files.folder import read_json
 
 
 class _WeightIndex(msgspec.Struct):
     weight_map: dict[str, str]
-
-
-def read_json(path: Path, shape: type[Config]) -> Config:
-    try:
-        return msgspec.convert(msgspec.json.decode(path.read_text(encoding="utf-8-sig")), shape)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise DraftmeshError(f"Cannot read {path}: {error}.") from None
-
-
-def end_token_ids(folder: Path) -> frozenset[int]:
-    found: set[int] = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists() and (ids := read_json(path, _EndTokens).eos_token_id) is not None:
-            found.update([ids] if isinstance(ids, int) else ids)
-    return frozenset(found)
 
 
 class Checkpoint:

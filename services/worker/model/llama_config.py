@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from draftmesh.services.worker.model.base import Floats, UnsupportedModelError
-from draftmesh.services.worker.model.checkpoint import read_json
+from draftmesh.shared.model_files.folder import read_json
 from draftmesh.shared.settings import Positive
 
 

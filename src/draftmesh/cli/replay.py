@@ -22,10 +22,9 @@ from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.settings import DraftSettings, Positive, checked
 from draftmesh.shared.store import CorpusKey
-from draftmesh.shared.tokenizer import load_tokenizer
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -71,11 +70,11 @@ def replay(
     if plot:
         _check_plot(plot)
     sources = [find_sources([path], settings) for path in corpus or ()]
-    folder = model_folder(settings.model)
+    model = open_model(settings.model)
     with Console(stderr=True).status("Reading the log", refresh_per_second=1) as status:
-        log = _read_log(requests, load_tokenizer(folder, control_tokens=False), settings)
+        log = _read_log(requests, model.tokenizer(control_tokens=False), settings)
         status.update("Indexing the corpus")
-        result = forecast(log, [_build(files, folder, settings) for files in sources], settings, status.update)
+        result = forecast(log, [_build(files, model.path, settings) for files in sources], settings, status.update)
     if json:
         print(msgspec.json.encode(result).decode())
     else:
@@ -109,13 +108,13 @@ def _read_log(path: Path, tokenizer: Tokenizer, settings: ReplaySettings) -> lis
     return log
 
 
-def _build(sources: list[Source], folder: Path, settings: ReplaySettings) -> Corpus:
+def _build(sources: list[Source], model_path: Path, settings: ReplaySettings) -> Corpus:
     """The snapshot that `ingest` would publish. Its mapping outlives its file."""
     with TemporaryDirectory() as scratch:
         job = BuildJob(
             key=CorpusKey(model_name=settings.model, name="replay"),
             sources=sources,
-            model_folder=str(folder),
+            model_path=str(model_path),
             max_tokens=settings.max_corpus_tokens,
             snapshot=str(Path(scratch, "snapshot")),
         )

@@ -26,7 +26,7 @@ from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import model_folder
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.service import listen, refuse_exposure
 from draftmesh.shared.settings import ListenSettings, Settings, checked
 from draftmesh.shared.store import open_store
@@ -61,8 +61,8 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
         asyncio.run(_check_store(settings))
         for path in settings.corpus:
             publish_corpus([path], corpus_name(path), settings, reading=settings)
-        folder = model_folder(settings.model, weights=settings.workers > 0)
-    settings = replace(settings, model=str(folder), served_model_name=settings.model_name)
+        files = open_model(settings.model, weights=settings.workers > 0)
+    settings = replace(settings, model=str(files.path), served_model_name=settings.model_name)
     children = [Child(*child) for child in child_settings(settings, *ports)]
     return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings), flush=True)))
 

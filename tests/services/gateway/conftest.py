@@ -3,8 +3,9 @@ import pytest
 from draftmesh.services.gateway import app as gateway_app
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import POOL
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import open_store
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import UNDRAFTED, Step, WorkerInfo
 from tests.harness.processes import until
 from tests.harness.scripted import CORPUS, MODEL, PROMPT, ScriptedWorker
@@ -12,7 +13,7 @@ from tests.harness.scripted import CORPUS, MODEL, PROMPT, ScriptedWorker
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm):
-    return load_tokenizer(smollm, control_tokens=True)
+    return open_model(str(smollm)).tokenizer(control_tokens=True)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from draftmesh.services.gateway.asking.messages import Message, TextPart
 from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 
 CHATS = [
     [("user", "Hello")],
@@ -18,7 +19,7 @@ CHATS = [
 
 @pytest.fixture(scope="module")
 def encoder(smollm):
-    return PromptEncoder(smollm)
+    return PromptEncoder(open_model(str(smollm)))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ async def test_chat_ids_equal_transformers_where_spaces_depend_on_control_tokens
         "{% endgeneration %}{% break %}{% endfor %}"
     )
     reference.save_pretrained(tmp_path)
-    await assert_same_ids(PromptEncoder(tmp_path), reference, [("user", "a <b> é"), ("user", "c")])
+    await assert_same_ids(PromptEncoder(open_model(str(tmp_path))), reference, [("user", "a <b> é"), ("user", "c")])
 
 
 async def test_control_tokens_in_a_message_stay_text(encoder, reference):
@@ -83,7 +84,7 @@ async def test_template_faults_are_one_sentence(smollm, tmp_path, template, sent
     shutil.copy(smollm / "tokenizer.json", tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     with pytest.raises(DraftmeshError, match=sentence):
-        await PromptEncoder(tmp_path).chat([Message("user", "hi")], 8192)
+        await PromptEncoder(open_model(str(tmp_path))).chat([Message("user", "hi")], 8192)
 
 
 async def test_a_prediction_is_limited_in_tokens(encoder):

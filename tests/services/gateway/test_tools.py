@@ -16,6 +16,7 @@ from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, ToolChoice, plan_tool_use
 from draftmesh.services.worker.grammar import GrammarCompiler
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from tests.harness.tool_models import CLOCK, KINDS, WEATHER, offered, parsed_tools, tool_folder
 
 END = 2
@@ -24,9 +25,9 @@ END = 2
 class Model:
     def __init__(self, folder, kind):
         self.folder, self.kind = folder, kind
-        self.encoder = PromptEncoder(folder)
+        self.encoder = PromptEncoder(open_model(str(folder)))
         self.size = self.encoder.tokenizer.get_vocab_size()
-        self.compiler = GrammarCompiler(folder, self.size, frozenset([END]))
+        self.compiler = GrammarCompiler(open_model(str(folder)), self.size, frozenset([END]))
 
     def call(self, name="weather", arguments='{"city": "Oslo"}'):
         if self.kind == "llama":
@@ -100,7 +101,7 @@ async def test_control_tokens_in_tools_and_calls_stay_text(model):
 
 
 async def test_control_tokens_stay_text_where_tools_are_taught(smollm):
-    await assert_controls_stay_text(PromptEncoder(smollm))
+    await assert_controls_stay_text(PromptEncoder(open_model(str(smollm))))
 
 
 def test_tags_reach_the_parser(model):
@@ -155,7 +156,7 @@ def test_tools_are_taught_to_a_template_without_a_system_role(smollm, tmp_path):
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('No.') }}"
         "{% endif %}[{{ m.content }}]{% endfor %}"
     )
-    template = ChatTemplate(tmp_path)
+    template = ChatTemplate(open_model(str(tmp_path)))
     assert template.convention is TAUGHT
     messages = [m.for_template() for m in [*history(""), Message("tool", "Wind"), Message("user", "So?")]]
     chat = template.render(*template.adapt(messages, offered(CLOCK)))

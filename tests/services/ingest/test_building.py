@@ -12,8 +12,9 @@ from draftmesh.services.ingest.publishing import publish_directly
 from draftmesh.services.ingest.reading import Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import CorpusKey
-from draftmesh.shared.tokenizer import load_tokenizer, tokenizer_fingerprint
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 KEY = CorpusKey(model_name="model", name="docs")
 TEXTS = ["A first document.", "", "Many words, and <|im_end|> as text. " * 1000, "The last."]
@@ -26,13 +27,13 @@ def sources(tmp_path):
 
 
 def build(sources, smollm, snapshot, max_tokens):
-    job = BuildJob(key=KEY, sources=sources, model_folder=str(smollm), max_tokens=max_tokens, snapshot=str(snapshot))
+    job = BuildJob(key=KEY, sources=sources, model_path=str(smollm), max_tokens=max_tokens, snapshot=str(snapshot))
     return build_snapshot(job)
 
 
 @pytest.mark.parametrize("room", [0, 10**6], ids=["spooled at the cap", "streamed"])
 def test_the_snapshot_holds_each_documents_tokens(sources, smollm, tmp_path, room):
-    tokenizer = load_tokenizer(smollm, control_tokens=False)
+    tokenizer = open_model(str(smollm)).tokenizer(control_tokens=False)
     documents = [tokenizer.encode(text, add_special_tokens=False).ids for text in TEXTS if text]
     tokens = sum(map(len, documents))
     manifest = build(sources, smollm, tmp_path / "snapshot", tokens + room)
@@ -68,7 +69,7 @@ def test_an_overtaken_append_loses_nothing_even_from_a_pipe(smollm, tmp_path):
     rivals = ["second"]
     manifest = append("third", lambda _: rivals and append(rivals.pop()))
     corpus = Corpus.open(next(tmp_path.glob(f"store/*/snapshots/{manifest.version}")))
-    tokenizer = load_tokenizer(smollm, control_tokens=False)
+    tokenizer = open_model(str(smollm)).tokenizer(control_tokens=False)
     assert [tokenizer.decode(list(ids)) for ids in corpus.iter_documents()] == ["first", "second", "third"]
 
 

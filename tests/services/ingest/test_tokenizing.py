@@ -6,14 +6,14 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, trainers
 
 from draftmesh.services.ingest.tokenizing import PIECE_CHARS, tokenize
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import open_model
 
 SOURCE_CODE = inspect.getsource(argparse)
 
 
 @pytest.fixture(scope="module")
 def tokenizer(smollm):
-    return load_tokenizer(smollm, control_tokens=False)
+    return open_model(str(smollm)).tokenizer(control_tokens=False)
 
 
 def tokenized(documents, tokenizer):

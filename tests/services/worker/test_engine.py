@@ -10,6 +10,7 @@ from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
 from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine
 
@@ -24,7 +25,7 @@ def folder(tiny_model):
 
 def engine_for(folder, pages=1000, **settings):
     settings = {"fixed_draft": True, "draft_tokens": 12, "kv_cache_gb": pages * PAGE_GB} | settings
-    return load_engine(folder, EngineSettings(**settings))
+    return load_engine(open_model(str(folder)), EngineSettings(**settings))
 
 
 def random_requests(count, seed=0):

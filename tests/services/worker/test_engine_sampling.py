@@ -13,6 +13,7 @@ from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, ProcessorCall, Sampling
 from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine, transformers_logits
 
@@ -31,7 +32,7 @@ def model(folder):
 
 def engine_for(folder, pages=1000, **settings):
     settings = {"fixed_draft": True, "draft_tokens": 8, "kv_cache_gb": pages * PAGE_GB, "threads": 1} | settings
-    return load_engine(folder, EngineSettings(**settings))
+    return load_engine(open_model(str(folder)), EngineSettings(**settings))
 
 
 def random_request(rng, opening):

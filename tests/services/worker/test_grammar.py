@@ -9,6 +9,7 @@ from draftmesh.services.gateway.asking.constraints import ResponseFormat, gramma
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import SOURCES, GenerateRequest, Grammar
 from tests.harness.models import output_of, run_engine
 
@@ -43,7 +44,9 @@ def tokenizer(smollm):
 def engine(tiny_model, smollm, tokenizer):
     folder = tiny_model(vocab_size=tokenizer.get_vocab_size() + 5)  # Real models pad their vocabularies too.
     shutil.copy(smollm / "tokenizer.json", folder)
-    return load_engine(folder, EngineSettings(fixed_draft=True, draft_tokens=12, kv_cache_gb=0.01, threads=1))
+    return load_engine(
+        open_model(str(folder)), EngineSettings(fixed_draft=True, draft_tokens=12, kv_cache_gb=0.01, threads=1)
+    )
 
 
 def test_a_random_model_follows_the_schema_with_and_without_drafts(engine, tokenizer):

@@ -11,7 +11,7 @@ from draftmesh.services.worker.batch import Batch, pages_for
 from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.tokenizer import load_tokenizer
+from draftmesh.shared.model_files import open_model
 from tests.harness.models import VOCABULARY, prefilled_logits, transformers_logits
 
 LLAMA3_ROPE = {
@@ -80,7 +80,7 @@ def test_fast_path_agrees_with_transformers(tiny_model, name):
 
 def test_a_real_model_agrees_with_transformers_and_with_itself(smollm):
     text = "def gcd(a, b):\n    while b:\n        a, b = b, a % b\n    return a\n\nThe tide rises twice a day. " * 5
-    tokens = load_tokenizer(smollm, control_tokens=False).encode(text).ids
+    tokens = open_model(str(smollm)).tokenizer(control_tokens=False).encode(text).ids
     model = load(smollm, implementation="fast")
     logits = prefilled_logits(model, tokens)
     assert np.abs(logits - transformers_logits(smollm, [tokens])[0]).max() < 1e-3

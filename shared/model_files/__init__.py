@@ -8,6 +8,10 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationE
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
+from draftmesh.shared.model_files.folder import FolderFiles
+
+__all__ = ["GgufTensor", "ModelFiles", "open_model"]
 
 _SMALL_FILES = [
     "config.json",
@@ -20,14 +24,14 @@ _SMALL_FILES = [
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def model_folder(model: str, *, weights: bool = False) -> Path:
-    """The local folder of `model`, with its configuration and tokenizer, and its weights if asked for."""
+def open_model(model: str, *, weights: bool = False) -> ModelFiles:
+    """The files of `model`: its configuration and tokenizer, and its weights if asked for."""
     folder = Path(model).expanduser()
     if folder.is_dir():
-        return folder
+        return FolderFiles(folder)
     try:
         with contextlib.nullcontext() if weights else disable_progress_bars():
-            return Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+            return FolderFiles(Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHTS * weights)))
     except GatedRepoError:
         problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError):

@@ -1,0 +1,67 @@
+"""What every service needs to know of a model, whatever its file format."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufTensor:
+    path: Path
+    """The shard that holds it."""
+    offset: int
+    """From the start of that file."""
+    size_bytes: int
+    type: str
+    """ggml's name, such as "Q4_K" or "F16"."""
+    shape: tuple[int, ...]
+    """In elements and in numpy's order, so the last axis is a row."""
+
+
+class ModelFiles(ABC):
+    """Each part is read when it is first asked for, so a service fails only on what it needs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        """The folder, or the GGUF file (of shards, the first). `open_model` reopens it."""
+
+    @property
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The architecture, in the terms of config.json."""
+
+    @property
+    @abstractmethod
+    def end_token_ids(self) -> frozenset[int]:
+        """The tokens that end a generation."""
+
+    @property
+    @abstractmethod
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens under the names that chat templates use, such as "bos_token"."""
+
+    @property
+    def gguf_tensors(self) -> dict[str, GgufTensor] | None:
+        """The tensors of all shards by their GGUF names; None for a folder of safetensors."""
+        return None
+
+    @abstractmethod
+    def chat_template(self, name: str = "default") -> str | None:
+        """The Jinja source of a chat template, if the model has one of this name."""
+
+    def tokenizer(self, *, control_tokens: bool) -> Tokenizer:
+        """A new instance. Without `control_tokens`, a string such as `<|im_start|>` is encoded as plain text.
+
+        That switch is state shared between threads, so take one instance for each setting and never toggle it.
+        """
+        tokenizer = self._load_tokenizer()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = not control_tokens
+        return tokenizer
+
+    @abstractmethod
+    def _load_tokenizer(self) -> Tokenizer: ...

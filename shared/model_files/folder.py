@@ -1,0 +1,77 @@
+"""A model in Hugging Face's layout: a folder with config.json, tokenizer.json and safetensors."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from tokenizers import Tokenizer
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.base import ModelFiles
+
+Shape = TypeVar("Shape")
+
+
+class _EndTokens(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def read_json(path: Path, shape: type[Shape]) -> Shape:
+    try:
+        return msgspec.convert(msgspec.json.decode(path.read_text(encoding="utf-8-sig")), shape)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+
+
+class FolderFiles(ModelFiles):
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.path / "config.json", dict[str, Any])
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        found: set[int] = set()
+        for path in (self.path / "config.json", self.path / "generation_config.json"):
+            if path.exists() and (ids := read_json(path, _EndTokens).eos_token_id) is not None:
+                found.update([ids] if isinstance(ids, int) else ids)
+        return frozenset(found)
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._tokenizer_config.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def chat_template(self, name: str = "default") -> str | None:
+        file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+        if (path := self.path / file).exists():
+            try:
+                return path.read_text(encoding="utf-8")
+            except (OSError, ValueError) as error:
+                raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+        source: str | list[dict[str, str]] | None = self._tokenizer_config.get("chat_template")
+        if isinstance(source, list):
+            return next((entry["template"] for entry in source if entry["name"] == name), None)
+        return source if name == "default" else None
+
+    def _load_tokenizer(self) -> Tokenizer:
+        path = self.path / "tokenizer.json"
+        try:
+            return Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {}
+        for path in (self.path / "special_tokens_map.json", self.path / "tokenizer_config.json"):
+            if path.exists():
+                try:
+                    config |= json.loads(path.read_bytes())  # transformers may write Infinity, which msgspec refuses.
+                except (OSError, ValueError, TypeError) as error:
+                    raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+        return config
