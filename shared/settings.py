@@ -36,7 +36,7 @@ class ListenSettings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str
-    """A Hugging Face model id, or a folder that holds a model."""
+    """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
     served_model_name: str | None = None
     """The model's name in the API and in the store; --model by default."""
 

@@ -19,7 +19,6 @@ from draftmesh.shared.responses import json_response
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 MAX_BODY_BYTES = 4 << 20
 _POLL_INTERVAL_S = 0.5
@@ -27,8 +26,9 @@ _POLL_INTERVAL_S = 0.5
 
 def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
-    encoder = PromptEncoder(open_model(settings.model))
-    fingerprint = tokenizer_fingerprint(encoder.tokenizer)
+    files = open_model(settings.model)
+    encoder = PromptEncoder(files)
+    fingerprint = files.tokenizer_fingerprint
     pool = Pool(settings, fingerprint, encoder.tokenizer.get_vocab_size())
     retries = RetryBudget(settings.max_requests)
     metrics = Metrics(settings.metrics_prefix, settings.model_name, pool, retries)

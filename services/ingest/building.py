@@ -21,7 +21,6 @@ from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import CorpusKey, Manifest
 from draftmesh.shared.store.files import file_checksum, os_errors
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 _INT32 = struct.Struct("<i")
 _END_OF_DOCUMENT = _INT32.pack(-1)
@@ -43,8 +42,9 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manifest:
-    tokenizer = open_model(job.model_path).tokenizer(control_tokens=False)
-    fingerprint = tokenizer_fingerprint(tokenizer)
+    files = open_model(job.model_path)
+    tokenizer = files.tokenizer(control_tokens=False)
+    fingerprint = files.tokenizer_fingerprint
     snapshot, max_tokens = Path(job.snapshot), min(job.max_tokens, MAX_TOKENS)
 
     if job.overtaken:

@@ -10,6 +10,7 @@ import structlog
 from aiohttp import web
 
 from draftmesh.services.ingest import uploads
+from draftmesh.services.ingest.building import vocabulary_size
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
@@ -41,7 +42,8 @@ class Corpora:
         self._model_path = files.path
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
         self._building = asyncio.Lock()  # One build already uses every core, and the token cap bounds only one.
-        self.learned = LearnedCorpora(settings, files.tokenizer(control_tokens=False), metrics)
+        vocab_size = vocabulary_size(files.tokenizer(control_tokens=False))
+        self.learned = LearnedCorpora(settings, files.tokenizer_fingerprint, vocab_size, metrics)
         self.store_failure: str | None = None
 
     async def connect(self, app: web.Application) -> AsyncIterator[None]:

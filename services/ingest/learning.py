@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
-from tokenizers import Tokenizer
 
 from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.services.ingest.building import document_runs, vocabulary_size, write_snapshot
+from draftmesh.services.ingest.building import document_runs, write_snapshot
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import IngestSettings
@@ -19,7 +18,6 @@ from draftmesh.shared.learning import MAX_BATCH_TOKENS, Output, Outputs, RecentO
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store
 from draftmesh.shared.store.base import CORPUS_CHANGED
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 _CPU_SHARE = 0.02
 """Of one core, at most, for rebuilds. The model may need the rest."""
@@ -31,10 +29,10 @@ log = structlog.get_logger()
 class LearnedCorpora:
     """The store has the only lasting copy, so a deletion holds, and several ingest servers can add to one corpus."""
 
-    def __init__(self, settings: IngestSettings, tokenizer: Tokenizer, metrics: IngestMetrics) -> None:
+    def __init__(self, settings: IngestSettings, fingerprint: str, vocab_size: int, metrics: IngestMetrics) -> None:
         self._settings = settings
         self._metrics = metrics
-        self._fingerprint, self._vocab_size = tokenizer_fingerprint(tokenizer), vocabulary_size(tokenizer)
+        self._fingerprint, self._vocab_size = fingerprint, vocab_size
         self._waiting = RecentOutputs(max(settings.learn_tokens, MAX_BATCH_TOKENS))
         self._owed_rest_s = 0.0
 

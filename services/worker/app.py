@@ -21,7 +21,6 @@ from draftmesh.shared.responses import json_response
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
 _HEARTBEAT_S = 1.0
@@ -40,7 +39,7 @@ class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         files = open_model(settings.model, weights=True)
         self._settings = settings
-        self._tokenizer_fingerprint = tokenizer_fingerprint(files.tokenizer(control_tokens=False))
+        self._tokenizer_fingerprint = files.tokenizer_fingerprint
         self._engine = load_engine(files, settings)
         self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
         model = self._engine.model

@@ -1,39 +1,52 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""A model's files, from what `--model` names: a folder, a GGUF file or a Hugging Face id."""
 
-import contextlib
 from pathlib import Path
-
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
-from draftmesh.shared.model_files.folder import FolderFiles
+from draftmesh.shared.model_files.folder import FolderFiles, has_weights
+from draftmesh.shared.model_files.gguf_files import GgufFiles
+from draftmesh.shared.model_files.gguf_names import model_names
 
 __all__ = ["GgufTensor", "ModelFiles", "open_model"]
-
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
 def open_model(model: str, *, weights: bool = False) -> ModelFiles:
     """The files of `model`: its configuration and tokenizer, and its weights if asked for."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return FolderFiles(folder)
     try:
-        with contextlib.nullcontext() if weights else disable_progress_bars():
-            return FolderFiles(Path(snapshot_download(model, allow_patterns=_SMALL_FILES + _WEIGHTS * weights)))
-    except GatedRepoError:
-        problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError):
-        problem = "is neither a folder nor a model that Hugging Face can deliver; check --model and the connection"
-    raise DraftmeshError(f"The model {model!r} {problem}.")
+        path = _locate(model, weights)
+    except OSError as error:
+        raise DraftmeshError(f"Cannot read the model {model!r}: {error}.") from None
+    if path.is_dir():
+        return FolderFiles(path)
+    files = GgufFiles(path)
+    if weights:
+        _ = files.gguf_tensors  # Refuses a missing or cut shard now.
+    return files
+
+
+def _locate(model: str, weights: bool) -> Path:
+    """Links stay unresolved: in the hub's cache, only they have the names that lead to the other shards."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return _gguf_in(path, weights) or path
+    if path.is_file():
+        return path
+    if model.startswith(("/", ".", "~")) or (model.lower().endswith(".gguf") and ":" not in model):
+        raise DraftmeshError(f"There is no file or folder {path}; check --model.")
+    # The hub's client is slow to import, and the services that `up` starts are given a path.
+    from draftmesh.shared.model_files.hub import download
+
+    return download(model, weights=weights)
+
+
+def _gguf_in(folder: Path, weights: bool) -> Path | None:
+    names = [path.name for path in folder.iterdir()]
+    ggufs = model_names(names)
+    if not ggufs or has_weights(names):
+        return None
+    if len(ggufs) == 1:
+        return folder / ggufs[0]
+    if "tokenizer.json" in names and not weights:
+        return None
+    raise DraftmeshError(f"{folder} holds several GGUF models; give --model one of {', '.join(ggufs)}.")

@@ -44,6 +44,11 @@ class ModelFiles(ABC):
         """The special tokens under the names that chat templates use, such as "bos_token"."""
 
     @property
+    @abstractmethod
+    def tokenizer_fingerprint(self) -> str:
+        """Ties corpora to the vocabulary. A GGUF has that of the tokenizer.json it was converted from."""
+
+    @property
     def gguf_tensors(self) -> dict[str, GgufTensor] | None:
         """The tensors of all shards by their GGUF names; None for a folder of safetensors."""
         return None

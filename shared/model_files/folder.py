@@ -1,6 +1,7 @@
 """A model in Hugging Face's layout: a folder with config.json, tokenizer.json and safetensors."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,8 +11,11 @@ from tokenizers import Tokenizer
 
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 Shape = TypeVar("Shape")
+
+_WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 
 
 class _EndTokens(msgspec.Struct):
@@ -25,7 +29,14 @@ def read_json(path: Path, shape: type[Shape]) -> Shape:
         raise DraftmeshError(f"Cannot read {path}: {error}.") from None
 
 
+def has_weights(file_names: list[str]) -> bool:
+    """Whether these are the files of a whole model in this layout."""
+    return "config.json" in file_names and any(_WEIGHTS.fullmatch(name) for name in file_names)
+
+
 class FolderFiles(ModelFiles):
+    _fingerprint = ""
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return read_json(self.path / "config.json", dict[str, Any])
@@ -46,6 +57,12 @@ class FolderFiles(ModelFiles):
             if name.endswith("_token") and isinstance(token, str | dict)
         }
 
+    @property
+    def tokenizer_fingerprint(self) -> str:
+        if not self._fingerprint:
+            self._load_tokenizer()
+        return self._fingerprint
+
     def chat_template(self, name: str = "default") -> str | None:
         file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
         if (path := self.path / file).exists():
@@ -61,9 +78,12 @@ class FolderFiles(ModelFiles):
     def _load_tokenizer(self) -> Tokenizer:
         path = self.path / "tokenizer.json"
         try:
-            return Tokenizer.from_file(str(path))
+            tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # The library raises nothing narrower.
             raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+        # Taken now, to spare the services another load.
+        self._fingerprint = self._fingerprint or tokenizer_fingerprint(tokenizer)
+        return tokenizer
 
     @cached_property
     def _tokenizer_config(self) -> dict[str, Any]:

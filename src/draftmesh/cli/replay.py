@@ -32,7 +32,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(InputSettings, DraftSettings):
     model: str
-    """A Hugging Face model id, or a folder. Only its tokenizer is used."""
+    """A Hugging Face id, a GGUF file or a model's folder. Only its tokenizer is used."""
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 16
     """Nodes in each draft, root not counted. 4, 8, 16, 32 and 64 are replayed as well."""
     fixed_draft: bool = False

@@ -1,7 +1,6 @@
 """The commands that run the gateway, a worker or kv_index."""
 
 import os
-from importlib.util import find_spec
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -13,12 +12,6 @@ from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.service import run_service
 from draftmesh.shared.settings import checked
-
-
-def require_worker_extra() -> None:
-    for package in ("torch", "transformers", "safetensors", "ml_dtypes"):
-        if find_spec(package) is None:
-            raise DraftmeshError(f"A worker needs {package}; install draftmesh with its extra, as 'draftmesh[worker]'.")
 
 
 def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
@@ -34,7 +27,6 @@ def worker(*, settings: Annotated[WorkerSettings, Parameter(name="*")], sglang: 
     if sglang.speculative_ngram_external_corpus_path or sglang.speculative_ngram_external_corpus_max_tokens:
         raise DraftmeshError("A worker takes its corpora from the store; load them with `draftmesh ingest` or `up`.")
     settings = checked(sglang.applied_to(settings))
-    require_worker_extra()
     from draftmesh.services.worker.app import create_app
 
     run_service("worker", settings, lambda: create_app(settings))

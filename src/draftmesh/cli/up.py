@@ -14,7 +14,6 @@ import msgspec
 from cyclopts import Parameter
 
 from draftmesh.cli.ingest import publish_corpus
-from draftmesh.cli.serve import require_worker_extra
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.cli.supervisor import Child, supervise
 from draftmesh.services.gateway.keys import load_keys
@@ -37,7 +36,7 @@ _LOOPBACK = "127.0.0.1"
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(ApiSettings, EngineSettings, InputSettings, BuildSettings, LearnSettings, ListenSettings):
     model: Annotated[str, Parameter(alias="--model-path")]
-    """A Hugging Face model id, or a folder that holds a model."""
+    """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     """A file, folder or glob to draft from; repeat the flag for several."""
     workers: Annotated[int, msgspec.Meta(ge=0)] = 1
@@ -49,9 +48,7 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     if path := sglang.speculative_ngram_external_corpus_path:
         settings = replace(settings, corpus=(*settings.corpus, path))
     _engine_feeds(settings)
-    if settings.workers:
-        require_worker_extra()
-    elif not settings.engine:
+    if not settings.workers and not settings.engine:
         raise DraftmeshError("--workers 0 needs --engine, or nothing could generate.")
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     # The quick checks come first, and the ports stay claimed through the slow steps.

@@ -31,7 +31,9 @@ async def store(settings):
 
 
 def server(settings, *outputs, tenant=""):
-    learned = LearnedCorpora(settings, TOKENIZER, IngestMetrics(CollectorRegistry(), MODEL))
+    learned = LearnedCorpora(
+        settings, FINGERPRINT, TOKENIZER.get_vocab_size(), IngestMetrics(CollectorRegistry(), MODEL)
+    )
     learned.add(Outputs(FINGERPRINT, [(tenant, ids) for ids in outputs]))
     return learned
 

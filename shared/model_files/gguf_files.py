@@ -1,0 +1,82 @@
+"""A model in a GGUF file, or in the shards of one."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
+from draftmesh.shared.model_files.gguf_config import translate_config
+from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
+from draftmesh.shared.model_files.gguf_names import shard_names
+from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
+from draftmesh.shared.tokenizer import vocabulary_fingerprint
+
+
+class GgufFiles(ModelFiles):
+    """The first shard holds all the metadata, so only `config` and `gguf_tensors` need the others."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._header = read_header(path)
+        if number := self._header.get("split.no", int):
+            first = shard_names(path.name)[0]
+            hint = "the first" if first == path.name else first
+            raise DraftmeshError(f"{path} is shard {number + 1} of a model; give --model {hint}.")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return translate_config(self._header, self.gguf_tensors)
+
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self._builder.vocabulary.end_token_ids
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return self._builder.vocabulary.named_tokens()
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> str:
+        return vocabulary_fingerprint(self._builder.vocabulary.before_conversion())
+
+    @cached_property
+    def gguf_tensors(self) -> dict[str, GgufTensor]:
+        tensors = dict(self._header.tensors)
+        for shard in self._later_shards():
+            if repeated := tensors.keys() & shard.tensors.keys():
+                raise DraftmeshError(f"{shard.path} repeats the tensor {min(repeated)!r} of an earlier shard.")
+            tensors |= shard.tensors
+        if (stated := self._header.get("split.tensors.count", int)) not in (None, len(tensors)):
+            raise DraftmeshError(f"The shards of {self.path} hold {len(tensors)} tensors, but should hold {stated}.")
+        return tensors
+
+    def chat_template(self, name: str = "default") -> str | None:
+        return self._header.get("tokenizer.chat_template" + ("" if name == "default" else f".{name}"), str)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        return self._builder.build()
+
+    @cached_property
+    def _builder(self) -> GgufTokenizerBuilder:
+        return GgufTokenizerBuilder(self._header)
+
+    def _later_shards(self) -> list[GgufHeader]:
+        count = self._header.get("split.count", int) or 1
+        if count == 1:
+            return []
+        names = shard_names(self.path.name)
+        if len(names) != count:
+            raise DraftmeshError(
+                f"{self.path} is the first of {count} shards, so its name must end in -00001-of-{count:05}.gguf."
+            )
+        shards = []
+        for number, path in enumerate(map(self.path.with_name, names[1:]), start=1):
+            if not path.is_file():
+                raise DraftmeshError(f"Shard {number + 1} of {count} is missing: there is no file {path}.")
+            shards.append(shard := read_header(path))
+            if (shard.get("split.no", int), shard.get("split.count", int)) != (number, count):
+                raise DraftmeshError(f"{path} is not shard {number + 1} of {count}, as its name says.")
+        return shards

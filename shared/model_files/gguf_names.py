@@ -1,0 +1,39 @@
+"""What the names of GGUF files tell: which are models, which are shards, and their quantization."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+# Vision projectors, importance matrices and draft heads are published beside models, in the same format.
+_COMPANION = re.compile(r"mmproj|imatrix|^(mtp-|dflash-|eagle3-)", re.IGNORECASE)
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice.
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the model that `name` belongs to, in order."""
+    if not (match := _SHARD.fullmatch(name)) or not int(match["count"]):
+        return [name]
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
+
+
+def model_names(names: Iterable[str]) -> list[str]:
+    """The first file of each GGUF model among `names`."""
+    ggufs = (name for name in names if name.lower().endswith(".gguf") and not _is_hidden_or_companion(name))
+    return sorted({shard_names(name)[0] for name in ggufs})
+
+
+def choose_model(models: list[str], tag: str) -> str | None:
+    """`tag` is a quantization or a file's name. Of several matches the shortest wins, as the least modified variant."""
+    if not tag:
+        return next(
+            filter(None, (choose_model(models, default) for default in _DEFAULT_TAGS)), min(models, default=None)
+        )
+    whole_word = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
+    return min(filter(whole_word.search, models), key=len, default=None)
+
+
+def _is_hidden_or_companion(name: str) -> bool:
+    file_name = PurePosixPath(name).name
+    return file_name.startswith(".") or bool(_COMPANION.search(file_name))

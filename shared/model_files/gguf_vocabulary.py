@@ -1,0 +1,115 @@
+"""A GGUF's tokens and their roles, as llama.cpp interprets them."""
+
+import re
+from enum import IntEnum
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.gguf_header import GgufHeader
+
+SPM_SPACE = "\u2581"
+
+_PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
+_SPM_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_TEMPLATE_NAMES = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+    "seperator": "sep_token",  # The format spells it so.
+    "mask": "mask_token",
+}
+# Files often name only one of their end tokens, or type them as text, so llama.cpp also knows them by their spelling.
+_END_TOKENS = [
+    *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<|im_end|>", "<|end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>"),
+    *("<EOT>", "_<EOT>", "[EOT]"),
+]
+# The tokens for filling in the middle, by role. Their spelling counts only if the file gives no id for the role.
+_FIM_TOKENS = {
+    "fim_pre": ["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<PRE>", "\u2581<PRE>"],
+    "fim_suf": ["<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<SUF>", "\u2581<SUF>"],
+    "fim_mid": ["<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<MID>", "\u2581<MID>"],
+    "fim_pad": ["<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"],
+    "fim_rep": ["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"],
+    "fim_sep": ["<|file_sep|>"],
+}
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+class GgufVocabulary:
+    def __init__(self, header: GgufHeader) -> None:
+        model = header.require("tokenizer.ggml.model", str)
+        if model not in ("llama", "gpt2"):
+            raise DraftmeshError(
+                f"{header.path} has a tokenizer of the kind {model!r}, and only 'llama' (SentencePiece) and "
+                "'gpt2' (byte-level BPE) are supported."
+            )
+        self._header = header
+        self.is_sentencepiece = model == "llama"
+        tokens = header.require("tokenizer.ggml.tokens", list[str])
+        self.types = header.get("tokenizer.ggml.token_type", list[int]) or [TokenType.NORMAL] * len(tokens)
+        if len(self.types) < len(tokens):
+            raise DraftmeshError(f"{header.path} has {len(tokens)} tokens, but types for only {len(self.types)}.")
+        # The converter pads the tokens to the embedding's rows. A tokenizer.json has no such tokens.
+        while tokens and self._is_padding(tokens[-1], len(tokens) - 1):
+            tokens.pop()
+        if not tokens:
+            raise DraftmeshError(f"{header.path} has an empty vocabulary.")
+        del self.types[len(tokens) :]
+        self.tokens = [token or f"[EMPTY_{i}]" for i, token in enumerate(tokens)]
+        self.ids = {token: i for i, token in enumerate(self.tokens)}
+        if len(self.ids) < len(tokens):
+            repeated = next(token for i, token in enumerate(self.tokens) if self.ids[token] != i)
+            raise DraftmeshError(f"{header.path} has the token {repeated!r} twice.")
+
+        end_ids = {self.ids[token] for token in _END_TOKENS if token in self.ids}
+        self._guessed_ids = {
+            role: self.ids[token]
+            for role, spellings in _FIM_TOKENS.items()
+            for token in spellings
+            if token in self.ids and f"tokenizer.ggml.{role}_token_id" not in header.metadata
+        }
+        for i in (*end_ids, *self._guessed_ids.values()):
+            self.types[i] = TokenType.CONTROL
+        self.end_token_ids = frozenset(end_ids | {i for i in map(self.special_id, _END_ROLES) if i is not None})
+
+    def special_id(self, role: str) -> int | None:
+        """`role` is a name such as "bos". Like llama.cpp, this ignores an id that is outside the vocabulary."""
+        stated = self._header.get(f"tokenizer.ggml.{role}_token_id", int)
+        default = _SPM_DEFAULT_IDS.get(role) if self.is_sentencepiece else None
+        candidates = (stated, default, self._guessed_ids.get(role))
+        return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
+
+    def named_tokens(self) -> dict[str, str]:
+        ids = {name: self.special_id(role) for role, name in _TEMPLATE_NAMES.items()}
+        return {name: self.tokens[i] for name, i in ids.items() if i is not None}
+
+    def before_conversion(self) -> dict[str, int]:
+        """The vocabulary of the tokenizer.json that the file was converted from.
+
+        The converter fills unused ids with padding, and spells SentencePiece's space as a real one in added tokens.
+        """
+        vocabulary = dict(self.ids)
+        for i, kind in enumerate(self.types):
+            if kind == TokenType.NORMAL:
+                continue
+            token = self.tokens[i]
+            if self._is_padding(token, i):
+                del vocabulary[token]
+            elif self.is_sentencepiece and kind == TokenType.USER_DEFINED:
+                original = token.replace(" ", SPM_SPACE)
+                if original not in vocabulary:
+                    vocabulary[original] = vocabulary.pop(token)
+        return vocabulary
+
+    def _is_padding(self, token: str, token_id: int) -> bool:
+        return self.types[token_id] not in (TokenType.NORMAL, TokenType.CONTROL) and bool(_PADDING.fullmatch(token))

@@ -1,0 +1,69 @@
+"""Fetching a model's files from the Hugging Face hub, or finding them in its local cache."""
+
+import contextlib
+import glob
+from pathlib import Path
+
+from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+)
+from huggingface_hub.utils import httpx
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files.folder import has_weights
+from draftmesh.shared.model_files.gguf_names import choose_model, model_names, shard_names
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_LISTING_TIMEOUT_S = 10
+
+
+def download(model: str, *, weights: bool) -> Path:
+    """The cached folder or GGUF file of `owner/repo` or `owner/repo:TAG`."""
+    repo, _, tag = model.partition(":")
+    try:
+        with contextlib.nullcontext() if weights else disable_progress_bars():
+            return _download(repo, tag, weights)
+    except GatedRepoError:
+        problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
+    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, httpx.TransportError):
+        problem = "is neither a folder nor a model that Hugging Face can deliver; check --model and the connection"
+    raise DraftmeshError(f"The model {model!r} {problem}.")
+
+
+def _download(repo: str, tag: str, weights: bool) -> Path:
+    names = _file_names(repo)
+    ggufs = model_names(names)
+    if not tag and (has_weights(names) or not ggufs):
+        return Path(snapshot_download(repo, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+    if not names:
+        raise LocalEntryNotFoundError(repo)
+    if not (first := choose_model(ggufs, tag)):
+        raise DraftmeshError(f"{repo} has no GGUF file for {tag!r}; it has {', '.join(ggufs) or 'none at all'}.")
+    wanted = shard_names(first) if weights else [first]
+    return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in wanted]), first)
+
+
+def _file_names(repo: str) -> list[str]:
+    """If the hub does not answer, those that it listed at the last download, or none."""
+    try:
+        return [file.rfilename for file in model_info(repo, timeout=_LISTING_TIMEOUT_S).siblings or ()]
+    except (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError):
+        try:
+            return [file.path for file in get_cached_repo_tree(repo)]
+        except CachedRepoTreeNotFoundError:
+            return []
