@@ -1,15 +1,13 @@
 """Real models' shapes, with random weights that transformers and our kernels share."""
 
-import tempfile
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from ml_dtypes import bfloat16
 
 from draftmesh.services.worker.model.llama_config import read_llama_config
+from draftmesh.services.worker.weights import Checkpoint, Weight
 
 SHAPES = {
     "llama-3.1-8b": {
@@ -38,8 +36,8 @@ SHAPES = {
 }
 
 
-class RandomWeights:
-    """A transformers model that can be read like a `Checkpoint`."""
+class RandomWeights(Checkpoint):
+    """A transformers model whose parameters our kernels can load."""
 
     def __init__(self, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:
         torch.manual_seed(0)
@@ -47,16 +45,15 @@ class RandomWeights:
         with device:
             self.network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         self._parameters = dict(self.network.named_parameters())
-        with tempfile.TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
-            self.config = read_llama_config(Path(folder))
+        self.config = read_llama_config(config.to_dict())
 
     def __contains__(self, name: str) -> bool:
         return name in self._parameters
 
-    def read(self, name: str, *shape: int) -> np.ndarray:
+    def read(self, name: str, *shape: int) -> Weight:
         tensor = self.network.get_parameter(name).detach().cpu()
-        return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        return Weight.of(tensor.view(torch.int16).numpy().view(bfloat16) if is_bfloat16 else tensor.numpy())
 
     def step_bytes(self) -> int:
         """The weights that every step reads: all but the embedding, of which it takes one row."""

@@ -11,6 +11,19 @@ cdef extern from "cpu/program.h" nogil:
         DM_COLUMNS
         DM_PAGE
         DM_MAX_HEAD_DIM
+        DM_MOST_LANES
+        DM_GROUP
+        DM_MOST_GROUP_BYTES
+
+    ctypedef enum dm_type:
+        DM_TYPE_COUNT
+
+    ctypedef struct dm_format:
+        const char *name
+        int values, span
+
+    const dm_format *DM_FORMATS
+    int dm_block_bytes(dm_type type)
 
     ctypedef struct dm_rows:
         float *data
@@ -18,29 +31,33 @@ cdef extern from "cpu/program.h" nogil:
         int width, outputs_only
 
     ctypedef struct dm_weight:
-        const char *panels
+        char *panels
         const float *bias
-        int count, inputs, bfloat16
+        int count, inputs
+        dm_type type
 
     ctypedef struct dm_attention:
-        float *cache
-        size_t page_stride
-        int heads, kv_heads, head_dim, value_dim, window
+        char *cache
+        size_t page_bytes
+        int element_bytes, heads, kv_heads, head_dim, value_dim, window
         const float *rotations
         const float *query_norm
         const float *key_norm
 
     ctypedef enum dm_kind:
-        DM_EMBED, DM_SELECT, DM_NORM, DM_LINEAR, DM_LINEAR_ADD, DM_GATED_LINEAR, DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
+        DM_EMBED, DM_SELECT, DM_NORM, DM_QUANTIZE, DM_LINEAR, DM_LINEAR_ADD, DM_LINEAR_GATED
+        DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
 
     ctypedef struct dm_op:
         dm_kind kind
         dm_rows source "in"
         dm_rows out
         dm_weight weight
+        char *quantized
         dm_attention attention
         const float *scale
         float epsilon
+        int sum_lanes
 
     ctypedef struct dm_batch:
         int rows, sequences, outputs, moves, pages_stride
@@ -68,6 +85,8 @@ cdef extern from "cpu/program.h" nogil:
         pass
 
     const dm_isa *dm_supported_isa(int rank)
+    void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count)
+    size_t dm_panel_bytes(const dm_weight *weight, int lanes)
     int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads)
     void dm_free_plan(dm_plan *plan)
     dm_pool *dm_new_pool(int threads)
@@ -78,6 +97,7 @@ cdef extern from "cpu/program.h" nogil:
 COLUMNS = DM_COLUMNS
 PAGE_SIZE = DM_PAGE
 MAX_HEAD_DIM = DM_MAX_HEAD_DIM
+FORMATS = tuple(DM_FORMATS[index].name.decode() for index in range(<int>DM_TYPE_COUNT))
 
 
 def instruction_sets():
@@ -118,14 +138,28 @@ cdef class Rows:
 
 cdef class Matrix:
     cdef dm_weight c
+    cdef int _lanes
     cdef object _owned
     cdef readonly int outputs
+    cdef readonly size_t size_bytes
 
-    def __cinit__(self, panels, int outputs, bias):
-        cdef const uint8_t[::1] raw = panels.reshape(-1).view("uint8")
+    def __cinit__(self, str format, int outputs, int inputs, bias, int lanes, allocate):
+        self.c = dm_weight(NULL, _floats(bias), (outputs + 2 * lanes - 1) // (2 * lanes), inputs, FORMATS.index(format))
+        if inputs % max(DM_COLUMNS, DM_FORMATS[<int>self.c.type].values):
+            raise ValueError(f"{inputs} inputs are not whole blocks of {format}.")
+        self.size_bytes = self.c.count * dm_panel_bytes(&self.c, lanes)
+        cdef uint8_t[::1] panels = allocate(self.size_bytes)
+        self.c.panels = <char *>&panels[0]
         self.outputs = outputs
-        self.c = dm_weight(<const char *>&raw[0], _floats(bias), len(panels), panels.shape[1], panels.itemsize == 2)
+        self._lanes = lanes
         self._owned = panels, bias
+
+    def fill(self, int first, const uint8_t[:, ::1] rows not None):
+        cdef int row_bytes = self.c.inputs // DM_FORMATS[<int>self.c.type].values * dm_block_bytes(self.c.type)
+        if rows.shape[1] != row_bytes or not 0 <= first <= self.outputs - rows.shape[0]:
+            raise ValueError("The rows do not fit the matrix.")
+        with nogil:
+            dm_pack(&self.c, self._lanes, <const char *>&rows[0, 0], first, rows.shape[0])
 
 
 cdef class Program:
@@ -133,13 +167,16 @@ cdef class Program:
     cdef dm_pool *_pool
     cdef dm_op *_ops
     cdef dm_attention _shape
-    cdef int _count, _threads
+    cdef int _count, _threads, _sum_lanes
     cdef list _owned
+    cdef dict _quantized
 
-    def __cinit__(self, str instruction_set, int threads):
+    def __cinit__(self, str instruction_set, int threads, *, bint same_sums):
         self._isa = dm_supported_isa(instruction_sets().index(instruction_set))
         self._threads = threads
+        self._sum_lanes = DM_MOST_LANES if same_sums else self._isa.lanes
         self._owned = []
+        self._quantized = {}
         self._pool = dm_new_pool(threads)
         if not self._pool:
             raise MemoryError(f"Cannot start {threads} threads.")
@@ -147,6 +184,9 @@ cdef class Program:
     def __dealloc__(self):
         dm_free_pool(self._pool)
         PyMem_Free(self._ops)
+
+    def __len__(self):
+        return self._count
 
     @property
     def lanes(self):
@@ -164,6 +204,7 @@ cdef class Program:
         op.kind = kind
         op.source = source.c
         op.out = out.c
+        op.sum_lanes = self._sum_lanes
         return op
 
     def embed(self, Matrix table not None, Rows out not None):
@@ -177,28 +218,43 @@ cdef class Program:
         op.scale = _floats(scale)
         op.epsilon = epsilon
 
-    def linear(self, Rows source not None, Matrix weight not None, Rows out not None, *, bint add=False):
-        self._add(DM_LINEAR_ADD if add else DM_LINEAR, source, out, weight).weight = weight.c
+    def linear(self, Rows source not None, Matrix weight not None, Rows out not None, int column, str combine):
+        cdef char *quantized = self._quantize(source, weight) if DM_FORMATS[<int>weight.c.type].span else NULL
+        kind = {None: DM_LINEAR, "add": DM_LINEAR_ADD, "gate": DM_LINEAR_GATED}[combine]
+        cdef dm_op *op = self._add(kind, source, out, weight)
+        op.out.data += column
+        op.weight = weight.c
+        op.quantized = quantized
 
-    def gated_linear(self, Rows source not None, Matrix weight not None, Rows out not None):
-        self._add(DM_GATED_LINEAR, source, out, weight).weight = weight.c
+    cdef char *_quantize(self, Rows source, Matrix weight) except NULL:
+        """Appends the operation that prepares `source` for `weight`, unless the last one has read it so already."""
+        cdef dm_op *op = &self._ops[self._count - 1] if self._count else NULL
+        if op and op.quantized and op.source.data == source.c.data and op.weight.type == weight.c.type:
+            return op.quantized
+        size = len(source.array) * (weight.c.inputs // DM_GROUP) * DM_MOST_GROUP_BYTES
+        if size not in self._quantized:
+            self._quantized[size] = bytearray(size)
+        op = self._add(DM_QUANTIZE, source, source)
+        op.weight = dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type)
+        op.quantized = self._quantized[size]
+        return op.quantized
 
     def attention(self, Rows qkv not None, Rows out not None, *, cache, rotations, int heads, int window,
                   query_norm, key_norm, float epsilon):
-        cdef float[:, :, :] pages = cache
+        cdef uint8_t[:, :, :] pages = cache.view("uint8")
         cdef const float[:, ::1] table = rotations
         cdef int head_dim = table.shape[1]
         cdef dm_op *op
         self._shape = dm_attention(
-            &pages[0, 0, 0], pages.strides[0] // sizeof(float), heads, pages.shape[1], head_dim,
-            pages.shape[2] // DM_PAGE - head_dim, window, &table[0, 0], _floats(query_norm), _floats(key_norm),
+            <char *>&pages[0, 0, 0], pages.strides[0], cache.itemsize, heads, cache.shape[1], head_dim,
+            cache.shape[2] // DM_PAGE - head_dim, window, &table[0, 0], _floats(query_norm), _floats(key_norm),
         )
         for kind in (DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE):
             op = self._add(kind, qkv, out, (cache, rotations, query_norm, key_norm))
             op.attention = self._shape
             op.epsilon = epsilon
 
-    def run(self, batch):
+    def run(self, batch, int first, int end):
         cdef dm_step step
         cdef int failed
         step.batch = dm_batch(
@@ -207,8 +263,9 @@ cdef class Program:
             _integers(batch.starts), _integers(batch.pages), _integers(batch.output_rows), _integers(batch.moves),
         )
         with nogil:
-            failed = dm_make_plan(&step.plan, &step.batch, &self._shape, self._threads)
-            failed = failed or dm_run(self._pool, self._isa, self._ops, self._count, &step)
+            memset(&step.plan, 0, sizeof(dm_plan))
+            failed = self._shape.heads and dm_make_plan(&step.plan, &step.batch, &self._shape, self._threads)
+            failed = failed or dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
             dm_free_plan(&step.plan)
         if failed:
             raise MemoryError

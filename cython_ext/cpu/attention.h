@@ -30,18 +30,18 @@ static TARGET sequence_view view_of(const dm_op *op, const dm_batch *batch, cons
 }
 
 /* scores[row * stride + index - first] for the keys from `first`, a multiple of PANEL, up to `end`. */
-INLINE void score_keys(int rows, const sequence_view *view, const float *queries, int first, int end,
+INLINE void score_keys(int rows, int size, const sequence_view *view, const float *queries, int first, int end,
                        float *scores, int stride) {
     ptrdiff_t dim = view->layer->head_dim;
     for (int index = first; index < end; index += PANEL) {
-        const float *low = slot_key(view->layer, slot_at(view, index), view->kv_head);
-        const float *high = slot_key(view->layer, slot_at(view, index + LANES) / LANES * LANES, view->kv_head);
+        const char *low = slot_key(view->layer, slot_at(view, index), view->kv_head);
+        const char *high = slot_key(view->layer, slot_at(view, index + LANES) / LANES * LANES, view->kv_head);
         vec sums[TILE_ROWS][2];
         UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-        for (ptrdiff_t k = 0; k < dim; k++, low += DM_PAGE, high += DM_PAGE) {
-            prefetch(low + dim * DM_PAGE); /* the same page's values */
-            if (LANES == DM_PAGE) prefetch(high + dim * DM_PAGE);
-            accumulate(rows, sums, queries + k, QUERY_STRIDE, load(low), load(high));
+        for (ptrdiff_t k = 0; k < dim; k++, low += DM_PAGE * size, high += DM_PAGE * size) {
+            prefetch(low + dim * DM_PAGE * size); /* the same page's values */
+            if (LANES == DM_PAGE) prefetch(high + dim * DM_PAGE * size);
+            accumulate(rows, sums, queries + k, QUERY_STRIDE, load_cached(size, low), load_cached(size, high));
         }
         UNROLLED for (int row = 0; row < rows; row++) {
             store(scores + row * stride + index - first, sums[row][0]);
@@ -51,7 +51,7 @@ INLINE void score_keys(int rows, const sequence_view *view, const float *queries
 }
 
 /* Starts each query's partial with the weighted values from `first`, a multiple of DM_PAGE, up to `end`. */
-INLINE void sum_values(int rows, const sequence_view *view, const float *weights, int first, int end,
+INLINE void sum_values(int rows, int size, const sequence_view *view, const float *weights, int first, int end,
                        float *partials) {
     const dm_attention *layer = view->layer;
     ptrdiff_t stride = layer->value_dim;
@@ -59,15 +59,15 @@ INLINE void sum_values(int rows, const sequence_view *view, const float *weights
         vec sums[TILE_ROWS][2];
         UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
         for (int page = first; page < end; page += DM_PAGE) {
-            const float *value = slot_value(layer, slot_at(view, page), view->kv_head) + column;
-            const float *later_keys = page_keys(layer, slot_at(view, page + DM_SPLIT) / DM_PAGE, view->kv_head);
-            later_keys += column * DM_PAGE;
+            const char *value = slot_value(layer, slot_at(view, page), view->kv_head) + column * size;
+            const char *later_keys = page_keys(layer, slot_at(view, page + DM_SPLIT) / DM_PAGE, view->kv_head);
+            later_keys += column * DM_PAGE * size;
             for (ptrdiff_t k = page - first; k < dm_min(page + DM_PAGE, end) - first; k++) {
                 prefetch(later_keys);
-                if (LANES == DM_PAGE) prefetch(later_keys + LANES);
-                accumulate(rows, sums, weights + k, DM_SPLIT, load(value), load(value + LANES));
-                value += stride;
-                later_keys += PANEL;
+                if (PANEL * size > 64) prefetch(later_keys + 64);
+                accumulate(rows, sums, weights + k, DM_SPLIT, load_cached(size, value), load_cached(size, value + LANES * size));
+                value += stride * size;
+                later_keys += PANEL * size;
             }
         }
         UNROLLED for (int row = 0; row < rows; row++) {
@@ -77,25 +77,38 @@ INLINE void sum_values(int rows, const sequence_view *view, const float *weights
     }
 }
 
+/* Calls `function(rows, size, view, ...)` with constants for the rows and for the size of the cache's elements. */
+#define WITH_CONSTANT_SHAPE(rows, function, view, ...)                          \
+    if (view->layer->element_bytes == 2) {                                      \
+        WITH_CONSTANT_ROWS(TILE_ROWS, rows, function, 2, view, __VA_ARGS__)     \
+    } else {                                                                    \
+        WITH_CONSTANT_ROWS(TILE_ROWS, rows, function, 4, view, __VA_ARGS__)     \
+    }
+
 static TARGET void score_tile(int rows, const sequence_view *view, const float *queries, int first, int end,
                               float *scores, int stride) {
-    WITH_CONSTANT_ROWS(rows, score_keys, view, queries, first, end, scores, stride)
+    WITH_CONSTANT_SHAPE(rows, score_keys, view, queries, first, end, scores, stride)
 }
 
 /* Turns the scores from `first` up to `end` into weights, zeroes those before, and notes their maximum and sum. */
-INLINE void weigh(float *scores, int first, int end, float *statistics) {
+INLINE void weigh(float *scores, int first, int end, int sum_lanes, float *statistics) {
     int padded = dm_ceil_div(end, LANES) * LANES;
     for (int k = 0; k < first; k++) scores[k] = -INFINITY;
     for (int k = end; k < padded; k++) scores[k] = -INFINITY;
-    vec most = splat(-INFINITY), total = splat(0);
+    vec most = splat(-INFINITY);
     for (int k = 0; k < padded; k += LANES) most = VECTOR_MAX(most, load(scores + k));
     statistics[0] = first < end ? max_of_lanes(most) : 0;
-    for (int k = 0; k < padded; k += LANES) {
-        vec weights = exponential(load(scores + k) - splat(statistics[0]));
-        store(scores + k, weights);
-        total += weights;
+    float lanes[DM_MOST_LANES];
+    for (int lane = 0; lane < sum_lanes; lane += LANES) {
+        vec total = splat(0);
+        for (int k = lane; k < padded; k += sum_lanes) {
+            vec weights = exponential(load(scores + k) - splat(statistics[0]));
+            store(scores + k, weights);
+            total += weights;
+        }
+        store(lanes + lane, total);
     }
-    statistics[1] = sum_of_lanes(total);
+    statistics[1] = sum_of_lanes(lanes, sum_lanes);
 }
 
 /* One split's partial results for `count` queries, at most TILE_ROWS, from the span's query number `first_query`. */
@@ -131,19 +144,19 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
             stored_at[q][position - start] = index;
         }
         int visible_from = dm_min(ends[q], dm_max(start, batch->positions[rows[q]] + 1 - layer->window));
-        weigh(scores[q], visible_from - start, ends[q] - start, partials + q * width + layer->value_dim);
+        weigh(scores[q], visible_from - start, ends[q] - start, op->sum_lanes, partials + q * width + layer->value_dim);
     }
 
     int shared_end = dm_max(start, dm_min(least_end, view->trunk));
-    WITH_CONSTANT_ROWS(count, sum_values, view, scores[0], start, shared_end, partials)
+    WITH_CONSTANT_SHAPE(count, sum_values, view, scores[0], start, shared_end, partials)
     for (int q = 0; q < count; q++) {
         for (int position = shared_end; position < ends[q]; position++) {
             int index = position < view->trunk ? position : stored_at[q][position - start];
-            const float *value = slot_value(layer, slot_at(view, index), view->kv_head);
+            const char *value = slot_value(layer, slot_at(view, index), view->kv_head);
             float *sums = partials + q * width;
             vec weight = splat(scores[q][position - start]);
-            for (int k = 0; k < layer->value_dim; k += LANES)
-                store(sums + k, VECTOR_FMA(weight, load(value + k), load(sums + k)));
+            for (int k = 0; k < layer->value_dim; k += LANES, value += LANES * layer->element_bytes)
+                store(sums + k, VECTOR_FMA(weight, load_cached(layer->element_bytes, value), load(sums + k)));
         }
     }
 }

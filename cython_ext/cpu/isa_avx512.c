@@ -1,12 +1,10 @@
 #if defined(__x86_64__)
-#include <immintrin.h>
+#include "isa_avx512.h"
 
 #define ISA dm_avx512
 #define ISA_NAME "avx512"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
-#define LANES 16
-#define TILE_ROWS 12 /* 24 sums in 32 registers */
-#define VECTOR_FMA _mm512_fmadd_ps
-#define VECTOR_MAX _mm512_max_ps
+#define MULTIPLY_BYTES(a, b) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
+#define MULTIPLY_SHORTS(a, b) (ivec) _mm512_madd_epi16((__m512i)(a), (__m512i)(b))
 #include "kernels.h"
 #endif

@@ -1,28 +1,50 @@
-/* What the compiler targets by default: NEON on Arm, SSE2 on x86. Also the choice among the instruction sets. */
+/* Plain C vectors, for any processor but 64-bit Arm, which always has NEON. It has no fused multiplication. */
+#if !defined(__aarch64__)
 #define ISA dm_portable
+#define ISA_NAME "portable"
 #define TARGET
 #define LANES 4
-
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#define ISA_NAME "neon"
-#define TILE_ROWS 12
-#define VECTOR_FMA(a, b, c) vfmaq_f32(c, a, b)
-#else
-#define ISA_NAME "portable"
 #define TILE_ROWS 6
+#define INTEGER_TILE_ROWS 1
 #define VECTOR_FMA(a, b, c) ((a) * (b) + (c))
-#endif
 #define VECTOR_MAX(a, b) choose((a) > (b), a, b)
-#include "kernels.h"
+#include "program.h"
+#include "vector.h"
 
-const dm_isa *dm_supported_isa(int rank) {
-#if defined(__x86_64__)
-    extern const dm_isa dm_avx512, dm_avx2;
-    int avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (avx512 && rank-- == 0) return &dm_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && rank-- == 0) return &dm_avx2;
-#endif
-    return rank == 0 ? &dm_portable : NULL;
+INLINE vec LOAD_HALVES(const void *from) {
+    uint16_t halves[LANES];
+    memcpy(halves, from, sizeof halves);
+    ivec bits = {halves[0], halves[1], halves[2], halves[3]}, magnitude = bits & 0x7fff;
+    vec value = choose(magnitude < 0x400, to_floats(magnitude) * 0x1p-24f, (vec)((magnitude << 13) + (112 << 23)));
+    return (vec)((uvec)value | (uvec)(bits & 0x8000) << 16 | ((uvec)(magnitude >= 0x7c00) & 0x7f800000));
 }
+
+/* For values that float16 can hold, and NaN. */
+INLINE void STORE_HALVES(uint16_t *to, vec value) {
+    uvec bits = (uvec)value & INT32_MAX;
+    uvec normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    uvec subnormal = (uvec)((vec)bits + 0.5f) - (uvec)splat(0.5f); /* the addition rounds to a multiple of 2^-24 */
+    for (int lane = 0; lane < LANES; lane++) {
+        uint32_t magnitude = value[lane] != value[lane] ? 0x7e00 : bits[lane] < 113 << 23 ? subnormal[lane] : normal[lane];
+        to[lane] = magnitude | (((uvec)value)[lane] >> 16 & 0x8000);
+    }
+}
+
+static __attribute__((noinline)) uvec SHUFFLE_BYTES(uvec table, uvec indices) {
+    bytes result;
+    for (int k = 0; k < 16; k++) result[k] = ((bytes)table)[((bytes)indices)[k]];
+    return (uvec)result;
+}
+
+/* Two products fit an int16, since no activation is -128. */
+INLINE ivec dot_bytes(ivec sums, uvec codes, int32_t quad) {
+    ivec inputs = quad + (ivec){0};
+    shorts even = ((shorts)((ushorts)codes << 8) >> 8) * ((shorts)((ushorts)inputs << 8) >> 8);
+    uvec pairs = (uvec)(even + ((shorts)codes >> 8) * ((shorts)inputs >> 8));
+    return sums + ((ivec)(pairs << 16) >> 16) + ((ivec)pairs >> 16);
+}
+
+#define DOT_BYTES(sums, codes, quads, quad) dot_bytes(sums, codes, (quads)[quad])
+#define DOT_TAKES_UNSIGNED 0
+#include "kernels.h"
+#endif

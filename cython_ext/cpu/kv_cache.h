@@ -2,26 +2,47 @@
 
 #define ROTATE_ROWS 32
 
-INLINE float *page_keys(const dm_attention *layer, int page, int kv_head) {
-    return layer->cache + page * layer->page_stride + (size_t)kv_head * DM_PAGE * (layer->head_dim + layer->value_dim);
+#define LARGEST_HALF 65504.0f
+
+INLINE char *page_keys(const dm_attention *layer, int page, int kv_head) {
+    size_t head_elements = DM_PAGE * (layer->head_dim + layer->value_dim);
+    return layer->cache + page * layer->page_bytes + kv_head * head_elements * layer->element_bytes;
 }
 
-/* The first element of a slot's key; the others follow DM_PAGE apart. */
-INLINE float *slot_key(const dm_attention *layer, int slot, int kv_head) {
-    return page_keys(layer, slot / DM_PAGE, kv_head) + slot % DM_PAGE;
+/* The first element of a slot's key; the others follow DM_PAGE elements apart. */
+INLINE char *slot_key(const dm_attention *layer, int slot, int kv_head) {
+    return page_keys(layer, slot / DM_PAGE, kv_head) + slot % DM_PAGE * layer->element_bytes;
 }
 
-INLINE float *slot_value(const dm_attention *layer, int slot, int kv_head) {
-    return page_keys(layer, slot / DM_PAGE, kv_head) + DM_PAGE * layer->head_dim + slot % DM_PAGE * layer->value_dim;
+INLINE char *slot_value(const dm_attention *layer, int slot, int kv_head) {
+    int elements = DM_PAGE * layer->head_dim + slot % DM_PAGE * layer->value_dim;
+    return page_keys(layer, slot / DM_PAGE, kv_head) + elements * layer->element_bytes;
+}
+
+INLINE vec load_cached(int element_bytes, const char *from) { return element_bytes == 2 ? LOAD_HALVES(from) : load(from); }
+
+/* A head in the cache's type. What float16 cannot hold saturates, since an infinity would turn into NaN. */
+INLINE void store_head(const dm_attention *layer, void *to, const float *head) {
+    for (int k = 0; k < layer->head_dim; k += LANES) {
+        vec x = load(head + k), most = splat(LARGEST_HALF);
+        if (layer->element_bytes == 2) STORE_HALVES((uint16_t *)to + k, choose(x > most, most, choose(x < -most, -most, x)));
+        else store((float *)to + k, x);
+    }
+}
+
+/* Copies a key, whose elements lie `stride` elements apart, to a slot. */
+INLINE void copy_key(const dm_attention *layer, char *to, const char *from, int stride) {
+    for (int k = 0; k < layer->head_dim; k++) {
+        if (layer->element_bytes == 2) memmove(to + 2 * k * DM_PAGE, from + 2 * k * stride, 2);
+        else memmove(to + 4 * k * DM_PAGE, from + 4 * k * stride, 4);
+    }
 }
 
 static TARGET void move_task(const dm_attention *layer, const dm_batch *batch, int kv_head) {
     for (int move = 0; move < batch->moves; move++) {
         int from = batch->move_slots[2 * move], to = batch->move_slots[2 * move + 1];
-        const float *old_key = slot_key(layer, from, kv_head);
-        float *new_key = slot_key(layer, to, kv_head);
-        for (int k = 0; k < layer->head_dim; k++) new_key[k * DM_PAGE] = old_key[k * DM_PAGE];
-        memmove(slot_value(layer, to, kv_head), slot_value(layer, from, kv_head), layer->head_dim * sizeof(float));
+        copy_key(layer, slot_key(layer, to, kv_head), slot_key(layer, from, kv_head), DM_PAGE);
+        memmove(slot_value(layer, to, kv_head), slot_value(layer, from, kv_head), layer->head_dim * layer->element_bytes);
     }
 }
 
@@ -54,8 +75,9 @@ static TARGET void rotate_task(const dm_op *op, const dm_batch *batch, int task)
         for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
             rotate_head(op, heads + head * dim, layer->query_norm, position, 1.0f / sqrtf(dim));
         rotate_head(op, key, layer->key_norm, position, 1.0f);
-        float *cached_key = slot_key(layer, slot, kv_head);
-        for (int k = 0; k < dim; k++) cached_key[k * DM_PAGE] = key[k];
-        memcpy(slot_value(layer, slot, kv_head), key + layer->kv_heads * dim, dim * sizeof(float));
+        float converted[DM_MAX_HEAD_DIM];
+        store_head(layer, converted, key);
+        copy_key(layer, slot_key(layer, slot, kv_head), (const char *)converted, 1);
+        store_head(layer, slot_value(layer, slot, kv_head), key + layer->kv_heads * dim);
     }
 }

@@ -9,11 +9,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "formats.h"
+
 #define DM_COLUMNS 32       /* the widest panel */
 #define DM_PAGE 16          /* tokens in a KV page */
 #define DM_SPLIT 128        /* attention sums its keys in splits with these fixed boundaries */
 #define DM_QUERY_BLOCK 48   /* queries that share one reading of a split */
 #define DM_MAX_HEAD_DIM 256
+#define DM_MOST_LANES 16
+#define DM_MOST_GROUP_BYTES 84 /* of DM_GROUP quantized activations */
 #define DM_MAX_NODES 255    /* drafted nodes of one sequence */
 
 /* Activations, in blocks of DM_COLUMNS columns; padding holds zeros. A linear layer writes plain rows. It reads
@@ -25,35 +29,44 @@ typedef struct {
     int outputs_only; /* holds only the rows whose logits are wanted */
 } dm_rows;
 
-/* A matrix in panels of two vectors of output columns: [panel][input][2][lane] in float32, or, in bfloat16,
- * [panel][input][lane][2], so that one load and two bit operations give both vectors. */
+/* A matrix in `count` panels of two vectors of output columns. A panel is [block][word or field][column], where a
+ * column's words and fields are those of a block in the file. */
 typedef struct {
-    const char *panels;
+    char *panels;
     const float *bias;
-    int count, inputs, bfloat16;
+    int count, inputs;
+    dm_type type;
 } dm_weight;
 
 /* One layer's view of the KV cache. A page holds, for each KV head, keys as [dim][DM_PAGE], so that a vector spans
  * keys, and then values as [DM_PAGE][value_dim], so that a vector spans dimensions. */
 typedef struct {
-    float *cache;
-    size_t page_stride;
+    char *cache;
+    size_t page_bytes;
+    int element_bytes; /* 4 for float32, 2 for float16 */
     int heads, kv_heads, head_dim, value_dim, window;
     const float *rotations; /* [position][cos, sin][head_dim / 2] */
     const float *query_norm, *key_norm;
 } dm_attention;
 
 typedef enum {
-    DM_EMBED, DM_SELECT, DM_NORM, DM_LINEAR, DM_LINEAR_ADD, DM_GATED_LINEAR, DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
+    DM_EMBED, DM_SELECT, DM_NORM,
+    DM_QUANTIZE,     /* `in` to `quantized`, for the type of `weight` */
+    DM_LINEAR,
+    DM_LINEAR_ADD,   /* out += product */
+    DM_LINEAR_GATED, /* out = silu(out) * product */
+    DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
 } dm_kind;
 
 typedef struct {
     dm_kind kind;
     dm_rows in, out;
     dm_weight weight;
+    char *quantized; /* the input, if the weight is quantized */
     dm_attention attention;
     const float *scale;
     float epsilon;
+    int sum_lanes; /* a sum along a row has this many interleaved parts; DM_MOST_LANES suits every instruction set */
 } dm_op;
 
 /* See `Batch` in the worker. */
@@ -92,6 +105,9 @@ typedef struct {
 /* The instruction sets that this processor runs, best first; NULL past the last. */
 const dm_isa *dm_supported_isa(int rank);
 
+/* Writes `count` rows of blocks, as a file has them, to the output columns from `first`. */
+void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count);
+
 /* Functions that return an int give 0, or -1 if memory ran out. */
 int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads);
 void dm_free_plan(dm_plan *plan);
@@ -108,7 +124,7 @@ static inline int dm_ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline int dm_share(int total, int parts, int index) { return (int)((int64_t)total * index / parts); }
 
 static inline size_t dm_panel_bytes(const dm_weight *weight, int lanes) {
-    return (size_t)weight->inputs * lanes * (weight->bfloat16 ? 4 : 8);
+    return (size_t)(weight->inputs / DM_FORMATS[weight->type].values) * dm_block_bytes(weight->type) * 2 * lanes;
 }
 
 /* A query's running result: `value_dim` sums, then the largest score and the sum of the exponentials. */

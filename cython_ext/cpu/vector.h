@@ -1,14 +1,20 @@
 /* Vector arithmetic. The build turns contraction off, so a multiplication is fused only where it says VECTOR_FMA. */
+#ifndef DRAFTMESH_VECTOR_H
+#define DRAFTMESH_VECTOR_H
+
 #include <math.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
-#define UNROLLED _Pragma("GCC unroll 12")
+#define UNROLLED _Pragma("GCC unroll 16")
 #define PANEL (2 * LANES)
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t ushorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
 
 INLINE vec load(const void *from) {
     vec value;
@@ -18,12 +24,14 @@ INLINE vec load(const void *from) {
 
 INLINE void store(float *to, vec value) { memcpy(to, &value, sizeof value); }
 INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec to_floats(ivec value) { return __builtin_convertvector(value, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-INLINE float sum_of_lanes(vec value) {
-    float lanes[LANES];
-    store(lanes, value);
+/* Adds up the first `count` floats, a power of two, by halving. */
+INLINE float sum_of_lanes(float *lanes, int count) {
+    for (int half = dm_min(count, DM_MOST_LANES) / 2; half >= LANES; half /= 2)
+        for (int lane = 0; lane < half; lane += LANES) store(lanes + lane, load(lanes + lane) + load(lanes + lane + half));
     UNROLLED for (int half = LANES / 2; half; half /= 2)
         for (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
     return lanes[0];
@@ -58,14 +66,14 @@ INLINE void accumulate(int rows, vec sums[][2], const float *x, ptrdiff_t stride
     }
 }
 
-/* Calls `function(rows, ...)` with `rows` as a constant, so that each row count keeps its sums in registers. */
-#define ROWS_CASE(n, function, ...) case n: if (n <= TILE_ROWS) function(dm_min(n, TILE_ROWS), __VA_ARGS__); break;
-#define WITH_CONSTANT_ROWS(rows, ...)                                                          \
-    switch (rows) {                                                                            \
-        ROWS_CASE(1, __VA_ARGS__) ROWS_CASE(2, __VA_ARGS__) ROWS_CASE(3, __VA_ARGS__)          \
-        ROWS_CASE(4, __VA_ARGS__) ROWS_CASE(5, __VA_ARGS__) ROWS_CASE(6, __VA_ARGS__)          \
-        ROWS_CASE(7, __VA_ARGS__) ROWS_CASE(8, __VA_ARGS__) ROWS_CASE(9, __VA_ARGS__)          \
-        ROWS_CASE(10, __VA_ARGS__) ROWS_CASE(11, __VA_ARGS__) ROWS_CASE(12, __VA_ARGS__)       \
+/* Calls `function(rows, ...)` with `rows`, at most `most`, as a constant, so that its sums stay in registers. */
+#define ROWS_CASE(n, most, function, ...) case n: if (n <= most) function(n <= most ? n : 1, __VA_ARGS__); break;
+#define WITH_CONSTANT_ROWS(most, rows, ...)                                                                   \
+    switch (rows) {                                                                                           \
+        ROWS_CASE(1, most, __VA_ARGS__) ROWS_CASE(2, most, __VA_ARGS__) ROWS_CASE(3, most, __VA_ARGS__)       \
+        ROWS_CASE(4, most, __VA_ARGS__) ROWS_CASE(5, most, __VA_ARGS__) ROWS_CASE(6, most, __VA_ARGS__)       \
+        ROWS_CASE(7, most, __VA_ARGS__) ROWS_CASE(8, most, __VA_ARGS__) ROWS_CASE(9, most, __VA_ARGS__)       \
+        ROWS_CASE(10, most, __VA_ARGS__) ROWS_CASE(11, most, __VA_ARGS__) ROWS_CASE(12, most, __VA_ARGS__)    \
     }
 
 INLINE float *cell(const dm_rows *rows, int row, unsigned column) {
@@ -75,3 +83,5 @@ INLINE float *cell(const dm_rows *rows, int row, unsigned column) {
 static inline int row_count(const dm_op *op, const dm_step *step) {
     return op->out.outputs_only ? step->batch.outputs : step->batch.rows;
 }
+
+#endif

@@ -197,7 +197,7 @@ class Engine:
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
-    model = load_model(files.path, settings)
+    model = load_model(files, settings)
     adaptive = settings.draft_tokens and not settings.fixed_draft
     cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)

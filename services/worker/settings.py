@@ -13,9 +13,11 @@ class EngineSettings(DraftSettings):
     """A torch device, such as cpu or cuda:1; by default cuda where there is one, otherwise cpu."""
     implementation: Literal["auto", "fast", "generic"] = "auto"
     """Our own kernels (fast) or transformers' classes (generic); auto takes fast on a CPU, generic on a GPU."""
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    """Round safetensors weights to this type as they are loaded, on a CPU. It is faster, and changes the output."""
     threads: Positive | None = None
     """Threads for the model; one for each available core by default."""
-    instruction_set: Literal["avx512", "avx2", "neon", "portable"] | None = None
+    instruction_set: Literal["avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon", "portable"] | None = None
     """Vector instructions of the CPU kernels; the best that the processor has by default."""
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""

@@ -68,11 +68,14 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
         batch = Batch(len(pages))
         batch.add(pages, context, [0], [0] * (rows - 1), [-1] * (rows - 1), outputs=rows)
         start = time.perf_counter()
-        if model.forward_and_draw:  # Fetching the logits would cost more than the rows do.
+        share = 1.0
+        if model.forward_part:  # Whole passes of a large model would delay its start by many seconds.
+            share = model.forward_part(batch)
+        elif model.forward_and_draw:  # Fetching the logits would cost more than the rows do.
             model.forward_and_draw(batch, [GenerateRequest(prompt_ids=[0], max_tokens=1)])
         else:
             model.forward(batch)
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / share
 
     first = {1: min(seconds(1) for _ in range(3))}
     for rows in _ROW_COUNTS[1:]:
@@ -80,10 +83,9 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
             first[rows] = seconds(rows)
     # Small sizes differ by a few percent, and those decide most drafts, so they are timed again while time allows.
     times: dict[int, list[float]] = {rows: [] for rows in first}
-    deadline = time.perf_counter() + _SWEEPS_S
     for sweep in range(_MOST_SWEEPS):
         for rows in first:
-            if sweep < _LEAST_SWEEPS or (first[rows] < _SMALL * first[1] and time.perf_counter() < deadline):
+            if sweep < _LEAST_SWEEPS or (first[rows] < _SMALL * first[1] and sum(map(sum, times.values())) < _SWEEPS_S):
                 times[rows].append(seconds(rows))
     # Noise only ever adds time, so lean to the quick side, and let no size cost more than a larger one.
     curve = {rows: sorted(own)[len(own) // 4] for rows, own in times.items()}

@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,18 +21,19 @@ from draftmesh.services.worker.model.cuda.kernels import CudaKernels
 from draftmesh.services.worker.model.cuda.layout import Layout
 from draftmesh.services.worker.model.llama import Llama
 from draftmesh.services.worker.model.llama_config import read_llama_config
+from draftmesh.services.worker.weights import Checkpoint, Weight
 
 META = torch.device("meta")
 
 
-class _Shapes:
+class _Shapes(Checkpoint):
     """A checkpoint whose weights take no memory."""
 
     def __contains__(self, name):
         return False
 
     def read(self, name, *shape):
-        return np.broadcast_to(np.int8(0), shape)
+        return Weight.of(np.broadcast_to(np.float32(0), shape))
 
 
 class _WeightlessKernels(CudaKernels):
@@ -41,13 +41,11 @@ class _WeightlessKernels(CudaKernels):
         return torch.empty(values.shape, dtype=dtype, device=META)
 
     def load_gated_matrix(self, gate, up):
-        return self.load_matrix(np.broadcast_to(gate[0], (2 * len(gate), gate.shape[1])))
+        return self.load_matrix([gate, up])
 
 
 def _launch(shape, row_counts):
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 1}))
-        config = read_llama_config(Path(folder))
+    config = read_llama_config(shape | {"num_hidden_layers": 1})
     kernels = _WeightlessKernels(config, max(row_counts), META)
     kernels.allocate_cache(Capacity(pages=30_000, max_model_len=64), max_sequences=128)
     llama = Llama(config, _Shapes(), kernels)

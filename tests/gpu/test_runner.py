@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu import new_engine
 from draftmesh.services.worker.model import generic
 from draftmesh.services.worker.model.base import Drawn, plan_capacity
-from draftmesh.services.worker.model.checkpoint import Checkpoint
 from draftmesh.services.worker.model.cuda.kernels import CudaKernels
 from draftmesh.services.worker.model.cuda.loading import build_model
 from draftmesh.services.worker.model.cuda.runner import padded_sizes
@@ -21,7 +20,9 @@ from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.speculation import Tree
+from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import SOURCES, Failure, GenerateRequest, Sampling
 from tests.harness.models import accepted_in, output_of, run_engine
 
@@ -41,7 +42,8 @@ def folder(tiny_model):
 
 
 def build(folder, device, dtype):
-    return build_model(read_llama_config(folder), Checkpoint(folder), SETTINGS, device, dtype)
+    files = open_model(str(folder))
+    return build_model(read_llama_config(files.config), open_checkpoint(files), SETTINGS, device, dtype)
 
 
 @pytest.fixture
@@ -154,19 +156,19 @@ def test_the_generic_path_takes_the_attention_kernel_if_it_can(folder, device, d
 @pytest.mark.parametrize("implementation", ["auto", "fast"])
 def test_a_missing_card_is_named(folder, implementation):
     with pytest.raises(DraftmeshError, match="Cannot use --device cuda:99"):
-        load_model(folder, EngineSettings(device="cuda:99", implementation=implementation))
+        load_model(open_model(str(folder)), EngineSettings(device="cuda:99", implementation=implementation))
 
 
 @pytest.mark.gpu
 def test_a_cache_larger_than_the_card_names_the_setting(folder):
     with pytest.raises(DraftmeshError, match="lower --kv-cache-gb"):
-        load_model(folder, EngineSettings(implementation="fast", kv_cache_gb=1e4))
+        load_model(open_model(str(folder)), EngineSettings(implementation="fast", kv_cache_gb=1e4))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("implementation", "path"), [("auto", "generic"), ("fast", "fast")])
 def test_the_card_is_the_default_and_the_kernels_need_the_flag(folder, implementation, path):
-    model = load_model(folder, dataclasses.replace(SETTINGS, implementation=implementation))
+    model = load_model(open_model(str(folder)), dataclasses.replace(SETTINGS, implementation=implementation))
     assert model.fingerprint.startswith(path)
     assert "/cuda/" in model.fingerprint
     [frames] = run_engine(new_engine(model, SETTINGS, None), REQUESTS[:1])

@@ -15,6 +15,8 @@ from draftmesh.shared.wire import GenerateRequest
 Floats = NDArray[np.float32]
 Forward = Callable[[Batch], Floats]
 """Writes the batch's keys and values, and gives logits [output row, vocabulary] that last until the next call."""
+ForwardPart = Callable[[Batch], float]
+"""For timing: runs a few layers, other ones at each call, and gives their share of a whole pass's work."""
 
 _KV_CACHE_GB = 4.0
 
@@ -46,6 +48,7 @@ class Model:
     vocab_size: int
     fingerprint: str
     forward_and_draw: ForwardAndDraw | None = None
+    forward_part: ForwardPart | None = None
 
 
 class UnsupportedModelError(DraftmeshError):

@@ -1,93 +1,84 @@
-"""The fast path on a CPU: packs the weights and records the model as a program for the C kernels."""
+"""The fast path on a CPU: records the model as a program for the C kernels."""
 
-import contextlib
 import math
-import mmap
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from itertools import accumulate, cycle, groupby, pairwise
+from typing import Any, Literal
 
 import numpy as np
-from ml_dtypes import bfloat16
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from draftmesh.cython_ext.cpu_kernels import COLUMNS, MAX_HEAD_DIM, PAGE_SIZE, Matrix, Program, Rows, instruction_sets
 from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModelError, plan_capacity
-from draftmesh.services.worker.model.checkpoint import Checkpoint
+from draftmesh.services.worker.model.base import Floats, ForwardPart, Model, UnsupportedModelError, plan_capacity
+from draftmesh.services.worker.model.cpu_weights import Arena, narrowest, pack, padded_floats, round_up
 from draftmesh.services.worker.model.llama import Llama
 from draftmesh.services.worker.model.llama_config import LlamaConfig, read_llama_config
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights import Checkpoint, Weight, open_checkpoint
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import ModelFiles
 
 _KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
 _HEAD_DIM_STEP = 16  # A whole number of the widest vectors.
+_PART_BYTES = 64 << 20  # Enough weights for a timing of a few milliseconds.
 
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-class _Arena:
-    """Zeroed memory that is committed on first use, in huge pages where the system has them."""
-
-    _CHUNK_BYTES = 256 << 20
-
-    def __init__(self) -> None:
-        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size > len(self._free):
-            try:
-                chunk = mmap.mmap(-1, max(size, self._CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
-            except OSError:
-                raise DraftmeshError("Out of memory: lower --kv-cache-gb or choose a smaller model.") from None
-            with contextlib.suppress(AttributeError, OSError):
-                chunk.madvise(mmap.MADV_HUGEPAGE)
-            self._free = np.frombuffer(chunk, np.uint8)
-        taken, self._free = self._free[:size], self._free[_round_up(size, 64) :]
-        return taken.view(dtype).reshape(shape)
+Matrices = tuple[Matrix, ...]
+"""The matrices of one layer: one for each run of outputs in the same format, or a gate and its partner."""
 
 
 class CpuKernels:
-    """Implements `llama.Kernels`. Sums and the KV cache are float32."""
+    """Implements `llama.Kernels`. Sums are float32. The KV cache is too, or float16 if the weights are quantized."""
 
-    def __init__(self, config: LlamaConfig, settings: EngineSettings, instruction_set: str) -> None:
-        self.program = Program(instruction_set, settings.thread_count)
+    def __init__(
+        self, config: LlamaConfig, checkpoint: Checkpoint, settings: EngineSettings, instruction_set: str
+    ) -> None:
+        quantized = bool(checkpoint.quantized_formats)
+        self.program = Program(instruction_set, settings.thread_count, same_sums=quantized)
         self._config = config
+        self._threads = settings.thread_count
         self._max_rows = settings.max_batch_tokens
-        self._arena = _Arena()
+        self._arena = Arena()
         self._buffers: dict[tuple[str, int, bool], Rows] = {}
-        head_floats = config.head_dim + _round_up(config.head_dim, COLUMNS)
+        self._weight_bytes = 0
+        self._layer_marks: list[tuple[int, int]] = []
+        """At each attention: the operations recorded before it, and the bytes of weights that they read."""
+        cache_type = np.dtype(np.float16 if quantized else np.float32)
+        head_elements = config.head_dim + round_up(config.head_dim, COLUMNS)
         heads = config.num_hidden_layers, config.num_key_value_heads
-        self.capacity = plan_capacity(settings, 4 * math.prod(heads) * head_floats, config.max_position_embeddings)
+        token_bytes = cache_type.itemsize * math.prod(heads) * head_elements
+        self.capacity = plan_capacity(settings, token_bytes, config.max_position_embeddings)
         # A page is contiguous across layers, so that unused pages stay untouched.
-        self._cache = _Arena().zeros((self.capacity.pages, *heads, PAGE_SIZE * head_floats), np.float32)
-        self._rotations = config.rotations(self.capacity.max_model_len)
+        self._cache = Arena().zeros((self.capacity.pages, *heads, PAGE_SIZE * head_elements), cache_type)
+        self._rotations = config.rotations(self.capacity.max_model_len, checkpoint.rope_divisors(config.head_dim // 2))
 
     def load_vector(self, values: NDArray[Any]) -> Floats:
-        return np.pad(values.astype(np.float32), (0, COLUMNS))
+        return padded_floats(values)
 
-    def load_matrix(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
-        columns = self._in_vectors(weight, 2)
-        padded_bias = None if bias is None else self.load_vector(bias)
-        return Matrix(self._pack(columns[0::2], columns[1::2]), len(weight), padded_bias)
+    def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrices:
+        matrices: list[Matrix] = []
+        for _, run in groupby(map(narrowest, weights), lambda weight: weight.format):
+            own_bias = None if bias is None else bias[sum(matrix.outputs for matrix in matrices) :]
+            matrices.append(pack(list(run), own_bias, self._arena, self.program.lanes, self._threads))
+        return tuple(matrices)
 
-    def load_gated_matrix(self, gate: NDArray[Any], up: NDArray[Any]) -> Matrix:
-        return Matrix(self._pack(self._in_vectors(gate, 1), self._in_vectors(up, 1)), len(gate), None)
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrices:
+        return self.load_matrix([gate]) + self.load_matrix([up])
 
-    def _in_vectors(self, weight: NDArray[Any], multiple: int) -> NDArray[Any]:
-        """[output, input] as [vector, input, lane], padded to a multiple of `multiple` vectors."""
-        lanes = self.program.lanes
-        weight = np.pad(weight, ((0, -len(weight) % (lanes * multiple)), (0, -weight.shape[1] % COLUMNS)))
-        return weight.reshape(-1, lanes, weight.shape[1]).swapaxes(1, 2)
+    def forward_part(self) -> ForwardPart | None:
+        """For a recorded program. Parts take every nth layer, because a file's types change with depth."""
+        layers = [(first, end, after - before) for (first, before), (end, after) in pairwise(self._layer_marks)]
+        if not layers:
+            return None
+        count = max(1, min(len(layers), self._weight_bytes // _PART_BYTES))
+        parts = cycle([layers[start::count] for start in range(count)])
 
-    def _pack(self, low: NDArray[Any], high: NDArray[Any]) -> NDArray[Any]:
-        """Weights stay in float32 unless bfloat16 holds every one of them exactly."""
-        panels, inputs, lanes = low.shape
-        if all(half.dtype == bfloat16 or np.array_equal(half.astype(bfloat16), half) for half in (low, high)):
-            return np.stack((low, high), 3, self._arena.zeros((panels, inputs, lanes, 2), bfloat16), casting="unsafe")
-        return np.stack((low, high), 2, self._arena.zeros((panels, inputs, 2, lanes), np.float32), casting="unsafe")
+        def forward(batch: Batch) -> float:
+            for first, end, _ in (part := next(parts)):
+                self.program.run(batch, first, end)
+            return sum(size for _, _, size in part) / self._weight_bytes
+
+        return forward
 
     def _buffer(self, role: str, width: int, outputs_only: bool) -> Rows:
         """Laid out as `dm_rows` says. The spare block or row keeps strides off powers of two, which caches dislike."""
@@ -101,9 +92,15 @@ class CpuKernels:
             self._buffers[key] = Rows(array, width, outputs_only)
         return self._buffers[key]
 
-    def embed(self, table: Matrix) -> Rows:
+    def _multiply(
+        self, x: Rows, matrix: Matrix, out: Rows, column: int = 0, combine: Literal["add", "gate"] | None = None
+    ) -> None:
+        self.program.linear(x, matrix, out, column, combine)
+        self._weight_bytes += matrix.size_bytes
+
+    def embed(self, table: Matrices) -> Rows:
         out = self._buffer("embed", self._config.hidden_size, False)
-        self.program.embed(table, out)
+        self.program.embed(table[0], out)
         return out
 
     def rms_norm(self, x: Rows, scale: Floats) -> Rows:
@@ -111,22 +108,28 @@ class CpuKernels:
         self.program.rms_norm(x, scale, self._config.rms_norm_eps, out)
         return out
 
-    def linear(self, x: Rows, weight: Matrix) -> Rows:
-        out = self._buffer("linear", weight.outputs, x.outputs_only)
-        self.program.linear(x, weight, out)
+    def linear(self, x: Rows, weight: Matrices) -> Rows:
+        *columns, width = accumulate((matrix.outputs for matrix in weight), initial=0)
+        out = self._buffer("linear", width, x.outputs_only)
+        for matrix, column in zip(weight, columns, strict=True):  # In order, since a last panel may overrun.
+            self._multiply(x, matrix, out, column)
         return out
 
-    def add_linear(self, residual: Rows, x: Rows, weight: Matrix) -> None:
-        self.program.linear(x, weight, residual, add=True)
+    def add_linear(self, residual: Rows, x: Rows, weight: Matrices) -> None:
+        [matrix] = weight
+        self._multiply(x, matrix, residual, combine="add")
 
-    def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
-        out = self._buffer("gated", weight.outputs, x.outputs_only)
-        self.program.gated_linear(x, weight, out)
+    def gated_linear(self, x: Rows, weight: Matrices) -> Rows:
+        gate, up = weight
+        out = self._buffer("gated", gate.outputs, x.outputs_only)
+        self._multiply(x, gate, out)
+        self._multiply(x, up, out, combine="gate")
         return out
 
     def attention(self, qkv: Rows, layer: int, query_norm: Floats | None, key_norm: Floats | None) -> Rows:
         config = self._config
         out = self._buffer("attention", config.num_attention_heads * config.head_dim, False)
+        self._layer_marks.append((len(self.program), self._weight_bytes))
         self.program.attention(
             qkv,
             out,
@@ -147,8 +150,15 @@ class CpuKernels:
         return outs
 
 
-def load_cpu_model(folder: Path, settings: EngineSettings) -> Model:
-    config = read_llama_config(folder)
+def _arithmetic(instruction_set: str, quantized_formats: frozenset[str]) -> str:
+    """What decides the bits. Quantized weights give the same ones wherever multiplications can be fused."""
+    if quantized_formats:
+        return f"{'portable' if instruction_set == 'portable' else 'fma'}/{'+'.join(sorted(quantized_formats))}"
+    return f"{instruction_set.partition('-')[0]}/float32"
+
+
+def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
+    config = read_llama_config(files.config)
     if config.head_dim > MAX_HEAD_DIM or config.head_dim % _HEAD_DIM_STEP:
         raise UnsupportedModelError(
             f"The fast path needs a head size that is a multiple of {_HEAD_DIM_STEP} up to {MAX_HEAD_DIM}, "
@@ -160,17 +170,19 @@ def load_cpu_model(folder: Path, settings: EngineSettings) -> Model:
         raise DraftmeshError(
             f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
         )
-    kernels = CpuKernels(config, settings, instruction_set)
-    blocks = Llama(config, Checkpoint(folder), kernels).forward().array
+    checkpoint = open_checkpoint(files, settings.quantize)
+    kernels = CpuKernels(config, checkpoint, settings, instruction_set)
+    blocks = Llama(config, checkpoint, kernels).forward().array
     logits = blocks.reshape(len(blocks), -1)[:, : config.vocab_size]
 
     def forward(batch: Batch) -> Floats:
-        kernels.program.run(batch)
+        kernels.program.run(batch, 0, len(kernels.program))
         return logits[: len(batch.output_rows)]
 
     return Model(
         forward=forward,
+        forward_part=kernels.forward_part(),
         capacity=kernels.capacity,
         vocab_size=config.vocab_size,
-        fingerprint=f"fast-{_KERNEL_REVISION}/cpu/{instruction_set}/float32",
+        fingerprint=f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, checkpoint.quantized_formats)}",
     )

@@ -1,13 +1,14 @@
 """Llama, Mistral, Qwen2, Qwen3 and SmolLM2, defined once over a few kernels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftmesh.services.worker.model.checkpoint import Checkpoint
 from draftmesh.services.worker.model.llama_config import LlamaConfig
+from draftmesh.services.worker.weights import Checkpoint, Weight
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
@@ -22,8 +23,10 @@ class Kernels(Protocol[Rows, Matrix, Vector]):
     """
 
     def load_vector(self, values: NDArray[Any]) -> Vector: ...
-    def load_matrix(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix: ...
-    def load_gated_matrix(self, gate: NDArray[Any], up: NDArray[Any]) -> Matrix: ...
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
+
+    def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrix:
+        """Stacks `weights`, whose formats may differ, along their outputs."""
 
     def embed(self, table: Matrix) -> Rows: ...
     def rms_norm(self, x: Rows, scale: Vector) -> Rows: ...
@@ -58,11 +61,12 @@ class Llama(Generic[Rows, Matrix, Vector]):
     def __init__(self, config: LlamaConfig, checkpoint: Checkpoint, kernels: Kernels[Rows, Matrix, Vector]) -> None:
         table_shape = config.vocab_size, config.hidden_size
         self._kernels = kernels
-        self._embedding = self._head = kernels.load_matrix(checkpoint.read("model.embed_tokens.weight", *table_shape))
+        self._embedding = self._head = kernels.load_matrix([checkpoint.read("model.embed_tokens.weight", *table_shape)])
         if not config.tie_word_embeddings:
-            self._head = kernels.load_matrix(checkpoint.read("lm_head.weight", *table_shape))
+            self._head = kernels.load_matrix([checkpoint.read("lm_head.weight", *table_shape)])
         self._layers = [_load_layer(config, checkpoint, kernels, index) for index in range(config.num_hidden_layers)]
-        self._norm = kernels.load_vector(checkpoint.read("model.norm.weight", config.hidden_size))
+        self._norm = kernels.load_vector(checkpoint.read("model.norm.weight", config.hidden_size).values())
+        checkpoint.check_all_read()
 
     def forward(self) -> Rows:
         kernels = self._kernels
@@ -85,27 +89,32 @@ def _load_layer(
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
 
-    def weight(name: str, *shape: int) -> NDArray[Any]:
+    def weight(name: str, *shape: int) -> Weight:
         return checkpoint.read(f"{prefix}.{name}.weight", *shape)
+
+    def norm(name: str, size: int) -> Vector:
+        return kernels.load_vector(weight(name, size).values())
 
     def projection(inputs: int, **outputs: int) -> Matrix:
         """Several attention projections of one input, stacked into one matrix."""
-        stacked = np.concatenate([weight(f"self_attn.{name}", size, inputs) for name, size in outputs.items()])
+        stacked = [weight(f"self_attn.{name}", size, inputs) for name, size in outputs.items()]
         biases = {f"{prefix}.self_attn.{name}.bias": size for name, size in outputs.items()}
         if not any(name in checkpoint for name in biases):
             return kernels.load_matrix(stacked)
-        return kernels.load_matrix(stacked, np.concatenate([checkpoint.read(*bias) for bias in biases.items()]))
+        return kernels.load_matrix(
+            stacked, np.concatenate([checkpoint.read(*bias).values() for bias in biases.items()])
+        )
 
     def head_norm(name: str) -> Vector | None:
-        return kernels.load_vector(weight(f"self_attn.{name}", head_dim)) if config.model_type == "qwen3" else None
+        return norm(f"self_attn.{name}", head_dim) if config.model_type == "qwen3" else None
 
     return _Layer(
-        attention_norm=kernels.load_vector(weight("input_layernorm", hidden)),
+        attention_norm=norm("input_layernorm", hidden),
         qkv=projection(hidden, q_proj=queries, k_proj=keys, v_proj=keys),
         query_norm=head_norm("q_norm"),
         key_norm=head_norm("k_norm"),
         attention_out=projection(queries, o_proj=hidden),
-        mlp_norm=kernels.load_vector(weight("post_attention_layernorm", hidden)),
+        mlp_norm=norm("post_attention_layernorm", hidden),
         gate_up=kernels.load_gated_matrix(weight("mlp.gate_proj", inner, hidden), weight("mlp.up_proj", inner, hidden)),
-        down=kernels.load_matrix(weight("mlp.down_proj", hidden, inner)),
+        down=kernels.load_matrix([weight("mlp.down_proj", hidden, inner)]),
     )

@@ -1,13 +1,12 @@
-"""The configuration of a Llama-family model, read from its config.json."""
+"""The configuration of a Llama-family model, in the terms of config.json."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from draftmesh.services.worker.model.base import Floats, UnsupportedModelError
-from draftmesh.shared.model_files.folder import read_json
 from draftmesh.shared.settings import Positive
 
 
@@ -57,10 +56,12 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
         return self.sliding_window if self.use_sliding_window and slides else None
 
-    def rotations(self, length: int) -> Floats:
+    def rotations(self, length: int, divisors: NDArray[Any] | None = None) -> Floats:
         """[position, (cos, sin) x head_dim / 2]. Angles are rounded to float32, as they were in training."""
         rope = self.rope
         frequencies = rope.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
+        if divisors is not None:
+            frequencies /= divisors
         if rope.rope_type == "linear":
             frequencies /= rope.factor
         elif rope.rope_type == "llama3":
@@ -71,8 +72,8 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
 
 
-def read_llama_config(folder: Path) -> LlamaConfig:
-    fields = read_json(folder / "config.json", dict[str, Any])
+def read_llama_config(config: dict[str, Any]) -> LlamaConfig:
+    fields = dict(config)
     # transformers 4 wrote the RoPE settings in three places, and left out sizes that follow from others.
     rope = {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if fields.get(name)}
     rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
@@ -84,4 +85,4 @@ def read_llama_config(folder: Path) -> LlamaConfig:
     try:
         return msgspec.convert(fields | {"rope": rope}, LlamaConfig)
     except msgspec.ValidationError as error:
-        raise UnsupportedModelError(f"The fast path cannot run this model's config.json: {error}.") from None
+        raise UnsupportedModelError(f"The fast path cannot run this model's configuration: {error}.") from None

@@ -54,7 +54,10 @@ def decode_plainly(model, request):
 
 @pytest.fixture(scope="module")
 def reference(folder):
-    model, requests = load_model(folder, EngineSettings(kv_cache_gb=0.01, threads=1)), random_requests(100)
+    model, requests = (
+        load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.01, threads=1)),
+        random_requests(100),
+    )
     return requests, [decode_plainly(model, request) for request in requests]
 
 

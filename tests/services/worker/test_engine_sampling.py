@@ -27,7 +27,7 @@ def folder(tiny_model):
 
 @pytest.fixture(scope="module")
 def model(folder):
-    return load_model(folder, EngineSettings(kv_cache_gb=0.01, threads=1))
+    return load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.01, threads=1))
 
 
 def engine_for(folder, pages=1000, **settings):

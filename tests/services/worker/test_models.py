@@ -39,7 +39,7 @@ GENERIC = {
 
 
 def load(folder, **settings):
-    return load_model(folder, EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings))
+    return load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings))
 
 
 def random_tokens(rng, count):

@@ -1,5 +1,6 @@
 """`llama.Kernels` on Triton: the weights, the buffers, and which kernel runs on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from draftmesh.services.worker.model.base import Capacity, UnsupportedModelError
 from draftmesh.services.worker.model.cuda import attention, kv_cache, linear, rowwise
 from draftmesh.services.worker.model.cuda.layout import DeviceBatch, Layout
 from draftmesh.services.worker.model.llama_config import LlamaConfig
+from draftmesh.services.worker.weights import Weight
 
 KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
 
@@ -93,11 +95,14 @@ class CudaKernels:
     def load_vector(self, values: NDArray[Any]) -> Tensor:
         return self._upload(values, torch.float32)
 
-    def load_matrix(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> Matrix:
-        return Matrix(self._upload(weight, self._dtype), None if bias is None else self.load_vector(bias))
+    def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrix:
+        parts = [self._upload(weight.values(), self._dtype) for weight in weights]
+        return Matrix(
+            parts[0] if len(parts) == 1 else torch.cat(parts), None if bias is None else self.load_vector(bias)
+        )
 
-    def load_gated_matrix(self, gate: NDArray[Any], up: NDArray[Any]) -> Matrix:
-        return Matrix(torch.stack([self._upload(half, self._dtype) for half in (gate, up)], 1).flatten(0, 1))
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        return Matrix(torch.stack([self._upload(half.values(), self._dtype) for half in (gate, up)], 1).flatten(0, 1))
 
     def embed(self, table: Matrix) -> Rows:
         out = Rows(self._hidden[: self._rows], self.batch.row_count)

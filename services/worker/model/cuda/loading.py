@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import structlog
 import torch
 import triton
 
 from draftmesh.services.worker.model.base import Model, UnsupportedModelError, plan_capacity
-from draftmesh.services.worker.model.checkpoint import Checkpoint
 from draftmesh.services.worker.model.cuda.kernels import KERNEL_REVISION, CudaKernels
 from draftmesh.services.worker.model.cuda.runner import Runner
 from draftmesh.services.worker.model.cuda.stream import Stream
@@ -17,24 +15,26 @@ from draftmesh.services.worker.model.llama import Llama
 from draftmesh.services.worker.model.llama_config import LlamaConfig, read_llama_config
 from draftmesh.services.worker.model.torch_device import spare_gb, usable_device
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights import Checkpoint, open_checkpoint
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import ModelFiles
 
 log = structlog.get_logger()
 
 
-def load_cuda_model(folder: Path, settings: EngineSettings, device_name: str) -> Model:
+def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: str) -> Model:
     device = usable_device(device_name)
     if torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
         raise UnsupportedModelError(f"The CUDA kernels need compute capability 8.0, which the {name} lacks.")
     try:
-        config = read_llama_config(folder)
+        config = read_llama_config(files.config)
     except UnsupportedModelError as error:
         log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
         from draftmesh.services.worker.model.generic import load_generic_model
 
-        return load_generic_model(folder, settings, device_name, kernel=True)
-    return build_model(config, Checkpoint(folder), settings, device, torch.bfloat16)
+        return load_generic_model(files.path, settings, device_name, kernel=True)
+    return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
 
 
 def build_model(

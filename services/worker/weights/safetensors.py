@@ -1,13 +1,12 @@
-"""Reading a model folder's weights, without torch."""
+"""The tensors of a model folder."""
 
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401 - teaches numpy, and so safetensors, the bfloat16 type
 import msgspec
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from draftmesh.services.worker.weights.base import Checkpoint, Weight
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files.folder import read_json
 
@@ -16,9 +15,7 @@ class _WeightIndex(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class Checkpoint:
-    """Tensors by name. Each read maps its file anew, so that what was read does not stay resident."""
-
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         files = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {"model.safetensors"}
@@ -33,11 +30,11 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, *shape: int) -> NDArray[Any]:
+    def read(self, name: str, *shape: int) -> Weight:
         if name not in self._files:
             raise DraftmeshError(f"The model's weights lack {name}.")
-        with safe_open(self._files[name], "np") as file:
-            tensor: NDArray[Any] = file.get_tensor(name)
+        with safe_open(self._files[name], "np") as file:  # Mapped anew, so that what was read does not stay resident.
+            tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise DraftmeshError(f"The weight {name} has the shape {tensor.shape}, but config.json implies {shape}.")
-        return tensor
+        return Weight.of(tensor)

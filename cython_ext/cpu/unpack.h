@@ -1,0 +1,129 @@
+/* What the bits of each quantized type mean, for the LANES columns of one side of a panel at once.
+ *
+ * A lane holds one column's words in the order of its GGUF block, and four neighbouring codes share a word there.
+ */
+
+#define EACH_BYTE(value) ((uint32_t)(value) * 0x01010101u)
+
+typedef struct {
+    vec factor, min_factor;
+    uvec scales[4], mins[4]; /* a signed byte for each span */
+} block_scales;
+
+INLINE uvec word_at(const char *block, int side, int index) { return (uvec)load(block + 4 * (index * PANEL + side * LANES)); }
+
+INLINE const char *field_at(dm_type type, const char *block, int side, int index) {
+    return block + 4 * DM_FORMATS[type].words * PANEL + DM_FORMATS[type].field_bytes * (index * PANEL + side * LANES);
+}
+
+INLINE uvec integer_field(dm_type type, const char *block, int side, int index) {
+    uint8_t __attribute__((vector_size(LANES))) narrow;
+    uint16_t __attribute__((vector_size(2 * LANES))) wide;
+    if (DM_FORMATS[type].field_bytes == 1) {
+        memcpy(&narrow, field_at(type, block, side, index), sizeof narrow);
+        return __builtin_convertvector(narrow, uvec);
+    }
+    memcpy(&wide, field_at(type, block, side, index), sizeof wide);
+    return __builtin_convertvector(wide, uvec);
+}
+
+/* In each byte, the `count` bits from bit `from`, moved to bit `to`. */
+INLINE uvec bits(uvec word, int from, int count, int to) {
+    uint32_t mask = (1u << count) - 1;
+    if (!__builtin_constant_p(from)) return (word >> from & EACH_BYTE(mask)) << to;
+    return (from >= to ? word >> (from - to) : word << (to - from)) & EACH_BYTE(mask << to);
+}
+
+/* Each byte of `codes`, all below 16, replaced by its entry of the table. */
+INLINE uvec look_up(const int8_t table[16], uvec codes) {
+    uvec repeated;
+    UNROLLED for (int part = 0; part < LANES / 4; part++) memcpy((char *)&repeated + 16 * part, table, 16);
+    return SHUFFLE_BYTES(repeated, codes);
+}
+
+/* The codes of inputs 4 * quad to 4 * quad + 3 of a block's group, a byte each. */
+INLINE uvec codes_at(dm_type type, const char *block, int side, int group, int quad) {
+    static const int8_t iq4_values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    static const int8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+#define WORD(index) word_at(block, side, index)
+/* A group in four words from `first`: 16 values in the low nibbles, then 16 in the high ones. */
+#define NIBBLES(first) bits(WORD((first) + quad % 4), quad / 4 * 4, 4, 0)
+    switch (type) {
+    case DM_Q4_0: case DM_Q4_1: return NIBBLES(0);
+    case DM_Q5_0: case DM_Q5_1: return NIBBLES(1) | bits(WORD(0), quad, 1, 4);
+    case DM_IQ4_NL: return look_up(iq4_values, NIBBLES(0));
+    case DM_IQ4_XS: return look_up(iq4_values, NIBBLES(1 + 4 * group));
+    case DM_MXFP4: return look_up(mxfp4_codes, NIBBLES(0));
+    case DM_Q2_K: return bits(WORD(4 + (group >> 2) * 8 + quad), (group & 3) * 2, 2, 0);
+    case DM_Q3_K: return bits(WORD(8 + (group >> 2) * 8 + quad), (group & 3) * 2, 2, 0) | bits(WORD(quad), group, 1, 2);
+    case DM_Q4_K: return bits(WORD(3 + (group >> 1) * 8 + quad), (group & 1) * 4, 4, 0);
+    case DM_Q5_K:
+        return bits(WORD(11 + (group >> 1) * 8 + quad), (group & 1) * 4, 4, 0) | bits(WORD(3 + quad), group, 1, 4);
+    case DM_Q6_K:
+        return bits(WORD((group >> 2) * 16 + (group & 1) * 8 + quad), (group & 2) * 2, 4, 0) |
+               bits(WORD(32 + (group >> 2) * 8 + quad), (group & 3) * 2, 2, 4);
+    default: return WORD(quad);
+    }
+}
+
+INLINE uvec less_32(uvec six_bits) { return (uvec)((bytes)six_bits - 32); }
+
+INLINE void read_scales(dm_type type, const char *block, int side, block_scales *out) {
+    if (type == DM_MXFP4) { /* half of a power of two, since the codes are doubled */
+        uvec exponent = integer_field(type, block, side, 0);
+        out->factor = choose(exponent < 2, (vec)((exponent + 1) << 21), (vec)((exponent - 1) << 23));
+        return;
+    }
+    out->factor = LOAD_HALVES(field_at(type, block, side, 0));
+    if (DM_FORMATS[type].has_min) out->min_factor = LOAD_HALVES(field_at(type, block, side, 1));
+    switch (type) {
+    case DM_Q2_K:
+        UNROLLED for (int index = 0; index < 4; index++) {
+            out->scales[index] = bits(WORD(index), 0, 4, 0);
+            out->mins[index] = bits(WORD(index), 4, 4, 0);
+        }
+        break;
+    case DM_Q3_K:
+        UNROLLED for (int index = 0; index < 4; index++)
+            out->scales[index] = less_32(bits(WORD(24 + index % 2), index / 2 * 4, 4, 0) | bits(WORD(26), 2 * index, 2, 4));
+        break;
+    case DM_Q4_K: case DM_Q5_K:
+        out->scales[0] = bits(WORD(0), 0, 6, 0);
+        out->scales[1] = bits(WORD(2), 0, 4, 0) | bits(WORD(0), 6, 2, 4);
+        out->mins[0] = bits(WORD(1), 0, 6, 0);
+        out->mins[1] = bits(WORD(2), 4, 4, 0) | bits(WORD(1), 6, 2, 4);
+        break;
+    case DM_Q6_K:
+        UNROLLED for (int index = 0; index < 4; index++) out->scales[index] = WORD(48 + index);
+        break;
+    case DM_IQ4_XS: {
+        uvec low = WORD(0), high = integer_field(type, block, side, 1), scales[2] = {{0}};
+        UNROLLED for (int span = 0; span < 8; span++)
+            scales[span / 4] |= ((low >> 4 * span & 15) | (high >> 2 * span & 3) << 4) << span % 4 * 8;
+        out->scales[0] = less_32(scales[0]);
+        out->scales[1] = less_32(scales[1]);
+        break;
+    }
+    default: break;
+    }
+#undef NIBBLES
+#undef WORD
+}
+
+/* Each lane's signed byte number `index` of a run of words. */
+INLINE ivec byte_at(const uvec *words, int index) { return (ivec)(words[index >> 2] << (24 - 8 * (index & 3))) >> 24; }
+
+/* One column of a block as floats. */
+static TARGET void dequantize_column(dm_type type, const char *block, int column, float *out) {
+    const dm_format *format = &DM_FORMATS[type];
+    int side = column / LANES, lane = column % LANES, scaled = format->values > DM_GROUP;
+    block_scales scales;
+    read_scales(type, block, side, &scales);
+    for (int first = 0; first < format->values; first += 4) {
+        int span = first / format->span;
+        float scale = scales.factor[lane] * (scaled ? byte_at(scales.scales, span)[lane] : 1);
+        float min = format->has_min ? scales.min_factor[lane] * (scaled ? byte_at(scales.mins, span)[lane] : -1) : 0;
+        uint32_t codes = codes_at(type, block, side, first / DM_GROUP, first % DM_GROUP / 4)[lane];
+        for (int k = 0; k < 4; k++) out[first + k] = scale * ((int8_t)(codes >> 8 * k) - format->zero) - min;
+    }
+}

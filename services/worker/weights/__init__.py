@@ -1,0 +1,19 @@
+"""Reading a model's weights, without torch."""
+
+from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.gguf import GgufCheckpoint
+from draftmesh.services.worker.weights.quantizing import QuantizingCheckpoint
+from draftmesh.services.worker.weights.safetensors import SafetensorsCheckpoint
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import ModelFiles
+
+__all__ = ["Checkpoint", "Weight", "open_checkpoint"]
+
+
+def open_checkpoint(files: ModelFiles, quantize: str | None = None) -> Checkpoint:
+    if files.gguf_tensors is None:
+        checkpoint = SafetensorsCheckpoint(files.path)
+        return QuantizingCheckpoint(checkpoint, quantize.upper()) if quantize else checkpoint
+    if quantize:
+        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
+    return GgufCheckpoint(files)

@@ -1,0 +1,57 @@
+"""A tensor as it is stored, and where tensors come from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(bfloat16)}
+
+
+@dataclass(frozen=True)
+class Weight:
+    format: str
+    """ggml's name for its type, such as "BF16" or "Q4_K"."""
+    shape: tuple[int, ...]
+    blocks: NDArray[Any]
+    """The values themselves in a float type. Quantized, it is [row, bytes of that row's blocks]."""
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> "Weight":
+        name = next((name for name, dtype in FLOAT_TYPES.items() if dtype == values.dtype), None)
+        return cls(name, values.shape, values) if name else cls("F32", values.shape, values.astype(np.float32))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.format not in FLOAT_TYPES
+
+    def values(self) -> NDArray[Any]:
+        if not self.is_quantized:
+            return self.blocks
+        import gguf
+
+        values: NDArray[np.float32] = gguf.dequantize(self.blocks, gguf.GGMLQuantizationType[self.format])
+        return values
+
+
+class Checkpoint(ABC):
+    """Tensors under transformers' names and in its row order. None stays resident after its `Weight` is dropped."""
+
+    quantized_formats: frozenset[str] = frozenset()
+
+    @abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, name: str, *shape: int) -> Weight:
+        """Raises `DraftmeshError` if the tensor is missing or has another shape."""
+
+    def rope_divisors(self, count: int) -> NDArray[Any] | None:
+        """What to divide RoPE's `count` frequencies by, if the scaling is stored as a tensor."""
+        return None
+
+    def check_all_read(self) -> None:  # noqa: B027
+        """Raises `DraftmeshError` if the model is loaded, and yet a tensor that would change its output is left."""

@@ -1,0 +1,114 @@
+"""Each type of weight, through the embedding and linear kernels, against the gguf package and plain numpy."""
+
+import gguf
+import numpy as np
+import pytest
+
+from draftmesh.cython_ext.cpu_kernels import COLUMNS, FORMATS, Matrix, Program, Rows, instruction_sets
+from draftmesh.services.worker.batch import Batch
+from draftmesh.services.worker.model.cpu_weights import Arena, pack
+from draftmesh.services.worker.weights import Weight
+from tests.harness.weights import random_weight
+
+OUTPUTS, INPUTS = 45, 768
+
+pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+
+
+def run(instruction_set, weight, rows, record):
+    """What the operations of `record` leave in the `Rows` that it returns, for the tokens 0, 1, 2..."""
+    program = Program(instruction_set, 2, same_sums=True)
+    out = record(program, pack([weight], None, Arena(), program.lanes, 2))
+    batch = Batch(1)
+    batch.add([0] * rows, 0, range(rows), outputs=rows)
+    program.run(batch, 0, len(program))
+    return out.array.reshape(rows, -1)[:, : out.width]
+
+
+def embedded(instruction_set, weight):
+    def record(program, matrix):
+        program.embed(matrix, out := Rows(np.zeros((OUTPUTS, INPUTS // COLUMNS, COLUMNS), np.float32), INPUTS, False))
+        return out
+
+    return run(instruction_set, weight, OUTPUTS, record)
+
+
+def product(instruction_set, weight, x):
+    def record(program, matrix):
+        source = Rows(np.ascontiguousarray(x.reshape(len(x), -1, COLUMNS).swapaxes(0, 1)).swapaxes(0, 1), INPUTS, False)
+        program.linear(source, matrix, out := Rows(np.zeros((len(x), 2, COLUMNS), np.float32), OUTPUTS, False), 0, None)
+        return out
+
+    return run(instruction_set, weight, len(x), record)
+
+
+def in_int8(x):
+    groups = x.reshape(len(x), -1, 32)
+    most = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
+    return (np.rint(groups * (127 / most)) * (most / 127).astype(np.float64)).reshape(x.shape)
+
+
+def assert_right_product(instruction_set, weight, x):
+    seen, values = in_int8(x) if weight.is_quantized else x, weight.values().astype(np.float64)
+    bound = 1e-6 * np.abs(seen) @ np.abs(values).T
+    result = product(instruction_set, weight, x)
+    assert (np.abs(result - seen @ values.T) <= bound).all()
+    return result
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_packing_loses_nothing(instruction_set, format):
+    weight = random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(0))
+    assert np.array_equal(embedded(instruction_set, weight), weight.values().astype(np.float32))
+
+
+def test_every_exponent_of_mxfp4_is_read(instruction_set):
+    weight = random_weight("MXFP4", (OUTPUTS, INPUTS), np.random.default_rng(0))
+    weight.blocks[:, ::17] = np.arange(OUTPUTS * INPUTS // 32).reshape(OUTPUTS, -1) % 252
+    assert np.array_equal(embedded(instruction_set, weight), weight.values())
+
+
+def test_every_float16_is_read(instruction_set):
+    for sign in (0, 0x8000):
+        halves = (np.arange(OUTPUTS * INPUTS, dtype=np.uint16) % 0x8000 | sign).view(np.float16).reshape(OUTPUTS, -1)
+        assert np.array_equal(embedded(instruction_set, Weight.of(halves)), halves, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_has_the_right_product_and_the_same_bits_among_any_others(instruction_set, format):
+    rng = np.random.default_rng(1)
+    weight = random_weight(format, (OUTPUTS, INPUTS), rng)
+    x = rng.standard_t(3, (700, INPUTS)).astype(np.float32)  # More rows than one task takes.
+    x[1, :64] = 0
+    together = assert_right_product(instruction_set, weight, x)
+    for rows in range(1, 14):
+        assert np.array_equal(product(instruction_set, weight, x[:rows]), together[:rows])
+
+
+@pytest.mark.parametrize("format", FORMATS[3:])
+def test_the_largest_codes_and_activations_overflow_nothing(instruction_set, format):
+    weight = random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(2))
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][1]
+    blocks, factors = weight.blocks.reshape(OUTPUTS, -1, size), {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}.get(format, 0)
+    for row, byte in enumerate([0x00, 0xFF, 0x80, 0x7F, 0x77]):
+        blocks[row] = byte
+        blocks[row, :, factors : factors + 4] = [0x7F, 0x3C, 0x7F, 0x3C][: size - factors]
+    x = np.ones((2, INPUTS), np.float32) * np.float32([[1], [-1]])
+    assert_right_product(instruction_set, weight, x)
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_K"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_activation_that_is_not_finite_spoils_its_own_row(instruction_set, format, bad):
+    x = np.ones((2, INPUTS), np.float32)
+    x[0, 70] = bad
+    result = product(instruction_set, random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(3)), x)
+    assert np.isfinite(result).tolist() == [[False] * OUTPUTS, [True] * OUTPUTS]
+
+
+def test_rows_that_do_not_fit_are_not_packed(instruction_set):
+    lanes = Program(instruction_set, 1, same_sums=True).lanes
+    matrix = Matrix("Q8_0", 4, 32, None, lanes, lambda size: np.zeros(size, np.uint8))
+    for first, shape in (0, (4, 33)), (1, (4, 34)), (-1, (1, 34)):
+        with pytest.raises(ValueError, match="do not fit"):
+            matrix.fill(first, np.zeros(shape, np.uint8))
