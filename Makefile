@@ -1,12 +1,14 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# EXTRA=worker adds torch and transformers to `make run`, for the generic path and CUDA.
+EXTRA ?=
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard cython_ext/*.pyx cython_ext/*.pxd cython_ext/*.h cython_ext/cpu/*)
 
 .PHONY: run test lint
 
-run: .venv/installed-worker
+run: .venv/installed$(EXTRA:%=-%)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
 
 test: lint
@@ -21,6 +23,10 @@ lint: .venv/installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,$*]'
-	touch $@
+	touch $@ .venv/installed

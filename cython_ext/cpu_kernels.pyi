@@ -63,7 +63,9 @@ class Program:
     def embed(self, table: Matrix, out: Rows) -> None: ...
     def select(self, source: Rows, out: Rows) -> None: ...
     def rms_norm(self, source: Rows, scale: _Floats, epsilon: float, out: Rows) -> None: ...
-    def linear(self, source: Rows, weight: Matrix, out: Rows, column: int, combine: Literal["add", "gate"] | None) -> None:
+    def linear(
+        self, source: Rows, weight: Matrix, out: Rows, column: int, combine: Literal["add", "gate"] | None
+    ) -> None:
         """The product replaces `out`, is added to it, or is multiplied by its SiLU. Only plain rows take a `column`."""
 
     def attention(

@@ -2,7 +2,7 @@
 
 import random
 
-from fuzz import kv_events, snapshot
+from fuzz import gguf_header, kv_events, snapshot
 
 
 def test_the_seeds_pass_their_targets(tmp_path):
@@ -19,3 +19,10 @@ def test_snapshots_forged_in_many_places_are_refused_or_draft_valid_trees(tmp_pa
             if snapshot.check(forged):
                 data, accepted = forged, accepted + 1  # What gets through piles up.
         assert 15 < accepted < 285
+
+
+def test_damaged_gguf_headers_are_refused_or_usable(tmp_path):
+    rng = random.Random(0)
+    for data in gguf_header.seeds(tmp_path):
+        assert gguf_header.check(data)
+        assert 50 < sum(gguf_header.check(gguf_header.mutated(data, rng, scramble=None)) for _ in range(1000)) < 950

@@ -1,10 +1,15 @@
 """Tiny random models, and the slow, obvious way to run one."""
 
+import random
+
 import numpy as np
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
 from draftmesh.services.worker.batch import Batch, pages_for
+from draftmesh.services.worker.model.loading import load_model
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files import open_model
 
 VOCABULARY = 101
 _SIZES = {
@@ -70,6 +75,49 @@ def prefilled_logits(model, tokens, chunk=128):
         batch.add(pages, start, trunk, outputs=len(trunk))
         rows.append(model.forward(batch).copy())
     return np.concatenate(rows)
+
+
+def load(folder, **settings):
+    return load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings))
+
+
+def random_tokens(rng, count):
+    return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+
+def random_trees(model, rng):
+    """Verifies a tree for each of several requests in one batch, on shuffled pages. Gives (path, logits) per row."""
+    free = rng.sample(range(100), 100)
+    batch, paths = Batch(40), []
+    for _ in range(rng.randint(1, 3)):
+        # Lengths just short of a split or a page make trees straddle those boundaries.
+        prompt = random_tokens(rng, rng.choice([1, 14, 125, 128, 254, rng.randint(2, 300)]))
+        nodes = random_tokens(rng, rng.choice([0, 3, 40]))
+        parents = [rng.choice([node - 1, rng.randrange(-1, node)]) for node in range(len(nodes))]
+        pages = [free.pop() for _ in range(pages_for(len(prompt) + len(nodes)))]
+        cached = max(0, len(prompt) - rng.choice([1, 1, 20]))
+        if cached:
+            prefill = Batch(40)
+            prefill.add(pages, 0, prompt[:cached], outputs=0)
+            model.forward(prefill)
+        batch.add(pages, cached, prompt[cached:], nodes, parents, outputs=len(nodes) + 1)
+        own = [prompt]
+        for token, parent in zip(nodes, parents, strict=True):
+            own.append([*own[parent + 1], token])
+        paths += own
+    return paths, model.forward(batch).copy()
+
+
+def assert_same_bits(path, thread_counts=(1, 2, 5), **settings):
+    """A token's logits are equal prefilled, decoded, in a tree, in a batch and after a cached prefix."""
+    alone, rng = load(path, threads=1, **settings), random.Random(1)
+    for threads in thread_counts:
+        model, tokens = load(path, threads=threads, **settings), random_tokens(rng, 270)
+        assert np.array_equal(prefilled_logits(model, tokens, chunk=1), prefilled_logits(alone, tokens, chunk=300))
+        for _ in range(3):
+            rows = list(zip(*random_trees(model, rng), strict=True))
+            for branch, logits in rng.sample(rows, min(9, len(rows))):
+                assert np.array_equal(logits, prefilled_logits(alone, branch)[-1])
 
 
 def run_engine(engine, requests):

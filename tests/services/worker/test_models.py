@@ -7,12 +7,16 @@ import numpy as np
 import pytest
 
 from draftmesh.cython_ext.cpu_kernels import instruction_sets
-from draftmesh.services.worker.batch import Batch, pages_for
-from draftmesh.services.worker.model.loading import load_model
-from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
-from tests.harness.models import VOCABULARY, prefilled_logits, transformers_logits
+from tests.harness.models import (
+    assert_same_bits,
+    load,
+    prefilled_logits,
+    random_tokens,
+    random_trees,
+    transformers_logits,
+)
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -38,37 +42,6 @@ GENERIC = {
 }
 
 
-def load(folder, **settings):
-    return load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings))
-
-
-def random_tokens(rng, count):
-    return [rng.randrange(VOCABULARY) for _ in range(count)]
-
-
-def random_trees(model, rng):
-    """Verifies a tree for each of several requests in one batch, on shuffled pages. Gives (path, logits) per row."""
-    free = rng.sample(range(100), 100)
-    batch, paths = Batch(40), []
-    for _ in range(rng.randint(1, 3)):
-        # Lengths just short of a split or a page make trees straddle those boundaries.
-        prompt = random_tokens(rng, rng.choice([1, 14, 125, 128, 254, rng.randint(2, 300)]))
-        nodes = random_tokens(rng, rng.choice([0, 3, 40]))
-        parents = [rng.choice([node - 1, rng.randrange(-1, node)]) for node in range(len(nodes))]
-        pages = [free.pop() for _ in range(pages_for(len(prompt) + len(nodes)))]
-        cached = max(0, len(prompt) - rng.choice([1, 1, 20]))
-        if cached:
-            prefill = Batch(40)
-            prefill.add(pages, 0, prompt[:cached], outputs=0)
-            model.forward(prefill)
-        batch.add(pages, cached, prompt[cached:], nodes, parents, outputs=len(nodes) + 1)
-        own = [prompt]
-        for token, parent in zip(nodes, parents, strict=True):
-            own.append([*own[parent + 1], token])
-        paths += own
-    return paths, model.forward(batch).copy()
-
-
 @pytest.mark.parametrize("name", FAST)
 def test_fast_path_agrees_with_transformers(tiny_model, name):
     folder, tokens = tiny_model(name.partition("-")[0], **FAST[name]), random_tokens(random.Random(0), 400)
@@ -91,17 +64,7 @@ def test_a_real_model_agrees_with_transformers_and_with_itself(smollm):
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 @pytest.mark.parametrize("name", ["llama-rope3", "mistral", "qwen3"])
 def test_a_token_has_the_same_bits_however_it_is_computed(tiny_model, name, instruction_set):
-    folder, rng = tiny_model(name.partition("-")[0], **FAST[name]), random.Random(1)
-    alone = load(folder, threads=1, instruction_set=instruction_set)
-    for threads in (1, 2, 5):
-        model = load(folder, threads=threads, instruction_set=instruction_set)
-        tokens = random_tokens(rng, 270)
-        assert np.array_equal(prefilled_logits(model, tokens, chunk=1), prefilled_logits(alone, tokens, chunk=300))
-        for _ in range(3):
-            for path, logits in rng.sample(
-                rows := list(zip(*random_trees(model, rng), strict=True)), min(9, len(rows))
-            ):
-                assert np.array_equal(logits, prefilled_logits(alone, path)[-1])
+    assert_same_bits(tiny_model(name.partition("-")[0], **FAST[name]), instruction_set=instruction_set)
 
 
 @pytest.mark.parametrize("model_type", GENERIC)

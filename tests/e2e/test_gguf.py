@@ -1,0 +1,59 @@
+"""GGUF files as a user names them, through every command that takes --model."""
+
+import json
+
+import pytest
+
+from tests.harness.calls import answer, is_drafted, listed
+from tests.harness.gguf import convert
+from tests.harness.hub import serve_hub
+from tests.harness.processes import Service, run_command, until, until_healthy
+
+
+@pytest.fixture
+async def hub(tiny_chat_model, aiohttp_server, monkeypatch, tmp_path):
+    (repo := tmp_path / "repo" / "Q8_0").mkdir(parents=True)
+    convert(tiny_chat_model, repo / "tiny-Q8_0.gguf", "Q8_0", tensors_per_shard=12)
+    for name in "tiny-Q4_K_M", "tiny-UD-Q4_K_M", "mmproj-Q4_K_M":
+        convert(tiny_chat_model, repo.parent / f"{name}.gguf", "Q4_0")
+    return await serve_hub(aiohttp_server, monkeypatch, repo.parent, tmp_path / "cache")
+
+
+async def test_up_fetches_only_the_shards_of_one_quantization(hub, tmp_path):
+    server, fetched = hub
+    flags = ["--model", "owner/repo:q8_0", "--data-dir", tmp_path / "data"]
+    with Service(tmp_path, "up", *flags) as up:
+        await until_healthy(up)
+        text = await answer(up, model="owner/repo:q8_0", speculation=False)
+    assert sorted(fetched) == [f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+    await server.close()
+    with Service(tmp_path, "up", *flags) as up:  # From the cache, now that the hub is gone.
+        await until_healthy(up)
+        assert await answer(up) == text
+
+
+async def test_the_other_commands_take_the_hub_form(hub, tmp_path):
+    (log := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "a b c", "output": "a b c", "text": "a b c"}))
+    model = ["--model", "owner/repo:Q4_K_M"]
+    store = [*model, "--data-dir", tmp_path / "data"]
+    assert (await run_command("replay", log, *model)).returncode == 0
+    assert (await run_command("ingest", log, "--name", "letters", *store)).returncode == 0
+    assert "letters" in (await run_command("corpora", "list", *store)).stdout
+    assert (await run_command("replay", log, "--model", "owner/repo")).returncode == 0
+    assert hub[1] == ["tiny-Q4_K_M.gguf"]
+    refused = await run_command("replay", log, "--model", "owner/repo:Q6_K")
+    assert "no GGUF file for 'Q6_K'; it has Q8_0/tiny-Q8_0-00001-of-00002.gguf, tiny-Q4_K_M.gguf" in refused.stderr
+
+
+@pytest.mark.parametrize("served_first", [True, False], ids=["gguf serves", "safetensors serve"])
+async def test_a_corpus_serves_both_formats_of_a_model(tiny_chat_model, tmp_path, served_first):
+    models = convert(tiny_chat_model, tmp_path / "tiny.gguf", "Q8_0"), tiny_chat_model
+    served, ingested = models if served_first else models[::-1]
+    flags = ["--served-model-name", "tiny", "--data-dir", tmp_path / "data"]
+    with Service(tmp_path, "up", "--model", served, *flags, "--fixed-draft", "--draft-tokens", 15) as up:
+        await until_healthy(up)
+        (document := tmp_path / "answer.txt").write_text(text := await answer(up, speculation=False))
+        assert (await run_command("ingest", document, "--name", "own", "--model", ingested, *flags)).returncode == 0
+        assert "own" in await listed(up)
+        assert await until(lambda: is_drafted(up), "the corpus to be drafted from")
+        assert await answer(up) == text
