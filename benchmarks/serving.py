@@ -23,10 +23,10 @@ from draftmesh.cli.measure import Run, Target, connect, measure, speculation_var
 from draftmesh.cli.request_log import read_prompts
 from draftmesh.shared.model_files import open_model
 
-Name = Literal["spec_bench", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
+Name = Literal["spec_bench", "sampled", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
 Contests = AsyncIterator[tuple[str, Contest]]
 
-PREFILL_TOKENS, LONG_CONTEXT_TOKENS = 1024, 4000
+PREFILL_TOKENS, LONG_CONTEXT_TOKENS, CLIENTS = 1024, 4000, 8
 SHORT_ANSWER = {"max_tokens": 48, "ignore_eos": True}
 
 
@@ -36,6 +36,8 @@ class Options:
     model: str = SMOLLM
     prompts: int = 24
     """How many prompts a decoding contest has."""
+    max_tokens: int = 128
+    """The most tokens in one of their answers."""
     rounds: int = 3
     """How many turns the other contests have."""
     clients: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 2, 4, 16, 64)
@@ -45,7 +47,7 @@ class Options:
     peer: dict[str, str] | None = None
     """Other servers, as --peer.NAME URL. The first one must not speculate."""
     batching_peer: str | None = None
-    """The URL of a server with 16 slots."""
+    """The URL of a server with 8 slots."""
     transformers_tokens: int = 0
     """Also run transformers, for this many tokens of each Spec-Bench answer."""
 
@@ -60,6 +62,7 @@ class Arena:
         self._plain_peer = dict(islice(peers.items(), 1))
         self._tokenizer = open_model(options.model).tokenizer(control_tokens=False)
         self._spec_bench = read_prompts(workloads / "spec-bench.jsonl")
+        self._spread_prompts = self._spec_bench[:: len(self._spec_bench) // options.prompts]
         self._math = read_prompts(workloads / "math/requests.jsonl")
         self._unasked = reversed(read_prompts(workloads / "math/more-prompts.jsonl"))
         self._passages = (prompt for prompt in self._spec_bench if len(prompt) > 2000)
@@ -68,8 +71,13 @@ class Arena:
         targets: dict[str, Any] = self._on_and_off() | self._peers
         if self._options.transformers_tokens:
             targets["transformers"] = Transformers(self._options.model, self._options.transformers_tokens)
-        prompts = self._spec_bench[:: len(self._spec_bench) // self._options.prompts]
-        yield "Spec-Bench", decoding(await measure(targets, prompts), cut_short=["transformers"])
+        yield "Spec-Bench", decoding(await measure(targets, self._spread_prompts), cut_short=["transformers"])
+
+    async def sampled(self) -> Contests:
+        """At the API's default temperature. The other samplers are each server's own defaults."""
+        targets = self._on_and_off(temperature=1)
+        targets |= {name: peer.with_fields(temperature=1) for name, peer in self._plain_peer.items()}
+        yield "Spec-Bench, temperature 1", decoding(await measure(targets, self._spread_prompts))
 
     async def math(self) -> Contests:
         for temperature, peers in (0, self._peers), (0.7, {}):
@@ -92,7 +100,7 @@ class Arena:
 
     async def many_clients(self) -> Contests:
         batching = {name: peer.with_fields(ignore_eos=True) for name, peer in self._batching.items()}
-        yield "16 clients", await self._throughput(self._on_and_off(ignore_eos=True) | batching, 16)
+        yield f"{CLIENTS} clients", await self._throughput(self._on_and_off(ignore_eos=True) | batching, CLIENTS)
 
     async def load(self) -> Contests:
         for temperature in 0, 1:
@@ -162,12 +170,12 @@ async def compete(workloads: Path, names: tuple[Name, ...], options: Options) ->
     async with AsyncExitStack() as stack:
 
         async def target(url: str) -> Target:
-            return await stack.enter_async_context(connect(url, max_tokens=128, temperature=0, seed=0))
+            return await stack.enter_async_context(connect(url, max_tokens=options.max_tokens, temperature=0, seed=0))
 
         corpus = ["--corpus", str(options.answers)] if options.answers else []
         ours = await target(stack.enter_context(running_mesh(options.model, *corpus)))
         peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
-        batching = {"peer:16 slots": await target(options.batching_peer)} if options.batching_peer else {}
+        batching = {f"peer:{CLIENTS} slots": await target(options.batching_peer)} if options.batching_peer else {}
         arena = Arena(workloads, options, ours, peers, batching)
         for name in names:
             async for title, contest in getattr(arena, name)():

@@ -1,11 +1,9 @@
-"""Where a step's time and a worker's memory go, beside the machine's floors: python -m benchmarks.step PROMPTS
+"""Where a step's time and a worker's memory go, beside the time to read the weights: python -m benchmarks.step PROMPTS
 
 Clients decode through HTTP. Each prompt is sent once beforehand, so the steps hold no prefill to speak of.
 """
 
 import asyncio
-import subprocess
-import sys
 import tempfile
 import time
 import timeit
@@ -26,7 +24,6 @@ from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 
 PHASES = ("forward", "schedule", "draft", "verify", "commit")
-TORCH_ALONE = "import torch; print(open('/proc/self/statm').read().split()[1])"
 
 
 def reading_s(size_bytes: int) -> float:
@@ -34,11 +31,6 @@ def reading_s(size_bytes: int) -> float:
     parts = np.array_split(np.ones(size_bytes // 4, np.float32), EngineSettings().thread_count)
     with ThreadPoolExecutor(len(parts)) as threads:
         return min(timeit.repeat(lambda: list(threads.map(np.max, parts)), number=1, repeat=20))
-
-
-def operations_per_s(size: int = 2048) -> float:
-    matrix = np.ones((size, size), np.float32)
-    return 2 * size**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
 
 
 async def scrape(target: Target, worker_url: str) -> Counter[str]:
@@ -68,7 +60,8 @@ async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: i
     """Each client sends `count` prompts."""
     every = read_prompts(prompts)[: clients * count]
     batches = [every[start : start + clients] for start in range(0, len(every), clients)]
-    weights = sum(path.stat().st_size for path in open_model(model, weights=True).path.glob("*.safetensors"))
+    files = open_model(model, weights=True)
+    weights = sum(path.stat().st_size for path in (files.path.glob("*.safetensors") if files.path.is_dir() else [files.path]))
     with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
         async with (
             open_store(StoreSettings(data_dir=data_dir)) as store,
@@ -81,16 +74,7 @@ async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: i
                 await profile(name, target, worker.url, batches)
             resident = (await scrape(server, worker.url))["process_resident_memory_bytes"]
     print(f"\nThe worker holds {resident / 1e6:.0f} MB for {weights / 1e6:.0f} MB of weights.")
-    print_floors(weights)
-
-
-def print_floors(weights: int) -> None:
-    torch_pages = int(subprocess.check_output([sys.executable, "-c", TORCH_ALONE]))
-    print(f"Python with torch imported holds {torch_pages * 4096 / 1e6:.0f} MB.")
-    rate = operations_per_s()
     print(f"Reading the weights takes {1000 * reading_s(weights):.1f} ms.")
-    # A weight of two bytes is one multiplication and one addition.
-    print(f"A row's arithmetic takes {1000 * weights / rate:.2f} ms at numpy's {rate / 1e9:.0f} GFLOPS.")
 
 
 if __name__ == "__main__":

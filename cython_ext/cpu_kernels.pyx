@@ -9,6 +9,7 @@ from libc.string cimport memset
 cdef extern from "cpu/program.h" nogil:
     enum:
         DM_COLUMNS
+        DM_STREAMS
         DM_PAGE
         DM_MAX_HEAD_DIM
         DM_MOST_LANES
@@ -86,7 +87,7 @@ cdef extern from "cpu/program.h" nogil:
 
     const dm_isa *dm_supported_isa(int rank)
     void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count)
-    size_t dm_panel_bytes(const dm_weight *weight, int lanes)
+    size_t dm_stream_bytes(const dm_weight *weight, int lanes)
     int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads)
     void dm_free_plan(dm_plan *plan)
     dm_pool *dm_new_pool(int threads)
@@ -147,7 +148,7 @@ cdef class Matrix:
         self.c = dm_weight(NULL, _floats(bias), (outputs + 2 * lanes - 1) // (2 * lanes), inputs, FORMATS.index(format))
         if inputs % max(DM_COLUMNS, DM_FORMATS[<int>self.c.type].values):
             raise ValueError(f"{inputs} inputs are not whole blocks of {format}.")
-        self.size_bytes = self.c.count * dm_panel_bytes(&self.c, lanes)
+        self.size_bytes = DM_STREAMS * dm_stream_bytes(&self.c, lanes)
         cdef uint8_t[::1] panels = allocate(self.size_bytes)
         self.c.panels = <char *>&panels[0]
         self.outputs = outputs

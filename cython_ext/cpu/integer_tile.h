@@ -43,7 +43,7 @@ INLINE shorts byte_twice(const uvec *words, int index) {
 #endif
 
 /* totals[row][side] += a group's dot product, times the scales that vary within the block. */
-INLINE void add_group(int rows, dm_type type, const char *block, const block_scales scales[2], int group,
+INLINE void add_group(int rows, dm_type type, const char *block, const block_scales scales[2], ptrdiff_t group,
                       const char *inputs, vec totals[][2]) {
     const dm_format *format = &DM_FORMATS[type];
     int parts = parts_of(type), scaled = format->values > DM_GROUP;
@@ -91,20 +91,20 @@ INLINE void add_mins(int rows, dm_type type, const block_scales scales[2], const
 
 INLINE void integer_tile(int rows, dm_type type, const tile_job *job, vec sums[][2]) {
     const dm_format *format = &DM_FORMATS[type];
-    int groups = format->values / DM_GROUP, lines = dm_ceil_div(dm_block_bytes(type) * PANEL, groups * 64);
+    int groups = format->values / DM_GROUP, tiles = job->tiles;
     const char *inputs = job->op->quantized + (size_t)job->first_row * (job->op->weight.inputs / DM_GROUP) * group_bytes(type);
-    const char *ahead = job->ahead, *end = job->panel + dm_panel_bytes(&job->op->weight, LANES);
-    ptrdiff_t ahead_step = dm_ceil_div(dm_block_bytes(type) * PANEL / groups, lines * job->tiles);
+    dm_streams ahead = job->ahead;
     EACH_SUM sums[row][side] = splat(0);
-    for (const char *block = job->panel; block < end; block += dm_block_bytes(type) * PANEL) {
+    for (int slab = 0, slabs = job->op->weight.inputs / format->values; slab < slabs; slab++) {
+        const char *block = slab_at(type, job, slab);
         block_scales scales[2];
         vec totals[INTEGER_TILE_ROWS][2];
         UNROLLED for (int side = 0; side < 2; side++) read_scales(type, block, side, &scales[side]);
         if (format->has_min) add_mins(rows, type, scales, inputs, sums);
         EACH_SUM totals[row][side] = splat(0);
-        _Pragma("GCC unroll 1") for (int round = 0; round < groups / format->unroll; round++) {
+        _Pragma("GCC unroll 1") for (ptrdiff_t round = 0; round < groups / format->unroll; round++) {
             UNROLLED for (int step = 0; step < format->unroll; step++, inputs += rows * group_bytes(type)) {
-                UNROLLED for (int line = 0; line < lines; line++, ahead += ahead_step) prefetch(ahead);
+                fetch_ahead(&ahead, dm_slab_bytes(type, LANES) / groups, tiles);
                 add_group(rows, type, block, scales, round * format->unroll + step, inputs, groups > 1 ? totals : sums);
             }
         }

@@ -32,7 +32,7 @@ static TARGET int count_tasks(const dm_op *op, const dm_step *step) {
     }
 }
 
-static TARGET void run_task(const dm_op *op, const dm_step *step, int task, const char *upcoming) {
+static TARGET void run_task(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming) {
     switch (op->kind) {
     case DM_EMBED: embed_row(op, step->batch.tokens[task], task); break;
     case DM_SELECT: select_row(op, step->batch.output_rows[task], task); break;

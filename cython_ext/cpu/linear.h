@@ -5,9 +5,21 @@
 /* Every tile of a task fetches its share of the next panel, from `ahead`, so that memory and arithmetic overlap evenly. */
 typedef struct {
     const dm_op *op;
-    const char *panel, *ahead;
+    size_t first_slab, stream_bytes;
+    dm_streams ahead;
     int tiles, first_row, rows;
 } tile_job;
+
+INLINE const char *slab_at(dm_type type, const tile_job *job, int slab) {
+    return job->op->weight.panels + dm_slab_offset(job->first_slab + slab, dm_slab_bytes(type, LANES), job->stream_bytes);
+}
+
+/* Fetches what falls to one tile of `size` bytes of the next panel, and moves `ahead` on. */
+INLINE void fetch_ahead(dm_streams *ahead, int size, int tiles) {
+    int lines = dm_ceil_div(size, 64 * DM_STREAMS), step = dm_ceil_div(size, lines * DM_STREAMS * tiles);
+    UNROLLED for (int line = 0; line < lines; line++, ahead->at += step)
+        UNROLLED for (int stream = 0; stream < DM_STREAMS; stream++) prefetch(ahead->at + stream * ahead->stride);
+}
 
 #include "float_tile.h"
 #include "integer_tile.h"
@@ -42,13 +54,15 @@ INLINE void finish(const dm_op *op, int row, int column, vec result) {
     store(out, result);
 }
 
-static TARGET void linear_task(const dm_op *op, int rows, int task, const char *upcoming) {
+static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_streams *upcoming) {
     int blocks = row_blocks(op, rows), block = task / op->weight.count, panel = task % op->weight.count;
     int all_tiles = dm_ceil_div(rows, tile_rows(op)), first_tile = dm_share(all_tiles, blocks, block);
-    size_t panel_bytes = dm_panel_bytes(&op->weight, LANES);
-    tile_job job = {op, op->weight.panels + panel * panel_bytes, .tiles = dm_share(all_tiles, blocks, block + 1) - first_tile};
-    job.ahead = upcoming ? upcoming : job.panel + panel_bytes;
-    for (int tile = first_tile; tile < first_tile + job.tiles; tile++, job.ahead += panel_bytes / job.tiles) {
+    int slabs = op->weight.inputs / dm_slab_inputs(op->weight.type);
+    tile_job job = {op, (size_t)panel * slabs, dm_stream_bytes(&op->weight, LANES)};
+    job.ahead = upcoming ? *upcoming : dm_panel_start(&op->weight, LANES, panel + 1);
+    job.tiles = dm_share(all_tiles, blocks, block + 1) - first_tile;
+    size_t share = slabs * dm_slab_bytes(op->weight.type, LANES) / (DM_STREAMS * job.tiles);
+    for (int tile = first_tile; tile < first_tile + job.tiles; tile++, job.ahead.at += share) {
         vec sums[TILE_ROWS][2];
         job.first_row = dm_share(rows, all_tiles, tile);
         job.rows = dm_share(rows, all_tiles, tile + 1) - job.first_row;

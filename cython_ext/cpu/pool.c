@@ -50,14 +50,14 @@ static void wait_until(atomic_int *value, int wanted) {
 }
 
 /* The first panel that `thread` will read after operation `index`. Fetching it early keeps memory busy meanwhile. */
-static const char *next_weights(const dm_pool *pool, int index, int thread) {
+static dm_streams next_weights(const dm_pool *pool, int index, int thread) {
     for (index++; index < pool->op_count; index++) {
         const dm_op *op = &pool->ops[index];
         if (!op->weight.panels) continue;
         int panel = dm_share(pool->task_counts[index], pool->threads, thread) % op->weight.count;
-        return op->weight.panels + panel * dm_panel_bytes(&op->weight, pool->isa->lanes);
+        return dm_panel_start(&op->weight, pool->isa->lanes, panel);
     }
-    return NULL;
+    return (dm_streams){0};
 }
 
 static void work(dm_pool *pool, int thread) {
@@ -69,8 +69,8 @@ static void work(dm_pool *pool, int thread) {
             int owner = (thread + turn) % threads, end = dm_share(tasks, threads, owner + 1), task;
             while (atomic_load_explicit(&next[owner].value, memory_order_relaxed) < end &&
                    (task = atomic_fetch_add_explicit(&next[owner].value, 1, memory_order_relaxed)) < end) {
-                const char *upcoming = turn || task == end - 1 ? next_weights(pool, index, thread) : NULL;
-                pool->isa->run_task(&pool->ops[index], pool->step, task, upcoming);
+                dm_streams upcoming = turn || task == end - 1 ? next_weights(pool, index, thread) : (dm_streams){0};
+                pool->isa->run_task(&pool->ops[index], pool->step, task, upcoming.at ? &upcoming : NULL);
                 finished++;
             }
         }

@@ -12,6 +12,7 @@
 #include "formats.h"
 
 #define DM_COLUMNS 32       /* the widest panel */
+#define DM_STREAMS 2        /* a core reads memory faster along several sequential streams than along one */
 #define DM_PAGE 16          /* tokens in a KV page */
 #define DM_SPLIT 128        /* attention sums its keys in splits with these fixed boundaries */
 #define DM_QUERY_BLOCK 48   /* queries that share one reading of a split */
@@ -29,8 +30,9 @@ typedef struct {
     int outputs_only; /* holds only the rows whose logits are wanted */
 } dm_rows;
 
-/* A matrix in `count` panels of two vectors of output columns. A panel is [block][word or field][column], where a
- * column's words and fields are those of a block in the file. */
+/* A matrix in `count` panels of two vectors of output columns. A panel is cut along its inputs into slabs of one block,
+ * or of DM_GROUP floats. A slab is [word or field][column], where a column's words and fields are those of the file.
+ * The slabs of all panels are dealt out in turn to DM_STREAMS equal parts of `panels`. */
 typedef struct {
     char *panels;
     const float *bias;
@@ -94,12 +96,18 @@ typedef struct {
     dm_plan plan;
 } dm_step;
 
+/* A place in the first stream of a matrix, and the distance to the same place in the next one. */
+typedef struct {
+    const char *at;
+    size_t stride;
+} dm_streams;
+
 typedef struct {
     const char *name;
     int lanes;
     int (*count_tasks)(const dm_op *op, const dm_step *step);
-    /* `upcoming` is weight data that this thread will read after this task, or NULL for what follows in memory. */
-    void (*run_task)(const dm_op *op, const dm_step *step, int task, const char *upcoming);
+    /* `upcoming` is weight data that this thread will read after this task, or NULL for the next panel. */
+    void (*run_task)(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming);
 } dm_isa;
 
 /* The instruction sets that this processor runs, best first; NULL past the last. */
@@ -123,8 +131,24 @@ static inline int dm_ceil_div(int a, int b) { return (a + b - 1) / b; }
 /* Where part `index` starts when `total` items are cut into `parts` nearly equal ones. */
 static inline int dm_share(int total, int parts, int index) { return (int)((int64_t)total * index / parts); }
 
-static inline size_t dm_panel_bytes(const dm_weight *weight, int lanes) {
-    return (size_t)(weight->inputs / DM_FORMATS[weight->type].values) * dm_block_bytes(weight->type) * 2 * lanes;
+static inline int dm_slab_inputs(dm_type type) { return dm_max(DM_GROUP, DM_FORMATS[type].values); }
+
+static inline size_t dm_slab_bytes(dm_type type, int lanes) {
+    return (size_t)dm_slab_inputs(type) / DM_FORMATS[type].values * dm_block_bytes(type) * 2 * lanes;
+}
+
+static inline size_t dm_stream_bytes(const dm_weight *weight, int lanes) {
+    int slabs = weight->count * (weight->inputs / dm_slab_inputs(weight->type));
+    return dm_ceil_div(slabs, DM_STREAMS) * dm_slab_bytes(weight->type, lanes);
+}
+
+static inline size_t dm_slab_offset(size_t slab, size_t slab_bytes, size_t stream_bytes) {
+    return slab % DM_STREAMS * stream_bytes + slab / DM_STREAMS * slab_bytes;
+}
+
+static inline dm_streams dm_panel_start(const dm_weight *weight, int lanes, int panel) {
+    size_t slab = (size_t)panel * (weight->inputs / dm_slab_inputs(weight->type));
+    return (dm_streams){weight->panels + slab / DM_STREAMS * dm_slab_bytes(weight->type, lanes), dm_stream_bytes(weight, lanes)};
 }
 
 /* A query's running result: `value_dim` sums, then the largest score and the sum of the exponentials. */

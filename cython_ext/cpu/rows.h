@@ -3,17 +3,14 @@
 /* Reads a column of a packed matrix, so that tied embeddings are held once. */
 static TARGET void embed_row(const dm_op *op, int token, int row) {
     const dm_weight *table = &op->weight;
-    const char *panel = table->panels + token / PANEL * dm_panel_bytes(table, LANES);
-    int column = token % PANEL, values = DM_FORMATS[table->type].values;
-    if (!DM_FORMATS[table->type].span) {
-        for (int k = 0; k < table->inputs; k++)
-            *cell(&op->out, row, k) = float_weights(table->type, panel, column / LANES, k)[column % LANES];
-        return;
-    }
-    for (int first = 0; first < table->inputs; first += values, panel += dm_block_bytes(table->type) * PANEL) {
-        float block[256];
-        dequantize_column(table->type, panel, column, block);
-        for (int k = 0; k < values; k += LANES) store(cell(&op->out, row, first + k), load(block + k));
+    int column = token % PANEL, inputs = dm_slab_inputs(table->type), slabs = table->inputs / inputs;
+    size_t slab_bytes = dm_slab_bytes(table->type, LANES), stream_bytes = dm_stream_bytes(table, LANES);
+    for (int index = 0; index < slabs; index++) {
+        const char *slab = table->panels + dm_slab_offset((size_t)token / PANEL * slabs + index, slab_bytes, stream_bytes);
+        float values[256];
+        if (DM_FORMATS[table->type].span) dequantize_column(table->type, slab, column, values);
+        else for (int k = 0; k < inputs; k++) values[k] = float_weights(table->type, slab, column / LANES, k)[column % LANES];
+        for (int k = 0; k < inputs; k += LANES) store(cell(&op->out, row, index * inputs + k), load(values + k));
     }
 }
 

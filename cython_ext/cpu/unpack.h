@@ -1,6 +1,6 @@
 /* What the bits of each quantized type mean, for the LANES columns of one side of a panel at once.
  *
- * A lane holds one column's words in the order of its GGUF block, and four neighbouring codes share a word there.
+ * A lane holds one column's words as in its GGUF block, but for what pack.c moves. Four neighbouring codes share a word.
  */
 
 #define EACH_BYTE(value) ((uint32_t)(value) * 0x01010101u)
@@ -10,7 +10,7 @@ typedef struct {
     uvec scales[4], mins[4]; /* a signed byte for each span */
 } block_scales;
 
-INLINE uvec word_at(const char *block, int side, int index) { return (uvec)load(block + 4 * (index * PANEL + side * LANES)); }
+INLINE uvec word_at(const char *block, int side, ptrdiff_t index) { return (uvec)load(block + 4 * (index * PANEL + side * LANES)); }
 
 INLINE const char *field_at(dm_type type, const char *block, int side, int index) {
     return block + 4 * DM_FORMATS[type].words * PANEL + DM_FORMATS[type].field_bytes * (index * PANEL + side * LANES);
@@ -42,7 +42,7 @@ INLINE uvec look_up(const int8_t table[16], uvec codes) {
 }
 
 /* The codes of inputs 4 * quad to 4 * quad + 3 of a block's group, a byte each. */
-INLINE uvec codes_at(dm_type type, const char *block, int side, int group, int quad) {
+INLINE uvec codes_at(dm_type type, const char *block, int side, ptrdiff_t group, int quad) {
     static const int8_t iq4_values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     static const int8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 #define WORD(index) word_at(block, side, index)
@@ -59,9 +59,11 @@ INLINE uvec codes_at(dm_type type, const char *block, int side, int group, int q
     case DM_Q4_K: return bits(WORD(3 + (group >> 1) * 8 + quad), (group & 1) * 4, 4, 0);
     case DM_Q5_K:
         return bits(WORD(11 + (group >> 1) * 8 + quad), (group & 1) * 4, 4, 0) | bits(WORD(3 + quad), group, 1, 4);
-    case DM_Q6_K:
-        return bits(WORD((group >> 2) * 16 + (group & 1) * 8 + quad), (group & 2) * 2, 4, 0) |
-               bits(WORD(32 + (group >> 2) * 8 + quad), (group & 3) * 2, 2, 4);
+    case DM_Q6_K: {
+        ptrdiff_t first = 6 * group + quad / 4 * 3;
+        if (quad % 4 < 3) return bits(WORD(first + quad % 4), 0, 6, 0);
+        return bits(WORD(first), 6, 2, 0) | bits(WORD(first + 1), 6, 2, 2) | bits(WORD(first + 2), 6, 2, 4);
+    }
     default: return WORD(quad);
     }
 }

@@ -43,7 +43,7 @@ static dm_weight random_weight(dm_type type, int outputs) {
         }
     }
     dm_weight weight = {NULL, random_floats(outputs + DM_COLUMNS), dm_ceil_div(outputs, 2 * isa->lanes), WIDTH, type};
-    weight.panels = calloc(weight.count, dm_panel_bytes(&weight, isa->lanes));
+    weight.panels = calloc(DM_STREAMS, dm_stream_bytes(&weight, isa->lanes));
     dm_pack(&weight, isa->lanes, rows, 0, outputs);
     return weight;
 }
