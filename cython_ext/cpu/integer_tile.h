@@ -1,11 +1,16 @@
 /* A few rows of int8 activations times one panel of quantized weights.
  *
- * Codes are unpacked in registers, once for all rows of the tile. A group's scaled dot product is an integer below 2^24,
+ * Codes are unpacked in registers, once for all rows of the tile, or into memory, once for many tiles.
+ *
+ * A group's scaled dot product is an integer below 2^24,
  * so it is exact by whichever instructions it is summed. The float steps that follow are the same on every instruction
  * set, and are one chain for each row and column.
  */
 
-#define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int side = 0; side < 2; side++)
+#define EACH_SIDE UNROLLED for (int side = 0; side < 2; side++)
+#define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) EACH_SIDE
+
+INLINE int is_scaled(dm_type type) { return DM_FORMATS[type].values > DM_GROUP; }
 
 INLINE const input_group *input_at(dm_type type, const char *inputs, int index) {
     return (const input_group *)(inputs + index * group_bytes(type));
@@ -42,72 +47,138 @@ INLINE shorts byte_twice(const uvec *words, int index) {
 }
 #endif
 
+/* A span's scale, as the type's dot products take it: twice int16, or a float. */
+INLINE ivec scale_at(dm_type type, const block_scales *scales, int span) {
+#ifndef DOT_BYTES
+    if (sums_in_shorts(type)) return (ivec)(is_scaled(type) ? byte_twice(scales->scales, span) : 1 + (shorts){0});
+#endif
+    return (ivec)(is_scaled(type) ? to_floats(byte_at(scales->scales, span)) : splat(1));
+}
+
+INLINE vec min_at(dm_type type, const block_scales *scales, int span) {
+    return is_scaled(type) ? -scales->min_factor * to_floats(byte_at(scales->mins, span)) : scales->min_factor;
+}
+
+typedef struct {
+    uvec codes[8][8][2]; /* [group][quad][side] */
+    ivec scales[16][2];
+    vec mins[16][2];
+} unpacked_block;
+
+/* One block of a panel. Its codes, scales and mins come from `unpacked` if that is not NULL. */
+typedef struct {
+    const char *packed;
+    block_scales scales[2];
+    const unpacked_block *unpacked;
+} block_view;
+
 /* totals[row][side] += a group's dot product, times the scales that vary within the block. */
-INLINE void add_group(int rows, dm_type type, const char *block, const block_scales scales[2], ptrdiff_t group,
-                      const char *inputs, vec totals[][2]) {
-    const dm_format *format = &DM_FORMATS[type];
-    int parts = parts_of(type), scaled = format->values > DM_GROUP;
+INLINE void add_group(int rows, dm_type type, int unpacked, const block_view *block, ptrdiff_t group, const char *inputs,
+                      vec totals[][2]) {
+    int parts = parts_of(type), scaled = is_scaled(type);
     ivec dots[INTEGER_TILE_ROWS][2], scaled_dots[INTEGER_TILE_ROWS][2]; /* integers if sums_in_shorts, else floats */
     UNROLLED for (int part = 0; part < parts; part++) {
         EACH_SUM dots[row][side] = (zero_of(type) ? input_at(type, inputs, row)->offsets[part] : 0) + (ivec){0};
         UNROLLED for (int step = 0; step < 8 / parts; step++) {
             int quad = part * 8 / parts + step;
-            uvec codes[2] = {codes_at(type, block, 0, group, quad), codes_at(type, block, 1, group, quad)};
+            uvec codes[2];
+            EACH_SIDE codes[side] = unpacked ? block->unpacked->codes[group][quad][side] : codes_at(type, block->packed, side, group, quad);
             add_quad(rows, type, dots, codes, inputs, quad);
         }
-        int span = format->span == DM_GROUP ? group : 2 * group + part;
+        ptrdiff_t span = DM_FORMATS[type].span == DM_GROUP ? group : 2 * group + part;
         EACH_SUM {
             ivec *sum = &scaled_dots[row][side];
+            ivec scale = unpacked ? block->unpacked->scales[span][side] : scale_at(type, &block->scales[side], span);
 #ifndef DOT_BYTES
             if (sums_in_shorts(type)) {
-                shorts scale = scaled ? byte_twice(scales[side].scales, span) : 1 + (shorts){0};
                 *sum = (part ? *sum : (ivec){0}) + MULTIPLY_SHORTS(dots[row][side], scale);
                 continue;
             }
 #endif
-            vec dot = to_floats(dots[row][side]), scale = scaled ? to_floats(byte_at(scales[side].scales, span)) : splat(1);
-            *sum = (ivec)(part ? VECTOR_FMA(dot, scale, (vec)*sum) : scaled ? dot * scale : dot);
+            vec dot = to_floats(dots[row][side]);
+            *sum = (ivec)(part ? VECTOR_FMA(dot, (vec)scale, (vec)*sum) : scaled ? dot * (vec)scale : dot);
         }
     }
     EACH_SUM {
         vec dot = sums_in_shorts(type) ? to_floats(scaled_dots[row][side]) : (vec)scaled_dots[row][side];
         vec scale = splat(input_at(type, inputs, row)->scale);
-        totals[row][side] = VECTOR_FMA(dot, scaled ? scale : scale * scales[side].factor, totals[row][side]);
+        totals[row][side] = VECTOR_FMA(dot, scaled ? scale : scale * block->scales[side].factor, totals[row][side]);
     }
     __asm__("" ::: "memory"); /* The totals wait in memory: the next group's dot products need the registers. */
 }
 
 /* sums[row][side] += what a block's mins contribute. */
-INLINE void add_mins(int rows, dm_type type, const block_scales scales[2], const char *inputs, vec sums[][2]) {
+INLINE void add_mins(int rows, dm_type type, int unpacked, const block_view *block, const char *inputs, vec sums[][2]) {
     const dm_format *format = &DM_FORMATS[type];
     int spans_in_group = DM_GROUP / format->span;
+    vec held[INTEGER_TILE_ROWS][2];
+    EACH_SUM held[row][side] = sums[row][side];
     UNROLLED for (int span = 0; span < format->values / format->span; span++) EACH_SUM {
-        vec min = scales[side].min_factor;
-        if (format->values > DM_GROUP) min = -min * to_floats(byte_at(scales[side].mins, span));
+        vec min = unpacked ? block->unpacked->mins[span][side] : min_at(type, &block->scales[side], span);
         float sum = input_at(type, inputs, span / spans_in_group * rows + row)->sums[span % spans_in_group];
-        sums[row][side] = VECTOR_FMA(min, splat(sum), sums[row][side]);
+        held[row][side] = VECTOR_FMA(min, splat(sum), held[row][side]);
     }
+    EACH_SUM sums[row][side] = held[row][side];
+}
+
+/* sums[row][side] += one block's product with the groups from `inputs`. */
+INLINE void add_block(int rows, dm_type type, int unpacked, const block_view *block, const char *inputs, dm_streams *ahead,
+                      int tiles, vec sums[][2]) {
+    const dm_format *format = &DM_FORMATS[type];
+    int groups = format->values / DM_GROUP, unroll = unpacked ? 1 : format->unroll;
+    vec totals[INTEGER_TILE_ROWS][2];
+    if (format->has_min) add_mins(rows, type, unpacked, block, inputs, sums);
+    if (unpacked) fetch_ahead(ahead, dm_slab_bytes(type, LANES) / LEAST_SHARING_TILES, tiles / LEAST_SHARING_TILES);
+    EACH_SUM totals[row][side] = splat(0);
+    _Pragma("GCC unroll 1") for (ptrdiff_t round = 0; round < groups / unroll; round++) {
+        UNROLLED for (int step = 0; step < unroll; step++, inputs += rows * group_bytes(type)) {
+            if (!unpacked) fetch_ahead(ahead, dm_slab_bytes(type, LANES) / groups, tiles);
+            add_group(rows, type, unpacked, block, round * unroll + step, inputs, groups > 1 ? totals : sums);
+        }
+    }
+    if (groups > 1) EACH_SUM sums[row][side] = VECTOR_FMA(block->scales[side].factor, totals[row][side], sums[row][side]);
+}
+
+INLINE const char *tile_inputs(dm_type type, const dm_op *op, int first_row) {
+    return op->quantized + (size_t)first_row * (op->weight.inputs / DM_GROUP) * group_bytes(type);
 }
 
 INLINE void integer_tile(int rows, dm_type type, const tile_job *job, vec sums[][2]) {
-    const dm_format *format = &DM_FORMATS[type];
-    int groups = format->values / DM_GROUP, tiles = job->tiles;
-    const char *inputs = job->op->quantized + (size_t)job->first_row * (job->op->weight.inputs / DM_GROUP) * group_bytes(type);
+    int values = DM_FORMATS[type].values, slabs = job->op->weight.inputs / values, tiles = job->tiles;
+    const char *inputs = tile_inputs(type, job->op, job->first_row);
     dm_streams ahead = job->ahead;
     EACH_SUM sums[row][side] = splat(0);
-    for (int slab = 0, slabs = job->op->weight.inputs / format->values; slab < slabs; slab++) {
-        const char *block = slab_at(type, job, slab);
-        block_scales scales[2];
-        vec totals[INTEGER_TILE_ROWS][2];
-        UNROLLED for (int side = 0; side < 2; side++) read_scales(type, block, side, &scales[side]);
-        if (format->has_min) add_mins(rows, type, scales, inputs, sums);
-        EACH_SUM totals[row][side] = splat(0);
-        _Pragma("GCC unroll 1") for (ptrdiff_t round = 0; round < groups / format->unroll; round++) {
-            UNROLLED for (int step = 0; step < format->unroll; step++, inputs += rows * group_bytes(type)) {
-                fetch_ahead(&ahead, dm_slab_bytes(type, LANES) / groups, tiles);
-                add_group(rows, type, block, scales, round * format->unroll + step, inputs, groups > 1 ? totals : sums);
-            }
+    for (int slab = 0; slab < slabs; slab++, inputs += values / DM_GROUP * rows * group_bytes(type)) {
+        block_view block;
+        block.packed = slab_at(type, job, slab);
+        EACH_SIDE read_scales(type, block.packed, side, &block.scales[side]);
+        add_block(rows, type, 0, &block, inputs, &ahead, tiles, sums);
+    }
+}
+
+/* All of a task's tiles, block by block. `starts` has each tile's first row, and tiles lack at most one row. */
+INLINE void integer_tiles(dm_type type, const tile_job *job, const int *starts, vec sums[][2]) {
+    const dm_format *format = &DM_FORMATS[type];
+    int groups = format->values / DM_GROUP, tiles = job->tiles;
+    dm_streams ahead = job->ahead;
+    unpacked_block unpacked;
+    block_view block = {.unpacked = &unpacked};
+    memset(sums, 0, (starts[tiles] - starts[0]) * sizeof sums[0]);
+    for (int slab = 0; slab < job->op->weight.inputs / format->values; slab++) {
+        block.packed = slab_at(type, job, slab);
+        EACH_SIDE read_scales(type, block.packed, side, &block.scales[side]);
+        UNROLLED for (int group = 0; group < groups; group++) UNROLLED for (int quad = 0; quad < 8; quad++)
+            EACH_SIDE unpacked.codes[group][quad][side] = codes_at(type, block.packed, side, group, quad);
+        UNROLLED for (int span = 0; span < format->values / format->span; span++) EACH_SIDE {
+            unpacked.scales[span][side] = scale_at(type, &block.scales[side], span);
+            if (format->has_min) unpacked.mins[span][side] = min_at(type, &block.scales[side], span);
         }
-        if (groups > 1) EACH_SUM sums[row][side] = VECTOR_FMA(scales[side].factor, totals[row][side], sums[row][side]);
+        for (int tile = 0; tile < tiles; tile++) {
+            int rows = starts[tile + 1] - starts[tile];
+            const char *inputs = tile_inputs(type, job->op, starts[tile]) + slab * groups * rows * group_bytes(type);
+            vec(*own)[2] = sums + starts[tile] - starts[0];
+            if (rows == INTEGER_TILE_ROWS) add_block(INTEGER_TILE_ROWS, type, 1, &block, inputs, &ahead, tiles, own);
+            else add_block(INTEGER_TILE_ROWS - 1, type, 1, &block, inputs, &ahead, tiles, own);
+        }
     }
 }

@@ -1,6 +1,8 @@
 /* Linear layers. A task multiplies a block of rows by one panel, while it fetches the next panel from memory. */
 
 #define ROW_BLOCK_BYTES (400 << 10) /* a block's inputs stay in the second-level cache while the panels pass */
+#define MOST_BLOCK_ROWS 160         /* and its sums in the first-level one */
+#define LEAST_SHARING_TILES 3       /* from here on it pays to unpack a block of 256 once for all tiles */
 
 /* Every tile of a task fetches its share of the next panel, from `ahead`, so that memory and arithmetic overlap evenly. */
 typedef struct {
@@ -31,17 +33,23 @@ INLINE void fetch_ahead(dm_streams *ahead, int size, int tiles) {
 #define INTEGER_KERNEL(name, ...)                                                              \
     static TARGET void multiply_##name(const tile_job *job, vec sums[restrict][2]) {           \
         WITH_CONSTANT_ROWS(INTEGER_TILE_ROWS, job->rows, integer_tile, DM_##name, job, sums)   \
+    }                                                                                          \
+    static TARGET void share_##name(const tile_job *job, const int *starts, vec sums[][2]) {   \
+        if (is_scaled(DM_##name)) integer_tiles(DM_##name, job, starts, sums);                 \
     }
 #define KERNEL_NAME(name, ...) multiply_##name,
+#define SHARING_NAME(name, ...) [DM_##name] = share_##name,
 DM_FLOAT_TYPES(FLOAT_KERNEL)
 DM_QUANTIZED_TYPES(INTEGER_KERNEL)
 static void (*const MULTIPLY[])(const tile_job *, vec[][2]) = {DM_FLOAT_TYPES(KERNEL_NAME) DM_QUANTIZED_TYPES(KERNEL_NAME)};
+static void (*const MULTIPLY_SHARING[])(const tile_job *, const int *, vec[][2]) = {DM_QUANTIZED_TYPES(SHARING_NAME)};
 
 static inline int tile_rows(const dm_op *op) { return op->quantized ? INTEGER_TILE_ROWS : TILE_ROWS; }
 
 static TARGET int row_blocks(const dm_op *op, int rows) {
     int row_bytes = op->weight.inputs / DM_GROUP * (op->quantized ? group_bytes(op->weight.type) : DM_GROUP * sizeof(float));
-    return dm_ceil_div(rows, dm_max(4, ROW_BLOCK_BYTES / (row_bytes * tile_rows(op))) * tile_rows(op));
+    int tiles = dm_max(4, dm_min(MOST_BLOCK_ROWS, ROW_BLOCK_BYTES / row_bytes) / tile_rows(op));
+    return dm_ceil_div(rows, tiles * tile_rows(op));
 }
 
 INLINE vec silu(vec x) { return x / (splat(1.0f) + exponential(-VECTOR_MAX(x, splat(-80.0f)))); }
@@ -61,13 +69,20 @@ static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_str
     tile_job job = {op, (size_t)panel * slabs, dm_stream_bytes(&op->weight, LANES)};
     job.ahead = upcoming ? *upcoming : dm_panel_start(&op->weight, LANES, panel + 1);
     job.tiles = dm_share(all_tiles, blocks, block + 1) - first_tile;
-    size_t share = slabs * dm_slab_bytes(op->weight.type, LANES) / (DM_STREAMS * job.tiles);
-    for (int tile = first_tile; tile < first_tile + job.tiles; tile++, job.ahead.at += share) {
-        vec sums[TILE_ROWS][2];
-        job.first_row = dm_share(rows, all_tiles, tile);
-        job.rows = dm_share(rows, all_tiles, tile + 1) - job.first_row;
-        MULTIPLY[op->weight.type](&job, sums);
-        for (int row = 0; row < job.rows; row++)
-            for (int side = 0; side < 2; side++) finish(op, job.first_row + row, panel * PANEL + side * LANES, sums[row][side]);
+    int starts[MOST_BLOCK_ROWS + 1];
+    for (int tile = 0; tile <= job.tiles; tile++) starts[tile] = dm_share(rows, all_tiles, first_tile + tile);
+
+    vec sums[MOST_BLOCK_ROWS][2];
+    if (is_scaled(op->weight.type) && job.tiles >= LEAST_SHARING_TILES && rows >= all_tiles * (INTEGER_TILE_ROWS - 1)) {
+        MULTIPLY_SHARING[op->weight.type](&job, starts, sums);
+    } else {
+        size_t share = slabs * dm_slab_bytes(op->weight.type, LANES) / (DM_STREAMS * job.tiles);
+        for (int tile = 0; tile < job.tiles; tile++, job.ahead.at += share) {
+            job.first_row = starts[tile];
+            job.rows = starts[tile + 1] - starts[tile];
+            MULTIPLY[op->weight.type](&job, sums + starts[tile] - starts[0]);
+        }
     }
+    for (int row = starts[0]; row < starts[job.tiles]; row++)
+        EACH_SIDE finish(op, row, panel * PANEL + side * LANES, sums[row - starts[0]][side]);
 }
