@@ -61,7 +61,9 @@ async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: i
     every = read_prompts(prompts)[: clients * count]
     batches = [every[start : start + clients] for start in range(0, len(every), clients)]
     files = open_model(model, weights=True)
-    weights = sum(path.stat().st_size for path in (files.path.glob("*.safetensors") if files.path.is_dir() else [files.path]))
+    weights = sum(
+        path.stat().st_size for path in (files.path.glob("*.safetensors") if files.path.is_dir() else [files.path])
+    )
     with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
         async with (
             open_store(StoreSettings(data_dir=data_dir)) as store,

@@ -12,7 +12,9 @@ log = structlog.get_logger()
 
 
 @asynccontextmanager
-async def repeating(name: str, action: Callable[[], Awaitable[None]], interval_s: float) -> AsyncIterator[None]:
+async def repeating(
+    name: str, action: Callable[[], Awaitable[None]], interval_s: float | Callable[[], float]
+) -> AsyncIterator[None]:
     """Calls `action` now and then every `interval_s` while the block runs. A lasting failure is logged once."""
 
     async def loop() -> None:
@@ -25,7 +27,7 @@ async def repeating(name: str, action: Callable[[], Awaitable[None]], interval_s
                 if repr(error) != last_failure:
                     log.warning(f"{name} failed", cause=str(error), exc_info=not isinstance(error, DraftmeshError))
                 last_failure = repr(error)
-            await asyncio.sleep(interval_s)
+            await asyncio.sleep(interval_s() if callable(interval_s) else interval_s)
 
     task = asyncio.create_task(loop(), name=name)
     try:

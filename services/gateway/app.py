@@ -21,7 +21,6 @@ from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
 
 MAX_BODY_BYTES = 4 << 20
-_POLL_INTERVAL_S = 0.5
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
@@ -67,8 +66,8 @@ async def _connections(app: web.Application) -> AsyncIterator[None]:
         ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
         open_store(settings) as store,
         # Its own loop, so that a store that hangs does not hold up the probes.
-        repeating("finding workers", discover, _POLL_INTERVAL_S),
-        pool.probing(_POLL_INTERVAL_S),
+        repeating("finding workers", discover, pool.poll_interval_s),
+        pool.probing(),
         app[LEARNER].sending(client),
     ):
         app[CLIENT] = client

@@ -6,7 +6,6 @@ from contextlib import aclosing, asynccontextmanager
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Manifest, Pointer, Store
 from draftmesh.shared.store.folder import FolderStore
-from draftmesh.shared.store.redis import RedisStore
 
 __all__ = ["LEARNED", "OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "open_store"]
 
@@ -14,6 +13,10 @@ __all__ = ["LEARNED", "OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "
 @asynccontextmanager
 async def open_store(settings: StoreSettings) -> AsyncIterator[Store]:
     """Redis if the settings name one, otherwise a folder. Nothing is contacted before the first operation."""
-    store = RedisStore(settings.redis_url) if settings.redis_url else FolderStore(settings.data_path / "store")
+    store: Store = FolderStore(settings.data_path / "store")
+    if settings.redis_url:
+        from draftmesh.shared.store.redis import RedisStore  # Its client is slow to import.
+
+        store = RedisStore(settings.redis_url)
     async with aclosing(store):
         yield store

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 
 from draftmesh.services.worker.weights import Weight
-from draftmesh.services.worker.weights.base import FLOAT_TYPES
+from draftmesh.services.worker.weights.base import FLOAT_TYPES, storage_dtype
 
 # Where a block's float16 factors start, if not at its first byte.
 _FACTORS_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
@@ -14,7 +14,7 @@ _WITH_MIN = ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
 def random_weight(format, shape, rng, spread=0.1):
     """Its values have a standard deviation near `spread`."""
     if format in FLOAT_TYPES:
-        return Weight.of(rng.normal(0, spread, shape).astype(FLOAT_TYPES[format]))
+        return Weight.of(rng.normal(0, spread, shape).astype(storage_dtype(format)))
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
     blocks = rng.integers(0, 256, (shape[0], shape[1] // values, size), np.uint8)
     weight = Weight(format, shape, blocks.reshape(shape[0], -1))

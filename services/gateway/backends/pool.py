@@ -23,6 +23,7 @@ from draftmesh.shared.wire import GenerateRequest, WorkerInfo
 
 _ENGINES: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
 _BUSY = (429, 503)
+_POLL_S, _UNREADY_POLL_S = 0.5, 0.1
 
 
 @dataclass
@@ -54,6 +55,10 @@ class Pool:
 
     def ready(self) -> list[Backend]:
         return [backend for backend in self._all() if not backend.problem]
+
+    def poll_interval_s(self) -> float:
+        """Short while nothing can serve, so that a worker is used as soon as it has loaded."""
+        return _POLL_S if self.ready() else _UNREADY_POLL_S
 
     def worker_infos(self) -> list[WorkerInfo]:
         return [worker.info for worker in self._workers.values() if not worker.problem]
@@ -87,7 +92,7 @@ class Pool:
             worker.listed = url in listed
 
     @asynccontextmanager
-    async def probing(self, interval_s: float) -> AsyncIterator[None]:
+    async def probing(self) -> AsyncIterator[None]:
         """Separate loops, so that a slow engine or index does not hold up the rest."""
         probes = {"workers": self._probe_workers} | {str(engine): engine.probe for engine in self._engines}
         if self._index:
@@ -97,7 +102,9 @@ class Pool:
             client = await loops.enter_async_context(ClientSession(connector=TCPConnector(limit=0)))
             loops.push_async_callback(self._end_probes)
             for name, probe in probes.items():
-                await loops.enter_async_context(repeating(f"probing {name}", partial(probe, client), interval_s))
+                await loops.enter_async_context(
+                    repeating(f"probing {name}", partial(probe, client), self.poll_interval_s)
+                )
             yield
 
     async def flush_caches(self, client: ClientSession) -> None:

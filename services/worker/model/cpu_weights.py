@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu_kernels import COLUMNS, Matrix
 from draftmesh.services.worker.model.base import Floats
 from draftmesh.services.worker.weights import Weight
+from draftmesh.services.worker.weights.base import storage_dtype
 from draftmesh.shared.errors import DraftmeshError
 
 
@@ -50,7 +50,7 @@ class Arena:
 
 def narrowest(weight: Weight) -> Weight:
     """Many float32 checkpoints were trained in bfloat16, which then holds every value in half the memory."""
-    if weight.format == "F32" and np.array_equal(narrow := weight.blocks.astype(bfloat16), weight.blocks):
+    if weight.format == "F32" and np.array_equal(narrow := weight.blocks.astype(storage_dtype("BF16")), weight.blocks):
         return Weight.of(narrow)
     return weight
 

@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype(bfloat16)}
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+def storage_dtype(format: str) -> np.dtype[Any]:
+    if format == "BF16":
+        import ml_dtypes  # noqa: F401 - defines the type for numpy, but takes most of a second to import
+    return np.dtype(FLOAT_TYPES.get(format, "uint8"))
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Weight:
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Weight":
-        name = next((name for name, dtype in FLOAT_TYPES.items() if dtype == values.dtype), None)
+        name = next((name for name, dtype in FLOAT_TYPES.items() if dtype == values.dtype.name), None)
         return cls(name, values.shape, values) if name else cls("F32", values.shape, values.astype(np.float32))
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.cython_ext.cpu_kernels import FORMATS
-from draftmesh.services.worker.weights.base import FLOAT_TYPES, Checkpoint, Weight
+from draftmesh.services.worker.weights.base import FLOAT_TYPES, Checkpoint, Weight, storage_dtype
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import ModelFiles
 
@@ -82,4 +82,4 @@ class GgufCheckpoint(Checkpoint):
             )
         self._unread.discard(name)
         data = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.size_bytes))
-        return Weight(tensor.type, shape, data.view(FLOAT_TYPES.get(tensor.type, np.uint8)).reshape(*shape[:-1], -1))
+        return Weight(tensor.type, shape, data.view(storage_dtype(tensor.type)).reshape(*shape[:-1], -1))

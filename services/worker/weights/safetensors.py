@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 - teaches numpy, and so safetensors, the bfloat16 type
 import msgspec
 from safetensors import SafetensorError, safe_open
 
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.base import Checkpoint, Weight, storage_dtype
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files.folder import read_json
 
@@ -17,6 +16,7 @@ class _WeightIndex(msgspec.Struct):
 
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
+        storage_dtype("BF16")  # safetensors asks numpy for it by name.
         index = folder / "model.safetensors.index.json"
         files = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {"model.safetensors"}
         self._files: dict[str, Path] = {}
