@@ -1,10 +1,12 @@
 """Compiles every `.pyx`, and the C kernels into `cpu_kernels`."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("src/draftmesh/cython_ext")
 
@@ -16,7 +18,23 @@ cpu_kernels = Extension(
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-g0"],
 )
 
+
+class ParallelBuild(build_ext):
+    """Also compiles one extension's sources side by side: each instruction set's kernels take up to half a minute."""
+
+    def build_extensions(self):
+        compile_serially = self.compiler.compile
+
+        def compile_in_parallel(sources, **options):
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                return list(threads.map(lambda source: compile_serially([source], **options)[0], sources))
+
+        self.compiler.compile = compile_in_parallel
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=cythonize([cpu_kernels, str(SOURCE / "*.pyx")], include_path=["src"]),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )
