@@ -1,6 +1,7 @@
 import pytest
 
 from draftmesh.services.gateway import app as gateway_app
+from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.model_files import open_model
@@ -29,7 +30,7 @@ def script(tokenizer):
 @pytest.fixture
 def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch):
     """Starts a gateway and its workers, and returns once it has probed them all."""
-    monkeypatch.setattr(gateway_app, "_POLL_INTERVAL_S", 0.02)
+    monkeypatch.setattr(Pool, "poll_interval_s", lambda self: 0.02)
 
     async def start(workers=1, fingerprint=None, **flags):
         settings = GatewaySettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
