@@ -1,10 +1,11 @@
-/* Linear layers. A task multiplies a block of rows by one panel, while it fetches the next panel from memory. */
+/* Linear layers. A task multiplies a block of rows by one panel, while it fetches further weights from memory. */
 
 #define ROW_BLOCK_BYTES (400 << 10) /* a block's inputs stay in the second-level cache while the panels pass */
 #define MOST_BLOCK_ROWS 160         /* and its sums in the first-level one */
+#define LEAD_BYTES 1024              /* how far past the current slab a lone tile fetches, in each stream */
 #define LEAST_SHARING_TILES 3       /* from here on it pays to unpack a block of 256 once for all tiles */
 
-/* Every tile of a task fetches its share of the next panel, from `ahead`, so that memory and arithmetic overlap evenly. */
+/* Every tile of a task fetches its share of a panel's worth, from `ahead`, so that memory and arithmetic overlap evenly. */
 typedef struct {
     const dm_op *op;
     size_t first_slab, stream_bytes;
@@ -16,7 +17,7 @@ INLINE const char *slab_at(dm_type type, const tile_job *job, int slab) {
     return job->op->weight.panels + dm_slab_offset(job->first_slab + slab, dm_slab_bytes(type, LANES), job->stream_bytes);
 }
 
-/* Fetches what falls to one tile of `size` bytes of the next panel, and moves `ahead` on. */
+/* Fetches what falls to one tile of the next `size` bytes, and moves `ahead` on. */
 INLINE void fetch_ahead(dm_streams *ahead, int size, int tiles) {
     int lines = dm_ceil_div(size, 64 * DM_STREAMS), step = dm_ceil_div(size, lines * DM_STREAMS * tiles);
     UNROLLED for (int line = 0; line < lines; line++, ahead->at += step)
@@ -67,8 +68,11 @@ static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_str
     int all_tiles = dm_ceil_div(rows, tile_rows(op)), first_tile = dm_share(all_tiles, blocks, block);
     int slabs = op->weight.inputs / dm_slab_inputs(op->weight.type);
     tile_job job = {op, (size_t)panel * slabs, dm_stream_bytes(&op->weight, LANES)};
-    job.ahead = upcoming ? *upcoming : dm_panel_start(&op->weight, LANES, panel + 1);
     job.tiles = dm_share(all_tiles, blocks, block + 1) - first_tile;
+    /* Several tiles read the panel again, so they need the next one whole. A lone tile does best with a short lead. */
+    size_t lead = job.tiles == 1 ? dm_slab_bytes(op->weight.type, LANES) + LEAD_BYTES : 0;
+    job.ahead = upcoming && !lead ? *upcoming : dm_panel_start(&op->weight, LANES, panel + !lead);
+    job.ahead.at += lead;
     int starts[MOST_BLOCK_ROWS + 1];
     for (int tile = 0; tile <= job.tiles; tile++) starts[tile] = dm_share(rows, all_tiles, first_tile + tile);
 
@@ -83,6 +87,8 @@ static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_str
             MULTIPLY[op->weight.type](&job, sums + starts[tile] - starts[0]);
         }
     }
+    if (upcoming)
+        for (dm_streams next = *upcoming; next.at < upcoming->at + lead;) fetch_ahead(&next, 64 * DM_STREAMS, 1);
     for (int row = starts[0]; row < starts[job.tiles]; row++)
         EACH_SIDE finish(op, row, panel * PANEL + side * LANES, sums[row - starts[0]][side]);
 }

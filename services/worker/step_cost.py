@@ -9,7 +9,7 @@ from draftmesh.services.worker.batch import Batch, pages_for
 from draftmesh.services.worker.model.base import Model
 from draftmesh.shared.wire import GenerateRequest
 
-_ROW_COUNTS = (1, 2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
 _SMALL = 2.0  # In the same unit.
 _LEAST_SWEEPS, _MOST_SWEEPS, _SWEEPS_S = 2, 12, 3.0
