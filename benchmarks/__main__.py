@@ -1,4 +1,4 @@
-"""Reruns every CPU benchmark and redraws the plot: python -m benchmarks WORKLOADS [--peers FILE]
+"""Reruns every CPU benchmark and redraws the plot: python -m benchmarks WORKLOADS [GGUF...] [--peers FILE]
 
 Each benchmark's output is printed and kept in build/benchmarks/. docs/benchmarks.md says what the inputs are.
 """
@@ -17,14 +17,17 @@ from benchmarks.serving import Name
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 CONTESTS = [name for name in get_args(Name) if name != "load"]  # That one needs more rounds.
+GGUF_CONTESTS = ("spec_bench", "sampled", "prefill", "many_clients", "long_context")
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")
 
 
-def main(workloads: Path, *, peers: Path | None = None, source: Path = PACKAGES) -> None:
+def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path = PACKAGES) -> None:
     """Parameters
     ----------
+    ggufs
+        The quantized models that the plot shows.
     peers
         A JSON object that gives, for each model, the flags of benchmarks.serving that name its peers.
     source
@@ -43,16 +46,19 @@ def main(workloads: Path, *, peers: Path | None = None, source: Path = PACKAGES)
         if output.endswith(".txt"):
             print((OUT / output).read_text(), end="")
 
-    results = []
+    results = [OUT / f"{gguf.stem.replace('-Instruct', '')}.json" for gguf in ggufs]
+    for gguf, result in zip(ggufs, results, strict=True):
+        flags = ["--model", gguf, "--prompts", 12, "--save", result, *shlex.split(peer_flags.get(gguf.name, ""))]
+        run(f"{result.stem}.txt", "serving", workloads, *GGUF_CONTESTS, *flags)
+        run(f"{result.stem}-starting.txt", "starting", gguf)
+    if results:
+        run("plot.txt", "plot", *results, "--out", PLOT)
     for model in MODELS:
         name = model.rpartition("/")[2].removesuffix("-Instruct")
-        results.append(OUT / f"{name}.json")
         run(f"{name}.jsonl", "answer_corpus", workloads / "math/more-prompts.jsonl", "--model", model)
         flags = ["--model", model, "--answers", OUT / f"{name}.jsonl", "--transformers-tokens", 16]
-        flags += ["--save", results[-1], *shlex.split(peer_flags.get(model, ""))]
-        run(f"{name}.txt", "serving", workloads, *CONTESTS, *flags)
+        run(f"{name}.txt", "serving", workloads, *CONTESTS, *flags, *shlex.split(peer_flags.get(model, "")))
         run(f"{name}-step.txt", "step", workloads / "spec-bench.jsonl", "--model", model)
-    run("plot.txt", "plot", *results, "--out", PLOT)
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("rounding.txt", "rounding", workloads / "math/requests.jsonl")

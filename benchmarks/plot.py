@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from benchmarks.contest import Contest, best_peer
 
 PANELS = {
-    "Spec-Bench": ("Spec-Bench, no corpus", "on"),
-    "Math, temperature 0": ("Math, with a corpus", "corpus"),
-    "16 clients": ("16 clients, in total", "on"),
+    "Spec-Bench": ("Decode on Spec-Bench, greedy", "on"),
+    "Prefill": ("Prefill of 1,024 tokens", "off"),
+    "8 clients": ("8 clients, in total", "on"),
 }
 COLORS = ("#b8bec6", "#8ec3e6", "#0072b2")
 
@@ -31,11 +31,11 @@ def draw(axes: Axes, contest: Contest, ours: str, peer_name: str) -> None:
 def main(*results: Path, out: Path, peer_name: str = "llama.cpp's best") -> None:
     """Each file is a row of the picture, named as the file is."""
     figure = Figure(figsize=(9, 0.4 + 1.4 * len(results)), layout="constrained")
-    figure.suptitle("Output tokens per second", x=0.01, ha="left", fontweight="bold")
+    figure.suptitle("Tokens per second", x=0.01, ha="left", fontweight="bold")
     rows = figure.subplots(len(results), len(PANELS), sharey=True, squeeze=False)
     for path, row in zip(results, rows, strict=True):
         contests = msgspec.json.decode(path.read_bytes(), type=dict[str, Contest])
-        row[0].set_ylabel(path.stem, fontweight="bold", fontsize=9)
+        row[0].set_ylabel("\n".join(path.stem.rsplit("-", 1)), fontweight="bold", fontsize=9)
         for axes, (name, (title, ours)) in zip(row, PANELS.items(), strict=True):
             axes.set_title(title, loc="left", fontsize=10)
             if name in contests:

@@ -74,10 +74,10 @@ class Arena:
         yield "Spec-Bench", decoding(await measure(targets, self._spread_prompts), cut_short=["transformers"])
 
     async def sampled(self) -> Contests:
-        """At the API's default temperature. The other samplers are each server's own defaults."""
+        """Every other prompt, at the API's default temperature. The other samplers are each server's own defaults."""
         targets = self._on_and_off(temperature=1)
         targets |= {name: peer.with_fields(temperature=1) for name, peer in self._plain_peer.items()}
-        yield "Spec-Bench, temperature 1", decoding(await measure(targets, self._spread_prompts))
+        yield "Spec-Bench, temperature 1", decoding(await measure(targets, self._spread_prompts[::2]))
 
     async def math(self) -> Contests:
         for temperature, peers in (0, self._peers), (0.7, {}):

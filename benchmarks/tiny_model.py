@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 _CONTROLS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
 _TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-_HIDDEN, _INTERMEDIATE, _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 72, 100, 2, 6, 2, 16
+_LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 6, 2, 16
 
 
-def write_tiny_model(folder: Path) -> Path:
+def write_tiny_model(folder: Path, hidden: int = 72, intermediate: int = 100) -> Path:
     """Its tokens are bytes, so most of its text is broken UTF-8."""
     pieces = _CONTROLS + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
@@ -26,8 +26,8 @@ def write_tiny_model(folder: Path) -> Path:
     config = {
         "model_type": "llama",
         "vocab_size": len(pieces),
-        "hidden_size": _HIDDEN,
-        "intermediate_size": _INTERMEDIATE,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
         "num_hidden_layers": _LAYERS,
         "num_attention_heads": _HEADS,
         "num_key_value_heads": _KV_HEADS,
@@ -41,23 +41,23 @@ def write_tiny_model(folder: Path) -> Path:
     rng = np.random.default_rng(0)
     weights = {
         f"{name}.weight": (rng.normal(1, 0.2, shape) if len(shape) == 1 else rng.normal(0, 0.1, shape))
-        for name, shape in _shapes(len(pieces)).items()
+        for name, shape in _shapes(len(pieces), hidden, intermediate).items()
     }
     save_file({name: w.astype(ml_dtypes.bfloat16) for name, w in weights.items()}, folder / "model.safetensors")
     return folder
 
 
-def _shapes(vocab_size: int) -> dict[str, tuple[int, ...]]:
+def _shapes(vocab_size: int, hidden: int, intermediate: int) -> dict[str, tuple[int, ...]]:
     layer = {
-        "input_layernorm": (_HIDDEN,),
-        "self_attn.q_proj": (_HEADS * _HEAD_DIM, _HIDDEN),
-        "self_attn.k_proj": (_KV_HEADS * _HEAD_DIM, _HIDDEN),
-        "self_attn.v_proj": (_KV_HEADS * _HEAD_DIM, _HIDDEN),
-        "self_attn.o_proj": (_HIDDEN, _HEADS * _HEAD_DIM),
-        "post_attention_layernorm": (_HIDDEN,),
-        "mlp.gate_proj": (_INTERMEDIATE, _HIDDEN),
-        "mlp.up_proj": (_INTERMEDIATE, _HIDDEN),
-        "mlp.down_proj": (_HIDDEN, _INTERMEDIATE),
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (_HEADS * _HEAD_DIM, hidden),
+        "self_attn.k_proj": (_KV_HEADS * _HEAD_DIM, hidden),
+        "self_attn.v_proj": (_KV_HEADS * _HEAD_DIM, hidden),
+        "self_attn.o_proj": (hidden, _HEADS * _HEAD_DIM),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (intermediate, hidden),
+        "mlp.up_proj": (intermediate, hidden),
+        "mlp.down_proj": (hidden, intermediate),
     }
-    ends = {"model.embed_tokens": (vocab_size, _HIDDEN), "model.norm": (_HIDDEN,), "lm_head": (vocab_size, _HIDDEN)}
+    ends = {"model.embed_tokens": (vocab_size, hidden), "model.norm": (hidden,), "lm_head": (vocab_size, hidden)}
     return ends | {f"model.layers.{i}.{name}": shape for i in range(_LAYERS) for name, shape in layer.items()}

@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing under AddressSanitizer: python -m fuzz {kv_events,snapshot}. See README.md."""
+"""Coverage-guided fuzzing under AddressSanitizer: python -m fuzz TARGET. See README.md."""
 
 import argparse
 import os
@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-INSTRUMENTED = {
+INSTRUMENTED: dict[str, list[str]] = {
+    "gguf_header": [],
     "kv_events": ["kv_events"],
     "snapshot": ["corpus", "source", "blend", "split", "drafter", "history", "recycled", "prompt_index", "automaton"],
 }

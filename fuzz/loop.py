@@ -11,7 +11,8 @@ import atheris
 
 
 def main(name: str, cpu_seconds: float, folder: Path, passed_on: list[str]) -> None:
-    target = import_module(f"fuzz.{name}")
+    with atheris.instrument_imports(include=["draftmesh"]):
+        target = import_module(f"fuzz.{name}")
     if not Path(import_module("draftmesh").__path__[0]).is_relative_to(folder):
         sys.exit("The installed draftmesh was imported instead of the instrumented copy.")
     for number, seed in enumerate(target.seeds(folder)):

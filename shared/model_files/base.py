@@ -49,6 +49,11 @@ class ModelFiles(ABC):
         """Ties corpora to the vocabulary. A GGUF has that of the tokenizer.json it was converted from."""
 
     @property
+    def chat_bos_id(self) -> int | None:
+        """The token that must start a chat even if the template leaves it out."""
+        return None
+
+    @property
     def gguf_tensors(self) -> dict[str, GgufTensor] | None:
         """The tensors of all shards by their GGUF names; None for a folder of safetensors."""
         return None

@@ -38,6 +38,11 @@ class GgufFiles(ModelFiles):
     def named_tokens(self) -> dict[str, str]:
         return self._builder.vocabulary.named_tokens()
 
+    @property
+    def chat_bos_id(self) -> int | None:
+        """llama.cpp adds it, so many GGUF publishers delete it from their templates."""
+        return self._builder.added_id("bos")
+
     @cached_property
     def tokenizer_fingerprint(self) -> str:
         return vocabulary_fingerprint(self._builder.vocabulary.before_conversion())

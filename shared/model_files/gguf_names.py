@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-# Vision projectors, importance matrices and draft heads are published beside models, in the same format.
-_COMPANION = re.compile(r"mmproj|imatrix|^(mtp-|dflash-|eagle3-)", re.IGNORECASE)
+# Vision projectors and draft heads are published beside models, in the same format.
+_COMPANION = re.compile(r"mmproj|^(mtp-|dflash-|eagle3-)", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|MXFP4)", re.IGNORECASE)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice.
 
 
@@ -36,4 +37,6 @@ def choose_model(models: list[str], tag: str) -> str | None:
 
 def _is_hidden_or_companion(name: str) -> bool:
     file_name = PurePosixPath(name).name
-    return file_name.startswith(".") or bool(_COMPANION.search(file_name))
+    # A model's name may mention the importance matrix that it was made with, but then also has its quantization.
+    is_importance_matrix = "imatrix" in file_name.lower() and not _QUANTIZATION.search(file_name)
+    return file_name.startswith(".") or is_importance_matrix or bool(_COMPANION.search(file_name))

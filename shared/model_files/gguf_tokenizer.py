@@ -44,6 +44,15 @@ class GgufTokenizerBuilder:
         tokenizer.post_processor = self._bos_and_eos()
         return tokenizer
 
+    def added_id(self, role: str) -> int | None:
+        """The "bos" or "eos" token, if the file wants it added to every prompt."""
+        default = role == "bos" and (self._pre_tokenizer is None or self._pre_tokenizer.add_bos)
+        if not self._flag(f"add_{role}_token", default=default):
+            return None
+        if (token_id := self.vocabulary.special_id(role)) is None:
+            raise DraftmeshError(f"{self._header.path} asks for a {role} token in prompts, but names none.")
+        return token_id
+
     @cached_property
     def _model(self) -> BPE:
         vocabulary = self.vocabulary
@@ -97,11 +106,8 @@ class GgufTokenizerBuilder:
 
     def _bos_and_eos(self) -> TemplateProcessing:
         template, special_tokens = ["$A"], []
-        add_bos = self._pre_tokenizer.add_bos if self._pre_tokenizer else True
-        for role, default, place in (("bos", add_bos, 0), ("eos", False, 2)):
-            if self._flag(f"add_{role}_token", default=default):
-                if (token_id := self.vocabulary.special_id(role)) is None:
-                    raise DraftmeshError(f"{self._header.path} asks for a {role} token in prompts, but names none.")
+        for role, place in (("bos", 0), ("eos", 2)):
+            if (token_id := self.added_id(role)) is not None:
                 template.insert(place, role)
                 special_tokens.append({"id": role, "ids": [token_id], "tokens": [self.vocabulary.tokens[token_id]]})
         return TemplateProcessing(single=template, special_tokens=special_tokens)

@@ -36,8 +36,7 @@ def download(model: str, *, weights: bool) -> Path:
     """The cached folder or GGUF file of `owner/repo` or `owner/repo:TAG`."""
     repo, _, tag = model.partition(":")
     try:
-        with contextlib.nullcontext() if weights else disable_progress_bars():
-            return _download(repo, tag, weights)
+        return _download(repo, tag, weights)
     except GatedRepoError:
         problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
     except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, httpx.TransportError):
@@ -49,7 +48,8 @@ def _download(repo: str, tag: str, weights: bool) -> Path:
     names = _file_names(repo)
     ggufs = model_names(names)
     if not tag and (has_weights(names) or not ggufs):
-        return Path(snapshot_download(repo, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
+        with contextlib.nullcontext() if weights else disable_progress_bars():
+            return Path(snapshot_download(repo, allow_patterns=_SMALL_FILES + _WEIGHTS * weights))
     if not names:
         raise LocalEntryNotFoundError(repo)
     if not (first := choose_model(ggufs, tag)):

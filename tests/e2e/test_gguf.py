@@ -4,18 +4,25 @@ import json
 
 import pytest
 
-from tests.harness.calls import answer, is_drafted, listed
+from benchmarks.tiny_model import write_tiny_model
+from tests.harness.calls import answer, complete, is_drafted, listed
 from tests.harness.gguf import convert
 from tests.harness.hub import serve_hub
 from tests.harness.processes import Service, run_command, until, until_healthy
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its rows are whole blocks, so that every matrix can be quantized."""
+    return write_tiny_model(tmp_path_factory.mktemp("blocks"), hidden=64, intermediate=96)
+
+
 @pytest.fixture
-async def hub(tiny_chat_model, aiohttp_server, monkeypatch, tmp_path):
+async def hub(folder, aiohttp_server, monkeypatch, tmp_path):
     (repo := tmp_path / "repo" / "Q8_0").mkdir(parents=True)
-    convert(tiny_chat_model, repo / "tiny-Q8_0.gguf", "Q8_0", tensors_per_shard=12)
+    convert(folder, repo / "tiny-Q8_0.gguf", "Q8_0", tensors_per_shard=12)
     for name in "tiny-Q4_K_M", "tiny-UD-Q4_K_M", "mmproj-Q4_K_M":
-        convert(tiny_chat_model, repo.parent / f"{name}.gguf", "Q4_0")
+        convert(folder, repo.parent / f"{name}.gguf", "Q4_0")
     return await serve_hub(aiohttp_server, monkeypatch, repo.parent, tmp_path / "cache")
 
 
@@ -32,6 +39,17 @@ async def test_up_fetches_only_the_shards_of_one_quantization(hub, tmp_path):
         assert await answer(up) == text
 
 
+async def test_quantizing_at_load_gives_the_numbers_of_the_converted_file(folder, tmp_path):
+    async def logprobs(*flags):
+        with Service(tmp_path, "up", *flags, "--served-model-name", "tiny", "--data-dir", tmp_path / "data") as up:
+            await until_healthy(up)
+            return (await complete(up, logprobs=1))["choices"][0]["logprobs"]["token_logprobs"]
+
+    converted = await logprobs("--model", convert(folder, tmp_path / "tiny.gguf", "Q8_0"))
+    assert await logprobs("--model", folder, "--quantize", "q8_0") == converted
+    assert await logprobs("--model", folder) != converted
+
+
 async def test_the_other_commands_take_the_hub_form(hub, tmp_path):
     (log := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "a b c", "output": "a b c", "text": "a b c"}))
     model = ["--model", "owner/repo:Q4_K_M"]
@@ -46,8 +64,8 @@ async def test_the_other_commands_take_the_hub_form(hub, tmp_path):
 
 
 @pytest.mark.parametrize("served_first", [True, False], ids=["gguf serves", "safetensors serve"])
-async def test_a_corpus_serves_both_formats_of_a_model(tiny_chat_model, tmp_path, served_first):
-    models = convert(tiny_chat_model, tmp_path / "tiny.gguf", "Q8_0"), tiny_chat_model
+async def test_a_corpus_serves_both_formats_of_a_model(folder, tmp_path, served_first):
+    models = convert(folder, tmp_path / "tiny.gguf", "Q8_0"), folder
     served, ingested = models if served_first else models[::-1]
     flags = ["--served-model-name", "tiny", "--data-dir", tmp_path / "data"]
     with Service(tmp_path, "up", "--model", served, *flags, "--fixed-draft", "--draft-tokens", 15) as up:

@@ -29,6 +29,7 @@ class _ChatEncoder:
 
     def __init__(self, files: ModelFiles, template: ChatTemplate) -> None:
         self._template = template
+        self._bos_id = files.chat_bos_id
         self._tokenizer = files.tokenizer(control_tokens=False)
         _make_tool_tags_special(self._tokenizer)
         self._mark = str(secrets.randbits(128))  # Digits pass through any filter of a template unchanged.
@@ -50,7 +51,8 @@ class _ChatEncoder:
         messages, tools = self._template.adapt(messages, tools)
         chat = self._template.render(self._marked(messages), self._marked(tools))
         chat = self._in_chat.sub(lambda match: self._aliases[match[1]] if match[1] else match[2] or "", chat)
-        return [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
+        ids = [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
+        return ids if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id, *ids]
 
     def encode_plain(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids

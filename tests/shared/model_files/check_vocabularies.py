@@ -1,6 +1,7 @@
 """Compares our token ids with llama.cpp's own fixtures: python -m tests.shared.model_files.check_vocabularies FOLDER
 
-FOLDER is `models/` in llama.cpp's source. The exit code is 1 if a vocabulary that we accept gives other ids.
+FOLDER is `models/` in llama.cpp's source. The exit code is 1 if a vocabulary that we accept gives other ids, or if one
+that the served families need is missing or refused.
 """
 
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
+
+NEEDED = {f"ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "qwen2")}
 
 
 def mismatches(path):
@@ -20,7 +23,7 @@ def mismatches(path):
 
 
 def main(folder):
-    failed = False
+    failed, compared = False, set()
     for path in sorted(texts.with_suffix("") for texts in Path(folder).glob("ggml-vocab-*.gguf.inp")):
         try:
             wrong, count = mismatches(path)
@@ -29,7 +32,10 @@ def main(folder):
             continue
         print(f"{path.name}: {count - len(wrong)} of {count} equal", *map(repr, wrong))
         failed |= bool(wrong)
-    return failed
+        compared.add(path.name)
+    if missing := NEEDED - compared:
+        print("not compared:", *sorted(missing))
+    return failed or bool(missing)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from draftmesh.services.gateway.asking.messages import Message
+from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.gguf_names import model_names
 from tests.harness.gguf import tokenizer_metadata, write_gguf
 
 TEXTS = [
@@ -28,6 +31,43 @@ def test_a_gguf_tokenizes_as_its_source_and_shares_its_corpora(smollm, tmp_path)
         for text in TEXTS:
             assert ours.encode(text).ids == theirs.encode(text).ids
             assert ours.decode(ours.encode(text).ids, skip_special_tokens=False) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "words", "adds_bos"),
+    [
+        ("llama-bpe", "We|'LL| pay| |123|45| for| getName|(x|);\n|/a| | b", True),
+        ("qwen2", "We|'LL| pay| |1|2|3|4|5| for| getName|(x|);\n|/a| | b", False),
+        ("tekken", "We|'LL| pay| |1|2|3|4|5| for| get|Name|(x|);\n/|a| | b", True),
+        ("smollm", "We|'|LL| pay| |1|2|3|4|5| for| getName|(|x|);|\n|/|a| | b", False),
+    ],
+)
+def test_each_family_splits_words_in_its_own_way(tiny_chat_model, tmp_path, pre, words, adds_bos):
+    metadata = tokenizer_metadata(tiny_chat_model, pre) | {"tokenizer.ggml.bos_token_id": 0}
+    tokenizer = open_model(str(write_gguf(tmp_path / "m.gguf", metadata))).tokenizer(control_tokens=False)
+    text = words.replace("|", "")
+    assert "|".join(text[slice(*span)] for _, span in tokenizer.pre_tokenizer.pre_tokenize_str(text)) == words
+    assert (tokenizer.encode("a").ids[0] == 0) == adds_bos
+
+
+@pytest.mark.parametrize(
+    ("add_bos", "template", "count"), [(True, "hi", 1), (True, "{{ bos_token }}hi", 1), (False, "hi", 0)]
+)
+async def test_a_chat_starts_with_one_bos_if_the_file_asks_for_it(tiny_chat_model, tmp_path, add_bos, template, count):
+    metadata = tokenizer_metadata(tiny_chat_model) | {
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.add_bos_token": add_bos,
+        "tokenizer.chat_template": template,
+    }
+    encoder = PromptEncoder(open_model(str(write_gguf(tmp_path / "m.gguf", metadata))))
+    assert await encoder.chat([Message("user", "?")], 99) == [0] * count + list(
+        map(encoder.tokenizer.token_to_id, "hi")
+    )
+
+
+def test_an_importance_matrix_is_no_model_but_one_made_with_it_is():
+    names = ["m-imatrix.gguf", "imatrix_full.gguf", "m-IMATRIX-MAX-Q4_K_M.gguf", "mmproj-m-F16.gguf"]
+    assert model_names(names) == ["m-IMATRIX-MAX-Q4_K_M.gguf"]
 
 
 def test_sentencepiece_joins_the_best_pair_first(tmp_path):
