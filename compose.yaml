@@ -65,7 +65,7 @@ services:
   # Publishes the example corpus and exits.
   corpus:
     <<: *service
-    command: [ingest, /examples/corpus.jsonl, --name=examples]
+    command: [ingest, /examples/corpus.jsonl, --name=examples, --shared]
     volumes: [models:/models, data:/data, ./examples:/examples:ro]
     restart: "no"
 
@@ -106,6 +106,8 @@ services:
     environment:
       <<: *environment
       DRAFTMESH_ADMIN_KEY:
+      # The port is published on loopback, where a browser can reach it under any name.
+      DRAFTMESH_ALLOWED_HOST: gateway ${DRAFTMESH_ALLOWED_HOST:-}
     ports: ["127.0.0.1:${GATEWAY_PORT:-8000}:8000"]
     # Compose stops in the reverse order, so the gateway drains while its workers still run.
     depends_on:

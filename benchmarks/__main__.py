@@ -66,7 +66,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     run("ingest.txt", "ingest", source)
     run("ingest-scaling.txt", "ingest", source, "--scaling", 10_000_000, 100_000_000)
     run("ingest-document.txt", "ingest", source, "--one-document", 200)
-    for module in "sampling", "kv_decode", "kv_index", "kv_socket", "routing", "gateway", "soak":
+    for module in "sampling", "kv_decode", "kv_index", "kv_socket", "routing", "fairness", "gateway", "soak":
         run(f"{module}.txt", module)
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}.")

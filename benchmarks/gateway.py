@@ -7,6 +7,7 @@ A tiny model keeps the forward pass from drowning the difference, so that is the
 
 import argparse
 import asyncio
+import secrets
 import statistics
 import tempfile
 import time
@@ -22,6 +23,7 @@ from benchmarks.tiny_model import write_tiny_model
 from draftmesh.shared.service import raise_open_files_limit
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
+from draftmesh.shared.tenants import key_header
 from draftmesh.shared.wire import MSGPACK, GenerateRequest, Sampling
 
 _NAME = "benchmark"
@@ -100,8 +102,9 @@ async def hold(client: ClientSession, gateway: str, count: int) -> None:
 async def measure(gateway: str, data_dir: str, streams: int) -> None:
     async with open_store(StoreSettings(data_dir=data_dir)) as store:
         [worker] = await store.workers(_NAME)
+        headers = key_header(await store.secret(secrets.token_hex(32)))
     connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
-    async with ClientSession(connector=connector, timeout=timeout, raise_for_status=True) as client:
+    async with ClientSession(connector=connector, timeout=timeout, headers=headers, raise_for_status=True) as client:
         for tokens in (1, 4):  # With several, the worker's later steps compete with the gateway for cores.
             await compare(client, gateway, worker.url, tokens)
         await hold(client, gateway, streams)

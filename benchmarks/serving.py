@@ -1,7 +1,7 @@
 """Speed through HTTP, speculation on against off and against other servers: python -m benchmarks.serving WORKLOADS
 
-Contestants take turns, in an order that reverses each time. Our caches are flushed before each contest, a peer gets no
-prompt twice, and no answer is drafted from an earlier run of itself.
+Contestants take turns, in an order that reverses each time. Each of ours has a fresh scope in each contest, so no
+answer is drafted from an earlier run of itself.
 """
 
 import asyncio

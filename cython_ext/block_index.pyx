@@ -3,7 +3,7 @@
 
 cimport cython
 from cpython cimport array
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport UINT32_MAX, uint32_t, uint64_t
 
 from draftmesh.cython_ext.block_keys cimport block_keys, root_key, utf8
 from draftmesh.cython_ext.kv_events cimport Batch, Cleared, Malformed, Removed, Stored
@@ -208,7 +208,7 @@ cdef class BlockIndex:
         cdef const uint64_t* hashes = <uint64_t*>event.hashes.data.as_voidptr
         cdef size_t i, pages = len(event.hashes), positions = len(event.tokens) - event.bigram
         cdef size_t plain_pages = pages
-        cdef uint32_t number, parent = 0
+        cdef uint32_t number, same_group = 0, parent = 0
         cdef uint64_t root = source.root
         if event.ownership is not None:
             return "ownership"
@@ -219,16 +219,19 @@ cdef class BlockIndex:
         cdef int place = self._place(source, event.medium, event.group_idx, True)
         if place < 0:
             return "too_many_tiers"
-        if positions == 0:
+        if positions == 0:  # Other groups' pages have the same hashes, but are other layers'.
+            for (_, group), other in source.places.items():
+                if group == (event.group_idx or 0):
+                    same_group |= 1U << <int>other
             for i in range(pages):
-                number = tree.find(hashes[i])
+                number = tree.find(hashes[i], same_group)
                 if number:
                     tree.hold(number, place)
             return None
         if pages == 0 or positions % pages or positions // pages != event.block_size:
             return "length_mismatch"
         if event.parent is not None:
-            parent = tree.find(event.parent)
+            parent = tree.find(event.parent, UINT32_MAX)
             if not parent:
                 return "unknown_parent"
         elif event.lora_name:

@@ -41,14 +41,15 @@ cdef class PageTree:
     cdef Page* pages
     cdef uint32_t room, top, free_page
     cdef size_t held_pages
+    cdef bint has_second_sizes  # Whether one hash has named pages of two sizes.
     cdef uint64_t admissions
     cdef Table numbers  # engine hash → page number
     cdef Table copies  # page number and place → stores beyond the first
-    cdef Table held  # key → a bit for each level at which a chain of pages holds it
-    cdef Table twins[LEVELS]  # key → chains beyond the first that hold it at this level
+    cdef Table held  # key → a bit for each level at which a chain of pages holds it, plus LEVELS if inside a page
+    cdef Table twins[2 * LEVELS]  # key → chains beyond the first that hold it at this level
     cdef dict salts  # page number → salt, for pages that end inside a prompt's first block
 
-    cdef uint32_t find(self, uint64_t hash) noexcept
+    cdef uint32_t find(self, uint64_t hash, uint32_t places) noexcept
     cdef int store(
         self, const uint64_t* hashes, size_t count, const uint32_t* tokens, size_t page_size, int place,
         uint32_t parent, uint64_t root, bytes salt
@@ -61,8 +62,9 @@ cdef class PageTree:
     cdef uint32_t _create(
         self, uint64_t hash, uint32_t parent, Chain* chain, const uint32_t* tokens, size_t size, bytes salt
     ) except? 0
+    cdef int _remove(self, uint32_t number, int place) except -1
     cdef bint _grow(self) noexcept
     cdef int _prune(self, uint32_t number) except -1
     cdef void _refresh(self, uint32_t number) noexcept
-    cdef void _move(self, uint64_t key, int old, int new) noexcept
+    cdef void _move(self, uint64_t key, int old, int new, bint inner) noexcept
     cdef void _free(self) noexcept

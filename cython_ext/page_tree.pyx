@@ -4,6 +4,8 @@
 A page that starts inside a block is linked to its parent, so that a change to either reaches the block. A page that
 nothing holds stays as a ghost while such children need it: if the engine stores it again, their blocks come back.
 
+An engine loads a page whole or not at all, so a block that is not its page's last counts only if the rest matches too.
+
 Whatever the budget refuses is left uncounted. A count can therefore be too low, which loses a block early, but never
 too high, which would invent one.
 """
@@ -27,6 +29,13 @@ cdef extern from *:
 cdef enum:
     AHEAD = 12  # How many lookups may wait for memory at once.
     SALT_BYTES = 160  # What Python needs for an entry of `salts`, beside its text.
+
+# vLLM names a chunk on the CPU by the hash of its last GPU page. The second of the two is filed under hash ^ this.
+cdef uint64_t SECOND_SIZE = 0x9E3779B97F4A7C15
+
+
+cdef inline bint ends_at(const Page* page, const Chain* end) noexcept:
+    return page.state == end.state and page.filled == end.filled
 
 
 cdef inline uint64_t* keys_of(Page* page) noexcept:
@@ -55,7 +64,7 @@ cdef class PageTree:
         self.block_size, self.count_duplicates = block_size, count_duplicates
         self.salts = {}
         self.numbers.scatter = self.copies.scatter = self.held.scatter = SystemRandom().getrandbits(64)
-        for level in range(LEVELS):
+        for level in range(2 * LEVELS):
             self.twins[level].scatter = self.held.scatter
 
     def __dealloc__(self):
@@ -65,10 +74,12 @@ cdef class PageTree:
     def keys(self):
         return sorted([self.held.slots[i].key for i in range(self.held.size) if self.held.slots[i].value])
 
-    cdef uint32_t find(self, uint64_t hash) noexcept:
-        """The number of a page that some place holds, or 0."""
+    cdef uint32_t find(self, uint64_t hash, uint32_t places) noexcept:
+        """The number of a page that one of `places` holds, or 0."""
         cdef uint32_t number = get(&self.numbers, hash)
-        return number if number and self.pages[number].places else 0
+        if self.has_second_sizes and not (number and self.pages[number].places & places):
+            number = get(&self.numbers, hash ^ SECOND_SIZE)
+        return number if number and self.pages[number].places & places else 0
 
     cdef int store(
         self, const uint64_t* hashes, size_t count, const uint32_t* tokens, size_t page_size, int place,
@@ -79,7 +90,8 @@ cdef class PageTree:
         Returns 0 if it stopped at a hash that is held with other contents. It also stops when the budget runs out.
         """
         cdef Chain end, chain = Chain(root, 0)
-        cdef uint32_t number
+        cdef uint32_t number, second, key_count
+        cdef uint64_t hash
         cdef Page* page
         cdef size_t i
         if parent:
@@ -90,22 +102,30 @@ cdef class PageTree:
                 prefetch(&self.numbers, hashes[i + 1])
             if chain.filled == 0:
                 parent = 0
-            number = get(&self.numbers, hashes[i])
-            if number:
-                page, end = &self.pages[number], chain
+            hash, key_count = hashes[i], (chain.filled + page_size) // self.block_size
+            number = get(&self.numbers, hash)
+            second = get(&self.numbers, hash ^ SECOND_SIZE) if self.has_second_sizes else 0
+            if number or second:
+                end = chain
                 advance(&end, tokens, page_size, self.block_size, salt, NULL)
+                if (second and self.pages[second].key_count == key_count) or (
+                    number and self.pages[number].key_count != key_count and ends_at(&self.pages[number], &end)
+                ):
+                    hash, number, self.has_second_sizes = hash ^ SECOND_SIZE, second, True
+            if number:
+                page = &self.pages[number]
                 if (
-                    page.state == end.state and page.filled == end.filled and page.parent == parent
+                    ends_at(page, &end) and page.parent == parent and page.key_count == key_count
                     and (page.key_count or self.salts.get(number) == salt)
                 ):
                     chain = end
                 elif page.places:
                     return 0
                 else:  # A ghost gives up its hash.
-                    discard(&self.numbers, hashes[i])
+                    discard(&self.numbers, hash)
                     number = 0
             if not number:
-                number = self._create(hashes[i], parent, &chain, tokens, page_size, salt)
+                number = self._create(hash, parent, &chain, tokens, page_size, salt)
                 if not number:
                     break
             self.hold(number, place)
@@ -126,37 +146,52 @@ cdef class PageTree:
             put(&self.copies, self.budget, copy, get(&self.copies, copy) + 1)
 
     cdef int remove(self, const uint64_t* hashes, size_t count, int place) except -1:
-        cdef uint32_t number
         cdef size_t i
         for i in range(count):
             if i + AHEAD < count:
                 prefetch(&self.numbers, hashes[i + AHEAD])
-            number = get(&self.numbers, hashes[i])
-            if not number or not self.pages[number].places & (1U << place):
-                continue
-            if not subtract(&self.copies, <uint64_t>number * PLACES + place, 1):
-                self.pages[number].places ^= 1U << place
-                self.held_pages -= self.pages[number].places == 0
-                self._refresh(number)
-                self._prune(number)
+            self._remove(get(&self.numbers, hashes[i]), place)
+            if self.has_second_sizes:
+                self._remove(get(&self.numbers, hashes[i] ^ SECOND_SIZE), place)
         if self.held_pages == 0:
             self.clear()
         return 0
 
+    cdef int _remove(self, uint32_t number, int place) except -1:
+        if not number or not self.pages[number].places & (1U << place):
+            return 0
+        if not subtract(&self.copies, <uint64_t>number * PLACES + place, 1):
+            self.pages[number].places ^= 1U << place
+            self.held_pages -= self.pages[number].places == 0
+            self._refresh(number)
+            self._prune(number)
+        return 0
+
     cdef size_t match(self, const uint64_t* keys, size_t count, const double* weights, double* score) noexcept:
-        """How many leading keys are held. Their levels' weights add up to `score`."""
-        cdef size_t hits = 0, fetched = 1
-        cdef uint64_t levels
+        """How many leading keys lie in pages that match whole. Their levels' weights add up to `score`."""
+        cdef size_t hits = 0, fetched = 1, open_from
+        cdef uint64_t levels, usable = 0, any_inner = 0
         cdef double total = 0
         while hits < count:
             levels = get(&self.held, keys[hits])
             if not levels:
                 break
-            total += weights[63 - __builtin_clzll(levels)]
+            any_inner |= levels >> LEVELS
+            total += weights[(63 - __builtin_clzll(levels)) % LEVELS]
             hits += 1
             while fetched < min(count, hits + AHEAD):
                 prefetch(&self.held, keys[fetched])
                 fetched += 1
+        if any_inner:  # Again, backwards: a key inside a page is usable at a level if the next one is.
+            total, open_from = 0, hits
+            while open_from:
+                open_from -= 1
+                levels = get(&self.held, keys[open_from])
+                usable = (levels | (levels >> LEVELS & usable)) & ((1ULL << LEVELS) - 1)
+                if usable:
+                    total += weights[63 - __builtin_clzll(usable)]
+                else:
+                    total, hits = 0, open_from
         score[0] = total
         return hits
 
@@ -248,19 +283,22 @@ cdef class PageTree:
             places &= places - 1
         cdef uint8_t head_level = min(level, tail_level(&self.pages[page.parent])) if page.parent else level
         if page.key_count and head_level != page.head_level:
-            self._move(keys[0], page.head_level, head_level)
+            # A block that starts in the parent completes that page, so it counts by itself.
+            self._move(keys[0], page.head_level, head_level, page.key_count > 1 and not page.parent)
         if level != page.level:
             for i in range(1, page.key_count):
-                self._move(keys[i], page.level, level)
+                self._move(keys[i], page.level, level, i + 1 < page.key_count)
         page.level, page.head_level = level, head_level
         if tail_level(page) != old_tail:
             while child:
                 self._refresh(child)
                 child = self.pages[child].next
 
-    cdef void _move(self, uint64_t key, int old, int new) noexcept:
+    cdef void _move(self, uint64_t key, int old, int new, bint inner) noexcept:
         """One chain of pages now holds `key` at level `new` instead of `old`."""
         cdef uint64_t levels = get(&self.held, key)
+        if inner:
+            old, new = old and old + LEVELS, new and new + LEVELS
         if new and levels >> new & 1:
             put(&self.twins[new], self.budget, key, get(&self.twins[new], key) + 1)
         elif new and put(&self.held, self.budget, key, levels | 1ULL << new):
@@ -276,8 +314,9 @@ cdef class PageTree:
         release(self.budget, self.pages, self.room * sizeof(Page))
         self.pages = NULL
         self.room = self.top = self.free_page = self.held_pages = 0
+        self.has_second_sizes = False
         empty(&self.numbers, self.budget)
         empty(&self.copies, self.budget)
         empty(&self.held, self.budget)
-        for i in range(<size_t>LEVELS):
+        for i in range(<size_t>(2 * LEVELS)):
             empty(&self.twins[i], self.budget)

@@ -18,6 +18,12 @@ class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
     tokens_sha256: str
     read_only: bool = False
     """It is the operator's, and a tenant is asking."""
+    shared: bool = False
+    """Every tenant drafts from it."""
+    active: bool = True
+    """False if it is kept but not drafted from."""
+    damaged: bool = False
+    """Its stored snapshot fails its checksum."""
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
     """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
 
@@ -38,6 +44,10 @@ class Deletion(msgspec.Struct, frozen=True, kw_only=True):
     deleted: bool = True
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
     """Live workers that still held the corpus when the wait for them ended."""
+
+
+class CorpusChange(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    shared: bool
 
 
 class Documents(msgspec.Struct, frozen=True):

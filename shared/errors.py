@@ -35,6 +35,12 @@ class DraftmeshError(Exception):
         return ErrorEnvelope(ErrorDetail(str(self), kind, self.param, self.code))
 
 
+def context_overflow(max_model_len: int, excess: str, param: str | None = None) -> DraftmeshError:
+    """Clients look for OpenAI's words in it, and then trim the prompt or fall back to another model."""
+    message = f"This model's maximum context length is {max_model_len} tokens, but {excess}."
+    return DraftmeshError(message, param=param, code="context_length_exceeded")
+
+
 def error_from_response(status: int, body: bytes) -> DraftmeshError:
     """The error that another service answered with, ready to be raised again."""
     try:

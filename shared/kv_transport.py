@@ -26,7 +26,17 @@ def open_socket(kind: int, max_frame_bytes: int) -> zmq.asyncio.Socket:
     return socket
 
 
-def connect(socket: zmq.asyncio.Socket, endpoint: str) -> None:
+def make_private(socket: zmq.asyncio.Socket) -> bytes:
+    """Before `bind`. Gives the server's CURVE key, which is never sent, and without which no handshake can begin."""
+    key, socket.curve_secretkey = zmq.curve_keypair()
+    socket.curve_server = True
+    return key
+
+
+def connect(socket: zmq.asyncio.Socket, endpoint: str, key: bytes | None = None) -> None:
+    if key:
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.curve_serverkey = key
     socket.ipv6 = "[" in endpoint
     socket.connect(endpoint)
 

@@ -65,7 +65,7 @@ def service_app(
 
 def refuse_exposure(settings: ListenSettings, *, has_keys: bool | None = None) -> None:
     """Call it before listening. `has_keys` is None for a service that cannot check any."""
-    if has_keys or settings.allow_unauthenticated or _is_loopback(settings.host):
+    if has_keys or settings.allow_unauthenticated or is_loopback(settings.host):
         return
     keys = "" if has_keys is None else "give --api-keys-file, or "
     raise DraftmeshError(
@@ -74,7 +74,7 @@ def refuse_exposure(settings: ListenSettings, *, has_keys: bool | None = None) -
     )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,7 +1,7 @@
 """Process settings that several commands share. The CLI turns each field into a flag and a DRAFTMESH_* variable."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
@@ -58,6 +58,12 @@ class StoreSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServiceStoreSettings(StoreSettings):
+    mesh_secret: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")] | None = field(default=None, repr=False)
+    """The services' secret for as long as the store has none and cannot take one. `up` sets it for its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DraftSettings:
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 32
     """The most nodes drafted for a request in one step, root not counted."""
@@ -95,6 +101,6 @@ def checked(settings: Settings) -> Settings:
     try:
         return msgspec.convert(asdict(settings), type(settings))
     except msgspec.ValidationError as error:
-        problem, field = re.split(r" - at `\$\.(\w+)", str(error))[:2]
-        flag = "--" + field.replace("_", "-")
-        raise DraftmeshError(f"Invalid value {getattr(settings, field)!r} for {flag}: {problem}.") from None
+        problem, name = re.split(r" - at `\$\.(\w+)", str(error))[:2]
+        flag = "--" + name.replace("_", "-")
+        raise DraftmeshError(f"Invalid value {getattr(settings, name)!r} for {flag}: {problem}.") from None

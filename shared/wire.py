@@ -2,7 +2,11 @@
 
 `POST /generate` takes a `GenerateRequest`. The worker refuses it with an error envelope, or answers 200 and streams
 frames: a `Step` for every step that yields tokens, the last of them with a `finish_reason`, or else a `Failure`.
-Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is also the worker's heartbeat.
+Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is also the worker's heartbeat. Both need
+the mesh's secret.
+
+Unknown fields are ignored, so that releases can run side by side. A field that an older worker must not ignore raises
+`PROTOCOL`, and the requests that use it say so in `min_protocol`.
 """
 
 from collections.abc import AsyncIterator
@@ -14,6 +18,7 @@ if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the nam
     from aiohttp import StreamReader
 
 MSGPACK = "application/vnd.msgpack"
+PROTOCOL = 1
 
 SOURCES = ("prompt", "history", "corpus", "prediction", "recycled", "grammar")
 """Names of the draft sources, by the number that the drafter gives them."""
@@ -29,7 +34,7 @@ GREEDY_BELOW = 1e-5
 FinishReason = Literal["stop", "length"]
 
 
-class ProcessorCall(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class ProcessorCall(msgspec.Struct, frozen=True):
     name: str
     args: dict[str, Any] = {}
 
@@ -54,9 +59,12 @@ class Grammar(msgspec.Struct, frozen=True):
     """As llguidance takes it."""
     param: str
     """The request field to name if it cannot be enforced."""
+    fallbacks: dict[str, list[str]] = {}
+    """For rules that may be loosened rather than refused, looser definitions to try in turn. Each rule is one line."""
 
 
-class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
+    min_protocol: int = 1
     prompt_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
     output_ids: list[int] = []
     """Output that the client already has, when a request resumes on another worker. It counts toward `max_tokens`."""
@@ -76,6 +84,8 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     speculation: bool = True
     prediction_ids: list[int] = []
     tenant: str = ""
+    group: str = ""
+    """The same for all choices of one API request, which share their turn at a worker."""
     corpora: list[str] | None = None
     """Names to draft from; None for all that the tenant may use."""
     scope: str = ""
@@ -123,20 +133,29 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     model_name: str
     tokenizer_fingerprint: str
     fingerprint: str
-    """Model path, instruction set and dtype. Workers with equal fingerprints compute equal bits."""
+    """Model path, instruction set, dtype and `weights_id`. Workers with equal fingerprints compute equal bits."""
+    weights_id: str = ""
     max_model_len: int
     vocab_size: int
     page_size: int
     total_pages: int
+    max_requests: int | None = None
+    """Running and waiting."""
     used_pages: int = 0
     running: int = 0
     waiting: int = 0
     preemptions: int = 0
     corpus_versions: list[str] = []
     """Versions of the snapshots that the worker drafts from now."""
+    shared_versions: list[str] = []
+    """Those of them that it offers to every tenant."""
+    corpus_ids: list[str] = []
+    """The `CorpusKey.id` of each."""
     kv_events: str | None = None
     kv_replay: str | None = None
     """The ZeroMQ endpoints that publish and replay its KV events."""
+    kv_keys: dict[str, bytes] = {}
+    """For those of the two that are private, the CURVE key without which nobody can connect."""
 
 
 _FRAME_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)

@@ -1,26 +1,41 @@
 """The gateway's application."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
 from draftmesh.services.gateway import auth, completions, corpora, models, openapi, playground, tokenizing
 from draftmesh.services.gateway.answering.logprobs import Speller
+from draftmesh.services.gateway.asking.body import MAX_BODY_BYTES
 from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
+from draftmesh.services.gateway.backends.vocabulary import Vocabulary
+from draftmesh.services.gateway.browsers import BrowserPolicy
+from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import CLIENT, ENCODER, LEARNER, METRICS, POOL, RETRIES, SETTINGS, SPELLER
+from draftmesh.services.gateway.state import (
+    CLIENT,
+    ENCODER,
+    INGEST,
+    LEARNER,
+    METRICS,
+    POOL,
+    RETRIES,
+    SAMPLING_DEFAULTS,
+    SETTINGS,
+    SPELLER,
+)
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import json_response
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
-
-MAX_BODY_BYTES = 4 << 20
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
@@ -28,7 +43,8 @@ def create_app(settings: GatewaySettings) -> web.Application:
     files = open_model(settings.model)
     encoder = PromptEncoder(files)
     fingerprint = files.tokenizer_fingerprint
-    pool = Pool(settings, fingerprint, encoder.tokenizer.get_vocab_size())
+    secret = MeshSecret(settings)
+    pool = Pool(settings, fingerprint, Vocabulary.of(encoder.tokenizer, files.end_token_ids), secret)
     retries = RetryBudget(settings.max_requests)
     metrics = Metrics(settings.metrics_prefix, settings.model_name, pool, retries)
 
@@ -42,10 +58,14 @@ def create_app(settings: GatewaySettings) -> web.Application:
     app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
     app[RETRIES] = retries
     app[SPELLER] = Speller(encoder.tokenizer)
-    app[LEARNER] = Learner(settings.ingest_url if settings.learn else None, fingerprint)
+    app[SAMPLING_DEFAULTS] = files.sampling_defaults
+    if settings.ingest_url:
+        app[INGEST] = IngestClient(settings.ingest_url, secret)
+    app[LEARNER] = Learner(app[INGEST] if settings.learn else None, fingerprint)
+    BrowserPolicy(settings).attach(app)
     if keys:
         app.middlewares.append(auth.requiring(keys))
-    app.cleanup_ctx.append(_connections)
+    app.cleanup_ctx.append(partial(_connections, secret=secret))
     app.on_response_prepare.append(metrics.count_response)
     app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes, *playground.routes])
     app.router.add_get("/openapi.json", openapi.describing())
@@ -54,19 +74,16 @@ def create_app(settings: GatewaySettings) -> web.Application:
     return app
 
 
-async def _connections(app: web.Application) -> AsyncIterator[None]:
+async def _connections(app: web.Application, secret: MeshSecret) -> AsyncIterator[None]:
     settings, pool = app[SETTINGS], app[POOL]
-
-    async def discover() -> None:
-        pool.discover(await store.workers(settings.model_name))
-
     # The defaults (100 connections, 5 minutes in all) would queue and cut streams.
     timeout = ClientTimeout(total=None, sock_connect=5)
     async with (
         ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
         open_store(settings) as store,
+        secret.following(store),
         # Its own loop, so that a store that hangs does not hold up the probes.
-        repeating("finding workers", discover, pool.poll_interval_s),
+        repeating("finding workers", partial(pool.discover, store), pool.poll_interval_s),
         pool.probing(),
         app[LEARNER].sending(client),
     ):

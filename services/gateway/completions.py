@@ -3,19 +3,20 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from aiohttp import web
 
 from draftmesh.services.gateway.answering.delivery import Stream, Whole
 from draftmesh.services.gateway.answering.replies import ChatReply, CompletionReply, Reply
 from draftmesh.services.gateway.answering.samples import Samples
+from draftmesh.services.gateway.asking.body import Request, parse_request, read_body
 from draftmesh.services.gateway.asking.jobs import Prompt, jobs_for, require_in_vocabulary
-from draftmesh.services.gateway.asking.schema import BaseRequest, ChatRequest, CompletionRequest, Request, parse_request
+from draftmesh.services.gateway.asking.schema import BaseRequest, ChatRequest, CompletionRequest, chat_options
 from draftmesh.services.gateway.asking.tools import plan_tool_use
 from draftmesh.services.gateway.backends.failover import Failover
 from draftmesh.services.gateway.models import require_model
 from draftmesh.services.gateway.state import CLIENT, ENCODER, POOL, RETRIES, SETTINGS, SPELLER
-from draftmesh.shared.errors import DraftmeshError
 
 routes = web.RouteTableDef()
 
@@ -34,15 +35,16 @@ async def chat(request: web.Request) -> web.StreamResponse:
     body = await read_request(request, ChatRequest)
     encoder = request.app[ENCODER]
     use = plan_tool_use(body.tools, body.tool_choice, body.parallel_tool_calls, encoder.template.convention)
-    ids = await encoder.chat(body.conversation, request.app[POOL].max_model_len(), use.shown if use else ())
-    return await _answer(request, body, [Prompt(ids, "messages", tools=use)], ChatReply, arrived_s)
+    options = chat_options(body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs)
+    ids = await encoder.chat(body.conversation, request.app[POOL].max_model_len(), use.shown if use else (), options)
+    continued = body.conversation[-1].text if body.continue_final_message else ""
+    use = use and replace(use, starts_in_reasoning=encoder.opens_reasoning(ids, continued))
+    prompt = Prompt(ids, "messages", continued=ids if continued else (), tools=use)
+    return await _answer(request, body, [prompt], ChatReply, arrived_s)
 
 
 async def read_request(request: web.Request, kind: type[Request]) -> Request:
-    # A web page can post other types to a local server without asking it first.
-    if request.content_type != "application/json":
-        raise DraftmeshError("Send the body with the header `Content-Type: application/json`.")
-    body = parse_request(await request.read(), kind)
+    body = parse_request(await read_body(request), kind)
     require_model(request.app, body.model)
     return body
 

@@ -5,28 +5,29 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
-from aiohttp import ClientError, ClientSession, ClientTimeout
+from aiohttp import ClientSession
 
+from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.shared.errors import DraftmeshError, error_from_response
 from draftmesh.shared.learning import LEARN_PATH, MAX_BATCH_TOKENS, Outputs, RecentOutputs
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK
 
 _SEND_INTERVAL_S = 1.0
-_SEND_TIMEOUT = ClientTimeout(total=10)
+_SEND_TIMEOUT_S = 10.0
 _FAREWELL_S = 1.0
 
 
 class Learner:
-    """Without `ingest_url` it keeps nothing. While ingest is down it keeps the newest `MAX_BATCH_TOKENS`."""
+    """Without `ingest` it keeps nothing. While ingest is down it keeps the newest `MAX_BATCH_TOKENS`."""
 
-    def __init__(self, ingest_url: str | None, tokenizer_fingerprint: str) -> None:
-        self._url = ingest_url.rstrip("/") + LEARN_PATH if ingest_url else ""
+    def __init__(self, ingest: IngestClient | None, tokenizer_fingerprint: str) -> None:
+        self._ingest = ingest
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._unsent = RecentOutputs(MAX_BATCH_TOKENS)
 
     def add(self, tenant: str, output_ids: Sequence[int]) -> None:
-        if self._url:
+        if self._ingest:
             self._unsent.add(tenant, output_ids)
 
     @asynccontextmanager
@@ -37,16 +38,17 @@ class Learner:
             await asyncio.wait_for(self._send(client), _FAREWELL_S)
 
     async def _send(self, client: ClientSession) -> None:
-        if not (batch := list(self._unsent)):
+        if not (self._ingest and (batch := list(self._unsent))):
             return
         outputs = [(output.tenant, output.ids.tolist()) for output in batch]
         body = msgspec.msgpack.encode(Outputs(self._tokenizer_fingerprint, outputs))
         try:
-            async with client.post(
-                self._url, data=body, headers={"Content-Type": MSGPACK}, timeout=_SEND_TIMEOUT
-            ) as answer:
+            async with (
+                asyncio.timeout(_SEND_TIMEOUT_S),
+                self._ingest.request(client, "POST", LEARN_PATH, {"Content-Type": MSGPACK}, body) as answer,
+            ):
                 if not answer.ok:
                     raise error_from_response(answer.status, await answer.read())
-        except (ClientError, TimeoutError):
+        except TimeoutError:
             raise DraftmeshError("The ingest server does not answer.", status=503) from None
         self._unsent.remove(batch)

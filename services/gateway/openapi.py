@@ -64,6 +64,9 @@ _OPERATIONS = {
     "GET /v1/corpora/{name}": _Operation("Describe a corpus", _CORPUS),
     "PUT /v1/corpora/{name}": _Operation("Create or replace a corpus", _CORPUS, _UPLOAD),
     "POST /v1/corpora/{name}/append": _Operation("Add documents to a corpus", _CORPUS, _UPLOAD),
+    "PATCH /v1/corpora/{name}": _Operation(
+        "Share a corpus with all tenants, or stop", _CORPUS, _json(corpus_api.CorpusChange)
+    ),
     "DELETE /v1/corpora/{name}": _Operation("Delete a corpus", _json(corpus_api.Deletion)),
     "POST /add_external_corpus": _sglang("Create a corpus", _json(corpus_api.SglangUpload)),
     "POST /remove_external_corpus": _sglang("Delete a corpus", _json(corpus_api.SglangRemoval)),
@@ -130,6 +133,8 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
     if "{name}" in path:
         described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+    if operation.body is _UPLOAD:
+        described["parameters"].append({"name": "shared", "in": "query", "schema": {"type": "boolean"}})
     return described
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, StoreSettings
+from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, ServiceStoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,10 @@ class ApiSettings:
     """A file with a tenant's name and an API key on each line. Every route but the probes then needs a key."""
     admin_key: str | None = field(default=None, repr=False)
     """The operator's key, which may also flush caches. Prefer the variable: any user can read a command line."""
+    cors_origin: tuple[str, ...] = ()
+    """An origin whose pages may call the API, beside those on loopback: https://app.example.com, or * for all."""
+    allowed_host: tuple[str, ...] = ()
+    """A name that requests may have as their Host, beside localhost and addresses; for a proxy."""
     routing: Literal["prefix", "round-robin"] = "prefix"
     """How a request finds its back end: by cached prefix and load, or in turn, for comparison."""
     engine: tuple[str, ...] = ()
@@ -33,11 +37,16 @@ class ApiSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(ListenSettings, ModelSettings, StoreSettings, ApiSettings):
+class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSettings):
     ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The ingest server that /v1/corpora is relayed to."""
     kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The kv-index that knows which back end holds a prompt. Without it, requests go by load alone."""
+
+    worker_url: tuple[Annotated[str, msgspec.Meta(pattern="^https?://.")], ...] = ()
+    """A worker to use even while the store cannot list it, by the URL that it logs. Repeat the flag for several."""
+    weights_id: str | None = None
+    """Use only workers that log this identity of their weights; by default, that of the first one found."""
 
     def __post_init__(self) -> None:
         parse_engines(self.engine)

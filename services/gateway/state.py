@@ -6,6 +6,7 @@ from draftmesh.services.gateway.answering.logprobs import Speller
 from draftmesh.services.gateway.asking.prompts import PromptEncoder
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
+from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.settings import GatewaySettings
@@ -19,6 +20,8 @@ RETRIES = web.AppKey("retries", RetryBudget)
 METRICS = web.AppKey("metrics", Metrics)
 CLIENT = web.AppKey("client", ClientSession)
 LEARNER = web.AppKey("learner", Learner)
+SAMPLING_DEFAULTS = web.AppKey("sampling_defaults", dict[str, float])
+INGEST = web.AppKey("ingest", IngestClient)
 TENANT = web.RequestKey("tenant", str)
 
 

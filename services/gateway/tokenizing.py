@@ -5,10 +5,18 @@ from typing import Annotated
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from draftmesh.services.gateway.asking.jobs import require_in_vocabulary
-from draftmesh.services.gateway.asking.schema import Conversation, Count, ModelRequest
+from draftmesh.services.gateway.asking.schema import (
+    AddGenerationPrompt,
+    ContinueFinalMessage,
+    Conversation,
+    Count,
+    ModelRequest,
+    TemplateKwargs,
+    chat_options,
+)
 from draftmesh.services.gateway.asking.tools import Tools
 from draftmesh.services.gateway.completions import read_request
 from draftmesh.services.gateway.state import ENCODER, POOL
@@ -28,6 +36,9 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
     messages: Conversation | None = None
     tools: Annotated[Tools, Meta(description="For `messages`.")] = msgspec.field(default_factory=list)
     add_special_tokens: Annotated[bool, Meta(description="For `prompt`; a chat's template supplies its own.")] = True
+    add_generation_prompt: AddGenerationPrompt = None
+    continue_final_message: ContinueFinalMessage = False
+    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
 
 
 class Tokenized(msgspec.Struct, frozen=True):
@@ -60,7 +71,8 @@ async def tokenize(request: web.Request) -> web.Response:
         ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
     elif body.messages is not None and body.prompt is None:
         messages = body.messages if isinstance(body.messages, list) else [body.messages]
-        ids = await encoder.chat(messages, max_model_len, [tool.function for tool in body.tools])
+        options = chat_options(body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs)
+        ids = await encoder.chat(messages, max_model_len, [tool.function for tool in body.tools], options)
     else:
         raise DraftmeshError("Send either `prompt`, or `messages` with any `tools`.", param="prompt")
     return json_response(Tokenized(ids, len(ids), max_model_len))

@@ -8,10 +8,11 @@ from draftmesh.services.ingest import sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.settings import IngestSettings
-from draftmesh.shared.corpus_api import CorpusList
+from draftmesh.shared.corpus_api import CorpusChange, CorpusList
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, Outputs
 from draftmesh.shared.responses import json_response
+from draftmesh.shared.secret import INGEST
 from draftmesh.shared.service import service_app
 from draftmesh.shared.store.base import not_found
 from draftmesh.shared.wire import MSGPACK
@@ -43,10 +44,17 @@ async def put(request: web.Request) -> web.Response:
 
 @routes.post(f"{_CORPUS}/append")
 async def append(request: web.Request) -> web.Response:
-    if "Origin" in request.headers and request.content_type == "text/plain":
-        # Any web page can post this type to a local server without asking it first.
-        raise DraftmeshError("From a browser, append application/json, not text/plain.", status=415)
     return json_response(await request.app[CORPORA].upload(request, request.match_info["name"], "append"))
+
+
+@routes.patch(_CORPUS)
+async def change(request: web.Request) -> web.Response:
+    corpora = request.app[CORPORA]
+    try:
+        body = msgspec.json.decode(await request.read(), type=CorpusChange)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DraftmeshError(f'Send {{"shared": true}} or false: {error}.') from None
+    return json_response(await corpora.share(corpora.key(request, request.match_info["name"]), body.shared))
 
 
 @routes.delete(_CORPUS)
@@ -72,6 +80,7 @@ def create_app(settings: IngestSettings) -> web.Application:
     corpora = Corpora(settings, IngestMetrics(registry, settings.model_name))
     app = service_app(settings, registry, lambda: corpora.store_failure, max_body_bytes=_MAX_BODY_BYTES)
     app[CORPORA] = corpora
+    corpora.secret.guard(app, lambda: INGEST)
     app.cleanup_ctx.append(corpora.connect)
     app.add_routes([*routes, *sglang.routes])
     return app

@@ -22,15 +22,19 @@ async def call(
     api_key: str | None,
     answer: type[Answer],
     body: BinaryIO | None = None,
+    shared: bool | None = None,
 ) -> Answer:
-    """`path` follows `/v1/corpora`, and `body` is JSON Lines."""
+    """`path` follows `/v1/corpora`, and `body` is JSON Lines. `shared` is an upload's query, or else the body."""
     target = "/".join([url.rstrip("/").removesuffix("/v1"), "v1/corpora", *(quote(part, safe="") for part in path)])
     query = {"model": model_name} if model_name else {}
+    change = None if body or shared is None else {"shared": shared}
+    if body and shared is not None:
+        query["shared"] = str(shared).lower()
     headers = key_header(api_key) | ({"Content-Type": JSON_LINES} if body else {})
     try:
         async with (
             ClientSession(timeout=ClientTimeout(total=None, sock_connect=10)) as client,
-            client.request(method, target, params=query, data=body, headers=headers) as response,
+            client.request(method, target, params=query, data=body, json=change, headers=headers) as response,
         ):
             content = await response.read()
     except (InvalidURL, NonHttpUrlClientError):
@@ -39,7 +43,11 @@ async def call(
         action = "upload" if body else "request"
         raise DraftmeshError(f"The {action} to {url} failed: {str(error).rstrip('.')}.", status=503) from None
     if response.status == 401 and not api_key:
-        raise DraftmeshError(f"{url} needs a key; give --api-key or set DRAFTMESH_API_KEY.", status=401)
+        raise DraftmeshError(
+            f"{url} needs a key; give --api-key or set DRAFTMESH_API_KEY. "
+            "An ingest server's is what `draftmesh secret` prints.",
+            status=401,
+        )
     if response.status != 200:
         raise error_from_response(response.status, content)
     try:

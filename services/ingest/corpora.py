@@ -14,14 +14,15 @@ from draftmesh.services.ingest.building import vocabulary_size
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
-from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder
+from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
 from draftmesh.services.ingest.reading import Source
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusInfo, Deletion
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
-from draftmesh.shared.store.base import not_found
+from draftmesh.shared.store.base import is_offered, not_found, require_shareable
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import tenant_from
 
@@ -45,10 +46,12 @@ class Corpora:
         vocab_size = vocabulary_size(files.tokenizer(control_tokens=False))
         self.learned = LearnedCorpora(settings, files.tokenizer_fingerprint, vocab_size, metrics)
         self.store_failure: str | None = None
+        self.secret = MeshSecret(settings)
 
     async def connect(self, app: web.Application) -> AsyncIterator[None]:
         async with (
             open_store(self._settings) as self._store,
+            self.secret.following(self._store),
             repeating("store check", self._check_store, 1.0),
             self.learned.rebuilding(self._store),
         ):
@@ -59,21 +62,37 @@ class Corpora:
 
     async def readable(self, request: web.Request) -> list[CorpusInfo]:
         tenant = self._tenant(request)
-        return [CorpusInfo.of(m, tenant) for m in await self._store.corpora(self._settings.model_name, tenant)]
+        manifests = await self._store.corpora(self._settings.model_name, tenant)
+        return [CorpusInfo.of(await self._store.checked(manifest), tenant) for manifest in manifests]
 
     async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
         """Answers once workers draft from it. `name` may be a function that finds the name in the body."""
         with self._metrics.upload():
+            shared = _asked_sharing(request)
             if isinstance(name, str):
-                self.key(request, name)  # A bad name is refused before the body is read.
+                key = self.key(request, name)  # A bad name is refused before the body is read.
+                if shared:
+                    require_shareable(key)
             async with self._upload_room() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
                 async with self._building:
                     key = self.key(request, name if isinstance(name, str) else await asyncio.to_thread(name, source))
-                    manifest = await self._publish(Publication(key, mode, self._settings, scratch), source)
+                    manifest = await self._publish(
+                        Publication(key, mode, self._settings, scratch, shared=shared), source
+                    )
         self._metrics.tokens.inc(manifest.tokens)
         log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
         return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
+
+    async def share(self, key: CorpusKey, shared: bool) -> CorpusInfo:
+        """Answers once workers have followed."""
+        manifest = await set_shared(self._store, key, shared)
+
+        async def laggards() -> int:
+            workers = await self._store.workers(key.model_name)
+            return sum((manifest.version in worker.shared_versions) != is_offered(manifest) for worker in workers)
+
+        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _count_down(laggards))
 
     async def delete(self, key: CorpusKey) -> Deletion:
         """Answers once workers have dropped it."""
@@ -81,9 +100,11 @@ class Corpora:
             self.learned.forget(key.tenant)
         manifests = await self._store.manifests(key.model_name)
         require_own(key, manifests)
-        if key not in manifests or not await self._store.delete(key):
+        if key not in manifests:
+            await self._store.await_restoration(key)
+        if not await self._store.delete(key):
             raise not_found(key.name)
-        version = manifests[key].version
+        version = manifests[key].version if key in manifests else None
         log.info("corpus deleted", corpus=key.name)
 
         async def holders() -> int:
@@ -102,8 +123,8 @@ class Corpora:
     async def _publish(self, publication: Publication, source: Source) -> Manifest:
         while True:
             manifest = await build_in_child(await publication.plan(self._store, [source], self._model_path))
-            if await publication.commit(self._store, manifest):
-                return manifest
+            if published := await publication.commit(self._store, manifest):
+                return published
 
     async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
         versions = {manifest.version}  # And those that follow it, since a worker may skip this one.
@@ -135,6 +156,12 @@ class Corpora:
         except DraftmeshError as error:
             self.store_failure = str(error)
             raise
+
+
+def _asked_sharing(request: web.Request) -> bool | None:
+    if (text := request.query.get("shared")) not in (None, "true", "false"):
+        raise DraftmeshError("The query parameter `shared` must be true or false.", param="shared")
+    return None if text is None else text == "true"
 
 
 async def _count_down(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:

@@ -11,21 +11,13 @@ import msgspec
 
 from draftmesh.services.ingest.records import Record, csv_records, json_records, listed, read_records
 from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Source, text_blocks
+from draftmesh.shared.chats import RecordedMessage
 from draftmesh.shared.errors import DraftmeshError
 
 Document = Iterable[str]
 """A document's text in blocks of any size, so that a long one is never held whole."""
 
-_DEFAULT_FIELDS = ("text", "messages")
-
-
-class _Part(msgspec.Struct):
-    text: str | None = None
-
-
-class _Message(msgspec.Struct):
-    role: str
-    content: str | list[_Part] | None = None
+_DEFAULT_FIELDS = ("text", "messages", "conversations")
 
 
 class _DocumentList(msgspec.Struct):
@@ -107,11 +99,10 @@ def _texts(source: Source, record: Record) -> list[str]:
         kind = "an object" if isinstance(value, dict) else repr(value)[:40].replace("None", "null")
         raise source.error(record.line, f"{subject} must be a string or a list of chat messages, not {kind}")
     try:
-        messages = msgspec.convert(value, list[_Message])
+        messages = msgspec.convert(value, list[RecordedMessage])
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise source.error(record.line, f"{subject} is a list, but not of chat messages ({error})") from None
-    answers = [message.content for message in messages if message.role == "assistant" and message.content]
-    return [answer if isinstance(answer, str) else "".join(part.text or "" for part in answer) for answer in answers]
+    return [message.text for message in messages if message.is_answer and message.text]
 
 
 def _split(text: str) -> deque[str]:

@@ -5,13 +5,17 @@ import glob
 import os
 import re
 import stat
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.excluding import Exclusions
 from draftmesh.services.ingest.sources import (
     BAD_BYTES_AS_NUL,
     BLOCK_CHARS,
@@ -37,14 +41,43 @@ _ALSO_SOURCE_FILES = {"json", "csv", "tsv"}
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _DEFAULTS = InputSettings()
 
-SKIPPED, READ_AS_TEXT = "skipped", "read_as_text"
+_NAMED_PER_REASON = 8
+
+Reason = Callable[[Path], str | None]
+
+
+@dataclass
+class Findings:
+    """What the user should know about the files that were found in folders and globs."""
+
+    skipped: defaultdict[str, dict[Path, None]] = field(default_factory=lambda: defaultdict(dict))
+    """By reason, in order."""
+    read_as_text: int = 0
+
+    def skipped_lines(self, *, whole: bool = False) -> Iterator[str]:
+        for reason, paths in self.skipped.items():
+            named = [str(path) if str(path).isprintable() else repr(str(path)) for path in paths]
+            more = 0 if whole else max(0, len(named) - _NAMED_PER_REASON)
+            yield f"Skipped ({reason}): {', '.join(named[: len(named) - more])}" + f" and {more:,} more" * bool(more)
 
 
 def find_sources(
-    paths: Iterable[str | Path], settings: InputSettings = _DEFAULTS, counts: Counter[str] | None = None
+    paths: Iterable[str | Path],
+    settings: InputSettings = _DEFAULTS,
+    findings: Findings | None = None,
+    *,
+    private: Iterable[str | Path] | None = (),
 ) -> list[Source]:
-    """Checks every path before any is read. Adds to `counts` the files in folders `SKIPPED` and `READ_AS_TEXT`."""
-    counts = Counter() if counts is None else counts
+    """Checks every path before any is read. `private` paths are never read; None turns all `Exclusions` off."""
+    findings = findings or Findings()
+    secrets = {Path(path).expanduser().resolve() for path in private or ()}
+
+    def reason_under(root: Path) -> Reason:
+        if private is None:
+            return lambda path: "hidden" if path.name == ".git" else None
+        exclusions = Exclusions(root.resolve(), settings.exclude, secrets)
+        return lambda path: exclusions.reason(root.resolve() / path.relative_to(root))
+
     try:
         "".encode(settings.encoding)
     except (LookupError, UnicodeError):
@@ -59,9 +92,12 @@ def find_sources(
             if given == STDIN:
                 sources.append(_stream(STDIN, "Standard input", settings))
             elif path.is_dir():
-                sources += _chosen(given, _walk(path), settings, counts, seen)
+                sources += _chosen(given, _walk(path, reason_under(path), findings), settings, findings, seen)
             elif glob.has_magic(given) and not path.exists():
-                sources += _chosen(given, _matches(path), settings, counts, seen)
+                root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
+                sources += _chosen(given, _matches(path, root, reason_under(root), findings), settings, findings, seen)
+            elif path.resolve() in secrets:
+                raise DraftmeshError(f"{given} holds the API keys, and cannot be a corpus.")
             elif stat.S_ISREG(path.stat().st_mode):
                 sources.append(_file(path, given, settings))
             else:
@@ -93,22 +129,29 @@ def _stream(path: str, label: str, settings: InputSettings) -> Source:
     return Source(path, kind, label, UNKNOWN_SIZE, settings.field, settings.encoding, gzip=True)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """All that is not a folder, and each `.git` unopened. Links to folders are not followed."""
+def _walk(folder: Path, reason: Reason, findings: Findings) -> Iterator[Path]:
+    """All that is not a folder. Links to folders are not followed."""
     for path in sorted(folder.iterdir()):
-        if path.is_dir() and not path.is_symlink() and path.name != ".git":
-            yield from _walk(path)
+        if why := reason(path):
+            findings.skipped[why][path] = None
+        elif path.is_dir() and not path.is_symlink():
+            yield from _walk(path, reason, findings)
         else:
             yield path
 
 
-def _matches(pattern: Path) -> Iterator[Path]:
+def _matches(pattern: Path, root: Path, reason: Reason, findings: Findings) -> Iterator[Path]:
+    reason = cache(reason)
     for path in sorted(map(Path, glob.glob(str(pattern), recursive=True))):  # noqa: PTH207 (absolute patterns)
-        yield from _walk(path) if path.is_dir() and path.name != ".git" else [path]
+        from_root = [path, *path.parents][: len(path.relative_to(root).parts)][::-1]
+        if skipped := next(filter(reason, from_root), None):
+            findings.skipped[str(reason(skipped))][skipped] = None
+        else:
+            yield from _walk(path, reason, findings) if path.is_dir() else [path]
 
 
 def _chosen(
-    given: str, paths: Iterable[Path], settings: InputSettings, counts: Counter[str], seen: set[str]
+    given: str, paths: Iterable[Path], settings: InputSettings, findings: Findings, seen: set[str]
 ) -> list[Source]:
     """Nobody picked these files one by one, so not all are text, and not every `.json` holds records."""
     sources, repeats = [], 0
@@ -117,15 +160,17 @@ def _chosen(
             repeats += 1
             continue
         seen.add(real)
-        if path.name == ".git" or not path.is_file() or _is_binary(source := _file(path, str(path), settings)):
-            counts[SKIPPED] += 1
+        if not path.is_file() or _is_binary(source := _file(path, str(path), settings)):
+            findings.skipped["not a text file"][path] = None
             continue
         if _suffix(path) in _ALSO_SOURCE_FILES and not (settings.field or settings.input_format or _has_text(source)):
             source = replace(source, format="text")
-            counts[READ_AS_TEXT] += 1
+            findings.read_as_text += 1
         sources.append(source)
     if not sources and not repeats:
-        raise DraftmeshError(f"Found no text file in {given}.")
+        raise DraftmeshError(
+            " ".join(f"{line}." for line in (f"Found no text file in {given}", *findings.skipped_lines()))
+        )
     return sources
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.services.ingest.building import document_runs, write_snapshot
@@ -16,7 +18,7 @@ from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import MAX_BATCH_TOKENS, Output, Outputs, RecentOutputs
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store
-from draftmesh.shared.store.base import CORPUS_CHANGED
+from draftmesh.shared.store.base import CORPUS_CHANGED, lost_race
 from draftmesh.shared.tasks import repeating
 
 _CPU_SHARE = 0.02
@@ -71,6 +73,7 @@ class LearnedCorpora:
 
     async def _rebuild(self, store: Store, key: CorpusKey) -> None:
         with scratch_folder(self._settings.data_path) as scratch:
+            await store.await_restoration(key)
             current = await store.current(key)
             old = await self._open(store, current, scratch / "old") if current else None
             outputs, snapshot = self._waiting_for(key.tenant), scratch / "snapshot"
@@ -80,14 +83,27 @@ class LearnedCorpora:
         self._waiting.remove(outputs)
 
     async def _open(self, store: Store, manifest: Manifest, path: Path) -> Corpus | None:
-        try:
-            await store.fetch(manifest, path)
-            return await asyncio.to_thread(Corpus.open, path, self._fingerprint)
-        except DraftmeshError as error:
-            if error.status == 503:
-                raise
-            log.warning("cannot read the learned corpus; starting it anew unless it has changed", cause=str(error))
-            return None
+        """None if it cannot be read, and has been set aside under another name."""
+        for last_try in False, True:
+            try:
+                await store.fetch(manifest, path)
+                return await asyncio.to_thread(Corpus.open, path, self._fingerprint)
+            except DraftmeshError as error:
+                if error.status == 503:
+                    raise
+                if await store.current_version(manifest.key) != manifest.version:
+                    raise lost_race(manifest.key) from None
+                if last_try:
+                    log.warning("cannot read the learned corpus; setting it aside", cause=str(error))
+                else:
+                    await store.await_restoration(manifest.key)
+        await store.fetch(manifest, path, damaged_too=True)
+        key = replace(manifest.key, name=f"{LEARNED}-unreadable-{manifest.version[:8]}")
+        size = (await asyncio.to_thread(path.stat)).st_size
+        aside = replace(manifest, key=key, version=uuid.uuid4().hex, snapshot_bytes=size, active=False)
+        if size and not await store.current(key):
+            await store.publish(aside, path, replaces=None)
+        return None
 
     def _build(self, key: CorpusKey, old: Corpus | None, outputs: list[Output], snapshot: Path) -> Manifest | None:
         """None if the corpus already holds all the outputs."""

@@ -9,14 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from msgspec.structs import replace
+
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.reading import Progress, Source
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
-from draftmesh.shared.store.base import CORPUS_CHANGED, readable
-from draftmesh.shared.store.files import age_s, lock_folder, os_errors
+from draftmesh.shared.store.base import CORPUS_CHANGED, not_found, readable, require_shareable
+from draftmesh.shared.store.files import age_s, lock_folder, os_errors, private_folder
 
 Mode = Literal["create", "replace", "append"]
 Result = TypeVar("Result")
@@ -33,8 +35,7 @@ def scratch_folder(data_path: Path) -> Iterator[Path]:
     parent = data_path / "scratch"
     with ExitStack() as stack:
         with os_errors(f"write to {parent}"):
-            parent.mkdir(parents=True, exist_ok=True)
-            for other in parent.iterdir():
+            for other in private_folder(parent).iterdir():
                 with suppress(OSError):  # Its owner lives, or has just removed it.
                     if age_s(other) > _UNLOCKED_GRACE_S:
                         with lock_folder(other, timeout_s=0):
@@ -45,12 +46,25 @@ def scratch_folder(data_path: Path) -> Iterator[Path]:
 
 
 class Publication:
-    """One change to a corpus: `plan`, build the job, `commit`, and again for as long as that says False."""
+    """One change to a corpus: `plan`, build the job, `commit`, and again for as long as that gives None."""
 
-    def __init__(self, key: CorpusKey, mode: Mode, settings: BuildSettings, scratch: Path) -> None:
+    def __init__(
+        self,
+        key: CorpusKey,
+        mode: Mode,
+        settings: BuildSettings,
+        scratch: Path,
+        *,
+        shared: bool | None = None,
+        from_up: bool = False,
+    ) -> None:
+        """Unless `shared` says otherwise, new text is unshared, but an append leaves the corpus as it was."""
+        if shared:
+            require_shareable(key)
         if key.name == LEARNED:
             raise DraftmeshError(f"The name {LEARNED!r} is kept for --learn; choose another.", param="name")
         self._key, self._mode, self._settings = key, mode, settings
+        self._shared, self._from_up = shared, from_up
         self._snapshot, self._base = scratch / "snapshot", scratch / "base"
         self._replaces: Manifest | None = None
         self._overtaken: tuple[str, int] | None = None
@@ -58,6 +72,9 @@ class Publication:
 
     async def plan(self, store: Store, sources: list[Source], model: Path) -> BuildJob:
         """Notes the current version: a slow build must not overwrite one that is published in the meantime."""
+        if self._mode != "replace" and not await store.await_restoration(self._key):
+            message = f"The store has lost the corpus {self._key.name!r}, and the workers have yet to put it back."
+            raise DraftmeshError(f"{message} Their logs have the cause.", status=503)
         manifests = await store.manifests(self._key.model_name)
         current = self._replaces = manifests.get(self._key)
         max_tokens, flag = self._room(manifests)
@@ -69,9 +86,11 @@ class Publication:
             try:
                 await store.fetch(base, self._base)
             except DraftmeshError:
-                if await store.current_version(self._key) == base.version:
-                    raise
-                return await self.plan(store, sources, model)  # It was replaced while we copied it.
+                await store.await_restoration(self._key)
+                if (now := await store.current(self._key)) and now.version == base.version:
+                    await store.fetch(base, self._base)
+                else:
+                    return await self.plan(store, sources, model)  # It was replaced while we copied it.
         return BuildJob(
             key=self._key,
             sources=sources,
@@ -83,9 +102,14 @@ class Publication:
             overtaken=self._overtaken,
         )
 
-    async def commit(self, store: Store, manifest: Manifest) -> bool:
-        """False if an append was overtaken, and must be built again on the newer version."""
-        max_tokens, flag = self._room(await store.manifests(self._key.model_name))
+    async def commit(self, store: Store, manifest: Manifest) -> Manifest | None:
+        """None if an append was overtaken, and must be built again on the newer version."""
+        manifests = await store.manifests(self._key.model_name)
+        stays_shared = self._mode == "append" and self._key in manifests and manifests[self._key].shared
+        manifest = replace(
+            manifest, shared=stays_shared if self._shared is None else self._shared, from_up=self._from_up
+        )
+        max_tokens, flag = self._room(manifests)
         if manifest.tokens > max_tokens:
             raise DraftmeshError(f"Other corpora have grown, and {flag} leaves no room for this one.", status=413)
         self._tries_left -= 1
@@ -96,9 +120,9 @@ class Publication:
             if error.code == CORPUS_CHANGED and self._tries_left:
                 # The next build replaces this file only when it has read it.
                 self._overtaken = str(self._snapshot), old.documents if old else 0
-                return False
+                return None
             raise
-        return True
+        return manifest
 
     def _room(self, manifests: Mapping[CorpusKey, Manifest]) -> tuple[int, str]:
         """The most tokens that this corpus may have, and the flag that says so."""
@@ -117,8 +141,27 @@ def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None
         raise DraftmeshError(f"The corpus {key.name!r} is the operator's, and only they may change it.", status=403)
 
 
+async def set_shared(store: Store, key: CorpusKey, shared: bool) -> Manifest:
+    manifests = await store.manifests(key.model_name)
+    require_own(key, manifests)
+    if key not in manifests:
+        raise not_found(key.name)
+    if shared:
+        require_shareable(key)
+    if not (amended := await store.amend(manifests[key], shared=shared)):
+        raise DraftmeshError(f"The corpus {key.name!r} has just been replaced; try again.", status=409)
+    return amended
+
+
 def publish_directly(
-    sources: list[Source], key: CorpusKey, settings: BuildSettings, progress: Progress, *, append: bool = False
+    sources: list[Source],
+    key: CorpusKey,
+    settings: BuildSettings,
+    progress: Progress,
+    *,
+    append: bool = False,
+    shared: bool | None = None,
+    from_up: bool = False,
 ) -> Manifest:
     """Builds in this process, outside any event loop, so that Ctrl-C takes effect at once."""
 
@@ -128,9 +171,11 @@ def publish_directly(
 
     model = open_model(settings.model).path
     with scratch_folder(settings.data_path) as scratch:
-        publication = Publication(key, "append" if append else "replace", settings, scratch)
+        publication = Publication(
+            key, "append" if append else "replace", settings, scratch, shared=shared, from_up=from_up
+        )
         while True:
             job = asyncio.run(with_store(partial(publication.plan, sources=sources, model=model)))
             manifest = build_snapshot(job, progress)
-            if asyncio.run(with_store(partial(publication.commit, manifest=manifest))):
-                return manifest
+            if published := asyncio.run(with_store(partial(publication.commit, manifest=manifest))):
+                return published

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from draftmesh.shared.settings import ListenSettings, ModelSettings, Port, Positive, StoreSettings
+from draftmesh.shared.settings import ListenSettings, ModelSettings, Port, Positive, ServiceStoreSettings, StoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class LearnSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestSettings(ListenSettings, BuildSettings, LearnSettings):
+class IngestSettings(ListenSettings, BuildSettings, ServiceStoreSettings, LearnSettings):
     port: Port = 8002
     """Port to listen on; 0 picks a free one."""
     max_upload_bytes: Positive = 1 << 30

@@ -35,11 +35,13 @@ codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
     field: str | None = None
-    """The key or column that holds the text in corpus files. By default "text", or else "messages"."""
+    """The key or column that holds the text in corpus files. By default "text", "messages" or "conversations"."""
     encoding: str = "utf-8"
     """The encoding of corpus files, such as cp1252 or utf-16."""
     input_format: Literal["text", "json", "csv", "tsv", "parquet"] | None = None
     """Read every corpus file as this, whatever its suffix."""
+    exclude: tuple[str, ...] = ()
+    """A pattern, as in .gitignore, of what to leave out of folders and globs. Repeat the flag for several."""
 
 
 class Source(msgspec.Struct, frozen=True):

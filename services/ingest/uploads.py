@@ -97,6 +97,7 @@ def send(
     progress: Progress,
     *,
     append: bool = False,
+    shared: bool | None = None,
     api_key: str | None = None,
 ) -> CorpusInfo:
     """Reads every file before it sends a byte, so a bad record is named by its own file and nothing is published."""
@@ -110,5 +111,14 @@ def send(
             body.write(b'"\n')
         body.seek(0)
         return asyncio.run(
-            call(method, url, *path, model_name=key.model_name, api_key=api_key, answer=CorpusInfo, body=body)
+            call(
+                method,
+                url,
+                *path,
+                model_name=key.model_name,
+                api_key=api_key,
+                answer=CorpusInfo,
+                body=body,
+                shared=shared,
+            )
         )

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import zmq
@@ -34,12 +34,14 @@ class Sink:
     index: BlockIndex
     metrics: IndexMetrics
     max_frame_bytes: int
+    keys: dict[str, bytes] = field(default_factory=dict)
+    """By endpoint, those of our workers' private sockets."""
 
     async def replay(self, endpoint: str, start: int) -> AsyncGenerator[Reply, None]:
         """An engine's answer as far as it arrives. Each request has its own socket, so late replies go nowhere."""
         self.metrics.replays += 1
         with open_socket(zmq.DEALER, self.max_frame_bytes) as dealer:
-            connect(dealer, endpoint)
+            connect(dealer, endpoint, self.keys.get(endpoint))
             await dealer.send_multipart([b"", start.to_bytes(8)])
             while await dealer.poll(_REPLY_TIMEOUT_MS):
                 frames = await dealer.recv_multipart()

@@ -155,7 +155,7 @@ class Connector(_Subscriber):
     async def _follow(self) -> None:
         """For one connection: a socket that has dropped its peer for an oversize frame never connects again."""
         with self._socket() as (socket, monitor), suppress(_Disconnected):
-            connect(socket, self._endpoint)
+            connect(socket, self._endpoint, self._sink.keys.get(self._endpoint))
             try:
                 await self._pump(socket, monitor)
             finally:

@@ -1,4 +1,4 @@
-"""Following our own workers, which name their event endpoints in their heartbeats."""
+"""Following our own workers, which name their event endpoints and keys in their heartbeats."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -20,14 +20,17 @@ async def following_workers(sink: Sink, settings: StoreSettings, model_name: str
     followed: dict[Feed, tuple[Connector, AsyncExitStack]] = {}
 
     async def refresh() -> None:
+        workers = await store.workers(model_name)
         listed = {
-            Feed(worker.kv_events, worker.kv_replay, pod_of(worker.url), model_name)
-            for worker in await store.workers(model_name)
-            if worker.kv_events
+            Feed(each.kv_events, each.kv_replay, pod_of(each.url), model_name) for each in workers if each.kv_events
         }
         for feed in followed.keys() - listed:
             if not followed[feed][0].connected:
                 await followed.pop(feed)[1].aclose()
+        kept = {endpoint for feed in followed.keys() - listed for endpoint in (feed.endpoint, feed.replay)}
+        for endpoint in sink.keys.keys() - kept:
+            del sink.keys[endpoint]
+        sink.keys.update(pair for worker in workers for pair in worker.kv_keys.items())
         for feed in listed - followed.keys():
             connector, stack = followed[feed] = Connector(sink, feed, 0, None), AsyncExitStack()
             await stack.enter_async_context(connector.running())

@@ -1,6 +1,8 @@
 """The worker's HTTP front. `shared.wire` has the protocol."""
 
+import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 
 import msgspec
@@ -15,16 +17,21 @@ from draftmesh.services.worker.engine_thread import EngineThread
 from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.services.worker.watchdog import TICK_S, Watchdog
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.responses import json_response
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import is_offered
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
 _HEARTBEAT_S = 1.0
 _CORPUS_POLL_S = 0.5
+_EXIT_DELAY_S = 1.0  # For the last frames to leave.
 _MAX_BODY_BYTES = 32 << 20
 
 log = structlog.get_logger()
@@ -41,22 +48,28 @@ class Worker:
         self._settings = settings
         self._tokenizer_fingerprint = files.tokenizer_fingerprint
         self._engine = load_engine(files, settings)
+        self._weights_id = weights_id(files, settings.quantize, settings.data_path)
+        self._fingerprint = f"{self._engine.model.fingerprint}/{self._weights_id}"
+        self._failure: str | None = None
+        self.secret = MeshSecret(settings)
         self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
-        model = self._engine.model
-        log.info("model loaded", fingerprint=model.fingerprint, max_model_len=model.capacity.max_model_len)
+        limit = self._engine.model.capacity.max_model_len
+        log.info("model loaded", fingerprint=self._fingerprint, weights_id=self._weights_id, max_model_len=limit)
 
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
         settings = self._settings
         self._url = app[OWN_URL]
         self._publisher = KvPublisher(settings, self._url)
-        async with open_store(settings) as store, self._publisher.running():
+        async with open_store(settings) as store, self.secret.following(store), self._publisher.running():
             self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
             max_requests = settings.max_running + settings.max_waiting
             self._thread = EngineThread(self._engine, self._corpora, max_requests, self._publisher.publish)
             with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
                 await self._corpora.refresh()
+            watchdog = Watchdog(self._thread.progress, lambda: self._engine.in_forward, settings.step_timeout_s)
             async with (
                 self._thread.running(),
+                repeating("watching the engine", lambda: self._exit_if_stuck(watchdog), TICK_S),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
                 repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
             ):
@@ -65,7 +78,17 @@ class Worker:
                 await store.leave(self._info())
 
     def unready_reason(self) -> str | None:
-        return None if self._thread.alive else "The engine has stopped."
+        return self._failure
+
+    async def _exit_if_stuck(self, watchdog: Watchdog) -> None:
+        """No thread can be stopped from outside, so the process ends, and whatever runs it starts another."""
+        if self._thread.alive and not watchdog.tick():
+            return
+        self._failure = "The engine is past --step-timeout-s." if self._thread.alive else "The engine has stopped."
+        log.error("exiting", cause=self._failure)
+        self._thread.fail_culprit()
+        await asyncio.sleep(_EXIT_DELAY_S)
+        os._exit(1)
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
         if request.content_type != MSGPACK:
@@ -98,16 +121,21 @@ class Worker:
             url=self._url,
             model_name=self._settings.model_name,
             tokenizer_fingerprint=self._tokenizer_fingerprint,
-            fingerprint=model.fingerprint,
+            fingerprint=self._fingerprint,
+            weights_id=self._weights_id,
             max_model_len=model.capacity.max_model_len,
             vocab_size=model.vocab_size,
             page_size=PAGE_SIZE,
             total_pages=pool.total,
+            max_requests=self._settings.max_running + self._settings.max_waiting,
             used_pages=pool.total - pool.available,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
+            shared_versions=[manifest.version for manifest in self._corpora.manifests if is_offered(manifest)],
+            corpus_ids=[manifest.key.id for manifest in self._corpora.manifests],
+            kv_keys=self._publisher.keys,
             kv_events=self._publisher.events_endpoint,
             kv_replay=self._publisher.replay_endpoint,
         )
@@ -118,6 +146,7 @@ def create_app(settings: WorkerSettings) -> web.Application:
     registry = CollectorRegistry()
     registry.register(worker.metrics)
     app = service_app(settings, registry, worker.unready_reason, max_body_bytes=_MAX_BODY_BYTES)
+    worker.secret.guard(app, lambda: app[OWN_URL])
     app.cleanup_ctx.append(worker.lifetime)
     app.router.add_post("/generate", worker.generate)
     app.router.add_post("/flush_cache", worker.flush_cache)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
 from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import LEARNED, OPERATOR, CorpusKey, Manifest, Pointer, Store
-from draftmesh.shared.store.base import not_found, readable, safe_id
-from draftmesh.shared.store.files import lock_folder, os_errors
+from draftmesh.shared.store import CorpusKey, Manifest, Pointer, Store
+from draftmesh.shared.store.base import is_offered, not_found, readable, safe_id
+from draftmesh.shared.store.files import file_checksum, lock_folder, os_errors
 
 _LOCK_TIMEOUT_S = 60
 _FIRST_RETRY_S = 2.0
@@ -33,14 +34,15 @@ class _Retry:
 class CorpusSet:
     """The corpora that are loaded at one moment. It never changes."""
 
-    def __init__(self, corpora: Mapping[CorpusKey, Corpus] | None = None) -> None:
-        loaded = corpora or {}
+    def __init__(self, corpora: Mapping[Manifest, Corpus] | None = None) -> None:
+        loaded = {manifest.key: corpus for manifest, corpus in (corpora or {}).items()}
+        manifests = {manifest.key: manifest for manifest in corpora or () if manifest.active}
 
         def view(tenant: str) -> dict[str, Corpus]:
-            return {name: loaded[key] for name, key in readable(loaded, tenant).items()}
+            return {name: loaded[key] for name, key in readable(manifests, tenant).items()}
 
-        self._views = {tenant: view(tenant) for tenant in {OPERATOR, *(key.tenant for key in loaded)}}
-        self._shared = {name: corpus for name, corpus in self._views[OPERATOR].items() if name != LEARNED}
+        self._views = {tenant: view(tenant) for tenant in {key.tenant for key in manifests}}
+        self._shared = {key.name: loaded[key] for key, manifest in manifests.items() if is_offered(manifest)}
 
     def select(self, tenant: str, names: Sequence[str] | None) -> Sequence[Corpus]:
         """None selects all that the tenant may read. A corpus that was deleted since `check` is left out."""
@@ -66,6 +68,7 @@ class CorpusLibrary:
         self._folder = data_path / "corpora" / safe_id(model_name)
         self._loaded: dict[CorpusKey, tuple[Manifest, Corpus]] = {}
         self._retries: dict[CorpusKey, _Retry] = {}
+        self._restore_after_s: dict[str, float] = {}
         self._swept_for: set[str] | None = None
         """The versions that were current when the copies were last swept."""
         self._last_failure: str | None = None
@@ -78,6 +81,8 @@ class CorpusLibrary:
         """Follows the store. A failure is logged once and leaves what is loaded in service."""
         try:
             pointers = await self._store.pointers(self._model_name)
+            self._follow_flags(pointers)
+            await self._restore_lost(pointers)
             if self._changes(pointers) or _current_versions(pointers) != self._swept_for:
                 with os_errors(f"keep corpora in {self._folder}"):
                     await self._synchronize()
@@ -87,11 +92,41 @@ class CorpusLibrary:
                 log.warning("cannot refresh corpora; keeping those that are loaded", cause=str(error))
             self._last_failure = str(error)
 
+    def _follow_flags(self, pointers: list[Pointer]) -> None:
+        """Needs no disk, so that sharing ends at once even where a newer version cannot be loaded."""
+        for pointer in pointers:
+            if pointer.key in self._loaded:
+                (own, corpus), new = self._loaded[pointer.key], pointer.manifest
+                if not new or new.version != own.version:
+                    new = replace(own, shared=own.shared and bool(new and new.shared), active=bool(new and new.active))
+                self._loaded[pointer.key] = new, corpus
+        self._announce()
+
+    async def _restore_lost(self, pointers: list[Pointer]) -> None:
+        """Puts back what the store has forgotten or damaged, which a deletion's marker tells from what was deleted."""
+        stored = {pointer.key: pointer.manifest for pointer in pointers}
+        for key, (manifest, _) in self._loaded.items():
+            is_lost = key not in stored or (stored[key] == manifest and manifest.damaged)
+            if not is_lost or time.monotonic() < self._restore_after_s.get(manifest.version, 0):
+                continue
+            started_s, path = time.monotonic(), self._folder / manifest.version
+            try:
+                with os_errors(f"read {path}"):
+                    if await asyncio.to_thread(file_checksum, path) != manifest.snapshot_checksum:
+                        raise DraftmeshError(f"The copy in {path} is damaged too.")
+                await self._store.publish(replace(manifest, damaged=False), path, replaces=manifest.version)
+                log.warning("corpus restored to the store", corpus=key.name, version=manifest.version)
+            except DraftmeshError as error:
+                if manifest.version not in self._restore_after_s:
+                    log.warning("cannot restore a corpus to the store", corpus=key.name, cause=str(error))
+                now_s = time.monotonic()
+                self._restore_after_s[manifest.version] = now_s + _FIRST_RETRY_S + 10 * (now_s - started_s)
+
     def _changes(self, pointers: list[Pointer]) -> dict[CorpusKey, Manifest | None]:
         """Versions to load, and None for corpora to drop. A corpus that the store has merely forgotten stays."""
         changes: dict[CorpusKey, Manifest | None] = {}
         for pointer in pointers:
-            key, manifest = pointer.key, pointer.manifest
+            key, manifest = pointer.key, pointer.manifest if pointer.manifest and pointer.manifest.active else None
             wanted = manifest.version if manifest else None
             loaded = self._loaded[key][0].version if key in self._loaded else None
             retry = self._retries.get(key)
@@ -149,7 +184,7 @@ class CorpusLibrary:
     def _announce(self) -> None:
         manifests = [self._loaded[key][0] for key in sorted(self._loaded)]
         if manifests != self.manifests:
-            self.current = CorpusSet({key: corpus for key, (_, corpus) in self._loaded.items()})
+            self.current = CorpusSet(dict(self._loaded.values()))
             self.manifests = manifests
 
     def _remove_copies(self, keep: set[str]) -> None:
@@ -160,4 +195,4 @@ class CorpusLibrary:
 
 
 def _current_versions(pointers: list[Pointer]) -> set[str]:
-    return {pointer.manifest.version for pointer in pointers if pointer.manifest}
+    return {pointer.manifest.version for pointer in pointers if pointer.manifest and pointer.manifest.active}

@@ -13,6 +13,7 @@ from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.model.base import Drawn, Floats, Model
 from draftmesh.services.worker.model.loading import load_model
 from draftmesh.services.worker.page_pool import PagePool
+from draftmesh.services.worker.prefill_budget import PrefillBudget
 from draftmesh.services.worker.processors import load_processors
 from draftmesh.services.worker.sampler import Sampler
 from draftmesh.services.worker.scheduler import Chunk, Scheduler
@@ -22,9 +23,9 @@ from draftmesh.services.worker.speculation import Speculator, Tree
 from draftmesh.services.worker.step_cost import measure_step_cost
 from draftmesh.services.worker.verifier import score_prompt, verify
 from draftmesh.shared.drafting import new_drafter
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.errors import DraftmeshError, context_overflow
 from draftmesh.shared.model_files import ModelFiles
-from draftmesh.shared.wire import Failure, Frame, GenerateRequest, Step
+from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
 
 log = structlog.get_logger()
 
@@ -39,14 +40,19 @@ class Engine:
         grammars: GrammarCompiler,
         end_tokens: frozenset[int],
         settings: EngineSettings,
+        budget: PrefillBudget | None = None,
     ) -> None:
         self.model = model
         self.speculator = speculator
         self.pool = PagePool(model.capacity.pages)
         self.scheduler = Scheduler(
-            self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running
+            self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running, budget=budget
         )
         self.counts = StepCounts()
+        self.in_forward = False
+        self.sampling: Sequence | None = None
+        """The sequence whose sampler, and so perhaps whose own logit processor, is running."""
+        self._budget = budget
         self._grammars = grammars
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
@@ -63,16 +69,17 @@ class Engine:
         self._check(request)
         if not request.max_tokens:
             request = msgspec.structs.replace(request, speculation=False)
-        grammar = self._grammars.start(request.grammar, request.output_ids) if request.grammar else None
+        grammar = self._grammars.start(request.grammar, request.output_ids, request.scope) if request.grammar else None
         sampler = Sampler(request, self._end_tokens, self._processors, grammar)
         return Sequence(request, sampler, emit, grammar)
 
     def _check(self, request: GenerateRequest) -> None:
         """The kernels trust the ids that pass here."""
+        if request.min_protocol > PROTOCOL:
+            raise DraftmeshError("This worker is too old for the request; upgrade it.", status=503)
         limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
         if length > limit:
-            message = f"The prompt and max_tokens come to {length} tokens, but the model's limit is {limit}."
-            raise DraftmeshError(message, code="context_length_exceeded")
+            raise context_overflow(limit, f"the prompt and max_tokens come to {length}")
         for param, ids in (
             ("prompt", request.prompt_ids + request.output_ids + request.prediction_ids),
             ("stop_token_ids", request.stop_token_ids),
@@ -101,6 +108,7 @@ class Engine:
         except Exception:
             log.exception("step failed")
             self.counts.failures += 1
+            self.in_forward = False
             self._moves = []
             self.pool.flush()  # Its newest pages may be half written.
             for sequence in list(self.scheduler.running):
@@ -113,6 +121,7 @@ class Engine:
         chunks = self.scheduler.schedule()
         yielding = [chunk.sequence for chunk in chunks if chunk.final]
         contexts = [len(sequence.tokens) for sequence in yielding]
+        decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
         rows = sum(chunk.size for chunk in chunks)
         counts.lap("schedule", time.perf_counter())
         drafted = self.speculator.draft(yielding, rows - len(yielding), self._max_batch_tokens - rows)
@@ -121,7 +130,9 @@ class Engine:
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
 
+        self.in_forward = True
         results = self._forward(batch, chunks, trees)
+        self.in_forward = False
         counts.lap("forward", time.perf_counter())
 
         for chunk, logits in zip(chunks, results, strict=True):
@@ -130,12 +141,18 @@ class Engine:
                 chunk.sequence.emit(frame)
         if rows == len(yielding):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
+        elif self._budget:
+            self._budget.observe(decoding, self.scheduler.planned_prefill_s, time.perf_counter() - started)
         counts.count_step(prefill=rows - len(yielding), decode=len(yielding), draft=sum(map(len, trees.values())))
         counts.lap("commit", time.perf_counter())
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
         """Finds pages for the nodes. A draft is cut rather than made to preempt anyone."""
-        tree = tree.best(self.pool.room(sequence) - len(sequence.tokens))
+        # A tokenizer may have more tokens than the model has rows, and the kernels trust every id.
+        known = next(
+            (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.model.vocab_size), len(tree)
+        )
+        tree = tree.best(min(known, self.pool.room(sequence) - len(sequence.tokens)))
         self.pool.resize(sequence, len(sequence.tokens) + len(tree))
         return tree
 
@@ -164,6 +181,7 @@ class Engine:
         sequence = chunk.sequence
         sequence.cached += chunk.size
         step = Step(tokens=[], sources=[], drafted=tree.sources)
+        self.sampling = sequence
         try:
             if not isinstance(logits, Drawn):
                 score_prompt(sequence, logits)
@@ -178,6 +196,7 @@ class Engine:
             # Without a draft, the tokens before the fault would have been sent by now.
             return [step, failure] if step.tokens else [failure]
         finally:
+            self.sampling = None
             self.counts.lap("verify", time.perf_counter())
             self.counts.output_tokens += len(step.tokens)
         self._commit(sequence, tree, logits, step, path)
@@ -198,8 +217,8 @@ class Engine:
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     model = load_model(files, settings)
-    adaptive = settings.draft_tokens and not settings.fixed_draft
-    cost = measure_step_cost(model, settings.max_batch_tokens) if adaptive else None
+    cost = None if settings.fixed_draft else measure_step_cost(model, settings.max_batch_tokens)
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
     end_tokens = files.end_token_ids
-    return Engine(model, speculator, GrammarCompiler(files, model.vocab_size, end_tokens), end_tokens, settings)
+    grammars = GrammarCompiler(files, model.vocab_size, end_tokens)
+    return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None)

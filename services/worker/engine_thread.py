@@ -13,7 +13,7 @@ from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine import Engine
 from draftmesh.services.worker.page_pool import Change
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.wire import Frame, GenerateRequest
+from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
 _IDLE_POLL_S = 1.0  # An idle engine still lets go of replaced corpora.
@@ -32,6 +32,7 @@ class EngineThread:
         self._max_requests = max_requests
         self._requests = 0
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._rounds = 0
         self._outbox: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         # Slow grammars queue here, where they hold up no plain request.
@@ -41,6 +42,16 @@ class EngineThread:
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
+
+    def progress(self) -> object:
+        """Changes at least once a second while the thread is sound, even if it is idle."""
+        return self._rounds, self.engine.counts.lap_started
+
+    def fail_culprit(self) -> None:
+        """Fails the request that the engine hangs in, so that failover does not hang the next worker with it."""
+        if sequence := self.engine.sampling:
+            sequence.emit(Failure("The request's sampling or logit processor hung, and the worker had to stop."))
+        _call_all(self._outbox.copy())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -89,6 +100,7 @@ class EngineThread:
 
     def _run(self) -> None:
         while self._obey():
+            self._rounds += 1
             self.engine.speculator.use_corpora(self._corpora.current)
             if not self.engine.idle:
                 self.engine.step()

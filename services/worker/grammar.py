@@ -1,6 +1,8 @@
 """Grammars as token masks, by llguidance."""
 
+import re
 import threading
+from collections import OrderedDict
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -13,6 +15,7 @@ from draftmesh.shared.wire import Grammar
 _MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
 _MAX_CAUSE_CHARS = 300
 _TRIAL_TOKENS = 3
+_KEPT_GRAMMARS = 8
 # The library's defaults bound the effort of compiling and of each mask. This one bounds a request's memory.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
@@ -57,8 +60,21 @@ class GrammarState:
 
     def _check(self, matcher: LLMatcher) -> None:
         if matcher.is_error():
-            cause = " ".join(matcher.get_error().split("\n")[0].split())[:_MAX_CAUSE_CHARS].rstrip(".")
-            raise DraftmeshError(f"`{self._param}` cannot be enforced: {cause}.", param=self._param)
+            raise _unenforceable(self._param, matcher.get_error())
+
+
+def _unenforceable(param: str, report: str) -> DraftmeshError:
+    """llguidance gives the place in our grammar first, and its last words are the cause. Quoted source is left out."""
+    cause = " ".join(re.sub(r"(?m)^at \d+\(\d+\):|^ *\d* \|.*$|^ *\^+ *$", "", report).split())
+    if len(cause) > _MAX_CAUSE_CHARS:
+        cause = f"{cause[: _MAX_CAUSE_CHARS // 2]} ... {cause[-_MAX_CAUSE_CHARS // 2 :]}"
+    return DraftmeshError(f"`{param}` cannot be enforced: {cause.rstrip('.')}.", param=param)
+
+
+class _Compiled:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.matcher: LLMatcher | None = None
 
 
 class GrammarCompiler:
@@ -70,20 +86,48 @@ class GrammarCompiler:
         self._end_tokens = end_tokens
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._compiled: OrderedDict[tuple[str, str], _Compiled] = OrderedDict()
 
-    def start(self, grammar: Grammar, output_ids: list[int]) -> GrammarState:
-        param = grammar.param
+    def start(self, grammar: Grammar, output_ids: list[int], scope: str = "") -> GrammarState:
+        """Recent grammars are compiled once for each scope: a hit would show another tenant's schema in its latency."""
         if len(grammar.source) > _MAX_SOURCE_CHARS:
-            raise DraftmeshError(f"The grammar of `{param}` exceeds {_MAX_SOURCE_CHARS} characters.", param=param)
-        matcher = LLMatcher(self._vocabulary(param), grammar.source, log_level=0, limits=_LIMITS)
-        if warnings := matcher.get_grammar_warnings():  # Each is about something that would go unenforced.
-            raise DraftmeshError(f"`{param}` cannot be enforced: {warnings[0][:_MAX_CAUSE_CHARS]}.", param=param)
-        matcher.consume_tokens(output_ids)
+            message = f"The grammar of `{grammar.param}` exceeds {_MAX_SOURCE_CHARS} characters."
+            raise DraftmeshError(message, param=grammar.param)
+        key = scope, repr(grammar)
+        with self._lock:
+            compiled = self._compiled.setdefault(key, _Compiled())
+            self._compiled.move_to_end(key)
+            if len(self._compiled) > _KEPT_GRAMMARS:
+                self._compiled.popitem(last=False)
+        with compiled.lock:
+            compiled.matcher = compiled.matcher or self._compile_or_loosen(grammar)
+            matcher = compiled.matcher.deep_copy()
+        if output_ids:
+            matcher.consume_tokens(output_ids)
+            matcher.compute_bitmask()
+        return GrammarState(matcher, grammar.param)
+
+    def _compile_or_loosen(self, grammar: Grammar) -> LLMatcher:
+        try:
+            return self._compile(grammar.source, grammar.param)
+        except DraftmeshError:
+            if not grammar.fallbacks:
+                raise
+        rules = dict(line.split(": ", 1) for line in grammar.source.split("\n"))
+        loosest = {name: definitions[-1] for name, definitions in grammar.fallbacks.items()}
+        self._compile(_source_of(rules | loosest), grammar.param)  # Raises if a strict rule is at fault.
+        for name, definitions in grammar.fallbacks.items():
+            valid = (each for each in (rules[name], *definitions) if _is_valid(each))
+            rules[name] = next(valid, loosest[name])
+        return self._compile(_source_of(rules), grammar.param, tolerant=True)
+
+    def _compile(self, source: str, param: str, *, tolerant: bool = False) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary(param), source, log_level=0, limits=_LIMITS)
+        if not tolerant and (warnings := matcher.get_grammar_warnings()):  # Each is about something unenforced.
+            raise _unenforceable(param, warnings[0])
         matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
-        state = GrammarState(matcher, param)
-        if not output_ids:
-            state.try_opening()
-        return state
+        GrammarState(matcher, param).try_opening()
+        return matcher
 
     def _vocabulary(self, param: str) -> LLTokenizer:
         with self._lock:
@@ -96,3 +140,12 @@ class GrammarCompiler:
                     message = f"`{param}` cannot be enforced with this model's tokenizer: {error}."
                     raise DraftmeshError(message, param=param) from None
             return self._tokenizer
+
+
+def _source_of(rules: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {definition}" for name, definition in rules.items())
+
+
+def _is_valid(definition: str) -> bool:
+    is_error, _ = LLMatcher.validate_grammar_with_warnings(f"start: {definition}", limits=_LIMITS)
+    return not is_error

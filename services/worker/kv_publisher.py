@@ -19,7 +19,7 @@ import zmq.asyncio
 from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
 from draftmesh.services.worker.page_pool import Change, PageKey
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, open_socket
+from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, make_private, open_socket
 from draftmesh.shared.tasks import repeating
 
 _IDLE_S = 1.0
@@ -62,6 +62,8 @@ class KvPublisher:
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._next = 0
         self._idle = True
+        self.keys: dict[str, bytes] = {}
+        """By endpoint, for the private ones."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -94,8 +96,12 @@ class KvPublisher:
     def _bind(self, socket: zmq.asyncio.Socket, port: int, flag: str) -> str:
         host = self._settings.host
         address = f"[{host}]" if ":" in host else {"localhost": "127.0.0.1", "": "*"}.get(host, host)
+        key = make_private(socket) if self._settings.private_kv_events or not port else None
         port_text = bind(socket, f"tcp://{address}:{port}", flag).rpartition(":")[2]
-        return f"tcp://{self._pod.rpartition(':')[0]}:{port_text}"
+        endpoint = f"tcp://{self._pod.rpartition(':')[0]}:{port_text}"
+        if key:
+            self.keys[endpoint] = key
+        return endpoint
 
     async def _beat(self) -> None:
         """An empty batch shows a subscriber that it has missed the last real one."""

@@ -44,6 +44,10 @@ class Sequence:
         """Those known so far. They outlast a preemption."""
         self.arrived_s = time.monotonic()
         self.admission: Admission | None = None
+        self.group: object = (request.tenant, request.group) if request.group else id(self)
+        """Equal for the choices of one API request."""
+        self.follows: tuple[Sequence, int] | None = None
+        """While it waits: a sequence that is prefilling the same tokens, and where the pages that they share end."""
         self._expected = self._accepted = 0.0
 
     @property
@@ -53,6 +57,10 @@ class Sequence:
     @property
     def uncached(self) -> int:
         return len(self.tokens) - self.cached
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.uncached == 1
 
     @property
     def unscored(self) -> int:

@@ -1,10 +1,10 @@
-import os
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
 
-from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettings, Port, Positive, StoreSettings
+from draftmesh.shared.cores import usable_cores
+from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettings, Port, Positive, ServiceStoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class EngineSettings(DraftSettings):
     quantize: Literal["q8_0", "q4_0"] | None = None
     """Round safetensors weights to this type as they are loaded, on a CPU. It is faster, and changes the output."""
     threads: Positive | None = None
-    """Threads for the model; one for each available core by default."""
+    """Threads for the model; by default one for each core, within any CPU quota."""
     instruction_set: Literal["avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon", "portable"] | None = None
     """Vector instructions of the CPU kernels; the best that the processor has by default."""
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
@@ -29,20 +29,23 @@ class EngineSettings(DraftSettings):
     """The most requests that generate at once."""
     max_waiting: Positive = 1024
     """The most requests that queue; further ones get a 429."""
+    step_timeout_s: Annotated[float, msgspec.Meta(ge=2)] = 30.0
+    """Exit if the engine makes no progress for this long, or for ten times as long within a forward pass."""
     allow_processor: tuple[str, ...] = ()
     """An installed logit processor that requests may name; repeat the flag for several."""
 
     @property
     def thread_count(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.threads or cores
+        return self.threads or usable_cores()
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(ListenSettings, ModelSettings, StoreSettings, EngineSettings):
+class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, EngineSettings):
     port: Port = 8001
     """Port to listen on; 0 picks a free one."""
     kv_events_port: Port = 0
-    """Port on --host that publishes KV events; 0 picks a free one, which kv-index finds in the store."""
+    """Port on --host that publishes KV events, with prompts' tokens, to all; 0 picks one for our kv-index alone."""
     kv_replay_port: Port = 0
-    """Port on --host that replays KV events; 0 picks a free one."""
+    """Port on --host that replays KV events, likewise."""
+    private_kv_events: bool = False
+    """Keep those two ports for our kv-index alone, even if they are named."""

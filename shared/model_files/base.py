@@ -3,9 +3,21 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from tokenizers import Tokenizer
+
+
+class SamplingDefaults(msgspec.Struct):
+    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    top_k: Annotated[int, msgspec.Meta(ge=-1)] | None = None
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+    def given(self) -> dict[str, float]:
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +64,16 @@ class ModelFiles(ABC):
     def chat_bos_id(self) -> int | None:
         """The token that must start a chat even if the template leaves it out."""
         return None
+
+    @property
+    @abstractmethod
+    def sampling_defaults(self) -> dict[str, float]:
+        """The samplers' settings that the model's makers recommend, under the API's names."""
+
+    @property
+    @abstractmethod
+    def weight_paths(self) -> list[Path]:
+        """The files that hold its tensors."""
 
     @property
     def gguf_tensors(self) -> dict[str, GgufTensor] | None:

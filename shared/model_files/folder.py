@@ -10,7 +10,7 @@ import msgspec
 from tokenizers import Tokenizer
 
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.base import ModelFiles, SamplingDefaults
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 Shape = TypeVar("Shape")
@@ -20,6 +20,16 @@ _WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 
 class _EndTokens(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: "_EndTokens | None" = None
+
+    @property
+    def ids(self) -> list[int]:
+        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+        return own + (self.text_config.ids if self.text_config else [])
+
+
+class _WeightIndex(msgspec.Struct):
+    weight_map: dict[str, str]
 
 
 def read_json(path: Path, shape: type[Shape]) -> Shape:
@@ -36,6 +46,7 @@ def has_weights(file_names: list[str]) -> bool:
 
 class FolderFiles(ModelFiles):
     _fingerprint = ""
+    _named_end_token: int | None = None
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -45,9 +56,24 @@ class FolderFiles(ModelFiles):
     def end_token_ids(self) -> frozenset[int]:
         found: set[int] = set()
         for path in (self.path / "config.json", self.path / "generation_config.json"):
-            if path.exists() and (ids := read_json(path, _EndTokens).eos_token_id) is not None:
-                found.update([ids] if isinstance(ids, int) else ids)
+            if path.exists():
+                found.update(read_json(path, _EndTokens).ids)
+        if "eos_token" in self.named_tokens and self.tokenizer_fingerprint and self._named_end_token is not None:
+            found.add(self._named_end_token)
         return frozenset(found)
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        path = self.path / "generation_config.json"
+        return read_json(path, SamplingDefaults).given() if path.exists() else {}
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        """As transformers picks them."""
+        whole, index = self.path / "model.safetensors", self.path / "model.safetensors.index.json"
+        if whole.exists() or not index.exists():
+            return [whole]
+        return sorted({self.path / name for name in read_json(index, _WeightIndex).weight_map.values()})
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -71,6 +97,8 @@ class FolderFiles(ModelFiles):
             except (OSError, ValueError) as error:
                 raise DraftmeshError(f"Cannot read {path}: {error}.") from None
         source: str | list[dict[str, str]] | None = self._tokenizer_config.get("chat_template")
+        if source is None and (path := self.path / "chat_template.json").exists():  # A multimodal model's processor's.
+            source = read_json(path, dict[str, Any]).get("chat_template")
         if isinstance(source, list):
             return next((entry["template"] for entry in source if entry["name"] == name), None)
         return source if name == "default" else None
@@ -83,6 +111,8 @@ class FolderFiles(ModelFiles):
             raise DraftmeshError(f"Cannot read {path}: {error}.") from None
         # Taken now, to spare the services another load.
         self._fingerprint = self._fingerprint or tokenizer_fingerprint(tokenizer)
+        if name := self.named_tokens.get("eos_token"):
+            self._named_end_token = tokenizer.token_to_id(name)
         return tokenizer
 
     @cached_property

@@ -62,6 +62,7 @@ def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> dict
         "rope_theta": _positive_float(header, f"{architecture}.rope.freq_base", 10000.0),
         "rope_scaling": _rope_scaling(header, architecture),
         "partial_rotary_factor": size("rope.dimension_count", head_dim) / head_dim,
+        "attention_bias": "blk.0.attn_q.bias" in tensors,
         "tie_word_embeddings": "output.weight" not in tensors,
         # In these architectures llama.cpp attends to the whole context, even if the file states a window.
         "sliding_window": None,

@@ -4,15 +4,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from tokenizers import Tokenizer
 
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
+from draftmesh.shared.model_files.base import GgufTensor, ModelFiles, SamplingDefaults
 from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
 from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
 from draftmesh.shared.tokenizer import vocabulary_fingerprint
+
+_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 class GgufFiles(ModelFiles):
@@ -46,6 +49,22 @@ class GgufFiles(ModelFiles):
     @cached_property
     def tokenizer_fingerprint(self) -> str:
         return vocabulary_fingerprint(self._builder.vocabulary.before_conversion())
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        keys = {
+            name: f"general.sampling.{_SAMPLING_KEYS.get(name, name)}" for name in SamplingDefaults.__struct_fields__
+        }
+        try:
+            return msgspec.convert(
+                {name: self._header.metadata.get(key) for name, key in keys.items()}, SamplingDefaults
+            ).given()
+        except msgspec.ValidationError as error:
+            raise DraftmeshError(f"{self.path} has an invalid default in general.sampling: {error}.") from None
+
+    @property
+    def weight_paths(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self.gguf_tensors.values()})
 
     @cached_property
     def gguf_tensors(self) -> dict[str, GgufTensor]:

@@ -27,6 +27,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 _LISTING_TIMEOUT_S = 10

@@ -2,12 +2,16 @@
 
 import asyncio
 import hashlib
+import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
+import structlog
 
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store.files import file_checksum, os_errors
@@ -16,7 +20,7 @@ from draftmesh.shared.wire import WorkerInfo
 LAYOUT = 1
 """Version of the arrangement of keys, files and records."""
 OPERATOR = ""
-"""The tenant whose corpora everybody may draft from."""
+"""The tenant who runs the mesh, and may share corpora with all others."""
 LEARNED = "learned"
 """The name of the corpus that `--learn` keeps for each tenant."""
 CORPUS_CHANGED = "corpus_changed"
@@ -24,9 +28,15 @@ CORPUS_CHANGED = "corpus_changed"
 HEARTBEAT_TTL_S = 5.0
 STAGING_TTL_S = 60.0
 """How long the unfinished snapshot of a silent publisher is kept."""
+FORGET_WORKER_S = 3600
+RESTORE_WAIT_S = 30.0
+"""How long workers get to put back a corpus that the store has lost."""
 _MAX_NAME_CHARS = 128
+_CHECK_SHARE = 0.01  # Of the time, at most, for checking one snapshot again and again.
 
 Record = TypeVar("Record")
+
+log = structlog.get_logger()
 
 
 def safe_id(*names: str) -> str:
@@ -54,7 +64,7 @@ class CorpusKey(msgspec.Struct, frozen=True, kw_only=True, order=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """One immutable version of a corpus."""
+    """One version of a corpus. Only its last four fields ever change."""
 
     key: CorpusKey
     version: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
@@ -67,6 +77,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer_fingerprint: str
     snapshot_bytes: int
     snapshot_checksum: str
+    shared: bool = False
+    """Every tenant drafts from it. Only for the operator's corpora."""
+    from_up: bool = False
+    """`up --corpus` published it."""
+    active: bool = True
+    """False keeps it stored, but not drafted from."""
+    damaged: bool = False
+    """The stored snapshot failed its checksum, so a worker that has an intact copy should put it back."""
 
 
 class Pointer(msgspec.Struct, frozen=True):
@@ -77,6 +95,18 @@ class Pointer(msgspec.Struct, frozen=True):
 
 class Store(ABC):
     """Every operation raises `DraftmeshError` with status 503 while the back end cannot be used."""
+
+    reconnect_s = 0.0
+    """How long after a loss of all its data the live workers may still be unlisted."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+        self._checks: dict[str, tuple[float, bool]] = {}
+        """By version: until when its last check holds, and whether it was intact."""
+
+    @abstractmethod
+    async def secret(self, offered: str) -> str:
+        """The mesh's secret. If the store has none, it becomes `offered`."""
 
     @abstractmethod
     async def heartbeat(self, info: WorkerInfo) -> None:
@@ -91,12 +121,23 @@ class Store(ABC):
         """The live workers, ordered by URL."""
 
     @abstractmethod
+    async def last_worker_urls(self, model_name: str) -> list[str]:
+        """Those of live and recent workers, which may be running although the store cannot take their heartbeats."""
+
+    @abstractmethod
     async def pointers(self, model_name: str) -> list[Pointer]:
-        """The state of every tenant's corpora, deleted ones included."""
+        """The state of every tenant's corpora, deleted ones included. Damaged records are logged and left out."""
 
     @abstractmethod
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
-        """Makes `snapshot` current in one step, provided that the current version is still `replaces` (else 409)."""
+        """Makes `snapshot` current in one step, provided that the current version is still `replaces` (else 409).
+
+        A version that replaces itself is being restored: it succeeds also if the store has no record of the corpus.
+        """
+
+    @abstractmethod
+    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+        """Changes flags of the current version, provided that it is `manifest`'s; otherwise gives None."""
 
     @abstractmethod
     async def delete(self, key: CorpusKey) -> bool:
@@ -110,6 +151,10 @@ class Store(ABC):
     async def _download(self, manifest: Manifest, destination: Path) -> bool:
         """Copies the stored bytes, unchecked. False if they are gone."""
 
+    @abstractmethod
+    async def _checksum(self, manifest: Manifest) -> str | None:
+        """That of the stored bytes, or None if they are gone."""
+
     async def manifests(self, model_name: str) -> dict[CorpusKey, Manifest]:
         """The current version of every tenant's corpora."""
         return {pointer.key: pointer.manifest for pointer in await self.pointers(model_name) if pointer.manifest}
@@ -119,6 +164,42 @@ class Store(ABC):
         manifests = await self.manifests(model_name)
         return [manifests[key] for key in readable(manifests, tenant).values()]
 
+    async def checked(self, manifest: Manifest) -> Manifest:
+        """With `damaged` as the snapshot is now. A finding is recorded, which asks the workers for their copies."""
+        started_s = time.monotonic()
+        self._checks = {version: check for version, check in self._checks.items() if check[0] > started_s}
+        if manifest.version not in self._checks or self._checks[manifest.version][1] == manifest.damaged:
+            intact = await self._checksum(manifest) == manifest.snapshot_checksum
+            self._checks[manifest.version] = started_s + (time.monotonic() - started_s) / _CHECK_SHARE, intact
+            if intact == manifest.damaged:
+                with suppress(DraftmeshError):  # A read-only store cannot record it.
+                    if not await self.amend(manifest, damaged=not intact):
+                        return manifest  # It has just been replaced.
+                return msgspec.structs.replace(manifest, damaged=not intact)
+        return manifest
+
+    async def is_being_restored(self, key: CorpusKey) -> bool:
+        """Whether the store has lost a corpus, or its snapshot, while a worker still has it and will put it back."""
+
+        async def is_lost() -> bool:
+            pointer = next((p for p in await self.pointers(key.model_name) if p.key == key), None)
+            return pointer is None or bool(pointer.manifest and pointer.manifest.damaged)
+
+        if not await is_lost():
+            return False
+        if not await self.workers(key.model_name):
+            await asyncio.sleep(self.reconnect_s)
+        return any(key.id in worker.corpus_ids for worker in await self.workers(key.model_name)) and await is_lost()
+
+    async def await_restoration(self, key: CorpusKey) -> bool:
+        """Call it before building on a corpus. False if the workers have not put it back in time."""
+        deadline_s = time.monotonic() + RESTORE_WAIT_S
+        while await self.is_being_restored(key):
+            if time.monotonic() > deadline_s:
+                return False
+            await asyncio.sleep(0.2)
+        return True
+
     async def current(self, key: CorpusKey) -> Manifest | None:
         return (await self.manifests(key.model_name)).get(key)
 
@@ -126,25 +207,69 @@ class Store(ABC):
         manifest = await self.current(key)
         return manifest.version if manifest else None
 
-    async def fetch(self, manifest: Manifest, destination: Path) -> None:
-        """Copies a snapshot to `destination`, which appears only if the copy is whole."""
+    async def fetch(self, manifest: Manifest, destination: Path, *, damaged_too: bool = False) -> None:
+        """Copies a snapshot to `destination`, which appears only if the copy is whole. Damage is recorded."""
         partial = destination.with_name(destination.name + ".partial")
-        subject = f"Version {manifest.version} of the corpus {manifest.key.name!r}"
         with os_errors(f"write to {destination.parent}"):
             try:
-                if not await self._download(manifest, partial):
-                    raise DraftmeshError(f"{subject} is missing from the store, whole or in part.", status=404)
-                if await asyncio.to_thread(file_checksum, partial) != manifest.snapshot_checksum:
-                    raise DraftmeshError(f"{subject} is damaged in the store; ingest it again.", status=500)
-                partial.replace(destination)
+                partial.touch(0o600)
+                found = await self._download(manifest, partial)
+                if damaged_too or (
+                    found and await asyncio.to_thread(file_checksum, partial) == manifest.snapshot_checksum
+                ):
+                    partial.replace(destination)
+                    return
             finally:
                 partial.unlink(missing_ok=True)
+        with suppress(DraftmeshError):
+            await self.amend(manifest, damaged=True)
+        subject = f"Version {manifest.version} of the corpus {manifest.key.name!r}"
+        if not found:
+            raise DraftmeshError(f"{subject} is missing from the store, whole or in part.", status=404)
+        raise DraftmeshError(f"{subject} is damaged in the store; ingest it again.", status=500)
+
+    def _decode(self, data: bytes, kind: type[Record], place: str) -> Record | None:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, DraftmeshError):
+            self._log_damage(place)
+            return None
+
+    def _decode_pointer(self, data: bytes, corpus_id: str, place: str) -> Pointer | None:
+        """A changed name or tenant would still decode, so the key is checked against where the record lies."""
+        pointer = self._decode(data, Pointer, place)
+        if pointer and (pointer.key.id != corpus_id or (pointer.manifest and pointer.manifest.key != pointer.key)):
+            self._log_damage(place)
+            return None
+        return pointer
+
+    def _log_damage(self, place: str) -> None:
+        if place not in self._logged:
+            self._logged.add(place)
+            log.warning("passing over a damaged record of the store; ingest its corpus again", record=place)
 
 
-def readable(keys: Iterable[CorpusKey], tenant: str) -> dict[str, CorpusKey]:
-    """By name, in order: the tenant's corpora, and the operator's that they do not hide. Outputs are never shared."""
-    allowed = (key for key in keys if key.tenant == tenant or (key.tenant == OPERATOR and key.name != LEARNED))
+def readable(manifests: Mapping[CorpusKey, Manifest], tenant: str) -> dict[str, CorpusKey]:
+    """By name, in order: the tenant's corpora, and the shared ones that they do not hide."""
+    allowed = (key for key, manifest in manifests.items() if key.tenant == tenant or is_offered(manifest))
     return {key.name: key for key in sorted(allowed, key=lambda key: (key.name, key.tenant == tenant))}
+
+
+def is_offered(manifest: Manifest) -> bool:
+    """Whether every tenant may draft from it."""
+    return manifest.shared and manifest.active and manifest.key.tenant == OPERATOR and manifest.key.name != LEARNED
+
+
+def require_shareable(key: CorpusKey) -> None:
+    if key.tenant != OPERATOR:
+        raise DraftmeshError("Only the operator's corpora can be shared.", status=403, param="shared")
+    if key.name == LEARNED:
+        raise DraftmeshError("Learned outputs are never shared.", param="shared")
+
+
+def read_secret(stored: bytes | None) -> str | None:
+    """None if it is missing or damaged."""
+    return stored.decode() if stored and re.fullmatch(rb"[0-9a-f]{64}", stored) else None
 
 
 def not_found(name: str, param: str = "name") -> DraftmeshError:
@@ -158,13 +283,6 @@ def check_layout(stored: bytes | None, place: str) -> None:
             f"layout {LAYOUT}; upgrade draftmesh or use another store.",
             status=503,
         )
-
-
-def decode_record(data: bytes, kind: type[Record], place: str) -> Record:
-    try:
-        return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DraftmeshError(f"The store's record {place} is damaged ({error}); remove it.", status=503) from None
 
 
 def lost_race(key: CorpusKey) -> DraftmeshError:

@@ -1,11 +1,13 @@
 """File operations that stay correct beside other processes and through a crash."""
 
+import errno
 import fcntl
 import hashlib
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,10 +30,22 @@ def file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
+def private_folder(folder: Path) -> Path:
+    """Creates it if need be, and closes it to other users."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        with suppress(OSError):  # It is read-only, or another user's.
+            folder.chmod(0o700)
+    return folder
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
     """Excludes other holders until the returned file is closed or its process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file = (folder / "lock").open("ab")
+    file = open(private_folder(folder) / "lock", "ab", opener=partial(os.open, mode=0o600))  # noqa: SIM115
     deadline = time.monotonic() + timeout_s
     while True:
         try:
@@ -47,14 +61,15 @@ def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
 def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
     """Readers see the old content or the new. With `durable`, so does a reader after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
+    temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
-        partial.write_bytes(data)
+        temporary.touch(0o600)
+        temporary.write_bytes(data)
         if durable:
-            sync(partial)
-        partial.replace(path)
+            sync(temporary)
+        temporary.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     if durable:
         sync(path.parent)
 

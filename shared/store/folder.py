@@ -1,7 +1,9 @@
 """The store as a folder, for the processes of one host. docs/store.md has the layout."""
 
 import asyncio
+import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,30 +13,52 @@ import msgspec
 
 from draftmesh.shared.store import base
 from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
-from draftmesh.shared.store.files import age_s, lock_folder, os_errors, replace_file, sync
+from draftmesh.shared.store.files import (
+    age_s,
+    file_checksum,
+    is_disk_full,
+    lock_folder,
+    os_errors,
+    private_folder,
+    replace_file,
+    sync,
+)
 from draftmesh.shared.wire import WorkerInfo
 
 Result = TypeVar("Result")
 
 _LOCK_TIMEOUT_S = 10
-_FORGET_WORKER_S = 3600
 
 
 class FolderStore(Store):
     def __init__(self, root: Path) -> None:
+        super().__init__()
         self._root = root
+
+    async def secret(self, offered: str) -> str:
+        return await self._run(lambda: self._read_secret() or self._offer_secret(offered))
 
     async def heartbeat(self, info: WorkerInfo) -> None:
         await self._run(lambda: replace_file(self._worker_file(info), msgspec.json.encode(info), durable=False))
 
     async def leave(self, info: WorkerInfo) -> None:
-        await self._run(lambda: self._worker_file(info).unlink(missing_ok=True))
+        def age() -> None:  # The file stays, since a full disk may not take it again after a restart.
+            with suppress(FileNotFoundError):
+                os.utime(self._worker_file(info), (time.time() - base.HEARTBEAT_TTL_S,) * 2)
+
+        await self._run(age)
 
     async def workers(self, model_name: str) -> list[WorkerInfo]:
         return sorted(await self._run(lambda: self._live_workers(model_name)), key=lambda info: info.url)
 
+    async def last_worker_urls(self, model_name: str) -> list[str]:
+        return await self._run(lambda: sorted(info.url for info, _ in self._read_workers(model_name)))
+
     async def pointers(self, model_name: str) -> list[Pointer]:
-        return await self._run(lambda: self._read_pointers(model_name))
+        return await self._run(lambda: list(filter(None, self._read_pointers(model_name).values())))
+
+    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+        return await self._run(lambda: self._amend(manifest, flags))
 
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
         await self._run(lambda: self._publish(manifest, snapshot, replaces))
@@ -52,8 +76,16 @@ class FolderStore(Store):
             return False
         return True
 
+    async def _checksum(self, manifest: Manifest) -> str | None:
+        try:
+            return await asyncio.to_thread(file_checksum, self._snapshot_file(manifest))
+        except OSError:
+            return None
+
     async def _run(self, operation: Callable[[], Result]) -> Result:
         def checked() -> Result:
+            with suppress(OSError):  # Reading needs no folder, and writing fails by itself.
+                private_folder(self._root)
             with suppress(FileNotFoundError):
                 base.check_layout((self._root / "layout").read_bytes(), str(self._root))
             return operation()
@@ -70,35 +102,63 @@ class FolderStore(Store):
     def _snapshot_file(self, manifest: Manifest) -> Path:
         return self._folder(manifest.key.model_name) / "snapshots" / manifest.version
 
-    def _live_workers(self, model_name: str) -> list[WorkerInfo]:
-        live = []
+    def _pointer_file(self, key: CorpusKey) -> Path:
+        return self._folder(key.model_name) / "pointers" / f"{key.id}.json"
+
+    def _read_secret(self) -> str | None:
+        try:
+            return base.read_secret((self._root / "secret").read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def _offer_secret(self, offered: str) -> str:
+        with lock_folder(self._root, _LOCK_TIMEOUT_S):
+            if stored := self._read_secret():
+                return stored
+            replace_file(self._root / "secret", offered.encode(), durable=True)
+            return offered
+
+    def _read_workers(self, model_name: str) -> list[tuple[WorkerInfo, float]]:
+        """Each with how long it has been silent."""
+        found = []
         for path in self._folder(model_name).glob("workers/*.json"):
-            with suppress(FileNotFoundError):  # The worker has just left.
-                silent_s = abs(age_s(path))  # A clock that was set back must not revive a dead worker.
-                if silent_s < base.HEARTBEAT_TTL_S:
-                    live.append(base.decode_record(path.read_bytes(), WorkerInfo, str(path)))
-                elif silent_s > _FORGET_WORKER_S:
-                    path.unlink()
+            with suppress(FileNotFoundError):
+                if info := self._decode(path.read_bytes(), WorkerInfo, str(path)):
+                    found.append((info, abs(age_s(path))))  # A clock that was set back must not revive a dead worker.
+        return found
+
+    def _live_workers(self, model_name: str) -> list[WorkerInfo]:
+        found = self._read_workers(model_name)
+        live = [info for info, silent_s in found if silent_s < base.HEARTBEAT_TTL_S]
+        for info, silent_s in found:
+            if live and silent_s > base.FORGET_WORKER_S:
+                with suppress(OSError):
+                    self._worker_file(info).unlink()
         return live
 
-    def _read_pointers(self, model_name: str) -> list[Pointer]:
+    def _read_pointers(self, model_name: str) -> dict[str, Pointer | None]:
+        """By `CorpusKey.id`, with None for a damaged one."""
         paths = self._folder(model_name).glob("pointers/*.json")
-        return [base.decode_record(path.read_bytes(), Pointer, str(path)) for path in paths]
+        return {path.stem: self._decode_pointer(path.read_bytes(), path.stem, str(path)) for path in paths}
 
-    def _current_versions(self, model_name: str) -> dict[CorpusKey, str]:
-        return {p.key: p.manifest.version for p in self._read_pointers(model_name) if p.manifest}
+    def _current(self, key: CorpusKey) -> Manifest | None:
+        pointer = self._read_pointers(key.model_name).get(key.id)
+        return pointer.manifest if pointer else None
 
     def _publish(self, manifest: Manifest, snapshot: Path, replaces: str | None) -> None:
         key, final = manifest.key, self._snapshot_file(manifest)
-        staged = final.with_suffix(".staged")
+        staged = final.with_suffix(f".{os.urandom(4).hex()}.staged")  # Several workers may restore one version.
         replace_file(self._root / "layout", b"%d\n" % base.LAYOUT, durable=True)
         final.parent.mkdir(parents=True, exist_ok=True)
         try:
             # Copied outside the lock, so that a slow or frozen publisher holds up nobody.
+            staged.touch(0o600)
             shutil.copyfile(snapshot, staged)
             sync(staged)
             with lock_folder(self._folder(key.model_name), _LOCK_TIMEOUT_S):
-                if self._current_versions(key.model_name).get(key) not in (replaces, manifest.version):
+                pointer = self._read_pointers(key.model_name).get(key.id)
+                current = pointer and pointer.manifest and pointer.manifest.version
+                if current not in (replaces, manifest.version) and (pointer or replaces != manifest.version):
                     raise base.lost_race(key)
                 staged.replace(final)
                 sync(final.parent)
@@ -106,20 +166,42 @@ class FolderStore(Store):
         finally:
             staged.unlink(missing_ok=True)
 
+    def _amend(self, manifest: Manifest, flags: dict[str, bool]) -> Manifest | None:
+        with lock_folder(self._folder(manifest.key.model_name), _LOCK_TIMEOUT_S):
+            current = self._current(manifest.key)
+            if not current or current.version != manifest.version:
+                return None
+            if (amended := msgspec.structs.replace(current, **flags)) != current:
+                self._move_pointer(Pointer(manifest.key, amended))
+            return amended
+
     def _delete(self, key: CorpusKey) -> bool:
         with lock_folder(self._folder(key.model_name), _LOCK_TIMEOUT_S):
-            if key not in self._current_versions(key.model_name):
+            deleted = Pointer(key, None)
+            if self._read_pointers(key.model_name).get(key.id, deleted) == deleted:
                 return False
-            self._move_pointer(Pointer(key, None))
+            self._move_pointer(deleted)
             return True
 
     def _move_pointer(self, pointer: Pointer) -> None:
         """Under the lock. Also removes the replaced snapshot, and whatever killed publishers left behind."""
-        folder = self._folder(pointer.key.model_name)
-        replace_file(folder / "pointers" / f"{pointer.key.id}.json", msgspec.json.encode(pointer), durable=True)
-        current = set(self._current_versions(pointer.key.model_name).values())
-        for path in folder.glob("snapshots/*"):
+        key, record = pointer.key, msgspec.json.encode(pointer)
+        old = self._current(key)
+        try:
+            replace_file(self._pointer_file(key), record, durable=True)
+        except OSError as error:
+            if not (is_disk_full(error) and self._pointer_file(key).exists()):
+                raise
+            with self._pointer_file(key).open("r+b") as file:  # In place, so that a full disk can still be emptied.
+                file.write(record)
+                file.truncate()
+        pointers = self._read_pointers(key.model_name).values()
+        current = {each.manifest.version for each in pointers if each and each.manifest}
+        for path in self._folder(key.model_name).glob("snapshots/*"):
             with suppress(FileNotFoundError):  # Its publisher has just given up.
-                in_use = age_s(path) < base.STAGING_TTL_S if path.suffix == ".staged" else path.name in current
+                if path.suffix == ".staged":
+                    in_use = age_s(path) < base.STAGING_TTL_S
+                else:  # An unknown snapshot may be that of a damaged pointer.
+                    in_use = path.name in current or (None in pointers and path.name != (old and old.version))
                 if not in_use:
                     path.unlink()

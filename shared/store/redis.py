@@ -4,6 +4,7 @@ A command that timed out may still run, and is sent again, so every write here c
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import structlog
+import xxhash
 from redis import exceptions
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
@@ -26,6 +28,7 @@ CHUNK_BYTES = (1 << 20) - 64  # With Redis's header this fills one 1 MiB allocat
 RETIRED_TTL_S = 30
 """How long a replaced snapshot stays for workers that are still copying it."""
 _LAYOUT_KEY = "draftmesh:layout"
+_SECRET_KEY = "draftmesh:secret"
 _TIMEOUT_S = 5
 _FSYNC_TIMEOUT_MS = 4000
 
@@ -33,11 +36,27 @@ log = structlog.get_logger()
 
 # A full Redis must not make the workers look dead.
 _HEARTBEAT = """#!lua flags=allow-oom
-local roster, worker, info, ttl_ms = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local roster, worker, urls = unpack(KEYS)
+local info, ttl_ms, url, forget_ms = unpack(ARGV)
 local now_ms = redis.call('TIME')[1] * 1000
 redis.call('SET', worker, info, 'PX', ttl_ms)
 redis.call('ZADD', roster, now_ms + ttl_ms + 1000, worker)
 redis.call('ZREMRANGEBYSCORE', roster, '-inf', now_ms)
+redis.call('ZADD', urls, now_ms + forget_ms, url)
+redis.call('ZREMRANGEBYSCORE', urls, '-inf', now_ms)
+"""
+
+_OFFER_SECRET = """#!lua flags=allow-oom
+if (redis.call('GET', KEYS[1]) or '') == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end
+return redis.call('GET', KEYS[1])
+"""
+
+# Replaces a pointer that is still byte for byte what was read, or with '' removes it.
+_SWAP = """#!lua flags=allow-oom
+local corpus, old, new = unpack(ARGV)
+if redis.call('HGET', KEYS[1], corpus) ~= old then return 0 end
+if new == '' then redis.call('HDEL', KEYS[1], corpus) else redis.call('HSET', KEYS[1], corpus, new) end
+return 1
 """
 
 _STAGE = """#!lua
@@ -58,11 +77,15 @@ _COMMIT = f"""{_CURRENT_VERSION}
 local pointers, staged, snapshot, replaced, retired = unpack(KEYS)
 local corpus, pointer, version, replaces, chunks, retired_ttl_s = unpack(ARGV)
 local current = current_version(pointers, corpus)
-if current ~= version then
-    if current ~= replaces then return 'conflict' end
-    if redis.call('HLEN', staged) ~= tonumber(chunks) then return 'incomplete' end
+local whole = redis.call('HLEN', staged) == tonumber(chunks)
+local forgotten = replaces == version and redis.call('HEXISTS', pointers, corpus) == 0
+if current ~= version and current ~= replaces and not forgotten then return 'conflict' end
+if current ~= version and not whole then return 'incomplete' end
+if whole then
     redis.call('RENAME', staged, snapshot)
     redis.call('PERSIST', snapshot)
+end
+if current ~= version and not forgotten then
     for _, older in ipairs(redis.call('SMEMBERS', retired)) do
         if redis.call('EXISTS', older) == 0 then redis.call('SREM', retired, older) end
     end
@@ -104,7 +127,10 @@ def _chunk_count(manifest: Manifest) -> int:
 
 
 class RedisStore(Store):
+    reconnect_s = 2.0
+
     def __init__(self, url: str) -> None:
+        super().__init__()
         try:
             address = urlsplit(url)
             if "@" in address.path + address.query + address.fragment:
@@ -125,10 +151,20 @@ class RedisStore(Store):
         self._redis: Any = Redis.from_pool(pool)
         self._place = address.netloc.rpartition("@")[2] or address.path
 
-    async def heartbeat(self, info: WorkerInfo) -> None:
-        keys = _key(info.model_name, "workers"), _worker_key(info)
+    async def secret(self, offered: str) -> str:
         async with self._operation():
-            await self._redis.eval(_HEARTBEAT, 2, *keys, msgspec.json.encode(info), int(base.HEARTBEAT_TTL_S * 1000))
+            if found := base.read_secret(stored := await self._redis.get(_SECRET_KEY)):
+                return found
+            return (
+                base.read_secret(await self._redis.eval(_OFFER_SECRET, 1, _SECRET_KEY, stored or "", offered))
+                or offered
+            )
+
+    async def heartbeat(self, info: WorkerInfo) -> None:
+        keys = _key(info.model_name, "workers"), _worker_key(info), _key(info.model_name, "urls")
+        arguments = msgspec.json.encode(info), int(base.HEARTBEAT_TTL_S * 1000), info.url, base.FORGET_WORKER_S * 1000
+        async with self._operation():
+            await self._redis.eval(_HEARTBEAT, 3, *keys, *arguments)
 
     async def leave(self, info: WorkerInfo) -> None:
         async with self._operation():
@@ -138,23 +174,40 @@ class RedisStore(Store):
         async with self._operation():
             keys = await self._redis.zrange(_key(model_name, "workers"), 0, -1)
             records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
-        live = (base.decode_record(record, WorkerInfo, key.decode()) for key, record in records if record)
-        return sorted(live, key=lambda info: info.url)
+        live = (self._decode(record, WorkerInfo, key.decode()) for key, record in records if record)
+        return sorted(filter(None, live), key=lambda info: info.url)
+
+    async def last_worker_urls(self, model_name: str) -> list[str]:
+        async with self._operation():
+            return sorted(
+                url.decode(errors="replace") for url in await self._redis.zrange(_key(model_name, "urls"), 0, -1)
+            )
 
     async def pointers(self, model_name: str) -> list[Pointer]:
-        key = _key(model_name, "pointers")
         async with self._operation():
-            records = await self._redis.hgetall(key)
-        return [base.decode_record(record, Pointer, f"{key} {field.decode()}") for field, record in records.items()]
+            return [pointer for _, pointer in (await self._read_pointers(model_name)).values() if pointer]
+
+    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+        key = manifest.key
+        async with self._operation():
+            while True:
+                record, pointer = (await self._read_pointers(key.model_name)).get(key.id, (b"", None))
+                if not (pointer and pointer.manifest and pointer.manifest.version == manifest.version):
+                    return None
+                amended = msgspec.structs.replace(pointer.manifest, **flags)
+                if await self._swap(key, record, Pointer(key, amended)):
+                    return amended
 
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
-        staged = _key(manifest.key.model_name, "staged", manifest.version)
+        # Several workers may restore one version.
+        staged = _key(manifest.key.model_name, "staged", manifest.version, os.urandom(4).hex())
         async with self._operation():
             server = await self._server_info()
             self._check_room(server, manifest)
             try:
                 await self._redis.set(_LAYOUT_KEY, base.LAYOUT, nx=True)
                 await self._stage(staged, snapshot)
+                await self._clear_if_damaged(manifest.key, None)
                 await self._commit(staged, manifest, replaces, server)
             finally:
                 with suppress(exceptions.RedisError):  # Then the key expires instead.
@@ -162,7 +215,9 @@ class RedisStore(Store):
 
     async def delete(self, key: CorpusKey) -> bool:
         pointer = msgspec.json.encode(Pointer(key, None))
-        existed = False
+        async with self._operation():
+            if existed := await self._clear_if_damaged(key, Pointer(key, None)):
+                await self._remove_orphans(key.model_name)
         while version := await self.current_version(key):
             existed = True
             keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version), _retired_key(key)
@@ -184,6 +239,38 @@ class RedisStore(Store):
                     await asyncio.to_thread(file.write, chunk)
         return True
 
+    async def _checksum(self, manifest: Manifest) -> str | None:
+        key, digest = _key(manifest.key.model_name, "snapshot", manifest.version), xxhash.xxh3_128()
+        async with self._operation():
+            for index in range(_chunk_count(manifest)):
+                if (chunk := await self._redis.hget(key, index)) is None:
+                    return None
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    async def _read_pointers(self, model_name: str) -> dict[str, tuple[bytes, Pointer | None]]:
+        """By `CorpusKey.id`: the record, and what it says unless it is damaged."""
+        key = _key(model_name, "pointers")
+        records = {field.decode(errors="replace"): record for field, record in (await self._redis.hgetall(key)).items()}
+        return {name: (record, self._decode_pointer(record, name, f"{key} {name}")) for name, record in records.items()}
+
+    async def _swap(self, key: CorpusKey, record: bytes, pointer: Pointer | None) -> bool:
+        new = msgspec.json.encode(pointer) if pointer else ""
+        return bool(await self._redis.eval(_SWAP, 1, _key(key.model_name, "pointers"), key.id, record, new))
+
+    async def _clear_if_damaged(self, key: CorpusKey, replacement: Pointer | None) -> bool:
+        """The scripts that publish and delete cannot read a damaged pointer."""
+        found = (await self._read_pointers(key.model_name)).get(key.id)
+        return found is not None and found[1] is None and await self._swap(key, found[0], replacement)
+
+    async def _remove_orphans(self, model_name: str) -> None:
+        """Snapshots are listed before the pointers are read, so that one that is being published is safe."""
+        snapshots = {key.decode() async for key in self._redis.scan_iter(_key(model_name, "snapshot", "*"), 1000)}
+        pointers = [pointer for _, pointer in (await self._read_pointers(model_name)).values()]
+        snapshots -= {_key(model_name, "snapshot", p.manifest.version) for p in pointers if p and p.manifest}
+        if snapshots and None not in pointers:
+            await self._redis.unlink(*snapshots)
+
     @asynccontextmanager
     async def _operation(self) -> AsyncIterator[None]:
         try:
@@ -191,6 +278,10 @@ class RedisStore(Store):
             yield
         except exceptions.OutOfMemoryError:
             raise self._unusable("is full; raise its maxmemory") from None
+        except exceptions.ReadOnlyError:
+            # After a failover the address leads to the new primary, but open connections stay with the old one.
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise self._unusable("is a read-only replica; try again shortly, or give --redis-url the primary") from None
         except exceptions.AuthenticationError:
             raise self._unusable("refused the credentials; check the password in --redis-url") from None
         except exceptions.BusyLoadingError:

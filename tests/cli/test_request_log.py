@@ -4,6 +4,7 @@ import json
 import pytest
 
 from draftmesh.cli.request_log import read_exchanges, read_prompts
+from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents
 from draftmesh.shared.errors import DraftmeshError
 
 ROWS = [{"prompt": "a\u2028b", "output": "x, y"}, {"prompt": "é", "output": "z"}]
@@ -80,3 +81,29 @@ def test_bad_files_of_prompts(tmp_path, content, sentence):
         (tmp_path / "f").write_bytes(content)
     with pytest.raises(DraftmeshError, match=sentence):
         read_prompts(tmp_path / "f")
+
+
+def test_a_rows_response_is_its_answer_and_never_its_example(tmp_path, capsys):
+    messages = [
+        {"role": role, "content": text} for role, text in (("user", "q"), ("assistant", "example"), ("user", "r"))
+    ]
+    responses = ["a", {"choices": [{"message": {"role": "assistant", "content": "a"}}]}, {"content": "a"}]
+    rows = [*({"messages": messages, "response": response} for response in responses), {"messages": messages}]
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert list(read_exchanges(path, 100)) == [("q\nexample\nr", "a")] * 3
+    assert "Chats left out" in capsys.readouterr().err
+    path.write_text(json.dumps({"messages": messages, "response": {"unknown": "a"}}))
+    with pytest.raises(DraftmeshError, match="line 1"):
+        list(read_exchanges(path, 100))
+
+
+def test_sharegpt_reads_as_messages_do(tmp_path):
+    turns = [
+        {"from": "system", "value": "Hi."},
+        {"from": "human", "value": "Name a fruit."},
+        {"from": "gpt", "value": "A pear."},
+    ]
+    (path := tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}]))
+    assert list(read_exchanges(path, 100)) == [("Hi.\nName a fruit.", "A pear.")]
+    for field in None, "conversations":
+        assert list(map("".join, read_documents(find_sources([path], InputSettings(field=field))))) == ["A pear."]

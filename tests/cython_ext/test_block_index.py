@@ -11,6 +11,7 @@ from tests.cython_ext.block_reference import reference_keys
 
 LINES = (Path(__file__).parent / "kv_event_vectors.jsonl").read_text().splitlines()
 VECTORS = [vector for vector in map(json.loads, LINES) if "index" in vector]
+OFFLOADS = list(map(json.loads, (Path(__file__).parent / "kv_scores.jsonl").read_text().splitlines()))
 PROMPT = list(range(1, 11))
 
 
@@ -34,6 +35,21 @@ class Pod:
 
     def score(self, **options):
         return self.index.score("m", PROMPT, **options).get(self.source.pod, 0)
+
+
+@pytest.mark.parametrize("case", OFFLOADS, ids=lambda case: case["id"])
+def test_offloading_to_the_cpu(case):
+    pod = Pod(BlockIndex(16)).send(*case["events"])
+    assert pod.index.score("m", case["token_ids"]).get("pod", 0) == pytest.approx(case["expected"])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("gone", "score"), [("GPU", 1.6), ("CPU", 2)])
+def test_one_hash_names_a_page_on_each_tier(order, gone, score):
+    stores = stored([1, 2], PROMPT[:4], medium="GPU"), stored([2], PROMPT[:4], page_size=4, medium="CPU")
+    pod = Pod().send(*stores[::order], removed(1, 2, medium=gone))
+    assert (pod.score(), pod.index.skips) == (pytest.approx(score), {})
+    assert pod.send(stored([3], PROMPT[4:6], parent=2)).score() == pytest.approx(score + 1)
 
 
 @pytest.mark.parametrize("vector", VECTORS, ids=lambda vector: vector["name"])

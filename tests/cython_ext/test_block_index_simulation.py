@@ -40,8 +40,11 @@ def apply(index, source, events):
     index.apply(source, decode_batch(msgpack.packb([0.0, events])))
 
 
-def true_score(held, salt, tokens, block_size):
-    return sum(takewhile(bool, map(held.get, reference_keys(tokens, "m", block_size, salt=salt))))
+def true_score(held, salt, tokens, block_size, page_size):
+    """A page is loaded whole, so a block within one counts as the last block within that page does."""
+    keys = dict(enumerate(reference_keys(tokens, "m", block_size, salt=salt)))
+    last = (max(i, (i * block_size // page_size + 1) * page_size // block_size - 1) for i in keys)
+    return sum(takewhile(bool, (held.get(keys.get(i)) for i in last)))
 
 
 @pytest.mark.parametrize("any_order", [False, True], ids=["leaves", "any-order"])
@@ -58,7 +61,7 @@ def test_exactly_the_true_blocks_are_held(page_size, block_size, bigram, mediums
         assert index.keys(source) == sorted(held)
         assert (index.blocks, index.pages) == (len(held), len(cache.tiers))
         for salt, tokens in rng.sample(prompts, 3):
-            score = true_score(held, salt, tokens, block_size)
+            score = true_score(held, salt, tokens, block_size, page_size)
             assert index.score("m", tokens, cache_salt=salt) == ({"pod": pytest.approx(score)} if score else {})
     assert index.admissions > 30
     assert not index.skips
@@ -80,7 +83,10 @@ def test_a_full_index_invents_nothing(page_size, max_bytes):
         assert set(index.keys(source)) <= set(held)
         assert index.used_bytes <= max_bytes
         salt, tokens = rng.choice(prompts)
-        assert index.score("m", tokens, cache_salt=salt).get("pod", 0) <= true_score(held, salt, tokens, 4) + 1e-9
+        assert (
+            index.score("m", tokens, cache_salt=salt).get("pod", 0)
+            <= true_score(held, salt, tokens, 4, page_size) + 1e-9
+        )
     assert index.skips["memory_cap"]
     assert index.admissions or max_bytes < 2000
     index.clear(source)

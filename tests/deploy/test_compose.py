@@ -200,9 +200,10 @@ def test_prometheus_scrapes_each_service_and_every_replica_of_the_worker(service
     assert set(services["prometheus"]["networks"]) == {"default", *services["grafana"]["networks"]}
 
 
-def test_the_gpu_file_changes_only_the_worker(services):
+def test_the_gpu_file_changes_the_worker_and_lets_no_gateway_start_without_keys(services):
     with_gpu = compose_services("compose.gpu.yaml")
-    assert [name for name in services if with_gpu[name] != services[name]] == ["worker"]
+    assert [name for name in services if with_gpu[name] != services[name]] == ["gateway", "worker"]
+    assert with_gpu["gateway"]["environment"]["DRAFTMESH_ALLOW_UNAUTHENTICATED"] == "false"
     worker = with_gpu["worker"]
     assert worker["environment"] == services["worker"]["environment"] | {"DRAFTMESH_DEVICE": "cuda"}
     assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]

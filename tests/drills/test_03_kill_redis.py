@@ -1,10 +1,10 @@
-"""Redis is killed just after an upload, and comes back with its data, then without. Generation never notices."""
+"""Redis is killed just after an upload, and comes back with its data, then without. Nothing is lost."""
 
 import pytest
 
-from tests.harness.calls import listed
+from tests.harness.calls import call, listed
 from tests.harness.processes import until, until_healthy
-from tests.harness.store_drills import NEW, OLD
+from tests.harness.store_drills import NAME, NEW, OLD
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -29,7 +29,7 @@ async def test_the_version_survives_and_uploads_recover_unaided(drill):
 
         drill.redis.kill()
         drill.redis.start(empty=True)
-        await until(lambda: len(drill.redis.client.keys("*:worker:*")) == 2, "the workers to be listed again")
-        assert await listed(drill.gateway) == {}
-    await drill.serves(version, NEW)
+        appended = await call(drill.gateway, "POST", f"/v1/corpora/{NAME}/append", json={"documents": ["more"]})
+        assert (appended["documents"], list(await listed(drill.gateway))) == (2, [NAME])
+    await drill.serves(appended["version"], NEW)
     await drill.serves((await drill.upload(OLD))["version"], OLD)

@@ -50,6 +50,7 @@ async def test_a_damaged_chunk(drill, damage, cause):
         redis.hdel(key, 1)
     await drill.heal()
     await refused(drill, version, cause)
+    assert (await listed(drill.gateway))[NAME]["damaged"]
     assert await answer(drill.gateway, temperature=0) == greedy
 
 

@@ -38,7 +38,8 @@ async def test_work_in_progress_finishes(start_cluster, http):
     gateway, (leaving, staying) = cluster.gateway, cluster.workers
     completions = f"{gateway.url}/v1/completions"
 
-    async with raw_request(leaving.port, "POST /generate", b"?", withhold=1, content_type=MSGPACK):
+    secret = await cluster.secret_header()
+    async with raw_request(leaving.port, "POST /generate", b"?", withhold=1, content_type=MSGPACK, headers=secret):
         await leaving.until_metric(OPEN, 1)  # The half-sent request keeps it up, however soon the stream ends.
         streams = [await Streamed.open(http, gateway, STREAM) for _ in cluster.workers]
         assert await leaving.metric(OPEN) == 2

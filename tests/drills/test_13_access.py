@@ -108,7 +108,7 @@ async def test_no_salt_names_another_tenant(keyed):
         assert not cached(await complete(keyed, key, cache_salt="ann", user="ann"))
 
 
-async def test_a_corpus_is_its_tenants_and_the_operators_is_everyones(keyed):
+async def test_a_corpus_is_its_tenants_and_the_operators_is_everyones_once_shared(keyed):
     upload = {"documents": [(await complete(keyed, ANN))["choices"][0]["text"]]}
     await call(keyed, ANN, "PUT", "/v1/corpora/own", json=upload)
     await flush(keyed)
@@ -120,9 +120,23 @@ async def test_a_corpus_is_its_tenants_and_the_operators_is_everyones(keyed):
     await call(keyed, ANN_TOO, "DELETE", "/v1/corpora/own")
 
     await call(keyed, ADMIN, "PUT", "/v1/corpora/common", json=upload)
-    await flush(keyed)
-    assert drafted(await complete(keyed, BOB))
+    for shared in None, True, False:
+        if shared is not None:
+            await call(keyed, ADMIN, "PATCH", "/v1/corpora/common", json={"shared": shared})
+        await flush(keyed)
+        assert (drafted(await complete(keyed, BOB)), await names(keyed, BOB)) == (
+            bool(shared),
+            ["common"] * bool(shared),
+        )
+    await call(keyed, BOB, "PUT", "/v1/corpora/own?shared=true", 403, json=upload)
+    await call(keyed, ADMIN, "PUT", "/v1/corpora/common?shared=true", json=upload)
+    assert (await call(keyed, ADMIN, "POST", "/v1/corpora/common/append", json=upload))["shared"]
+    await call(keyed, BOB, "PATCH", "/v1/corpora/common", 403, json={"shared": False})
     await call(keyed, BOB, "DELETE", "/v1/corpora/common", 403)
+    assert (
+        await run_command("corpora", "unshare", "common", "--url", keyed.gateway.url, "--api-key", ADMIN)
+    ).returncode == 0
+    await complete(keyed, BOB, 404, corpora=["common"])
     await call(keyed, ADMIN, "DELETE", "/v1/corpora/common")
 
 
@@ -141,3 +155,15 @@ async def test_commands_send_their_key(keyed, tmp_path):
     assert (await names(keyed, BOB), await names(keyed, ANN)) == (["notes"], [])
     assert (await run_command("corpora", "delete", "notes", *url, DRAFTMESH_API_KEY=BOB + "\r\n")).returncode == 0
     assert await names(keyed, BOB) == []
+    for command in ["ingest", rows, "--name", "notes"], ["corpora", "delete", "notes"]:
+        assert "needs --url" in (await run_command(*command, *keyed.flags, *key)).stderr
+    assert await names(keyed, ADMIN) == []
+
+
+async def test_bench_leaves_the_caches_alone(keyed, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "a prompt"}\n')
+    await complete(keyed, ANN)
+    assert (
+        await run_command("bench", rows, "--max-tokens", 4, "--url", keyed.gateway.url, "--api-key", ADMIN)
+    ).returncode == 0
+    assert cached(await complete(keyed, ANN))

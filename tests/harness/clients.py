@@ -62,13 +62,14 @@ class Streamed:
 
 
 @asynccontextmanager
-async def raw_request(port, line, body, *, withhold=0, content_type="application/json"):
+async def raw_request(port, line, body, *, withhold=0, content_type="application/json", headers=None):
     """Sends all but the last `withhold` bytes, and reads next to nothing until asked. Leaving drops the connection."""
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     sock.connect(("127.0.0.1", port))
     reader, writer = await asyncio.open_connection(sock=sock, limit=1024)
-    head = f"{line} HTTP/1.1\r\nHost: test\r\nContent-Type: {content_type}\r\nContent-Length: {len(body)}\r\n\r\n"
+    headers = {"Host": "localhost", "Content-Type": content_type, "Content-Length": len(body)} | (headers or {})
+    head = "\r\n".join([f"{line} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "\r\n"])
     writer.write(head.encode() + body[: len(body) - withhold])
 
     async def status(*, complete=True):

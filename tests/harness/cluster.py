@@ -4,6 +4,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import open_store
+from draftmesh.shared.tenants import key_header
 from tests.harness.processes import Service, until_healthy
 from tests.harness.redis import RedisServer
 
@@ -63,6 +66,13 @@ class Cluster(ExitStack):
     async def ready(self):
         await until_healthy(*self.services)
         await self.gateway.until_metric("draftmesh_workers_ready", len(self.workers))
+
+    async def secret_header(self):
+        """For calling a worker or the ingest server directly."""
+        async with open_store(
+            StoreSettings(data_dir=str(self.folder / "data"), redis_url=self.redis and self.redis.url)
+        ) as store:
+            return key_header(await store.secret("0" * 64))
 
     async def heal(self):
         """Thaws what is frozen and starts what is dead, so that the next test can share the cluster."""

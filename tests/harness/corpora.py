@@ -17,7 +17,7 @@ def worker_info(url="http://127.0.0.1:1", model_name=MODEL, **fields):
     )
 
 
-def manifest_of(snapshot, name="docs", *, tenant="", model_name=MODEL, fingerprint=FINGERPRINT):
+def manifest_of(snapshot, name="docs", *, tenant="", model_name=MODEL, fingerprint=FINGERPRINT, **flags):
     return Manifest(
         key=CorpusKey(model_name=model_name, tenant=tenant, name=name),
         version=uuid.uuid4().hex,
@@ -28,6 +28,7 @@ def manifest_of(snapshot, name="docs", *, tenant="", model_name=MODEL, fingerpri
         tokenizer_fingerprint=fingerprint,
         snapshot_bytes=snapshot.stat().st_size,
         snapshot_checksum=file_checksum(snapshot),
+        **flags,
     )
 
 

@@ -21,7 +21,9 @@ from draftmesh.cli.lifeline import LIFELINE
 DRAFTMESH = [sys.executable, "-m", "draftmesh"]
 _PROBE = aiohttp.ClientTimeout(total=10)
 # Below the ports that the kernel hands out, so that no socket bound to port 0 takes one before its service listens.
-_PORTS = range(20_000, 32_000, 2)
+# Each of pytest-xdist's processes has its own share of them.
+_PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(20_000, 32_000, 2)[_PROCESS :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
 _unused_ports = islice(cycle(_PORTS), random.randrange(len(_PORTS)), None)  # Two runs at once start far apart.
 
 

@@ -18,7 +18,9 @@ PASSWORD = "test-only-secret"
 class RedisServer:
     """Keeps its port and its data through `kill` and `start`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, dump=None):
+        """With `dump`, it starts from that RDB file."""
+        self._dump = dump
         self.port = free_port()
         self.folder = folder
         self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
@@ -38,6 +40,9 @@ class RedisServer:
             shutil.rmtree(self.folder)
         self.folder.mkdir(exist_ok=True)
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--requirepass", PASSWORD, "--appendonly", "yes"]
+        if self._dump:
+            shutil.copy(self._dump, self.folder / "dump.rdb")
+            options[-1] = "no"  # Or it would not read the file.
         self.process = subprocess.Popen(["redis-server", *options, "--save", "", "--logfile", "log"], cwd=self.folder)
         deadline = time.monotonic() + 30
         while not self._answers():

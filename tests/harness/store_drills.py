@@ -78,7 +78,7 @@ class StoreDrill(Cluster):
 
     async def converged(self, version):
         async def holds(worker):
-            async with aiohttp.request("GET", f"{worker.url}/info") as response:
+            async with aiohttp.request("GET", f"{worker.url}/info", headers=await self.secret_header()) as response:
                 return msgspec.msgpack.decode(await response.read(), type=WorkerInfo).corpus_versions == [version]
 
         for worker in self.workers:

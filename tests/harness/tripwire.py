@@ -14,7 +14,7 @@ class Tripwire(ThreadingTCPServer):
 
     def __init__(self, target_port):
         super().__init__(("127.0.0.1", 0), None)
-        self.port, self._target_port = self.server_address[1], target_port
+        self.port, self.target_port = self.server_address[1], target_port
         self._marker = None
 
     def __enter__(self):
@@ -42,7 +42,7 @@ class Tripwire(ThreadingTCPServer):
             self._released.set()
 
     def finish_request(self, client, _):
-        with suppress(OSError), socket.create_connection(("127.0.0.1", self._target_port)) as server:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.target_port)) as server:
             threading.Thread(target=_copy, args=[server, client, lambda _: True], daemon=True).start()
             _copy(client, server, self._may_pass)
 

@@ -18,6 +18,7 @@ spec:
             - --port=8001
             - --kv-events-port=5557
             - --kv-replay-port=5558
+            - --private-kv-events
             - --host=$(POD_IP)
             - --allow-unauthenticated
           env:

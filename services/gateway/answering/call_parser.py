@@ -11,6 +11,7 @@ from draftmesh.services.gateway.asking.messages import Json
 from draftmesh.services.gateway.asking.tools import ToolUse
 
 _HEAD = re.compile(r'[^{]*\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 class _WholeCall(msgspec.Struct):
@@ -23,13 +24,19 @@ class CallParser:
     """Reads one character at a time, so the result cannot depend on how the text was cut into pieces.
 
     A call that starts with its name is passed on as it comes. One in another order is held until its object closes.
-    What turns out to be no call of an offered function is text. Space around calls is dropped.
+    What turns out to be no call of an offered function is text, and so is a call inside `<think>`. Space around calls
+    is dropped.
     """
 
     def __init__(self, use: ToolUse) -> None:
         self._names = {function.name for function in use.callable}
         self._opening, self._closing = use.convention.tags or ("", ";")
-        self._read: Callable[[str], None] = self._text
+        self._may_reason = not use.required  # A grammar that requires a call leaves no room for it.
+        self._read: Callable[[str], None] = (
+            self._reasoning if use.starts_in_reasoning and self._may_reason else self._text
+        )
+        self._tail = ""
+        """The last characters of the answer, as many as `_END_THINK` has."""
         self._content = ""
         self._pieces: list[CallPiece] = []
         self._held = ""
@@ -46,7 +53,11 @@ class CallParser:
         """The text that is now certain, and at most one piece of each call."""
         self._content, self._pieces = "", []
         for char in text:
+            self._tail = (self._tail + char)[-len(_END_THINK) :]
             self._read(char)
+            if self._may_reason and self._tail.endswith(_THINK) and self._read in (self._text, self._prose):
+                self._release()
+                self._read = self._reasoning
         if last and self._read != self._after_call and (self._held.strip() or not self.calls):
             self._release()
         return self._content, self._pieces
@@ -68,6 +79,11 @@ class CallParser:
 
     def _prose(self, char: str) -> None:
         self._content += char
+
+    def _reasoning(self, char: str) -> None:
+        self._content += char
+        if self._tail == _END_THINK:
+            self._read = self._text
 
     def _head(self, char: str) -> None:
         self._held += char

@@ -3,15 +3,20 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
+from contextlib import suppress
 
 from aiohttp import web
 
 from draftmesh.services.gateway.answering.choice import Choice, Piece
 from draftmesh.services.gateway.answering.replies import DONE, Reply, event
 from draftmesh.shared.responses import json_response
+from draftmesh.shared.tasks import repeating
 from draftmesh.shared.traffic import ERROR_EVENT
 
 _INLINE_LOGPROBS = 256  # More than a step yields, so only an echoed prompt is spelled out in a thread.
+KEEP_ALIVE_S = 15.0
+"""A stream is never silent for twice as long, so that a proxy does not cut one that is queued or prefilling."""
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 Runs = Sequence[Coroutine[None, None, None]]
 
@@ -51,31 +56,45 @@ class Whole(Delivery):
 
 
 class Stream(Delivery):
-    """No header leaves until every choice is admitted, so a refusal of any of them keeps its status."""
+    """No header leaves until every choice is admitted, so a refusal of any of them keeps its status.
+
+    An outside engine shows admission only with its first token, so the first keep-alive opens the stream regardless.
+    """
 
     def __init__(self, reply: Reply, request: web.Request) -> None:
         self._reply = reply
         self._request = request
-        self._response = web.StreamResponse(
-            headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        )
+        self._response = web.StreamResponse(headers=_HEADERS)
         self._unadmitted = len(reply.choices)
         self._early: list[bytes] = []
         self._open = False
+        self._silent = False
 
     async def respond(self, runs: Runs) -> web.StreamResponse:
         self._request[ERROR_EVENT] = lambda error: event(error.envelope()) + DONE
-        await _all_or_none(runs)
+        async with repeating("keeping a stream alive", self._keep_alive, KEEP_ALIVE_S):
+            await _all_or_none(runs)
         await self._response.write_eof(self._reply.ending())
         return self._response
 
     async def admitted(self) -> None:
         self._unadmitted -= 1
         if not self._unadmitted:
-            await self._response.prepare(self._request)
-            self._open = True
-            if self._early:
-                await self._response.write(b"".join(self._early))
+            await self._begin()
+
+    async def _begin(self) -> None:
+        await self._response.prepare(self._request)
+        self._open = True
+        early, self._early = self._early, []
+        if early:
+            await self._response.write(b"".join(early))
+
+    async def _keep_alive(self) -> None:
+        if self._silent:
+            with suppress(ConnectionError):  # The handler is about to be cancelled.
+                await self._begin()
+                await self._response.write(b": keep-alive\n\n")
+        self._silent = True
 
     async def add(self, choice: Choice, piece: Piece) -> None:
         # Clients time the first token by the first chunk.
@@ -85,6 +104,7 @@ class Stream(Delivery):
             else:
                 chunk = self._reply.chunk(choice, piece)
             if self._open:
+                self._silent = False
                 await self._response.write(chunk)
             else:
                 self._early.append(chunk)

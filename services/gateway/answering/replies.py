@@ -38,12 +38,17 @@ from draftmesh.services.gateway.asking.tools import ToolUse
 from draftmesh.shared.wire import SOURCES
 
 DONE = b"data: [DONE]\n\n"
+_UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them unescaped, but clients that use str.splitlines cut there.
 
 Parts = Iterable[tuple[Choice, Piece]]
 
 
 def event(body: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        for char in _UNICODE_LINE_ENDS:
+            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+    return b"data: %b\n\n" % data
 
 
 class _Head(TypedDict):

@@ -16,7 +16,7 @@ from draftmesh.services.gateway.asking.schema import BaseRequest
 from draftmesh.services.gateway.backends.failover import Failover
 from draftmesh.services.gateway.backends.pool import Placement
 from draftmesh.services.gateway.metrics import AnswerMeter
-from draftmesh.services.gateway.state import ENCODER, LEARNER, METRICS
+from draftmesh.services.gateway.state import ENCODER, LEARNER, METRICS, SAMPLING_DEFAULTS
 from draftmesh.shared.wire import GenerateRequest, Step
 
 
@@ -40,7 +40,8 @@ class Samples:
         self._prompt = prompt
         self._job = job
         self._may_learn = not body.cache_salt
-        self._placement = Placement(seeded=body.seed is not None)
+        defaulted = [name for name in app[SAMPLING_DEFAULTS] if getattr(body, name) is None]
+        self._placement = Placement(frozenset(defaulted if body.is_seeded else [*defaulted, "seed"]))
         self._admitted = asyncio.Event()
         self._prefilled = asyncio.Event()
         self._prompt_scored: list[Scored] = []

@@ -2,7 +2,9 @@
 
 import json
 import re
+import secrets
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -11,7 +13,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from draftmesh.services.gateway.asking.messages import Json
+from draftmesh.services.gateway.asking.messages import ChatOptions, Json
 from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, Convention, taught
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import ModelFiles
@@ -69,23 +71,42 @@ class ChatTemplate:
         self.named_tokens = files.named_tokens
         self.convention = self._find_convention()
         self._system_role = bool(self._probe([{"role": "system", "content": "!"}, _QUESTION], []))
+        two = self._probe([*({"role": "system", "content": text} for text in ("Rule 1.", "Rule 2.")), _QUESTION], [])
+        self._takes_several_system_messages = "Rule 1." in two and "Rule 2." in two
 
     def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """What to render: the same, unless the template has to be spared tools."""
+        """What to render: the same, unless the template would refuse or drop tools or a second system message."""
+        leading = [message["content"] for message in takewhile(lambda m: m["role"] == "system", messages)]
+        if len(leading) > 1 and not self._takes_several_system_messages:
+            messages = [{"role": "system", "content": "\n\n".join(leading)}, *messages[len(leading) :]]
         if self.convention is TAUGHT or (not tools and self._tool_template is not self._template):
             return taught(messages, tools, system_role=self._system_role), []
         return messages, tools
 
-    def render(self, messages: list[Json], tools: list[Json]) -> str:
+    def render(self, messages: list[Json], tools: list[Json], options: ChatOptions = ChatOptions()) -> str:
+        if not options.continue_final_message:
+            return self._render(messages, tools, options)
+        cut = str(secrets.randbits(128))
+        final = messages[-1] | {"content": f"{messages[-1]['content']}{cut} "}
+        start, found, rest = self._render([*messages[:-1], final], tools, options).rpartition(cut)
+        if not found:
+            message = "The chat template leaves the last message out, so it cannot be continued."
+            raise DraftmeshError(message, param="continue_final_message")
+        return start if rest.startswith(" ") else start.rstrip()  # The template trims what it is given.
+
+    def _render(self, messages: list[Json], tools: list[Json], options: ChatOptions) -> str:
         template = self._tool_template if tools else self._template
         if template is None:
             raise DraftmeshError("This model has no chat template; use /v1/completions.", param="messages")
         try:
-            return template.render(
-                messages=messages, tools=tools or None, documents=None, add_generation_prompt=True, **self.named_tokens
-            )
+            chat = {
+                "messages": messages,
+                "tools": tools or None,
+                "add_generation_prompt": options.add_generation_prompt,
+            }
+            return template.render({"documents": None} | self.named_tokens | options.variables | chat)
         # Templates walk tools' schemas, and meet shapes there that their authors did not expect.
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             problem = str(error).rstrip(".")
             raise DraftmeshError(f"The chat template refused the messages: {problem}.", param="messages") from None
 

@@ -67,13 +67,15 @@ def _with_calls(start: list[str], use: ToolUse, added_tokens: Mapping[str, int],
         opening, closing = (f"<[{added_tokens[t]}]>" if t in added_tokens else json.dumps(t) for t in convention.tags)
         before, after = r'"\n"', rf'"\n" {closing}'
     more = rf'("\n" open call){{0,{MAX_CALLS - 1}}}' if use.parallel and convention.parallel else ""
-    bodies = (
-        json.dumps(f'{{"name": "{function.name}", "{convention.arguments_key}": ')
-        + f" {_json(function.schema if use.required or function.strict else _ANY_OBJECT)}"
-        for function in use.callable
-    )
+    bodies, fallbacks = [], {}
+    for index, function in enumerate(use.callable):
+        rule = f"arguments_{index}"
+        bodies.append(json.dumps(f'{{"name": "{function.name}", "{convention.arguments_key}": ') + f" {rule}")
+        start = [*start, f"{rule}: {_json(function.schema if use.required or function.strict else _ANY_OBJECT)}"]
+        if use.required and not function.strict:
+            fallbacks[rule] = [_json(function.schema, lenient=True), _json(_ANY_OBJECT)]
     rules = [f"open: {opening}", f"calls: call {more}", f'call: {before} ({" | ".join(bodies)}) "}}" {after}']
-    return Grammar("\n".join(start + rules), param)
+    return Grammar("\n".join(start + rules), param, fallbacks)
 
 
 def _text_or_calls(use: ToolUse, added_tokens: Mapping[str, int]) -> list[str]:
@@ -89,6 +91,6 @@ def _text_or_calls(use: ToolUse, added_tokens: Mapping[str, int]) -> list[str]:
     return [f"start: (TEXT {token})* (TEXT | lead calls)", f'lead[lazy]: TEXT "{tags[0]}"', "TEXT: /(?s:.*)/"]
 
 
-def _json(schema: Json) -> str:
+def _json(schema: Json, *, lenient: bool = False) -> str:
     """The options are ours alone: a request's own could turn enforcement off."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT}, ensure_ascii=False)
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}, ensure_ascii=False)

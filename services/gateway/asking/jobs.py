@@ -2,21 +2,23 @@
 
 import hashlib
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
 from aiohttp import web
 
 from draftmesh.services.gateway.asking.constraints import grammar_for
-from draftmesh.services.gateway.asking.schema import BaseRequest
+from draftmesh.services.gateway.asking.schema import BaseRequest, ChatRequest
 from draftmesh.services.gateway.asking.tools import ToolUse
-from draftmesh.services.gateway.state import ENCODER, POOL, tenant_of
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.gateway.state import ENCODER, POOL, SAMPLING_DEFAULTS, tenant_of
+from draftmesh.shared.errors import DraftmeshError, context_overflow
 from draftmesh.shared.store import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling
 
 MAX_ECHOED_LOGPROBS = 1 << 20
+MAX_OUTPUT_LOGPROBS = 1 << 19
+"""Of one request. Each takes about 270 bytes until the answer is sent."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,11 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
     if echoed > MAX_ECHOED_LOGPROBS:
         message = f"`echo` would report {echoed} logprobs of prompt tokens; the limit is {MAX_ECHOED_LOGPROBS}."
         raise DraftmeshError(message, param="echo")
-    sampling = _sampling(body, vocab_size)
+    if (choices := body.n * len(prompts)) > (room := pool.max_choices()):
+        message = f"The request has {choices} choices, but --max-running and --max-waiting leave room for {room}."
+        raise DraftmeshError(message, param="n")
+    sampling = _sampling(body, request.app[SAMPLING_DEFAULTS], vocab_size)
+    group = secrets.token_hex(8)
     grammar = grammar_for(body.response_format, prompts[0].tools, encoder.markup)
     if grammar and body.ignore_eos:
         message = f"`ignore_eos` cannot go with `{grammar.param}`, which allows nothing after the answer's end."
@@ -64,18 +70,19 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
     return [
         GenerateRequest(
             prompt_ids=prompt.ids,
-            max_tokens=_max_tokens(body, prompt, max_model_len),
+            max_tokens=_max_tokens(body, prompt, max_model_len, choices),
             min_tokens=body.min_tokens,
             stop_token_ids=body.stop_token_ids,
             logprobs=body.top_count,
             prompt_logprobs=bool(prompt.echo_offsets),
             grammar=grammar,
-            seed=secrets.randbits(63) if body.seed is None else body.seed,
+            seed=body.seed or 0 if body.is_seeded else secrets.randbits(63),
             sampling=sampling,
             ignore_eos=body.ignore_eos,
             speculation=body.speculation,
             prediction_ids=prediction_ids,
             tenant=tenant,
+            group=group,
             corpora=body.corpora,
             scope=scope_of(tenant, body.cache_salt),
         )
@@ -83,34 +90,33 @@ async def jobs_for(request: web.Request, body: BaseRequest, prompts: Sequence[Pr
     ]
 
 
-def _sampling(body: BaseRequest, vocab_size: int) -> Sampling:
+def _sampling(body: BaseRequest, defaults: Mapping[str, float], vocab_size: int) -> Sampling:
     logit_bias = {int(token): bias for token, bias in body.logit_bias.items()}
     require_in_vocabulary(logit_bias, vocab_size, "logit_bias")
-    return Sampling(
-        temperature=body.temperature,
-        top_n_sigma=body.top_n_sigma,
-        top_k=body.top_k if body.top_k <= vocab_size else 0,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        repetition_penalty=body.repetition_penalty,
-        logit_bias=logit_bias,
-        logits_processors=[ProcessorCall(call.name, call.args or {}) for call in body.logits_processors],
-    )
+    given = {name: value for name in Sampling.__struct_fields__ if (value := getattr(body, name)) is not None}
+    fields = {**defaults, **given, "logit_bias": logit_bias}
+    fields["logits_processors"] = [ProcessorCall(call.name, call.args or {}) for call in body.logits_processors]
+    if fields.get("top_k", 0) > vocab_size:
+        fields["top_k"] = 0
+    if fields.get("top_p") == 0:
+        fields |= {"temperature": 0.0, "top_p": 1.0}
+    return Sampling(**fields)
 
 
-def _max_tokens(body: BaseRequest, prompt: Prompt, max_model_len: int) -> int:
+def _max_tokens(body: BaseRequest, prompt: Prompt, max_model_len: int, choices: int) -> int:
     if not prompt.ids:
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
-    max_tokens = max(1, max_model_len - len(prompt.ids)) if body.token_limit is None else body.token_limit
+    max_tokens, rest = body.token_limit, max(1, max_model_len - len(prompt.ids))
+    if max_tokens is None or isinstance(body, ChatRequest):  # A chat's limit is only a ceiling.
+        max_tokens = min(max_tokens or rest, rest)
     if len(prompt.ids) + max_tokens > max_model_len:
-        raise DraftmeshError(
-            f"The prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}, "
-            f"but the model's context holds {max_model_len}.",
-            param=prompt.param,
-            code="context_length_exceeded",
-        )
+        excess = f"the prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}"
+        raise context_overflow(max_model_len, excess, prompt.param)
+    if body.top_count is not None and max_tokens > (most := MAX_OUTPUT_LOGPROBS // (choices * (1 + body.top_count))):
+        if body.token_limit is not None:
+            message = f"The answer could have more than {MAX_OUTPUT_LOGPROBS} logprobs; ask for at most {most} tokens."
+            raise DraftmeshError(message, param="max_tokens")
+        max_tokens = most
     if body.min_tokens > max_tokens:
         message = f"`min_tokens` is {body.min_tokens}, but the output may have at most {max_tokens} tokens."
         raise DraftmeshError(message, param="min_tokens")

@@ -1,7 +1,7 @@
 """A chat's messages as requests give them, and as chat templates take them."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw
@@ -14,6 +14,12 @@ MAX_PARTS = 4096
 
 Json = dict[str, Any]
 Label = Annotated[str, Meta(max_length=256)]
+
+
+class ChatOptions(NamedTuple):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Json = {}  # noqa: RUF012 - never changed
 
 
 class TextPart(msgspec.Struct, frozen=True):
@@ -33,8 +39,11 @@ class ToolCall(msgspec.Struct, frozen=True):
 
     def for_template(self) -> Json:
         """Templates take the arguments as an object, and would quote a string a second time."""
-        name = self.function.name
-        arguments = read_object(self.function.arguments or "{}", f"`arguments` in a call of `{name}`", "messages")
+        name, text = self.function.name, self.function.arguments.strip()
+        try:
+            arguments = read_object(text or "{}", "`arguments`", "messages")
+        except DraftmeshError:  # A call that was cut short comes back in the next turn.
+            arguments = {"raw": text}
         return {"id": self.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -49,7 +58,7 @@ class Message(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":
             raise ValueError("Only an assistant's message can have `tool_calls`")
-        if self.content is None and not self.tool_calls:
+        if self.content is None and self.role != "assistant":
             raise ValueError("A message needs `content`")
 
     @property

@@ -10,13 +10,15 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from draftmesh.services.gateway.asking.chat_template import ChatTemplate
-from draftmesh.services.gateway.asking.messages import Json, Message
+from draftmesh.services.gateway.asking.messages import ChatOptions, Json, Message
 from draftmesh.services.gateway.asking.tools import Function
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.errors import context_overflow
 from draftmesh.shared.model_files import ModelFiles
 
 _INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
 _TOOL_TAG = re.compile(r"</?tool(s|_call|_response)>")  # Control tokens, though Qwen does not declare them special.
+_PARSED_TAG = re.compile(rf"{_TOOL_TAG.pattern}|</?think>")
+_TAIL_TOKENS = 16
 
 
 class _ChatEncoder:
@@ -47,9 +49,10 @@ class _ChatEncoder:
         # A mark stands alone where the template has escaped or cut the string before it.
         self._in_chat = re.compile(f"((?>{any_control}))(?!{self._mark})|({any_control})?{self._mark}")
 
-    def encode(self, messages: list[Json], tools: list[Json]) -> list[int]:
+    def encode(self, messages: list[Json], tools: list[Json], options: ChatOptions) -> list[int]:
         messages, tools = self._template.adapt(messages, tools)
-        chat = self._template.render(self._marked(messages), self._marked(tools))
+        options = options._replace(variables=self._marked(options.variables))
+        chat = self._template.render(self._marked(messages), self._marked(tools), options)
         chat = self._in_chat.sub(lambda match: self._aliases[match[1]] if match[1] else match[2] or "", chat)
         ids = [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
         return ids if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id, *ids]
@@ -80,11 +83,11 @@ class PromptEncoder:
         self.markup = {t.content: i for i, t in added.items() if t.special or re.fullmatch("<.*>", t.content)}
         """The tokens that a grammar must name by id, since llguidance does not take them for text."""
         self.call_tokenizer = self.tokenizer
-        """Decodes the tags around tool calls even if they are special tokens."""
-        if any(token.special and _TOOL_TAG.fullmatch(token.content) for token in added.values()):
+        """Decodes the tags around tool calls and reasoning even if they are special tokens."""
+        if any(token.special and _PARSED_TAG.fullmatch(token.content) for token in added.values()):
             described = msgspec.json.decode(self.tokenizer.to_str())
             for token in described["added_tokens"]:
-                token["special"] &= not _TOOL_TAG.fullmatch(token["content"])
+                token["special"] &= not _PARSED_TAG.fullmatch(token["content"])
             self.call_tokenizer = Tokenizer.from_buffer(msgspec.json.encode(described))
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
 
@@ -94,26 +97,34 @@ class PromptEncoder:
             lambda: self.tokenizer.encode_batch_fast([prompt])[0].ids, len(prompt), max_model_len, "prompt"
         )
 
-    async def chat(self, messages: list[Message], max_model_len: int, tools: Sequence[Function] = ()) -> list[int]:
+    async def chat(
+        self,
+        messages: list[Message],
+        max_model_len: int,
+        tools: Sequence[Function] = (),
+        options: ChatOptions = ChatOptions(),
+    ) -> list[int]:
         def encode() -> list[int]:
-            return self._chat.encode([m.for_template() for m in messages], [tool.for_template() for tool in tools])
+            return self._chat.encode(
+                [m.for_template() for m in messages], [tool.for_template() for tool in tools], options
+            )
 
         chars = sum(message.chars for message in messages) + sum(tool.chars for tool in tools)
         return await self._encode(encode, chars, max_model_len, "messages")
 
+    def opens_reasoning(self, ids: list[int], continued: str) -> bool:
+        """Whether the answer starts inside `<think>`. `continued` is the text of a last message that is left open."""
+        tail = self.call_tokenizer.decode(ids[-_TAIL_TOKENS:]).rstrip()
+        return tail.endswith("<think>") or continued.rfind("<think>") > continued.rfind("</think>")
+
     async def prediction(self, text: str, max_model_len: int) -> list[int]:
         ids = await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")
         if len(ids) > max_model_len:
-            message = f"`prediction` has {len(ids)} tokens, but the model's context holds {max_model_len}."
-            raise DraftmeshError(message, param="prediction", code="context_length_exceeded")
+            raise context_overflow(max_model_len, f"`prediction` has {len(ids)}", "prediction")
         return ids
 
     async def _encode(self, encode: Callable[[], list[int]], chars: int, max_model_len: int, param: str) -> list[int]:
         if chars > max_model_len * self._longest_token_chars:
-            raise DraftmeshError(
-                f"The {chars} characters of `{param}` cannot fit the model's context of {max_model_len} tokens.",
-                param=param,
-                code="context_length_exceeded",
-            )
+            raise context_overflow(max_model_len, f"`{param}` has {chars} characters", param)
         # Of the tokenizer's methods, only the batch ones release the GIL.
         return encode() if chars < _INLINE_CHARS else await asyncio.to_thread(encode)

@@ -1,13 +1,12 @@
 """The bodies of completion requests. A field that changes the output is honoured or refused, never dropped."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta, Raw
 
 from draftmesh.services.gateway.asking.constraints import ResponseFormat
-from draftmesh.services.gateway.asking.messages import Message, TextPart
+from draftmesh.services.gateway.asking.messages import ChatOptions, Message, TextPart, read_object
 from draftmesh.services.gateway.asking.tools import ToolChoice, Tools
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS
@@ -26,55 +25,21 @@ MAX_SALT_CHARS = 1024
 MAX_PROCESSORS = 8
 MAX_PROCESSOR_BYTES = 64 << 10
 MAX_PROCESSOR_DEPTH = 16
+MAX_TEMPLATE_KWARGS_BYTES = 256 << 10
+NO_LIMIT = RANDOM_SEED = -1
 _INT64 = range(-(2**63), 2**63)
 
 Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+ChatStop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Count = Annotated[int, Meta(ge=0, le=_INT64[-1])]
-TokenLimit = Annotated[int, Meta(ge=1, le=_INT64[-1])]
+TokenLimit = Annotated[int, Meta(ge=NO_LIMIT, le=_INT64[-1])]
 TokenIdKey = Annotated[str, Meta(pattern="^(0|[1-9][0-9]{0,9})$")]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 PromptText = Annotated[str, Meta(min_length=1)]
 PromptIds = Annotated[list[Count], Meta(min_length=1)]
-
-# Fields that would change the output, each with the values at which it changes nothing. A route whose body does not
-# declare one of them refuses every other value.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "top_logprobs": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("auto", "none"),
-    "functions": ([],),
-    "function_call": ("auto", "none"),
-    "audio": (),
-    "modalities": (["text"],),
-    # Other servers' extensions.
-    "structured_outputs": (),
-    "regex": (),
-    "ebnf": (),
-    "grammar": (),
-    "json_schema": (),
-    "bad_words": ([],),
-    "allowed_token_ids": (),
-    "use_beam_search": (False,),
-    "custom_logit_processor": (),
-    "prompt_logprobs": (),
-    "truncate_prompt_tokens": (),
-    "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "add_special_tokens": (True,),
-    "no_stop_trim": (False,),
-    "stop_regex": ([],),
-    "lora_path": (),
-    "repeat_penalty": (1,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-}
 
 
 class StreamOptions(msgspec.Struct, frozen=True):
@@ -122,6 +87,24 @@ Conversation = Annotated[
     Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
     Meta(description="One message alone counts as a list of one."),
 ]
+AddGenerationPrompt = Annotated[bool | None, Meta(description="Open the assistant's turn, unless one is continued.")]
+ContinueFinalMessage = Annotated[bool, Meta(description="Leave the last message open, and answer with its rest.")]
+TemplateKwargs = Annotated[Raw, Meta(description="An object of further variables for the chat template.")]
+
+
+def chat_options(add_generation_prompt: bool | None, continue_final_message: bool, kwargs: Raw) -> ChatOptions:
+    if add_generation_prompt and continue_final_message:
+        message = "`continue_final_message` cannot go with `add_generation_prompt`."
+        raise DraftmeshError(message, param="continue_final_message")
+    param = "chat_template_kwargs"
+    if len(kwargs) > MAX_TEMPLATE_KWARGS_BYTES:
+        raise DraftmeshError(f"`{param}` may take at most {MAX_TEMPLATE_KWARGS_BYTES} bytes.", param=param)
+    variables = read_object(kwargs, f"`{param}`", param) if len(kwargs) else {}
+    if taken := variables.keys() & {"messages", "tools", "add_generation_prompt", "continue_final_message"}:
+        raise DraftmeshError(f"`{min(taken)}` is a field of the request, not of `{param}`.", param=param)
+    return ChatOptions(
+        add_generation_prompt is not False and not continue_final_message, continue_final_message, variables
+    )
 
 
 class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -134,16 +117,30 @@ class BaseRequest(ModelRequest, frozen=True, kw_only=True):
     min_tokens: Annotated[Count, Meta(description="None of this many first tokens ends the output.")] = 0
     n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES, description="Independent samples of each prompt.")] = 1
     best_of: Annotated[int | None, Meta(description="Must equal `n`.")] = None
-    temperature: Annotated[float, Meta(ge=0, description="Below 1e-5 is greedy.")] = 1.0
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0)] | None, Meta(description="Below 1e-5 is greedy. By default the model's, or 1.")
+    ] = None
     top_n_sigma: Annotated[
         float, Meta(description="Keeps logits within this many deviations of the largest; 0 or less is off.")
     ] = 0.0
-    top_k: Annotated[int, Meta(ge=-1, description="Keeps this many of the likeliest tokens; 0 or -1 is off.")] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1, description="Keeps the likeliest tokens up to this mass.")] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1, description="Keeps tokens with this share of the top probability.")] = 0.0
+    top_k: Annotated[
+        Annotated[int, Meta(ge=-1)] | None,
+        Meta(description="Keeps this many of the likeliest tokens; 0 or -1 is off. By default the model's, or off."),
+    ] = None
+    top_p: Annotated[
+        Share | None,
+        Meta(description="Keeps the likeliest tokens up to this mass; 0 is greedy. By default the model's, or 1."),
+    ] = None
+    min_p: Annotated[
+        Share | None,
+        Meta(description="Keeps tokens with this share of the top probability. By default the model's, or 0."),
+    ] = None
     frequency_penalty: Annotated[Penalty, Meta(description="Subtracted for each time that a token was output.")] = 0.0
     presence_penalty: Annotated[Penalty, Meta(description="Subtracted once from a token that was output.")] = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, description="Scales the tokens of prompt and output.")] = 1.0
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Scales the tokens of prompt and output. By default the model's, or 1."),
+    ] = None
     logit_bias: Annotated[
         dict[TokenIdKey, Annotated[float, Meta(ge=-100, le=100)]],
         Meta(max_length=MAX_BIASES, description="Added to the logits, by token id; -100 bans a token."),
@@ -151,7 +148,7 @@ class BaseRequest(ModelRequest, frozen=True, kw_only=True):
     logits_processors: Annotated[
         list[LogitsProcessor], Meta(max_length=MAX_PROCESSORS, description="Applied in order.")
     ] = []
-    seed: Annotated[int, Meta(ge=_INT64[0], le=_INT64[-1], description="Random if absent.")] | None = None
+    seed: Annotated[int, Meta(ge=_INT64[0], le=_INT64[-1], description="Random if absent or -1.")] | None = None
     stop: Annotated[
         Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)], Meta(description="Text that ends the output.")
     ] = []
@@ -171,23 +168,26 @@ class BaseRequest(ModelRequest, frozen=True, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
-        if self.stream_options and not self.stream:
-            raise DraftmeshError("`stream_options` needs `stream` to be true.", param="stream_options")
         if self.best_of not in (None, self.n):
             raise DraftmeshError(f"`best_of` must equal `n`, which is {self.n}.", param="best_of")
 
     @property
     def token_limit(self) -> int | None:
         """None stands for the rest of the context."""
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return None if limit == NO_LIMIT else limit
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.seed not in (None, RANDOM_SEED)
 
     @property
     def wants_sources(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_sources)
+        return bool(self.stream and self.stream_options and self.stream_options.include_sources)
 
     @property
     def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
 
     @property
     def top_count(self) -> int | None:
@@ -235,7 +235,13 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     """Answers a conversation."""
 
     messages: Conversation
-    max_tokens: Annotated[TokenLimit | None, Meta(description="By default, the rest of the context.")] = None
+    max_tokens: Annotated[
+        TokenLimit | None, Meta(description="A ceiling; -1, the default, is the rest of the context.")
+    ] = None
+    stop: Annotated[
+        ChatStop | Annotated[list[ChatStop], Meta(max_length=MAX_STOPS)],
+        Meta(description="Text that ends the output. Empty strings are left out."),
+    ] = []
     max_completion_tokens: Annotated[TokenLimit | None, Meta(description="Wins over `max_tokens`.")] = None
     logprobs: Annotated[bool, Meta(description="Report each output token's logprob.")] = False
     top_logprobs: Annotated[TopCount, Meta(description="Alternatives at each position; needs `logprobs`.")] = 0
@@ -243,9 +249,15 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     tool_choice: Annotated[ToolChoice, Meta(description="Whether it may or must call, or which function.")] = "auto"
     parallel_tool_calls: Annotated[bool, Meta(description="False allows at most one call.")] = True
     add_special_tokens: Annotated[bool, Meta(description="Must be false: the template supplies them.")] = False
+    add_generation_prompt: AddGenerationPrompt = None
+    continue_final_message: ContinueFinalMessage = False
+    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.token_limit == 0:
+            name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+            raise DraftmeshError(f"`{name}` must be at least 1, or -1 for no limit.", param=name)
         if self.add_special_tokens:
             message = "`add_special_tokens` is not supported in a chat, whose template supplies them."
             raise DraftmeshError(message, param="add_special_tokens", code="unsupported_parameter")
@@ -261,40 +273,3 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     @property
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
-
-
-Request = TypeVar("Request", bound=ModelRequest)
-
-
-def parse_request(body: bytes, kind: type[Request]) -> Request:
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, Raw])
-        fields = {name: value for name, value in fields.items() if value != Raw(b"null")}
-        _refuse_unsupported(fields, kind)
-        if len(fields.get("logits_processors", b"")) > MAX_PROCESSOR_BYTES:
-            message = f"`logits_processors` may take at most {MAX_PROCESSOR_BYTES} bytes."
-            raise DraftmeshError(message, param="logits_processors")
-        return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
-    except msgspec.ValidationError as error:
-        field = re.search(r"(?:`\$\.|required field `)(\w+)[^`]*`$", str(error))
-        raise DraftmeshError(f"Invalid request: {error}.", param=field[1] if field else None) from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise DraftmeshError(f"The body is not valid JSON: {error}.") from None
-
-
-def _refuse_unsupported(fields: dict[str, Raw], kind: type[ModelRequest]) -> None:
-    for name, value in fields.items():
-        suspect = name in _NEUTRAL_VALUES or name.startswith("guided_")
-        if suspect and name not in kind.__struct_fields__ and not _is_neutral(name, value):
-            raise DraftmeshError(f"`{name}` is not supported; leave it out.", param=name, code="unsupported_parameter")
-
-
-def _is_neutral(name: str, raw: Raw) -> bool:
-    if len(raw) > 256:  # No neutral value is long, and untyped decoding can take a hundred times the input's size.
-        return False
-    value = msgspec.json.decode(raw)
-    # Python takes 0 for False, but the types here are strict.
-    return any(
-        value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
-        for neutral in _NEUTRAL_VALUES.get(name, ())
-    )

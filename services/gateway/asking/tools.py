@@ -83,6 +83,7 @@ class ToolUse:
     convention: Convention
     required: bool
     parallel: bool
+    starts_in_reasoning: bool = False
 
 
 def plan_tool_use(tools: list[Tool], choice: ToolChoice, parallel: bool, convention: Convention) -> ToolUse | None:
@@ -101,12 +102,6 @@ def plan_tool_use(tools: list[Tool], choice: ToolChoice, parallel: bool, convent
         if not named:
             raise DraftmeshError(f"No tool has the name `{choice.function.name}`.", param="tool_choice")
         return ToolUse(functions, named, convention, required=True, parallel=False)
-    if choice == "auto" and convention is TAUGHT:
-        raise DraftmeshError(
-            "This model's chat template has no tool calls of a known form, so `tool_choice` must be "
-            "`required`, `none` or a function.",
-            param="tool_choice",
-        )
     return ToolUse(functions, functions, convention, required=choice == "required", parallel=parallel)
 
 

@@ -1,10 +1,12 @@
 """What the pool needs of a back end."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
+import msgspec
 import structlog
 from aiohttp import (
     ClientConnectorError,
@@ -41,6 +43,10 @@ class BackendLostError(Exception):
         return DraftmeshError(message, status=status, code=code)
 
 
+class _Flushed(msgspec.Struct):
+    success: bool = True
+
+
 class Backend(ABC):
     noun: str
     """What messages call it."""
@@ -52,8 +58,10 @@ class Backend(ABC):
         self.problem: str | None = "has not been probed yet"
         self.fingerprint: str | None = None
         """Back ends that announce the same one compute the same bits."""
+        self.weights_id: str | None = None
         self.max_model_len = 0
         self.vocab_size = 0
+        self.max_requests: float = math.inf
         self.in_flight = 0
         """Requests of this gateway."""
         self.others = 0
@@ -80,8 +88,13 @@ class Backend(ABC):
         while self._hang_ups:
             self._hang_ups.pop()()
 
-    def lacks(self, request: GenerateRequest, *, seeded: bool) -> str | None:
-        """A field of the API that it would not treat as the API says. `seeded`: the client chose the seed."""
+    @property
+    def headers(self) -> dict[str, str]:
+        """For every call but a probe of its health."""
+        return {}
+
+    def lacks(self, request: GenerateRequest, unasked: Collection[str] = ()) -> str | None:
+        """A field of the API that it would not treat as the API says. The client left the `unasked` ones to us."""
         return None
 
     @abstractmethod
@@ -98,10 +111,16 @@ class Backend(ABC):
 
     async def flush_cache(self, client: ClientSession) -> None:
         try:
-            async with client.post(self.url + self.flush_path, timeout=_FLUSH_TIMEOUT, raise_for_status=True):
-                pass
+            async with client.post(
+                self.url + self.flush_path, headers=self.headers, timeout=_FLUSH_TIMEOUT
+            ) as response:
+                flushed = response.ok
+                with suppress(msgspec.DecodeError):  # vLLM refuses with a 200 while requests hold pages.
+                    flushed &= msgspec.json.decode(await response.read(), type=_Flushed).success
         except (ClientError, TimeoutError):
-            raise DraftmeshError(f"The {self} did not flush its cache.", status=503) from None
+            flushed = False
+        if not flushed:
+            raise DraftmeshError(f"The {self} did not flush its cache.", status=503)
 
     @asynccontextmanager
     async def _post(
@@ -116,7 +135,7 @@ class Backend(ABC):
             elif not response.content.is_eof():  # What has arrived whole is still good.
                 response.close()
 
-        headers = {"Content-Type": content_type} | request_id_header()
+        headers = {"Content-Type": content_type} | self.headers | request_id_header()
         try:
             try:
                 async with asyncio.timeout(None) as waiting:

@@ -1,14 +1,19 @@
 """What SGLang and vLLM pods have in common as back ends: token ids in as JSON, and out as server-sent events."""
 
+import asyncio
+import random
+import secrets
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 
 import msgspec
+import structlog
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout
 from aiohttp.http_exceptions import HttpProcessingError
 
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
+from draftmesh.services.gateway.backends.vocabulary import SAMPLE_TEXT, Vocabulary
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import GREEDY_BELOW, UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
 
@@ -16,6 +21,10 @@ from draftmesh.shared.wire import GREEDY_BELOW, UNDRAFTED, FinishReason, Generat
 _PROBE_TIMEOUT = ClientTimeout(total=25, sock_connect=5)
 # An event can hold all of the prompt's ids (vLLM's first) or of the output's (SGLang's).
 _BUFFER_BYTES = 8 << 20
+_SALT_PROBE_TOKENS = 260  # More than the largest page.
+_VETTING_TIMEOUT_S = 120
+
+log = structlog.get_logger()
 
 
 class EngineError(msgspec.Struct, frozen=True):
@@ -34,6 +43,10 @@ class _Card(msgspec.Struct, frozen=True):
 
 class _Cards(msgspec.Struct, frozen=True):
     data: list[_Card]
+
+
+class _Tokenized(msgspec.Struct, frozen=True):
+    tokens: list[int]
 
 
 def is_random(sampling: Sampling) -> bool:
@@ -66,9 +79,11 @@ def common_fields(request: GenerateRequest) -> dict[str, object]:
 class Engine(Backend):
     generate_path: str
 
-    def __init__(self, url: str, model_name: str, vocab_size: int) -> None:
+    def __init__(self, url: str, model_name: str, vocabulary: Vocabulary) -> None:
         super().__init__(url)
-        self.vocab_size = vocab_size
+        self.vocab_size = vocabulary.size
+        self._vocabulary = vocabulary
+        self._honours_salt = False
         self._model_name = model_name
 
     @abstractmethod
@@ -82,23 +97,25 @@ class Engine(Backend):
     def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
         """Ends after a step with a `finish_reason`, or raises."""
 
-    def lacks(self, request: GenerateRequest, *, seeded: bool) -> str | None:
+    def lacks(self, request: GenerateRequest, unasked: Collection[str] = ()) -> str | None:
         if request.grammar:
             return request.grammar.param
-        sampling, random = request.sampling, is_random(request.sampling)
+        sampling, sampled = request.sampling, is_random(request.sampling)
         needs = {
             "logprobs": request.logprobs is not None,
             "max_tokens": request.max_tokens == 0,
             "logits_processors": bool(sampling.logits_processors),
-            "top_n_sigma": random and sampling.top_n_sigma > 0,
-            "seed": random and seeded,
-            "temperature": random and not 0.01 <= sampling.temperature <= 2,
+            "top_n_sigma": sampled and sampling.top_n_sigma > 0,
+            "seed": sampled,
+            "temperature": sampled and not 0.01 <= sampling.temperature <= 2,
+            "cache_salt": bool(request.scope) and not self._honours_salt,
             "prediction": bool(request.prediction_ids),
             "corpora": bool(request.corpora),
             "speculation": not request.speculation,
             "output_ids": bool(request.output_ids),
         }
-        return next((field for field, needed in (needs | self._differences(request)).items() if needed), None)
+        needs |= self._differences(request)
+        return next((field for field, needed in needs.items() if needed and field not in unasked), None)
 
     async def probe(self, client: ClientSession) -> None:
         try:
@@ -116,9 +133,39 @@ class Engine(Backend):
             return
         if length := lengths.get(self._model_name):
             self.max_model_len = length
-            self.set_problem(None if health.ok else "fails its health check")
+            if not health.ok:
+                self.set_problem("fails its health check")
+            elif self.problem:  # It joins, or is back and may have been restarted with other flags.
+                self.set_problem(await self._vet(client))
         else:
             self.set_problem(f"serves {list(lengths)}; give it and the gateway the same --served-model-name")
+
+    async def _vet(self, client: ClientSession) -> str | None:
+        """What bars the pod, if anything. Another tokenizer would yield garbage, and an ignored salt leak prompts."""
+        body = {"model": self._model_name, "prompt": SAMPLE_TEXT, "add_special_tokens": False}
+        try:
+            async with asyncio.timeout(_VETTING_TIMEOUT_S):
+                async with client.post(f"{self.url}/tokenize", json=body) as response:
+                    if not response.ok:
+                        return f"answers /tokenize with HTTP {response.status}, so its tokenizer cannot be checked"
+                    if (
+                        msgspec.json.decode(await response.read(), type=_Tokenized).tokens
+                        != self._vocabulary.sample_ids
+                    ):
+                        return "has another tokenizer; give it and the gateway the same --model"
+                prompt = random.choices(self._vocabulary.sample_ids, k=min(_SALT_PROBE_TOKENS, self.max_model_len // 2))
+                await self._cached_under_new_salt(client, prompt)
+                self._honours_salt = not await self._cached_under_new_salt(client, prompt)
+        except (ClientError, TimeoutError, msgspec.DecodeError, DraftmeshError, BackendLostError) as error:
+            return f"fails the checks of its tokenizer and cache_salt ({str(error) or 'timeout'})"
+        if not self._honours_salt:
+            log.warning(f"{self.noun} ignores cache_salt, so it gets no tenant's or salted request", url=self.url)
+        return None
+
+    async def _cached_under_new_salt(self, client: ClientSession, prompt_ids: list[int]) -> int:
+        request = GenerateRequest(prompt_ids=prompt_ids, max_tokens=1, scope=f"probe-{secrets.token_hex(16)}")
+        async with self.generate(client, request) as steps:
+            return max([step.cached_tokens async for step in steps])
 
     @asynccontextmanager
     async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[Steps]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +14,13 @@ from draftmesh.services.gateway.backends.index import IndexClient
 from draftmesh.services.gateway.backends.router import Reason, Router
 from draftmesh.services.gateway.backends.sglang import Sglang
 from draftmesh.services.gateway.backends.vllm import Vllm
+from draftmesh.services.gateway.backends.vocabulary import Vocabulary
 from draftmesh.services.gateway.backends.worker import Worker
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.secret import MeshSecret
+from draftmesh.shared.store import Store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import GenerateRequest, WorkerInfo
 
@@ -30,16 +33,18 @@ _POLL_S, _UNREADY_POLL_S = 0.5, 0.1
 class Placement:
     """Requests that share one go to the same back end while it takes them, and so share their prompt's KV."""
 
-    seeded: bool = False
-    """Whether the client chose the seed, and so expects a particular sample."""
+    unasked: frozenset[str] = frozenset({"seed"})
+    """Fields whose value is not the client's but a default, which an outside pod may apply in its own way."""
     backend: Backend | None = None
+    weights_id: str | None = None
     predicted_tokens: int | None = None
     """The prompt tokens that kv_index said the back end holds; None if it was not asked."""
 
 
 class Pool:
-    def __init__(self, settings: GatewaySettings, tokenizer_fingerprint: str, vocab_size: int) -> None:
-        """`vocab_size` is the tokenizer's, for outside engines, which do not tell their model's."""
+    def __init__(
+        self, settings: GatewaySettings, tokenizer_fingerprint: str, vocabulary: Vocabulary, secret: MeshSecret
+    ) -> None:
         name = settings.model_name
         self.preemptions = 0
         self.decisions: Counter[Reason] = Counter()
@@ -48,25 +53,32 @@ class Pool:
         self._round_robin = settings.routing == "round-robin"
         self._router = Router()
         self._index = IndexClient(settings.kv_index_url, name) if settings.kv_index_url else None
-        self._engines = [_ENGINES[at.kind](at.url, name, vocab_size) for at in parse_engines(settings.engine)]
+        self._engines = [_ENGINES[at.kind](at.url, name, vocabulary) for at in parse_engines(settings.engine)]
         self._workers: dict[str, Worker] = {}
+        self._named_urls = {url.rstrip("/") for url in settings.worker_url}
+        self._secret = secret
+        self._weights_id, self._weights_are_given = settings.weights_id, settings.weights_id is not None
         self._has_had_workers = False
         self._probes: dict[Worker, asyncio.Task[None]] = {}
+        self._list(self._named_urls)
 
     def ready(self) -> list[Backend]:
-        return [backend for backend in self._all() if not backend.problem]
+        return [*self._ready_workers(), *(engine for engine in self._engines if not engine.problem)]
 
     def poll_interval_s(self) -> float:
         """Short while nothing can serve, so that a worker is used as soon as it has loaded."""
         return _POLL_S if self.ready() else _UNREADY_POLL_S
 
     def worker_infos(self) -> list[WorkerInfo]:
-        return [worker.info for worker in self._workers.values() if not worker.problem]
+        return [worker.info for worker in self._ready_workers() if worker.info]
 
     def unready_reason(self) -> str | None:
         if self.ready():
             return None
-        cause = next((f"the one at {b.url} {b.problem}" for b in self._all()), "none is in the store")
+        causes = (
+            f"the one at {b.url} {b.problem or 'has other weights'}" for b in (*self._workers.values(), *self._engines)
+        )
+        cause = next(causes, "none is in the store")
         return f"No worker is ready for {self._model_name!r}: {cause}."
 
     def require_ready(self) -> list[Backend]:
@@ -81,15 +93,27 @@ class Pool:
     def vocab_size(self) -> int:
         return min(backend.vocab_size for backend in self.require_ready())
 
-    def discover(self, heartbeats: Iterable[WorkerInfo]) -> None:
+    def max_choices(self) -> float:
+        """How many the ready back ends could hold at once, if they were idle."""
+        return sum(backend.max_requests for backend in self.require_ready())
+
+    async def discover(self, store: Store) -> None:
         """A worker that the store no longer lists stays for as long as it passes probes or has requests."""
-        listed = {info.url: info for info in heartbeats}
-        for url, info in listed.items():
-            if url not in self._workers:
-                self._workers[url] = Worker(info, self._model_name, self._tokenizer_fingerprint)
-                self._has_had_workers = True
+        urls = [info.url for info in await store.workers(self._model_name)]
+        self._list(self._named_urls.union(urls or await store.last_worker_urls(self._model_name)))
+
+    def _list(self, urls: set[str]) -> None:
+        for url in sorted(urls - self._workers.keys()):
+            self._workers[url] = Worker(url, self._model_name, self._tokenizer_fingerprint, self._secret)
         for url, worker in self._workers.items():
-            worker.listed = url in listed
+            worker.listed = url in urls
+
+    def _ready_workers(self) -> list[Worker]:
+        """Those with one set of weights. Unless that was given, it changes when its last worker is gone."""
+        healthy = [worker for worker in self._workers.values() if not worker.problem]
+        if healthy and not self._weights_are_given and all(each.weights_id != self._weights_id for each in healthy):
+            self._weights_id = healthy[0].weights_id
+        return [worker for worker in healthy if worker.weights_id == self._weights_id]
 
     @asynccontextmanager
     async def probing(self) -> AsyncIterator[None]:
@@ -119,6 +143,10 @@ class Pool:
         `lost` is the back end that had the request before.
         """
         untried = self._able(request, placement)
+        if request.output_ids and not (
+            untried := [each for each in untried if each.weights_id == placement.weights_id]
+        ):
+            raise DraftmeshError("No worker with the same weights can go on with the answer.", status=503)
         asks = len(untried) > 1 and placement.backend not in untried and not self._round_robin
         cached, index_down = await self._look_up(client, request) if asks else (None, False)
         refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
@@ -126,7 +154,7 @@ class Pool:
             backend, reason = self._choose(_heirs(untried, lost) if lost else untried, request, placement, cached or {})
             self.decisions["retry" if attempt or lost else "index_down" if index_down else reason] += 1
             untried.remove(backend)
-            placement.backend = backend
+            placement.backend, placement.weights_id = backend, backend.weights_id
             placement.predicted_tokens = None if cached is None else cached.get(backend.pod, 0)
             backend.in_flight += 1
             try:
@@ -147,17 +175,18 @@ class Pool:
                 backend.in_flight -= 1
         raise refusal
 
-    def _all(self) -> list[Backend]:
-        return [*self._workers.values(), *self._engines]
-
     def _able(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
         """The ready back ends that would honour every field."""
-        lacks = {backend: backend.lacks(request, seeded=placement.seeded) for backend in self.require_ready()}
+        lacks = {backend: backend.lacks(request, placement.unasked) for backend in self.require_ready()}
         if able := [backend for backend, field in lacks.items() if not field]:
             return able
         backend, field = next(iter(lacks.items()))
         problem = f"The {backend.noun} cannot honour `{field}` as this request has it"
-        if self._has_had_workers or not all(e.lacks(request, seeded=placement.seeded) for e in self._engines):
+        if (
+            self._has_had_workers
+            or self._named_urls
+            or not all(e.lacks(request, placement.unasked) for e in self._engines)
+        ):
             raise DraftmeshError(f"{problem}, and no back end that can is ready.", status=503, param=field)
         raise DraftmeshError(f"{problem}, and there is no draftmesh worker to take it.", param=field)
 
@@ -183,9 +212,11 @@ class Pool:
         """A task for each, so that a frozen worker does not delay the news of another."""
 
         async def probe(worker: Worker) -> None:
-            before = worker.info.preemptions
+            before = worker.info
             await worker.probe(client)
-            self.preemptions += max(0, worker.info.preemptions - before)
+            self._has_had_workers |= worker.info is not None
+            if before and worker.info:
+                self.preemptions += max(0, worker.info.preemptions - before.preemptions)
 
         for worker in [worker for worker, task in self._probes.items() if task.done()]:
             self._probes.pop(worker).result()

@@ -29,6 +29,8 @@ class _Event(msgspec.Struct, frozen=True):
 
 
 _DECODER = msgspec.json.Decoder(_Event)
+# Past these, its sampler raises inside the engine's process, which ends the pod.
+_MAX_BIASES, _MAX_MASKED_STOPS = 1024, 128
 
 
 class Vllm(Engine):
@@ -38,7 +40,12 @@ class Vllm(Engine):
 
     def _differences(self, request: GenerateRequest) -> dict[str, bool]:
         sampling = request.sampling
-        return {"min_p": is_random(sampling) and sampling.min_p > 0 and sampling.top_p < 1}  # It cuts by min_p first.
+        stops = self._vocabulary.end_token_ids.union(request.stop_token_ids)
+        return {
+            "min_p": is_random(sampling) and sampling.min_p > 0 and sampling.top_p < 1,  # It cuts by min_p first.
+            "logit_bias": len(sampling.logit_bias) > _MAX_BIASES,
+            "min_tokens": request.min_tokens > 0 and len(stops) > _MAX_MASKED_STOPS,
+        }
 
     def _body(self, request: GenerateRequest) -> dict[str, object]:
         return common_fields(request) | {

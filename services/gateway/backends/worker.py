@@ -1,6 +1,7 @@
 """One of our own workers. `shared.wire` has the protocol."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -9,6 +10,7 @@ from aiohttp import ClientError, ClientResponse, ClientSession
 
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.traffic import DRAINING
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, read_frames
 
@@ -19,14 +21,19 @@ _PROBE_TIMEOUTS_S = (4.0, 2.0)
 class Worker(Backend):
     noun = "worker"
 
-    def __init__(self, info: WorkerInfo, model_name: str, tokenizer_fingerprint: str) -> None:
-        super().__init__(info.url)
-        self.info = info
+    def __init__(self, url: str, model_name: str, tokenizer_fingerprint: str, secret: MeshSecret) -> None:
+        super().__init__(url)
+        self.info: WorkerInfo | None = None
         self.listed = True
         """Whether the store held its heartbeat when last asked."""
+        self._secret = secret
         self._frames = 0
         self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return self._secret.header
 
     async def probe(self, client: ClientSession) -> None:
         for timeout_s in _PROBE_TIMEOUTS_S:
@@ -41,14 +48,18 @@ class Worker(Backend):
             self.set_problem("answers too slowly")
 
     async def _probe(self, client: ClientSession) -> None:
+        async with client.get(f"{self.url}/health", headers=self._secret.challenge()) as health:
+            verdict = await health.read()
+        if not self._secret.is_proved(health, self.url):
+            self.set_problem("does not have the mesh's secret; give it the same store and release as the gateway")
+            return
         own = self.in_flight  # One that ends during the call is still in the worker's count, and is not another's.
-        async with client.get(f"{self.url}/info", raise_for_status=True) as response:
+        async with client.get(f"{self.url}/info", headers=self.headers, raise_for_status=True) as response:
             info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
             others = max(0, info.running + info.waiting - max(own, self.in_flight))
-        async with client.get(f"{self.url}/health") as health:
-            verdict = await health.read()
-        self.info, self.others, self.fingerprint = info, others, info.fingerprint
+        self.info, self.others, self.fingerprint, self.weights_id = info, others, info.fingerprint, info.weights_id
         self.max_model_len, self.vocab_size = info.max_model_len, info.vocab_size
+        self.max_requests = info.max_requests or math.inf
         if info.model_name != self._model_name:
             self.set_problem(f"serves {info.model_name!r}")
         elif info.tokenizer_fingerprint != self._tokenizer_fingerprint:

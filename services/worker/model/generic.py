@@ -15,11 +15,13 @@ from draftmesh.services.worker.model.base import Floats, Model, UnsupportedModel
 from draftmesh.services.worker.model.cuda.stream import Stream
 from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
 from draftmesh.services.worker.model.torch_device import first_line, spare_gb, usable_device
+from draftmesh.services.worker.model.windows import note_windows, windowed
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights.base import refuse_left_over
 from draftmesh.shared.errors import DraftmeshError
 
 _ATTENTION, _KERNEL_ATTENTION = "draftmesh", "draftmesh-triton"
-transformers.AttentionInterface.register(_ATTENTION, paged_attention)
+transformers.AttentionInterface.register(_ATTENTION, windowed(paged_attention))
 
 
 def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
@@ -49,6 +51,7 @@ def load_generic_model(folder: Path, settings: EngineSettings, device_name: str,
     except RuntimeError:
         raise DraftmeshError(f"The KV cache does not fit on {device}; lower --kv-cache-gb.") from None
     new_step = _kernel_steps(config.num_attention_heads, cache) if kernel else partial(PagedStep, cache=cache)
+    note_windows(network)
     network.set_attn_implementation(_KERNEL_ATTENTION if kernel else _ATTENTION)
     stream = Stream(device)
 
@@ -82,20 +85,25 @@ def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[B
 
     if (group := kernel_group(heads, cache)) is None:
         raise UnsupportedModelError("The CUDA kernels cannot run this model's attention; leave --implementation out.")
-    transformers.AttentionInterface.register(_KERNEL_ATTENTION, kernel_attention)
+    transformers.AttentionInterface.register(_KERNEL_ATTENTION, windowed(kernel_attention))
     return partial(KernelStep, cache=cache, group=group)
 
 
 def _load_network(folder: Path, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
-        network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=torch.float32 if device.type == "cpu" else "auto",
             attn_implementation="eager",
             use_safetensors=True,
             trust_remote_code=False,
+            output_loading_info=True,
         )
+        network, report = loaded
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers.
+            raise DraftmeshError(f"The model's weights lack {min(missing)}.")
+        refuse_left_over(report["unexpected_keys"])
         return network.to(device).eval()
     except torch.OutOfMemoryError:
         raise DraftmeshError(f"The weights do not fit on {device}; choose another --device or --model.") from None
@@ -109,6 +117,10 @@ def _length_limit(network: Any, config: Any) -> int:
         raise UnsupportedModelError(f"transformers cannot give {config.model_type} models another attention function.")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise UnsupportedModelError(f"Layers of the type {', '.join(sorted(others))} cannot verify a draft tree.")
+    if not getattr(config, "is_causal", True):
+        raise UnsupportedModelError(
+            "This model attends in both directions (is_causal), so it cannot generate in steps."
+        )
     limit: int = getattr(config, "max_position_embeddings", 2048)
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):

@@ -59,11 +59,8 @@ class _Layer(Generic[Matrix, Vector]):
 
 class Llama(Generic[Rows, Matrix, Vector]):
     def __init__(self, config: LlamaConfig, checkpoint: Checkpoint, kernels: Kernels[Rows, Matrix, Vector]) -> None:
-        table_shape = config.vocab_size, config.hidden_size
         self._kernels = kernels
-        self._embedding = self._head = kernels.load_matrix([checkpoint.read("model.embed_tokens.weight", *table_shape)])
-        if not config.tie_word_embeddings:
-            self._head = kernels.load_matrix([checkpoint.read("lm_head.weight", *table_shape)])
+        self._embedding, self._head = _load_tables(config, checkpoint, kernels)
         self._layers = [_load_layer(config, checkpoint, kernels, index) for index in range(config.num_hidden_layers)]
         self._norm = kernels.load_vector(checkpoint.read("model.norm.weight", config.hidden_size).values())
         checkpoint.check_all_read()
@@ -80,6 +77,20 @@ class Llama(Generic[Rows, Matrix, Vector]):
             gated = kernels.gated_linear(kernels.rms_norm(hidden, layer.mlp_norm), layer.gate_up)
             kernels.add_linear(hidden, gated, layer.down)
         return kernels.linear(kernels.rms_norm(hidden, self._norm), self._head)
+
+
+def _load_tables(
+    config: LlamaConfig, checkpoint: Checkpoint, kernels: Kernels[Rows, Matrix, Vector]
+) -> tuple[Matrix, Matrix]:
+    """The embedding and the output matrix. As in transformers, two that differ are never tied."""
+    names = ["model.embed_tokens.weight", "lm_head.weight"]
+    if config.tie_word_embeddings:
+        names = [name for name in names if name in checkpoint] or names
+    weights = [checkpoint.read(name, config.vocab_size, config.hidden_size) for name in names]
+    embedding = kernels.load_matrix(weights[:1])
+    if len(weights) == 1 or (config.tie_word_embeddings and np.array_equal(weights[0].blocks, weights[1].blocks)):
+        return embedding, embedding
+    return embedding, kernels.load_matrix(weights[1:])
 
 
 def _load_layer(
@@ -99,7 +110,7 @@ def _load_layer(
         """Several attention projections of one input, stacked into one matrix."""
         stacked = [weight(f"self_attn.{name}", size, inputs) for name, size in outputs.items()]
         biases = {f"{prefix}.self_attn.{name}.bias": size for name, size in outputs.items()}
-        if not any(name in checkpoint for name in biases):
+        if not config.has_bias(*outputs):
             return kernels.load_matrix(stacked)
         return kernels.load_matrix(
             stacked, np.concatenate([checkpoint.read(*bias).values() for bias in biases.items()])

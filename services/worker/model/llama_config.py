@@ -1,6 +1,6 @@
 """The configuration of a Llama-family model, in the terms of config.json."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -37,6 +37,10 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu"] = "silu"
     quantization_config: None = None
+    per_layer_config: Annotated[dict[str, Any], msgspec.Meta(max_length=0)] | None = None
+    transformers_weights: None = None
+    is_causal: bool = True
+    attention_bias: bool = False
     mlp_bias: bool = False
     sliding_window: Positive | None = 4096
     use_sliding_window: bool = False
@@ -44,17 +48,25 @@ class LlamaConfig(msgspec.Struct, kw_only=True):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
-        if self.mlp_bias or self.rope.partial_rotary_factor != 1:
-            raise ValueError("MLP biases and partial rotary embeddings are not implemented")
+        if self.mlp_bias or self.rope.partial_rotary_factor != 1 or not self.is_causal:
+            raise ValueError("MLP biases, partial rotary embeddings and bidirectional attention are not implemented")
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must name every layer")
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("the heads must come in equal groups")
 
     def window(self, layer: int) -> int | None:
         """How many tokens, its own included, a token sees in this layer; None for all."""
-        if self.model_type == "mistral":
-            return self.sliding_window
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return self.sliding_window if self.use_sliding_window and slides else None
+        if self.model_type == "llama" or (self.model_type != "mistral" and not self.use_sliding_window):
+            return None
+        if self.layer_types:
+            return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
+        return self.sliding_window if self.model_type == "mistral" or layer >= self.max_window_layers else None
+
+    def has_bias(self, *projections: str) -> bool:
+        if self.model_type == "qwen2":
+            return "o_proj" not in projections
+        return self.attention_bias and self.model_type != "mistral"
 
     def rotations(self, length: int, divisors: NDArray[Any] | None = None) -> Floats:
         """[position, (cos, sin) x head_dim / 2]. Angles are rounded to float32, as they were in training."""
@@ -77,6 +89,10 @@ def read_llama_config(config: dict[str, Any]) -> LlamaConfig:
     # transformers 4 wrote the RoPE settings in three places, and left out sizes that follow from others.
     rope = {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if fields.get(name)}
     rope |= fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise UnsupportedModelError("The fast path has one RoPE for all layers, and this model has one for each type.")
+    if original := fields.get("original_max_position_embeddings"):
+        rope["original_max_position_embeddings"] = original
     rope.setdefault("rope_type", rope.get("type", "default"))
     heads = fields.get("num_attention_heads") or 1
     implied_head_dim = 128 if fields.get("model_type") == "qwen3" else fields.get("hidden_size", 0) // heads

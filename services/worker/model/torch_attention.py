@@ -67,7 +67,7 @@ def paged_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, head, row, dim] and gives [1, row, head, dim]. transformers builds no mask, so windows are ours."""
+    """Takes [1, head, row, dim] and gives [1, row, head, dim]."""
     keys, values = step.cache[module.layer_idx]
     keys[step.slots], values[step.slots] = key[0].transpose(0, 1), value[0].transpose(0, 1)
     grouped = torch.unflatten(query[0], 0, (key.shape[1], -1))  # [KV head, group, row, dim]

@@ -12,7 +12,7 @@ __all__ = ["Checkpoint", "Weight", "open_checkpoint"]
 
 def open_checkpoint(files: ModelFiles, quantize: str | None = None) -> Checkpoint:
     if files.gguf_tensors is None:
-        checkpoint = SafetensorsCheckpoint(files.path)
+        checkpoint = SafetensorsCheckpoint(files.weight_paths)
         return QuantizingCheckpoint(checkpoint, quantize.upper()) if quantize else checkpoint
     if quantize:
         raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")

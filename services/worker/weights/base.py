@@ -1,13 +1,29 @@
 """A tensor as it is stored, and where tensors come from."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from draftmesh.shared.errors import DraftmeshError
+
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Buffers that old versions of transformers saved, and the parts of a model that text generation does not use.
+_UNUSED = re.compile(
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$|(^|\.)"
+    r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+)
+
+
+def refuse_left_over(names: Iterable[str]) -> None:
+    if left := sorted(name for name in names if not _UNUSED.search(name)):
+        raise DraftmeshError(
+            f"The model's weights hold {left[0]}, which config.json has no use for; without it, answers may be wrong."
+        )
 
 
 def storage_dtype(format: str) -> np.dtype[Any]:
@@ -58,5 +74,6 @@ class Checkpoint(ABC):
         """What to divide RoPE's `count` frequencies by, if the scaling is stored as a tensor."""
         return None
 
-    def check_all_read(self) -> None:  # noqa: B027
+    @abstractmethod
+    def check_all_read(self) -> None:
         """Raises `DraftmeshError` if the model is loaded, and yet a tensor that would change its output is left."""

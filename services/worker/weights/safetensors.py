@@ -2,25 +2,20 @@
 
 from pathlib import Path
 
-import msgspec
 from safetensors import SafetensorError, safe_open
 
-from draftmesh.services.worker.weights.base import Checkpoint, Weight, storage_dtype
+from draftmesh.services.worker.weights.base import Checkpoint, Weight, refuse_left_over, storage_dtype
 from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files.folder import read_json
 
-
-class _WeightIndex(msgspec.Struct):
-    weight_map: dict[str, str]
+_READABLE = ("F64", "F32", "F16", "BF16")
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: list[Path]) -> None:
         storage_dtype("BF16")  # safetensors asks numpy for it by name.
-        index = folder / "model.safetensors.index.json"
-        files = set(read_json(index, _WeightIndex).weight_map.values()) if index.exists() else {"model.safetensors"}
         self._files: dict[str, Path] = {}
-        for path in (folder / name for name in files):
+        self._read: set[str] = set()
+        for path in paths:
             try:
                 with safe_open(path, "np") as file:
                     self._files.update(dict.fromkeys(file.keys(), path))
@@ -34,7 +29,13 @@ class SafetensorsCheckpoint(Checkpoint):
         if name not in self._files:
             raise DraftmeshError(f"The model's weights lack {name}.")
         with safe_open(self._files[name], "np") as file:  # Mapped anew, so that what was read does not stay resident.
+            if (dtype := file.get_slice(name).get_dtype()) not in _READABLE:
+                raise DraftmeshError(f"The weight {name} is stored as {dtype}, but config.json names no quantization.")
             tensor = file.get_tensor(name)
+        self._read.add(name)
         if tensor.shape != shape:
             raise DraftmeshError(f"The weight {name} has the shape {tensor.shape}, but config.json implies {shape}.")
         return Weight.of(tensor)
+
+    def check_all_read(self) -> None:
+        refuse_left_over(self._files.keys() - self._read)

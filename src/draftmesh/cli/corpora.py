@@ -1,4 +1,4 @@
-"""`draftmesh corpora`: listing and deleting, straight in the store or through a server."""
+"""`draftmesh corpora`: listing, sharing and deleting, straight in the store or through a server."""
 
 import asyncio
 import sys
@@ -7,18 +7,21 @@ from datetime import UTC, datetime
 from typing import Annotated
 
 import msgspec
+import structlog
 from cyclopts import App, Parameter
 from rich.console import Console
 from rich.table import Column, Table
 
+from draftmesh.cli.ingest import refuse_key_without_url
 from draftmesh.services.ingest.client import call
+from draftmesh.services.ingest.publishing import set_shared
 from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import OPERATOR, CorpusKey, open_store
 from draftmesh.shared.store.base import not_found
 
-corpora = App(name="corpora", help="List or delete corpora.")
+corpora = App(name="corpora", help="List, share or delete corpora.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,7 @@ class Place(StoreSettings):
     """The key for --url. A tenant's key picks its corpora, and the admin key the operator's."""
 
     def __post_init__(self) -> None:
+        refuse_key_without_url(self.api_key, self.url)
         if self.tenant and self.url:
             raise DraftmeshError("A server decides whose corpora it shows; name a tenant only without --url.")
 
@@ -58,6 +62,7 @@ def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, jso
     json
         Print the list as JSON.
     """
+    structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the list.
     listing = asyncio.run(_list(place))
     if json:
         print(msgspec.json.encode(listing).decode())
@@ -65,12 +70,12 @@ def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, jso
         print(f"No corpora at {place.url}." if place.url else f"No corpora for {place.model_name} in this store.")
     else:
         sizes = (Column(name, justify="right") for name in ("Documents", "Tokens", "Bytes"))
-        table = Table("Name", *sizes, "Changed (UTC)", box=None, pad_edge=False)
+        table = Table("Name", *sizes, "Changed (UTC)", "", box=None, pad_edge=False)
         for corpus in listing.data:
             changed = f"{datetime.fromtimestamp(corpus.created, UTC):%Y-%m-%d %H:%M}"
-            table.add_row(
-                corpus.id, *map("{:,}".format, (corpus.documents, corpus.tokens, corpus.snapshot_bytes)), changed
-            )
+            notes = {"shared": corpus.shared, "inactive": not corpus.active, "damaged": corpus.damaged}
+            counts = map("{:,}".format, (corpus.documents, corpus.tokens, corpus.snapshot_bytes))
+            table.add_row(corpus.id, *counts, changed, ", ".join(filter(notes.get, notes)))
         Console(markup=False, emoji=False, width=1000).print(table)  # Wide, so that no name is cut.
 
 
@@ -89,11 +94,34 @@ def delete(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNA
         print(f"Workers yet to drop it: {deletion.pending_workers}.", file=sys.stderr)
 
 
+@corpora.command
+def share(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+    """Let every tenant draft from one of the operator's corpora, and so probe its text."""
+    asyncio.run(_set_shared(place, name, True))
+    print(f"Every tenant now drafts from {name!r}.")
+
+
+@corpora.command
+def unshare(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+    """Keep a corpus to the operator."""
+    asyncio.run(_set_shared(place, name, False))
+    print(f"Only its owner now drafts from {name!r}.")
+
+
+async def _set_shared(place: Place, name: str, shared: bool) -> None:
+    if place.url:
+        server = {"model_name": place.model_name, "api_key": place.api_key}
+        await call("PATCH", place.url, name, answer=CorpusInfo, shared=shared, body=None, **server)
+        return
+    async with open_store(place) as store:
+        await set_shared(store, CorpusKey(model_name=place.model_name, tenant=place.tenant, name=name), shared)
+
+
 async def _list(place: Place) -> CorpusList:
     if place.url:
         return await call("GET", place.url, model_name=place.model_name, api_key=place.api_key, answer=CorpusList)
     async with open_store(place) as store:
-        manifests = await store.corpora(place.model_name, place.tenant)
+        manifests = [await store.checked(each) for each in await store.corpora(place.model_name, place.tenant)]
     return CorpusList(data=[CorpusInfo.of(manifest, place.tenant) for manifest in manifests])
 
 

@@ -1,7 +1,7 @@
 """`draftmesh ingest` and `draftmesh ingest-server`. What they need is imported late, to keep other commands quick."""
 
+import os
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from draftmesh.services.ingest.finding import READ_AS_TEXT, SKIPPED
+from draftmesh.services.ingest.finding import Findings
 from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.services.ingest.sources import STDIN, saved
@@ -27,9 +27,11 @@ def ingest(
     settings: Annotated[BuildSettings, Parameter(name="*")],
     reading: Annotated[InputSettings, Parameter(name="*")] = _DEFAULT_INPUT,
     append: bool = False,
+    shared: bool | None = None,
     tenant: str = "",
     url: str | None = None,
     api_key: str | None = None,
+    dry_run: bool = False,
     json: bool = False,
 ) -> None:
     """Build a corpus and publish it, replacing one of the same name.
@@ -42,12 +44,16 @@ def ingest(
         The corpus's name.
     append
         Add to the corpus of that name instead of replacing it.
+    shared
+        Let every tenant draft from it, and so probe its text. An append leaves that as it was.
     tenant
-        Whose corpus it is. Without one it is the operator's, which everybody drafts from. Not with --url.
+        Whose corpus it is; the operator's by default. Not with --url.
     url
         Upload to this gateway or ingest service, whose store and limits then apply.
     api_key
         The key for --url. It decides whose corpus this is.
+    dry_run
+        List the files that would be read and those left out, and publish nothing.
     json
         Print the result as JSON.
     """
@@ -56,8 +62,12 @@ def ingest(
     if unknown := next((path for path in paths if path.startswith("-") and path != STDIN), None):
         raise DraftmeshError(f"Unknown option {unknown}; see --help, or write a file of that name as ./{unknown}.")
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
+    if dry_run:
+        for source in announced_sources(paths, reading, [settings.data_path], whole=True):
+            print(os.fsencode(source.label).decode(errors="replace"))
+        return
     corpus = publish_corpus(
-        paths, name, checked(settings), reading, append=append, tenant=tenant, url=url, api_key=api_key
+        paths, name, checked(settings), reading, append=append, shared=shared, tenant=tenant, url=url, api_key=api_key
     )
     if json:
         print(msgspec.json.encode(corpus).decode())
@@ -84,34 +94,50 @@ def publish_corpus(
     reading: InputSettings = _DEFAULT_INPUT,
     *,
     append: bool = False,
+    shared: bool | None = None,
+    from_up: bool = False,
     tenant: str = "",
     url: str | None = None,
     api_key: str | None = None,
+    keys_file: str | None = None,
 ) -> CorpusInfo:
     """Publishes the files as the corpus `name`, by default the operator's. Blocks, so call it outside an event loop."""
     from draftmesh.services.ingest.publishing import publish_directly, scratch_folder
     from draftmesh.shared.store import CorpusKey
 
+    refuse_key_without_url(api_key, url)
     key = CorpusKey(model_name=settings.model_name, tenant=tenant, name=name)
-    sources = announced_sources(paths, reading)
+    sources = announced_sources(paths, reading, filter(None, [settings.data_path, keys_file]))
     with _progress_bar(name, sources) as progress, ExitStack() as stack:
         if url:
             from draftmesh.services.ingest.uploads import send
 
-            return send(sources, key, url, progress, append=append, api_key=api_key)
+            return send(sources, key, url, progress, append=append, shared=shared, api_key=api_key)
         if append:  # One that is overtaken by another reads its input again.
             scratch = stack.enter_context(scratch_folder(settings.data_path))
             sources = [saved(each, scratch / str(n)) if each.is_pipe else each for n, each in enumerate(sources)]
-        return CorpusInfo.of(publish_directly(sources, key, settings, progress, append=append))
+        return CorpusInfo.of(
+            publish_directly(sources, key, settings, progress, append=append, shared=shared, from_up=from_up)
+        )
 
 
-def announced_sources(paths: Iterable[str | Path], reading: InputSettings) -> list[Source]:
+def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
+    if api_key is not None and not url:
+        raise DraftmeshError(
+            "--api-key (or DRAFTMESH_API_KEY) needs --url: only a server knows whose key it is. "
+            "To work on the store directly, leave the key out and name any --tenant."
+        )
+
+
+def announced_sources(
+    paths: Iterable[str | Path], reading: InputSettings, private: Iterable[str | Path] = (), *, whole: bool = False
+) -> list[Source]:
     """Tells the user what was left out of folders, before the slow part begins."""
-    counts: Counter[str] = Counter()
-    sources = find_sources(paths, reading, counts)
-    if skipped := counts[SKIPPED]:
-        print(f"Skipped {_counted(skipped, 'path')}: binary files, .git and links to no file.", file=sys.stderr)
-    if as_text := counts[READ_AS_TEXT]:
+    findings, keys_file = Findings(), os.environ.get("DRAFTMESH_API_KEYS_FILE")
+    sources = find_sources(paths, reading, findings, private=[*private, *filter(None, [keys_file])])
+    for line in findings.skipped_lines(whole=whole):
+        print(f"{line}.", file=sys.stderr)
+    if as_text := findings.read_as_text:
         files = _counted(as_text, "JSON or CSV file")
         print(f'Reading {files} without "text" as plain text; --field picks another key or column.', file=sys.stderr)
     return sources

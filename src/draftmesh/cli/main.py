@@ -14,13 +14,14 @@ _COMMANDS = {
     "up": ("up:up", "Run the whole mesh on this machine."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "replay": ("replay:replay", "Predict the gain from a log, without the model."),
-    "corpora": ("corpora:corpora", "List or delete corpora."),
+    "corpora": ("corpora:corpora", "List, share or delete corpora."),
     "bench": ("bench:bench", "Measure an OpenAI-compatible server."),
     "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
     "worker": ("serve:worker", "Draft, verify and sample on one device."),
     "ingest-server": ("ingest:ingest_server", "Build corpora from uploads."),
     "kv-index": ("serve:kv_index", "Follow KV events, and say which pod holds a prompt."),
     "kv-decode": ("kv_decode:kv_decode", "Print KV-event payloads as JSON."),
+    "secret": ("secret:secret", "Print the secret that the services ask of each other."),
     "health": ("health:health", "Check that a service is ready."),
 }
 

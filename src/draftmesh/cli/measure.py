@@ -97,15 +97,6 @@ class Target:
             events = [(time.perf_counter() - sent_s, line) async for line in response.content if line[:5] == b"data:"]
             return _read_sample(events)
 
-    async def flush(self) -> None:
-        """Only the admin may. For a tenant, the fresh scopes of `speculation_variants` have to do."""
-        try:
-            async with _request(self.client, "POST", f"{self.url}/flush_cache"):
-                pass
-        except DraftmeshError as error:
-            if error.status != 403:
-                raise
-
 
 class _Model(msgspec.Struct):
     id: str
@@ -148,12 +139,10 @@ async def measure(
 ) -> dict[str, Run]:
     """Sends every prompt to every target. Targets take turns, so a change in the machine's speed hits all alike.
 
-    With `fresh`, each server is first warmed up and, if it is ours, flushed.
+    With `fresh`, each server is first warmed up.
     """
     for target in targets.values() if fresh else ():
         await target.sample(_WARM_UP_PROMPT)
-        if target.is_draftmesh:
-            await target.flush()
     runs = {name: Run() for name in targets}
     order = list(targets)
     round_size = len(prompts) if len(targets) == 1 else 1 if concurrency == 1 else _ROUND_PER_CLIENT * concurrency

@@ -1,5 +1,6 @@
 """Logs of requests, for `bench` and `replay`, in any format that a corpus's records can have."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypeVar
@@ -7,6 +8,7 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 
 from draftmesh.services.ingest.reading import InputSettings, Source, find_sources, read_records
+from draftmesh.shared.chats import RecordedMessage
 from draftmesh.shared.errors import DraftmeshError
 
 Content = str | list[Annotated[int, msgspec.Meta(ge=0)]]
@@ -23,23 +25,42 @@ class _PromptRow(msgspec.Struct):
     prompt: Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _Part(msgspec.Struct):
-    text: str | None = None
+class _Choice(msgspec.Struct):
+    message: RecordedMessage | None = None
+    text: str = ""
 
 
-class _Message(msgspec.Struct):
-    role: str
-    content: str | list[_Part] | None = None
+class _Response(msgspec.Struct):
+    """An API's whole answer, or just the message."""
+
+    choices: list[_Choice] = []
+    content: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.choices and self.content is None:
+            raise ValueError("a response needs `choices` or `content`")
 
     @property
     def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "".join(p.text or "" for p in self.content or ())
+        first = self.choices[0] if self.choices else _Choice(text=self.content or "")
+        return first.message.text if first.message else first.text
 
 
 class _ExchangeRow(msgspec.Struct):
     prompt: Content | None = None
     output: Content | None = None
-    messages: list[_Message] | None = None
+    messages: list[RecordedMessage] | None = None
+    conversations: list[RecordedMessage] | None = None
+    response: Content | _Response | None = None
+    completion: Content | _Response | None = None
+    answer: Content | _Response | None = None
+
+    def __post_init__(self) -> None:
+        if self.messages is None:
+            self.messages = self.conversations
+        if self.output is None:
+            found = next((each for each in (self.response, self.completion, self.answer) if each is not None), None)
+            self.output = found.text if isinstance(found, _Response) else found
 
 
 def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
@@ -51,10 +72,14 @@ def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
 
 def read_exchanges(path: Path, vocab_size: int, encoding: str = "utf-8") -> Iterator[Exchange]:
     """The requests that have an output, in order. Each assistant's turn in a chat is one."""
+    unanswered = 0
     for source, line, row in _rows(path, encoding, _ExchangeRow, '{"prompt": ..., "output": ...} or a chat'):
         if row.prompt is not None and row.output is not None:
             exchanges = [Exchange(row.prompt, row.output)]
-        elif row.messages is not None and (row.output is not None or any(m.role == "assistant" for m in row.messages)):
+        elif row.messages is not None and (row.output is not None or any(m.is_answer for m in row.messages)):
+            if row.output is None and not row.messages[-1].is_answer:
+                unanswered += 1  # Its assistant's turns may be examples that the model never wrote.
+                continue
             exchanges = _turns(row.messages, row.output)
         else:
             raise source.error(line, f"the row has no {_missing(row)}; replay needs each request and its answer")
@@ -63,6 +88,8 @@ def read_exchanges(path: Path, vocab_size: int, encoding: str = "utf-8") -> Iter
                 raise source.error(line, f"token id {largest} is outside the {vocab_size:,} tokens of --model")
             if exchange.output:
                 yield exchange
+    if unanswered:
+        print(f'Chats left out, since they end in a question and have no "output": {unanswered:,}.', file=sys.stderr)
 
 
 def _missing(row: _ExchangeRow) -> str:
@@ -71,12 +98,12 @@ def _missing(row: _ExchangeRow) -> str:
     return '"prompt" or "messages"' if row.prompt is None else '"output"'
 
 
-def _turns(messages: Sequence[_Message], output: Content | None) -> list[Exchange]:
+def _turns(messages: Sequence[RecordedMessage], output: Content | None) -> list[Exchange]:
     """With an `output`, the messages are its prompt alone: earlier turns have their own rows in such a log."""
     texts = [message.text for message in messages]
     if output is not None:
         return [Exchange("\n".join(texts), output)]
-    return [Exchange("\n".join(texts[:i]), texts[i]) for i, m in enumerate(messages) if m.role == "assistant"]
+    return [Exchange("\n".join(texts[:i]), texts[i]) for i, m in enumerate(messages) if m.is_answer]
 
 
 def _largest_id(content: Content) -> int:
@@ -84,7 +111,7 @@ def _largest_id(content: Content) -> int:
 
 
 def _rows(path: Path, encoding: str, kind: type[Row], shape: str) -> Iterator[tuple[Source, int, Row]]:
-    for source in find_sources([path], InputSettings(field="prompt", encoding=encoding)):
+    for source in find_sources([path], InputSettings(field="prompt", encoding=encoding), private=None):
         for line, value in read_records(source, kind.__struct_fields__):
             try:
                 row = msgspec.convert(value, kind)

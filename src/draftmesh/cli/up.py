@@ -5,7 +5,8 @@ import hashlib
 import json
 import re
 import shlex
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated
@@ -26,19 +27,25 @@ from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.identity import weights_id
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import listen, refuse_exposure
-from draftmesh.shared.settings import ListenSettings, Settings, checked
+from draftmesh.shared.settings import ListenSettings, ServiceStoreSettings, Settings, checked
 from draftmesh.shared.store import open_store
 
 _LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpSettings(ApiSettings, EngineSettings, InputSettings, BuildSettings, LearnSettings, ListenSettings):
+class UpSettings(
+    ApiSettings, EngineSettings, InputSettings, BuildSettings, ServiceStoreSettings, LearnSettings, ListenSettings
+):
     model: Annotated[str, Parameter(alias="--model-path")]
     """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     """A file, folder or glob to draft from; repeat the flag for several."""
+    shared: bool = False
+    """Let every tenant draft from each --corpus, and so probe its text."""
     workers: Annotated[int, msgspec.Meta(ge=0)] = 1
     """How many workers to run; 0 needs --engine. They split the cores unless --threads is given."""
 
@@ -55,12 +62,12 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     with ExitStack() as claims:
         addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + 3 * settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
-        asyncio.run(_check_store(settings))
-        for path in settings.corpus:
-            publish_corpus([path], corpus_name(path), settings, reading=settings)
+        secret = asyncio.run(_check_store(settings))
+        _publish_corpora(settings)
         files = open_model(settings.model, weights=settings.workers > 0)
-    settings = replace(settings, model=str(files.path), served_model_name=settings.model_name)
-    children = [Child(*child) for child in child_settings(settings, *ports)]
+        weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
+    settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
+    children = [Child(*child) for child in child_settings(settings, *ports, weights=weights)]
     return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings), flush=True)))
 
 
@@ -71,14 +78,56 @@ def corpus_name(path: Path) -> str:
     return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
-async def _check_store(settings: UpSettings) -> None:
-    """The services would wait for a store that is down, and the mesh would never become ready."""
+async def _check_store(settings: UpSettings) -> str:
+    """Gives the mesh's secret. Fails for a store that is down, which the services would wait for without end."""
+    secret = MeshSecret(settings)
     async with open_store(settings) as store:
         await store.workers(settings.model_name)
+        with suppress(DraftmeshError):  # It is full or read-only, and has none yet.
+            await secret.refresh(store)
+    return secret.value
+
+
+def _publish_corpora(settings: UpSettings) -> None:
+    """A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same."""
+    for path in settings.corpus:
+        try:
+            publish_corpus(
+                [path],
+                corpus_name(path),
+                settings,
+                settings,
+                shared=settings.shared,
+                from_up=True,
+                keys_file=settings.api_keys_file,
+            )
+        except DraftmeshError as error:
+            if error.status != 503:
+                raise
+            print(f"The corpus {path} is not brought up to date. {error}", file=sys.stderr)
+    asyncio.run(_follow_corpus_flags(settings))
+
+
+async def _follow_corpus_flags(settings: UpSettings) -> None:
+    """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
+    names = set(map(corpus_name, settings.corpus))
+    async with open_store(settings) as store:
+        for key, manifest in (await store.manifests(settings.model_name)).items():
+            active = key.name in names
+            if manifest.from_up and (manifest.active, manifest.shared) != (active, active and settings.shared):
+                try:
+                    await store.amend(manifest, active=active, shared=active and settings.shared)
+                except DraftmeshError as error:
+                    print(f"The corpus {key.name!r} stays as an earlier start left it. {error}", file=sys.stderr)
 
 
 def child_settings(
-    settings: UpSettings, gateway_port: int, ingest_port: int, kv_index_port: int, *worker_ports: int
+    settings: UpSettings,
+    gateway_port: int,
+    ingest_port: int,
+    kv_index_port: int,
+    *worker_ports: int,
+    weights: str | None = None,
 ) -> list[tuple[str, ListenSettings]]:
     """The commands to run, the gateway first, each with the fields of `settings` that it knows.
 
@@ -89,11 +138,20 @@ def child_settings(
     urls = {"ingest_url": f"http://{_LOOPBACK}:{ingest_port}", "kv_index_url": f"http://{_LOOPBACK}:{kv_index_port}"}
     feeds = _engine_feeds(settings)
     workers = [
-        _derive(WorkerSettings, settings, host=_LOOPBACK, port=port, kv_events_port=events, kv_replay_port=replay)
+        _derive(
+            WorkerSettings,
+            settings,
+            host=_LOOPBACK,
+            port=port,
+            kv_events_port=events,
+            kv_replay_port=replay,
+            private_kv_events=True,
+        )
         for port, events, replay in zip(worker_ports[::3], worker_ports[1::3], worker_ports[2::3], strict=True)
     ]
+    own = {"worker_url": tuple(f"http://{_LOOPBACK}:{worker.port}" for worker in workers), "weights_id": weights}
     return [
-        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls)),
+        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls, **own)),
         ("ingest-server", _derive(IngestSettings, settings, host=_LOOPBACK, port=ingest_port)),
         ("kv-index", _derive(KvIndexSettings, settings, host=_LOOPBACK, port=kv_index_port, connect=feeds)),
         *(("worker", worker) for worker in workers),

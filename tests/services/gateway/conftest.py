@@ -5,6 +5,7 @@ from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import UNDRAFTED, Step, WorkerInfo
@@ -32,24 +33,27 @@ def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, m
     """Starts a gateway and its workers, and returns once it has probed them all."""
     monkeypatch.setattr(Pool, "poll_interval_s", lambda self: 0.02)
 
-    async def start(workers=1, fingerprint=None, **flags):
-        settings = GatewaySettings(model=str(smollm), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
+    async def start(workers=1, fingerprint=None, model=smollm, max_model_len=64, max_requests_of_worker=None, **flags):
+        settings = GatewaySettings(model=str(model), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
         app = gateway_app.create_app(settings)
         workers = [ScriptedWorker(script) for _ in range(workers)]
         for worker in workers:
+            (secret := MeshSecret(settings)).guard(worker.app, lambda worker=worker: worker.info.url)
             worker.server = await aiohttp_server(worker.app)
             worker.info = WorkerInfo(
                 url=f"http://127.0.0.1:{worker.server.port}",
                 model_name=MODEL,
                 tokenizer_fingerprint=fingerprint or tokenizer_fingerprint(tokenizer),
                 fingerprint="scripted",
-                max_model_len=64,
+                max_model_len=max_model_len,
+                max_requests=max_requests_of_worker,
                 vocab_size=tokenizer.get_vocab_size(),
                 page_size=16,
                 total_pages=8,
                 used_pages=2,
             )
             async with open_store(settings) as store:
+                await secret.refresh(store)
                 await store.heartbeat(worker.info)
         client = await aiohttp_client(app)
         if not fingerprint:

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 
 from draftmesh.cli.up import UpSettings, child_settings
@@ -5,7 +6,9 @@ from draftmesh.services.gateway.asking.jobs import scope_of
 from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import OPERATOR
+from draftmesh.shared.wire import GenerateRequest
 from tests.harness.engines import MockEngine
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import complete, error_of, events
@@ -15,12 +18,13 @@ from tests.harness.scripted import complete, error_of, events
 def front(start, tokenizer, aiohttp_server):
     """A gateway before one engine, and the workers that are asked for."""
 
-    async def front(kind, workers=0):
+    async def front(kind, workers=0, ready=True, **traits):
         one, two, three = tokenizer.encode("one two three").ids
-        engine = MockEngine(kind, [[one], [two, three], [tokenizer.token_to_id("<|im_end|>")]])
+        engine = MockEngine(kind, [[one], [two, three], [tokenizer.token_to_id("<|im_end|>")]], tokenizer)
+        vars(engine).update(traits)
         server = await aiohttp_server(engine.app)
         client, *scripted = await start(workers=workers, engine=(f"{engine.flavour}={server.make_url('')}",))
-        await until(lambda: len(client.app[POOL].ready()) == workers + 1, "the engine to be probed")
+        await until(lambda: len(client.app[POOL].ready()) == workers + ready, "the engine to be probed")
         return client, engine, *scripted
 
     return front
@@ -82,6 +86,38 @@ async def test_what_an_engine_lacks_goes_to_a_worker(front):
     worker.healthy = False
     await until(lambda: len(client.app[POOL].ready()) == 1, "a probe")
     assert (await complete(client, seed=1)).status == 503
+
+
+async def test_a_pod_with_another_tokenizer_does_not_join(front, tiny_chat_model):
+    client, _ = await front(
+        "vllm", ready=False, tokenizer=open_model(str(tiny_chat_model)).tokenizer(control_tokens=True)
+    )
+    await until(lambda: "has another tokenizer" in client.app[POOL].unready_reason(), "the probe")
+    assert (await complete(client)).status == 503
+
+
+async def test_a_pod_that_ignores_salts_gets_no_salted_request(front):
+    client, engine = await front("sglang", honours_salt=False)
+    status, error = await error_of(await complete(client, cache_salt="mine"))
+    assert (status, error["param"], engine.requests) == (400, "cache_salt", [])
+    assert (await complete(client)).ok
+
+
+async def test_what_would_end_a_vllm_pod_never_reaches_it(front):
+    client, engine = await front("vllm", flush_answer={"success": False})
+    for fields in (
+        {"logit_bias": dict.fromkeys(range(1025), 1)},
+        {"min_tokens": 1, "stop_token_ids": list(range(9, 137))},
+    ):
+        status, error = await error_of(await complete(client, **fields))
+        assert (status, error["param"], engine.requests) == (400, next(iter(fields)), [])
+    assert (await complete(client, logit_bias=dict.fromkeys(range(1024), 1), stop_token_ids=list(range(200)))).ok
+    assert (await client.post("/flush_cache")).status == 503
+
+
+def test_the_wire_ignores_unknown_fields():
+    newer = {"prompt_ids": [1], "max_tokens": 1, "new": 1, "sampling": {"logits_processors": [{"name": "p", "new": 1}]}}
+    assert msgspec.convert(newer, GenerateRequest).prompt_ids == [1]
 
 
 def test_up_subscribes_the_index_to_engines():

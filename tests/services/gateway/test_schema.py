@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest, parse_request
+from draftmesh.services.gateway.asking.body import parse_request
+from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest
 from draftmesh.shared.errors import DraftmeshError
 
 
@@ -81,7 +82,6 @@ def test_what_chat_refuses(name, value):
         ("stop", ""),
         ("stop", ["a"] * 33),
         ("cache_salt", ""),
-        ("stream_options", {"include_usage": True}),
         ("prompt", None),
         ("prompt", ""),
         ("prompt", []),
@@ -115,7 +115,6 @@ def test_a_refusal_names_its_field(name, value):
         b'{"prompt": "a"',
         b'{"prompt": "\xff"}',
         b'{"\xff": 1}',
-        b'{"prompt": "\\ud800"}',
         b'{"prompt": "a", "temperature": NaN}',
         b'{"prompt": "a", "temperature": 1e999}',
         pytest.param(b'{"prompt": "a", "user": ' + b"[" * 100_000 + b"}", id="deep"),
@@ -133,7 +132,6 @@ def test_malformed_bodies_are_refused(body):
         ({"add_special_tokens": False}, "add_special_tokens"),
         ({"messages": {"role": "user", "content": "hi"}, "add_special_tokens": True}, "add_special_tokens"),
         ({"messages": [{"role": "assistant", "content": "", "function_call": {"name": "f"}}]}, "messages"),
-        ({"repeat_penalty": 1.1}, "repeat_penalty"),
         ({"stop_regex": "a+"}, "stop_regex"),
         ({"no_stop_trim": True}, "no_stop_trim"),
         ({"lora_path": "adapter"}, "lora_path"),

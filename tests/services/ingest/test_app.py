@@ -15,10 +15,11 @@ from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tenants import tenant_header
+from draftmesh.shared.tenants import key_header, tenant_header
 from tests.harness.corpora import MODEL, worker_info
 
 URL = "/v1/corpora/docs"
+SECRET = "5" * 64
 TEXT = {"Content-Type": "text/plain"}
 GZIP = TEXT | {"Content-Encoding": "gzip"}
 
@@ -30,7 +31,9 @@ def settings(tmp_path):
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\S+|\s*\n|\r"), "removed", invert=True)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     limits = {"max_corpus_tokens": 1000, "max_upload_bytes": 100_000, "stall_s": 2}
-    return IngestSettings(model=str(tmp_path), served_model_name=MODEL, data_dir=str(tmp_path), **limits)
+    return IngestSettings(
+        model=str(tmp_path), served_model_name=MODEL, data_dir=str(tmp_path), mesh_secret=SECRET, **limits
+    )
 
 
 @pytest.fixture
@@ -49,7 +52,7 @@ async def start():
 
 @pytest.fixture
 async def client(aiohttp_client, start, settings):
-    return await aiohttp_client(await start(settings))
+    return await aiohttp_client(await start(settings), headers=key_header(SECRET))
 
 
 async def listed(client):
@@ -125,10 +128,10 @@ async def test_files_give_the_same_corpus_through_a_url_as_directly(client, sett
     paths[1].write_text('A "quoted" é\\\n' * 20)
     url = str(client.make_url("/"))
     direct = await asyncio.to_thread(publish_corpus, paths, "direct", settings)
-    uploaded = await asyncio.to_thread(publish_corpus, paths, "é {a} 100%?", settings, url=url)
+    uploaded = await asyncio.to_thread(publish_corpus, paths, "é {a} 100%?", settings, url=url, api_key=SECRET)
     assert (uploaded.id, uploaded.documents, uploaded.tokens_sha256) == ("é {a} 100%?", 3, direct.tokens_sha256)
     with pytest.raises(DraftmeshError, match="not 'other'"):
-        await asyncio.to_thread(publish_corpus, paths, "docs", BuildSettings(model="other"), url=url)
+        await asyncio.to_thread(publish_corpus, paths, "docs", BuildSettings(model="other"), url=url, api_key=SECRET)
 
 
 async def test_a_tenant_reads_the_operators_corpora_and_changes_only_its_own(client):
@@ -138,6 +141,8 @@ async def test_a_tenant_reads_the_operators_corpora_and_changes_only_its_own(cli
 
     acme = tenant_header("acmé, inc")
     await client.put(URL, data="one")
+    assert await seen_by("acmé, inc") == []
+    await client.put(URL, data="one", params={"shared": "true"})
     assert await seen_by("acmé, inc") == [("docs", 1, True)]
     assert (await client.delete(URL, headers=acme)).status == 403
     assert (await client.post(f"{URL}/append", data="more", headers=acme)).status == 403
@@ -149,7 +154,7 @@ async def test_a_tenant_reads_the_operators_corpora_and_changes_only_its_own(cli
 
 
 async def test_limits_over_all_corpora(aiohttp_client, start, settings, monkeypatch):
-    client = await aiohttp_client(await start(replace(settings, max_total_corpus_tokens=5)))
+    client = await aiohttp_client(await start(replace(settings, max_total_corpus_tokens=5)), headers=key_header(SECRET))
     monkeypatch.setattr(publishing, "MAX_CORPORA", 2)
     for method, path, text, status, words in [
         ("PUT", "a", "one two three", 200, '"tokens":3'),

@@ -1,19 +1,21 @@
 import gzip
 import os
-from collections import Counter
 
 import pytest
 
-from draftmesh.services.ingest.finding import READ_AS_TEXT, SKIPPED
+from draftmesh.services.ingest.finding import Findings
 from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents
 from draftmesh.services.ingest.sources import saved
 from draftmesh.shared.errors import DraftmeshError
 
 
 def read(*paths, **settings):
-    counts = Counter()
-    found = find_sources(paths, InputSettings(**settings), counts)
-    return ["".join(document) for document in read_documents(found)], counts
+    findings = Findings()
+    found = find_sources(paths, InputSettings(**settings), findings)
+    return ["".join(document) for document in read_documents(found)], (
+        sum(map(len, findings.skipped.values())),
+        findings.read_as_text,
+    )
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_counted(project):
     (project / "a/loop").symlink_to(project)
     os.mkfifo(project / "pipe")
     documents = ["one", "two", "bell \x07", "pass", '{"name": "p"}']
-    assert read(project) == (documents, {SKIPPED: 6, READ_AS_TEXT: 1})
+    assert read(project) == (documents, (6, 1))
     assert read(project, project / "a")[0] == documents
 
 
@@ -53,7 +55,7 @@ def test_text_in_another_encoding_is_not_skipped_as_binary(tmp_path, encoding):
     with pytest.raises(DraftmeshError, match=r"a.txt, line 1: .*--encoding"):
         read(tmp_path)
     (tmp_path / "logo.png").write_bytes(b"\x89PNG\0\0\0\0")
-    assert read(tmp_path, encoding=encoding) == (["café"], {SKIPPED: 1})
+    assert read(tmp_path, encoding=encoding) == (["café"], (1, 0))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ from draftmesh.cython_ext.corpus import Corpus
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import Outputs
 from draftmesh.shared.store import LEARNED, CorpusKey, open_store
+from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
-from tests.harness.corpora import MODEL, publish
+from tests.harness.corpora import MODEL, publish, worker_info
 from tests.harness.processes import until
 
 TOKENIZER = Tokenizer(models.WordLevel({f"w{i}": i for i in range(100)}, "w0"))
@@ -76,11 +78,29 @@ async def test_racing_servers_lose_nothing(settings, store, tmp_path):
     assert sorted(await documents(store, tmp_path)) == [[token, token] for token in range(4)]
 
 
-async def test_an_unreadable_corpus_starts_anew(settings, store, tmp_path):
+async def test_an_unreadable_corpus_is_set_aside(settings, store, tmp_path):
     (tmp_path / "noise").write_bytes(bytes(200))
     await publish(store, tmp_path / "noise", LEARNED)
     await run_and_stop(server(settings, [1, 2]), store)
     assert await documents(store, tmp_path) == [[1, 2]]
+    _, aside = await store.corpora(MODEL)
+    await store.fetch(aside, tmp_path / "aside")
+    assert (aside.active, (tmp_path / "aside").read_bytes()) == (False, bytes(200))
+
+
+async def test_a_flipped_bit_loses_nothing_while_a_worker_has_a_copy(settings, store, tmp_path):
+    async def work():
+        await library.refresh()
+        await store.heartbeat(worker_info(corpus_ids=[manifest.key.id for manifest in library.manifests]))
+
+    await run_and_stop(server(settings, [1, 2]), store)
+    library = CorpusLibrary(store, MODEL, FINGERPRINT, tmp_path)
+    await work()
+    [path] = tmp_path.glob("store/*/snapshots/*")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    async with repeating("worker", work, 0.02):
+        await run_and_stop(server(settings, [3, 4]), store)
+    assert await documents(store, tmp_path) == [[1, 2], [3, 4]]
 
 
 def test_another_tokenizers_ids_are_refused(settings):

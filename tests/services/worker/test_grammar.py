@@ -6,6 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from draftmesh.services.gateway.asking.constraints import ResponseFormat, grammar_for
+from draftmesh.services.gateway.asking.tools import TAUGHT, Tool, plan_tool_use
+from draftmesh.services.worker import grammar as grammar_module
 from draftmesh.services.worker.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.errors import DraftmeshError
@@ -111,3 +113,45 @@ def test_a_schema_that_cannot_be_enforced_is_refused(engine, schema, cause):
 def test_an_oversized_grammar_is_refused(engine):
     with pytest.raises(DraftmeshError, match="exceeds"):
         engine.admit(request(grammar=Grammar(" " * (3 << 20), "tools")), print)
+
+
+@pytest.fixture(scope="module")
+def compiler(tiny_chat_model):
+    return grammar_module.GrammarCompiler(open_model(str(tiny_chat_model)), 259, frozenset({2}))
+
+
+def test_a_grammar_is_compiled_once_for_each_scope(compiler, monkeypatch):
+    compiled, matcher = [], grammar_module.LLMatcher
+    monkeypatch.setattr(grammar_module, "LLMatcher", lambda *a, **k: compiled.append(a) or matcher(*a, **k))
+    first, second, _ = (compiler.start(grammar_of({"const": "ab"}), [], scope) for scope in ("x", "x", "y"))
+    assert len(compiled) == 2
+    whole = first.forced()
+    first.advance(whole[0])
+    assert second.forced() == whole
+
+
+def test_a_schemas_error_keeps_its_cause(compiler):
+    with pytest.raises(DraftmeshError, match=r"cannot be enforced: .*look-around"):
+        compiler.start(grammar_of({"type": "string", "pattern": "a(?=b)"}), [])
+
+
+@pytest.mark.parametrize("odd", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "a(?=b)"}])
+def test_what_cannot_be_enforced_fails_only_a_strict_tool(compiler, tiny_chat_model, odd):
+    def start(strict):
+        functions = [
+            {"name": "a", "parameters": {"properties": {"x": {"type": "integer"}}, "required": ["x"]}},
+            {"name": "b", "parameters": {"properties": {"x": odd}}, "strict": strict},
+        ]
+        tools = msgspec.json.decode(
+            json.dumps([{"type": "function", "function": f} for f in functions]), type=list[Tool]
+        )
+        return compiler.start(grammar_for(None, plan_tool_use(tools, "required", True, TAUGHT), {}), [])
+
+    encode = open_model(str(tiny_chat_model)).tokenizer(control_tokens=False).encode
+    calls = {("a", '{"x": 1}'): True, ("a", "{}"): False, ("b", "{}"): True}
+    state = start(strict=False)
+    assert {
+        call: state.allows(encode('{{"name": "{}", "arguments": {}}}'.format(*call)).ids) for call in calls
+    } == calls
+    with pytest.raises(DraftmeshError, match="cannot be enforced"):
+        start(strict=True)

@@ -1,0 +1,39 @@
+"""Calls to the ingest server."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+from aiohttp import ClientError, ClientResponse, ClientSession
+from yarl import URL
+
+from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.secret import INGEST, MeshSecret
+
+
+class IngestClient:
+    def __init__(self, url: str, secret: MeshSecret) -> None:
+        self._url = url.rstrip("/")
+        self._secret = secret
+
+    @asynccontextmanager
+    async def request(
+        self, client: ClientSession, method: str, raw_path: str, headers: Mapping[str, str], data: object
+    ) -> AsyncIterator[ClientResponse]:
+        """Nothing is sent before the server has proved that it belongs to the mesh."""
+        try:
+            async with client.get(f"{self._url}/health", headers=self._secret.challenge()) as health:
+                await health.read()
+            if not self._secret.is_proved(health, INGEST):
+                message = "The ingest server does not have the mesh's secret; give it the gateway's store and release."
+                raise DraftmeshError(message, status=503)
+            async with client.request(
+                method,
+                URL(self._url + raw_path, encoded=True),
+                headers={**headers, **self._secret.header},
+                data=data,
+                skip_auto_headers=["Content-Type"],
+                allow_redirects=False,
+            ) as response:
+                yield response
+        except ClientError:
+            raise DraftmeshError("The ingest server does not answer; try again shortly.", status=503) from None

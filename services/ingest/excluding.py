@@ -1,0 +1,84 @@
+"""Which files of a folder or a glob stay out of a corpus. Whoever drafts from a corpus can probe what it holds."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from draftmesh.shared.errors import DraftmeshError
+
+# Only lines with a tenant and a key that has a digit, comments and blank lines.
+_KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?=\S*\d)[\w.~+/=-]{16,512}(\s+#.*)?", re.ASCII)
+_MAX_KEY_FILE_BYTES = 1 << 20
+
+
+class Exclusions:
+    """For what lies under `root`, an absolute path that the user named and so wants read."""
+
+    def __init__(self, root: Path, patterns: Iterable[str], private: Collection[Path]) -> None:
+        self._root = root
+        self._private = private
+        try:
+            self._excluded = GitIgnoreSpec.from_lines(patterns)
+        except ValueError as error:
+            raise DraftmeshError(f"Invalid value for --exclude: {error}.") from None
+        self._rules: dict[Path, list[tuple[Path, GitIgnoreSpec]]] = {root: []}
+        repository = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+        inherited = _read_rules(repository, ".git/info/exclude")
+        for folder in reversed(root.parents):
+            if folder.is_relative_to(repository):
+                inherited += _read_rules(folder, ".gitignore")
+        # A folder that git ignores, and that is named all the same, is read by its own rules alone.
+        named_anyway = any(_is_ignored(folder, inherited) for folder in (root, *root.parents))
+        self._rules[root] = ([] if named_anyway else inherited) + _read_rules(root, ".gitignore")
+
+    def reason(self, path: Path) -> str | None:
+        """Why to leave out a file or folder whose parent is read."""
+        if path.name.startswith("."):
+            return "hidden"
+        if self._excluded.match_file(_relative(path, self._root)):
+            return "--exclude"
+        if _is_ignored(path, self._rules_in(path.parent)):
+            return "ignored by git"
+        if path.resolve() in self._private or _is_key_file(path):
+            return "keys or draftmesh's own data"
+        return "a virtual environment" if (path / "pyvenv.cfg").is_file() else None
+
+    def _rules_in(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
+        if folder not in self._rules:
+            self._rules[folder] = self._rules_in(folder.parent) + _read_rules(folder, ".gitignore")
+        return self._rules[folder]
+
+
+def _read_rules(folder: Path, name: str) -> list[tuple[Path, GitIgnoreSpec]]:
+    if not (path := folder / name).is_file():
+        return []
+    valid = []
+    for line in path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
+        with suppress(ValueError):  # git passes over a malformed pattern too.
+            GitIgnoreSpec.from_lines([line])
+            valid.append(line)
+    return [(folder, GitIgnoreSpec.from_lines(valid))]
+
+
+def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
+    """The deepest file with a matching pattern decides."""
+    verdicts = (
+        spec.check_file(_relative(path, folder)).include for folder, spec in reversed(rules) if folder in path.parents
+    )
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _relative(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix() + "/" * path.is_dir()
+
+
+def _is_key_file(path: Path) -> bool:
+    """`ingest` is not told which file a gateway reads, so it goes by the form."""
+    if not path.is_file() or path.stat().st_size > _MAX_KEY_FILE_BYTES:
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        entries = (line for line in map(str.strip, file) if line and not line.startswith("#"))
+        return bool(_KEY_LINE.fullmatch(next(entries, ""))) and all(map(_KEY_LINE.fullmatch, entries))

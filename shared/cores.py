@@ -1,0 +1,30 @@
+"""How many cores this process may keep busy."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that it may run on, or fewer under a cgroup's CPU quota, as `docker run --cpus` sets."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *map(math.ceil, _quotas(root))])
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Of its cgroups and their ancestors, in cores. Without a quota, version 2 writes "max" and version 1 "-1"."""
+    groups = {PurePosixPath("/")}
+    with suppress(OSError):
+        groups |= {
+            PurePosixPath(line.split(":", 2)[2]) for line in (root / "proc/self/cgroup").read_text().splitlines()
+        }
+    mount = root / "sys/fs/cgroup"
+    for group in {str(each).lstrip("/") for own in groups for each in (own, *own.parents)}:
+        version_1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for paths in [mount / group / "cpu.max"], version_1:
+            with suppress(OSError, ValueError):
+                quota, period = (int(word) for path in paths for word in path.read_text().split())
+                if quota > 0:
+                    yield quota / period
