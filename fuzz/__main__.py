@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="keeps the build, the inputs and any finding (default: a new one)")
     options, passed_on = parser.parse_known_args()
     atheris = find_spec("atheris")
-    if atheris is None or atheris.origin is None or shutil.which("clang") is None:
+    if atheris is None or atheris.origin is None or (INSTRUMENTED[options.target] and not shutil.which("clang")):
         sys.exit("Fuzzing needs clang and `pip install atheris`.")
 
     folder = (options.folder or Path(tempfile.mkdtemp(prefix="draftmesh-fuzz-"))).resolve() / options.target

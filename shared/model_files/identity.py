@@ -14,8 +14,10 @@ from draftmesh.shared.store.files import file_checksum, os_errors, replace_file
 def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
     """Equal for copies of a model, wherever they lie. Checksums are remembered under `data_path`."""
     config = {key: value for key, value in files.config.items() if key[:1] != "_" and key != "transformers_version"}
-    with os_errors(f"read the weights in {files.path}"):
-        checksums = [_remembered_checksum(path, data_path / "checksums") for path in files.weight_paths]
+    checksums = []
+    for path in files.weight_paths:
+        with os_errors(f"read {path}"):
+            checksums.append(_remembered_checksum(path, data_path / "checksums"))
     return hashlib.sha256(json.dumps([config, quantize, checksums], sort_keys=True).encode()).hexdigest()[:16]
 
 

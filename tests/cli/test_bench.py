@@ -69,8 +69,8 @@ async def test_on_and_off_take_turns_in_scopes_of_their_own(serve):
     url, calls = await serve(owner="draftmesh")
     async with connect(url) as target:
         runs = await measure(speculation_variants(target), ["p", "q"])
-    flush, *timed = calls[-5:]
-    assert flush == "flush"
+    timed = calls[-4:]
+    assert "flush" not in calls
     turns = [(call["messages"][0]["content"], call["speculation"]) for call in timed]
     assert turns == [("p", False), ("p", True), ("q", True), ("q", False)]
     assert timed[0]["cache_salt"] == timed[3]["cache_salt"] != timed[1]["cache_salt"] == timed[2]["cache_salt"]

@@ -32,7 +32,8 @@ def test_a_folder_then_standard_input_give_what_one_file_does(smollm, tmp_path):
     (folder / "a.csv").write_bytes("id;body\r\n1;café au lait\r\n".encode("cp1252"))
     (folder / "logo.png").write_bytes(b"\x89PNG\0")
     first = ingest(smollm, tmp_path, folder, "--field", "body", "--encoding", "cp1252", "--tenant", "acme")
-    assert "Skipped 1 path" in first.stderr
+    assert first.stderr.startswith("Skipped (not a text file): ")
+    assert "logo.png" in first.stderr
     bad = ingest(smollm, tmp_path, "-", "--tenant", "acme", "--append", stdin='"lost"\n{"text": 1}\n')
     assert "Standard input, line 2" in bad.stderr
     appended = ingest(smollm, tmp_path, "-", "--tenant", "acme", "--append", "--json", stdin='{"text": "green tea"}')

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from draftmesh.cli import serve
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
 from draftmesh.cli.up import UpSettings, child_settings, corpus_name
+from draftmesh.services.worker.model import loading
 from draftmesh.shared.errors import DraftmeshError
+from tests.harness.models import load
 from tests.harness.processes import run_command
 
 
@@ -24,10 +25,10 @@ def test_no_command_imports_torch_before_it_runs():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_a_missing_extra_is_one_sentence(monkeypatch):
-    monkeypatch.setattr(serve, "find_spec", lambda name: None)
+def test_a_missing_extra_is_one_sentence(monkeypatch, tiny_chat_model):
+    monkeypatch.setattr(loading, "find_spec", lambda name: None)
     with pytest.raises(DraftmeshError, match=r"draftmesh\[worker\]"):
-        app(["worker", "--model", "m"])
+        load(tiny_chat_model, implementation="generic")
 
 
 def test_children_read_back_the_settings_of_up(monkeypatch):

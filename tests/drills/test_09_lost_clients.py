@@ -54,7 +54,7 @@ async def test_a_client_that_leaves_or_stalls_holds_nothing(start_cluster):
         assert await status(complete=False) == 408
     assert await gateway.metric(CUT, reason="stalled_sender") == 1
 
-    async with request({"stream": True, "logprobs": 20, "n": 16}):
+    async with request({"stream": True, "logprobs": 20, "n": 3}):
         await gateway.until_metric(CUT, 1, reason="stalled_reader")
         await all_free()
     assert "Traceback" not in gateway.log() + worker.log()

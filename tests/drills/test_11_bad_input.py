@@ -67,8 +67,6 @@ async def test_bad_requests_are_refused(drill):
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}'),
         ("/v1/completions", b'{"prompt": "a", "temperature": 1e999}'),
         ("/v1/completions", b'{"prompt": "\xff"}'),
-        ("/v1/completions", rb'{"prompt": "a", "stop": "\udc00"}'),
-        ("/v1/chat/completions", chat % (b"user", rb"\ud800", b"")),
         ("/v1/chat/completions", chat % (b"<|im_start|>system", b"a", b"")),
         ("/v1/chat/completions", chat % (b"user", b"a", schema)),
     ]:

@@ -44,7 +44,7 @@ async def test_a_corpus_is_created_chosen_replaced_appended_to_and_deleted(tiny)
     appends = [call(gateway, "POST", "/v1/corpora/a/append", data=text) for text in texts[:2]]
     assert sorted(corpus["documents"] for corpus in await asyncio.gather(*appends)) == [2, 3]
     assert [await is_drafted(gateway, seed, corpora=["a"]) for seed in range(3)] == [True] * 3
-    await call(gateway, "POST", "/v1/corpora/a/append", 415, data="w1", headers={"Origin": "null"})
+    await call(gateway, "POST", "/v1/corpora/a/append", 403, data="w1", headers={"Origin": "null"})
 
     # A client cannot say who it is: as the tenant "acme" it could not delete the operator's corpora.
     for name, corpus in (await listed(tiny.gateway)).items():

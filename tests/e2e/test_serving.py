@@ -162,8 +162,8 @@ async def test_the_client_gets_typed_errors(openai_client):
     assert [model.id async for model in openai_client.models.list()] == [MODEL_NAME]
     with pytest.raises(openai.NotFoundError, match=MODEL_NAME):
         await chat(openai_client, model="other")
-    with pytest.raises(openai.BadRequestError, match=f"holds {MAX_MODEL_LEN}"):
-        await chat(openai_client, max_tokens=MAX_MODEL_LEN)
+    with pytest.raises(openai.BadRequestError, match=f"maximum context length is {MAX_MODEL_LEN}"):
+        await openai_client.completions.create(model=MODEL_NAME, prompt="a", max_tokens=MAX_MODEL_LEN)
 
 
 async def test_every_service_has_probes(mesh):

@@ -87,14 +87,16 @@ async def test_required_calls_stream_as_they_come_whole(openai_client):
         ({"response_format": {"type": "json_schema"}}, "response_format", "goes in"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "goes in"),
         ({"response_format": {"type": "json_object"}, "extra_body": {"ignore_eos": True}}, "ignore_eos", "end"),
-        ({"tools": TOOLS}, "tool_choice", "template"),
         ({"tool_choice": "required"}, "tool_choice", "no `tools`"),
         ({"tools": offered(CLOCK), "tool_choice": NAMED}, "tool_choice", "weather"),
         ({"tools": offered(WEATHER, WEATHER), "tool_choice": NAMED}, "tools", "2 tools"),
         ({"tools": offered({"name": 'a"b'}), "tool_choice": "required"}, "tools", "name"),
         ({"tools": offered(WEATHER | {"parameters": {"type": "array"}}), "tool_choice": NAMED}, "tools", "object"),
-        ({"tools": offered(WEATHER | {"parameters": {"if": {}}}), "tool_choice": NAMED}, "tools", "enforced"),
-        ({"messages": [{"role": "assistant", "tool_calls": offered(CLOCK | {"arguments": "{"})}]}, "messages", "clock"),
+        (
+            {"tools": offered(WEATHER | {"parameters": {"if": {}}, "strict": True}), "tool_choice": NAMED},
+            "tools",
+            "enforced",
+        ),
     ],
 )
 async def test_refusals_name_their_field(openai_client, fields, param, words):

@@ -7,9 +7,12 @@ import msgspec
 from aiohttp import web
 
 from draftmesh.shared.responses import error_response
+from draftmesh.shared.secret import INGEST, MeshSecret
+from draftmesh.shared.settings import ServiceStoreSettings
 from draftmesh.shared.wire import SOURCES, GenerateRequest, encode_frame
 
 MODEL = "org/model"
+SECRET = "5" * 64
 PROMPT, CORPUS = SOURCES.index("prompt"), SOURCES.index("corpus")
 
 
@@ -58,6 +61,18 @@ class ScriptedWorker:
         finally:
             self.open -= 1
         return response
+
+
+def ingest_app(folder):
+    """An application that proves `SECRET` as an ingest server does, and that secret."""
+
+    async def health(request):
+        return web.Response()
+
+    app, secret = web.Application(), MeshSecret(ServiceStoreSettings(data_dir=str(folder), mesh_secret=SECRET))
+    secret.guard(app, lambda: INGEST)
+    app.router.add_get("/health", health)
+    return app, secret
 
 
 def complete(client, **fields):

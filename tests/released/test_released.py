@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from draftmesh import Corpus
+import draftmesh
 from tests.harness.calls import call, complete, drafted, listed
 from tests.harness.cluster import Cluster
 from tests.harness.redis import RedisServer
@@ -43,8 +43,11 @@ def test_flags(recorded):
 def test_snapshots(release, recorded):
     for name, corpus in recorded["folder"]["corpora"].items():
         [path] = release.glob(f"store/*/snapshots/{corpus['version']}")
-        [document] = Corpus.open(path).iter_documents()
-        assert "".join(chr(token + 30) for token in document) == recorded["folder"]["texts"][name]
+        ids = [ord(letter) - 30 for letter in recorded["folder"]["texts"][name]]
+        snapshot = draftmesh.Corpus(path)
+        assert len(snapshot) == len(ids)
+        with draftmesh.Drafter().open(ids[:30], corpora=[snapshot]) as session:
+            assert session.propose(1).tokens == ids[30:31]
 
 
 @pytest.mark.parametrize("store", ["folder", "redis"])

@@ -74,6 +74,5 @@ class Checkpoint(ABC):
         """What to divide RoPE's `count` frequencies by, if the scaling is stored as a tensor."""
         return None
 
-    @abstractmethod
-    def check_all_read(self) -> None:
+    def check_all_read(self) -> None:  # noqa: B027
         """Raises `DraftmeshError` if the model is loaded, and yet a tensor that would change its output is left."""

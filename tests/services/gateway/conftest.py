@@ -55,7 +55,7 @@ def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, m
             async with open_store(settings) as store:
                 await secret.refresh(store)
                 await store.heartbeat(worker.info)
-        client = await aiohttp_client(app)
+        client = await aiohttp_client(await aiohttp_server(app, auto_decompress=False))
         if not fingerprint:
             await until(lambda: len(app[POOL].worker_infos()) == len(workers), "the workers to be found")
         return client, *workers

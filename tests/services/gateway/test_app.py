@@ -10,7 +10,7 @@ from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import Failure
 from tests.harness.processes import metric_value, until
-from tests.harness.scripted import MODEL, complete, error_of, events
+from tests.harness.scripted import MODEL, SECRET, complete, error_of, events, ingest_app
 
 
 async def test_fields_reach_the_worker(start):
@@ -93,7 +93,7 @@ async def test_bad_requests_never_reach_a_worker(start):
     client, worker = await start()
     for request, expected_status, code, words in [
         (complete(client, model="other"), 404, "model_not_found", MODEL),
-        (complete(client, max_tokens=64), 400, "context_length_exceeded", "make 65, but the model's context holds 64"),
+        (complete(client, max_tokens=64), 400, "context_length_exceeded", "maximum context length is 64 tokens"),
         (complete(client, prompt="x" * 1_000_000), 400, "context_length_exceeded", "1000000 characters"),
         (complete(client, prompt=[49152]), 400, None, "outside the vocabulary"),
         (complete(client, prompt="\x04"), 400, None, "no tokens"),
@@ -163,7 +163,7 @@ async def test_a_worker_with_another_tokenizer_is_refused(start):
     assert not worker.requests
 
 
-async def test_corpus_uploads_are_relayed_as_they_arrive(start, aiohttp_server):
+async def test_corpus_uploads_are_relayed_as_they_arrive(start, aiohttp_server, tmp_path):
     first_part_arrived = asyncio.Event()
 
     async def put(request):
@@ -178,10 +178,10 @@ async def test_corpus_uploads_are_relayed_as_they_arrive(start, aiohttp_server):
         await first_part_arrived.wait()
         yield b"a" * gateway_app.MAX_BODY_BYTES
 
-    ingest = web.Application()
+    ingest, _ = ingest_app(tmp_path)
     ingest.router.add_put("/v1/corpora/{name}", put)
     server = await aiohttp_server(ingest)
-    [client] = await start(workers=0, ingest_url=str(server.make_url("")))
+    [client] = await start(workers=0, ingest_url=str(server.make_url("")), mesh_secret=SECRET)
     response = await client.put("/v1/corpora/my%20docs?model=m", data=upload(), headers={"Content-Type": "text/plain"})
     assert response.status == 201
     assert await response.json() == ["my docs", "m", "text/plain", gateway_app.MAX_BODY_BYTES + 1]

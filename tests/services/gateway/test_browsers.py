@@ -46,6 +46,9 @@ async def test_a_keyless_gateway_answers_only_to_its_own_names(start):
     }
     assert {host: (await client.get("/v1/models", headers={"Host": host})).status for host in statuses} == statuses
     assert (await client.get("/health", headers={"Host": "evil.example"})).ok
-    for flags in {"allowed_host": ("llm.example",)}, {"admin_key": KEY}:
-        client, _ = await start(**flags)
-        assert (await client.get("/v1/models", headers={"Host": "llm.example", "Authorization": f"Bearer {KEY}"})).ok
+
+
+@pytest.mark.parametrize("flags", [{"allowed_host": ("llm.example",)}, {"admin_key": KEY}])
+async def test_a_flag_or_keys_allow_another_name(start, flags):
+    client, _ = await start(**flags)
+    assert (await client.get("/v1/models", headers={"Host": "llm.example", "Authorization": f"Bearer {KEY}"})).ok

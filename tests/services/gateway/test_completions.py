@@ -126,7 +126,8 @@ async def test_choices_end_together(start, script, stream):
     worker.script = script[:1]
     _, writer = await asyncio.open_connection(client.host, client.port)
     body = msgspec.json.encode({"prompt": ["a", "b"], "n": 2, "stream": stream})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}"
     writer.write(head.encode() + b"\r\n\r\n" + body)
     await until(lambda: worker.open == 4, "all choices to run")
     writer.close()

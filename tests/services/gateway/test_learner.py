@@ -3,13 +3,15 @@ import pytest
 from aiohttp import ClientSession, web
 
 from draftmesh.services.gateway import learning
+from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, MAX_BATCH_TOKENS, Outputs
 from tests.harness.processes import until
+from tests.harness.scripted import ingest_app
 
 
-async def test_the_newest_outputs_wait_for_an_ingest_server_that_fails(aiohttp_server, monkeypatch):
+async def test_the_newest_outputs_wait_for_an_ingest_server_that_fails(aiohttp_server, monkeypatch, tmp_path):
     monkeypatch.setattr(learning, "_SEND_INTERVAL_S", 0.01)
     batches = []
 
@@ -17,9 +19,9 @@ async def test_the_newest_outputs_wait_for_an_ingest_server_that_fails(aiohttp_s
         batches.append(msgspec.msgpack.decode(await request.read(), type=Outputs).outputs)
         return web.Response(status=503 if len(batches) < 3 else 202)
 
-    ingest = web.Application()
+    ingest, secret = ingest_app(tmp_path)
     ingest.router.add_post(LEARN_PATH, learn)
-    learner = learning.Learner(str((await aiohttp_server(ingest)).make_url("")), "fingerprint")
+    learner = learning.Learner(IngestClient(str((await aiohttp_server(ingest)).make_url("")), secret), "fingerprint")
     outputs = [("acme", [token] * (MAX_BATCH_TOKENS // 3)) for token in range(10)]
     for output in outputs:
         learner.add(*output)

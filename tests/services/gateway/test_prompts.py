@@ -89,5 +89,5 @@ async def test_template_faults_are_one_sentence(smollm, tmp_path, template, sent
 
 async def test_a_prediction_is_limited_in_tokens(encoder):
     assert len(await encoder.prediction("1" * 64, 64)) == 64
-    with pytest.raises(DraftmeshError, match="65 tokens"):
+    with pytest.raises(DraftmeshError, match="`prediction` has 65"):
         await encoder.prediction("1" * 65, 64)

@@ -7,6 +7,8 @@ from aiohttp import ClientSession, TraceConfig, web
 from draftmesh.services.gateway.backends.router import MAX_LEAD, Router
 from draftmesh.services.gateway.backends.worker import Worker
 from draftmesh.shared.errors import DraftmeshError
+from draftmesh.shared.secret import MeshSecret
+from draftmesh.shared.settings import ServiceStoreSettings
 from tests.harness.processes import metric_value
 from tests.harness.scripted import MODEL, complete
 
@@ -71,14 +73,16 @@ async def test_only_one_request_waits_for_an_index_that_hangs(start, aiohttp_ser
     assert metric_value(exposition, "draftmesh_routing_decisions_total", reason="index_down") == 4
 
 
-async def test_a_request_that_ends_during_a_probe_is_not_taken_for_another_gateways(start):
+async def test_a_request_that_ends_during_a_probe_is_not_taken_for_another_gateways(start, tmp_path):
     _, scripted = await start()
+    secret = MeshSecret(ServiceStoreSettings(data_dir=str(tmp_path)))
     scripted.info = msgspec.structs.replace(scripted.info, running=3)
-    worker = Worker(scripted.info, MODEL, scripted.info.tokenizer_fingerprint)
+    worker = Worker(scripted.info.url, MODEL, scripted.info.tokenizer_fingerprint, secret)
     worker.in_flight = 1
 
-    async def end_the_request(*_):
-        worker.in_flight = 0
+    async def end_the_request(session, context, call):
+        if call.url.path == "/info":
+            worker.in_flight = 0
 
     trace = TraceConfig()
     trace.on_request_end.append(end_the_request)

@@ -44,7 +44,7 @@ def test_what_chat_refuses(name, value):
         ("n", 129),
         ("best_of", 2),
         ("n", True),
-        ("top_p", 0),
+        ("top_p", -0.1),
         ("top_k", -2),
         ("top_k", 1.5),
         ("min_p", 1.1),

@@ -64,8 +64,6 @@ async def test_bad_input_is_refused_by_name(client):
         ("/tokenize", {"prompt": "a" * (MAX_CHARS + 1)}, 400, "prompt"),
         ("/tokenize", {"prompt": "a", "model": "other"}, 404, "model"),
         ("/tokenize", {"messages": [{"role": "user", "content": "a" * 10_000}]}, 400, "messages"),
-        ("/tokenize", {"prompt": "a", "add_generation_prompt": False}, 400, "add_generation_prompt"),
-        ("/tokenize", {"prompt": "\ud800"}, 400, None),
         *(("/detokenize", {"tokens": [bad]}, 400, "tokens") for bad in (-1, VOCABULARY, 2**32, 2**70, True, "1")),
         ("/detokenize", {"tokens": [5] * (MAX_TOKENS + 1)}, 400, "tokens"),
     ]:

@@ -68,9 +68,9 @@ async def test_it_follows_replacements_and_deletions(store, library, tmp_path):
     ]  # A step in progress may still hold the old one.
 
 
-async def test_a_tenant_drafts_from_its_own_and_the_operators_but_from_nobody_elses_outputs(store, library, tmp_path):
+async def test_a_tenant_drafts_from_its_own_and_shared_ones_but_from_nobody_elses_outputs(store, library, tmp_path):
     for tokens, (tenant, name) in enumerate([("", "a"), ("", "b"), ("", "learned"), ("acme", "b"), ("acme", "c")], 1):
-        await publish(store, snapshot(tmp_path, tokens), name, tenant=tenant)
+        await publish(store, snapshot(tmp_path, tokens), name, tenant=tenant, shared=True)
     await library.refresh()
     assert [sizes(library, tenant) for tenant in ("", "acme", "other")] == [[1, 2, 3], [1, 4, 5], [1, 2]]
     assert [sizes(library, "acme", names) for names in ([], ["c", "a", "c"], ["deleted since"])] == [[], [1, 5], []]

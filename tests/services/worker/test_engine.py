@@ -135,7 +135,7 @@ def test_a_request_may_fill_the_whole_cache_but_not_more(folder):
     engine = engine_for(folder, pages=4)
     request = GenerateRequest(prompt_ids=[5] * 30, max_tokens=34, ignore_eos=True)
     assert [len(output_of(frames)) for frames in run_engine(engine, [request] * 3)] == [34] * 3
-    with pytest.raises(DraftmeshError, match="65 tokens, but the model's limit is 64"):
+    with pytest.raises(DraftmeshError, match=r"length is 64 tokens, but .* come to 65"):
         engine.admit(msgspec.structs.replace(request, max_tokens=35), print)
     with pytest.raises(DraftmeshError, match="between 0 and 100"):
         engine.admit(msgspec.structs.replace(request, prompt_ids=[VOCABULARY]), print)
