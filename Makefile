@@ -2,9 +2,12 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # EXTRA=worker adds torch and transformers to `make run`, for the generic path and CUDA.
 EXTRA ?=
+# Many tests wait for other processes, so this is more than two cores would suggest.
+JOBS ?= 3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard cython_ext/*.pyx cython_ext/*.pxd cython_ext/*.h cython_ext/cpu/*)
+CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/sampling/*.h cython_ext/cpu/kernels/*)
 
 .PHONY: run test lint
 
@@ -12,12 +15,14 @@ run: .venv/installed$(EXTRA:%=-%)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python -m compileall -q src/draftmesh services shared cython_ext  # The tests start hundreds of processes.
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint cython_ext/*.pyx cython_ext/*.pxd
+	$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 $(BIN)/pip:

@@ -1,4 +1,4 @@
-"""Compiles every `.pyx`, and the C kernels into `cpu_kernels`."""
+"""Compiles every `.pyx`, and the C kernels into `cpu.program`."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +11,11 @@ from setuptools.command.build_ext import build_ext
 SOURCE = Path("src/draftmesh/cython_ext")
 
 cpu_kernels = Extension(
-    "draftmesh.cython_ext.cpu_kernels",
-    sources=[str(path) for path in (SOURCE / "cpu_kernels.pyx", *sorted(SOURCE.glob("cpu/*.c")))],
-    depends=[str(path) for path in SOURCE.glob("cpu/*.h")],
+    "draftmesh.cython_ext.cpu.program",
+    sources=[str(path) for path in (SOURCE / "cpu/program.pyx", *sorted(SOURCE.glob("cpu/kernels/*.c")))],
+    depends=[str(path) for path in SOURCE.glob("cpu/kernels/*.h")],
     # Equal bits need the compiler to fuse no multiplication of its own accord.
-    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-g0"],
+    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"],
 )
 
 
@@ -26,6 +26,7 @@ class ParallelBuild(build_ext):
         compile_serially = self.compiler.compile
 
         def compile_in_parallel(sources, **options):
+            options["extra_postargs"] = [*options["extra_postargs"], "-g0"]  # Debug information is slow to write.
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 return list(threads.map(lambda source: compile_serially([source], **options)[0], sources))
 
@@ -35,6 +36,6 @@ class ParallelBuild(build_ext):
 
 setup(
     cmdclass={"build_ext": ParallelBuild},
-    ext_modules=cythonize([cpu_kernels, str(SOURCE / "*.pyx")], include_path=["src"]),
+    ext_modules=cythonize([cpu_kernels, str(SOURCE / "**/*.pyx")], include_path=["src"]),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

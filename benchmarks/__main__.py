@@ -16,8 +16,8 @@ import cyclopts
 from benchmarks.serving import Name
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-CONTESTS = [name for name in get_args(Name) if name != "load"]  # That one needs more rounds.
-GGUF_CONTESTS = ("spec_bench", "sampled", "prefill", "many_clients", "long_context")
+COMPARISONS = [name for name in get_args(Name) if name != "load"]  # That one needs more rounds.
+GGUF_COMPARISONS = ("spec_bench", "sampled", "prefill", "many_clients", "long_context")
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")
@@ -49,7 +49,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     results = [OUT / f"{gguf.stem.replace('-Instruct', '')}.json" for gguf in ggufs]
     for gguf, result in zip(ggufs, results, strict=True):
         flags = ["--model", gguf, "--prompts", 12, "--save", result, *shlex.split(peer_flags.get(gguf.name, ""))]
-        run(f"{result.stem}.txt", "serving", workloads, *GGUF_CONTESTS, *flags)
+        run(f"{result.stem}.txt", "serving", workloads, *GGUF_COMPARISONS, *flags)
         run(f"{result.stem}-starting.txt", "starting", gguf)
     if results:
         run("plot.txt", "plot", *results, "--out", PLOT)
@@ -57,7 +57,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         name = model.rpartition("/")[2].removesuffix("-Instruct")
         run(f"{name}.jsonl", "answer_corpus", workloads / "math/more-prompts.jsonl", "--model", model)
         flags = ["--model", model, "--answers", OUT / f"{name}.jsonl", "--transformers-tokens", 16]
-        run(f"{name}.txt", "serving", workloads, *CONTESTS, *flags, *shlex.split(peer_flags.get(model, "")))
+        run(f"{name}.txt", "serving", workloads, *COMPARISONS, *flags, *shlex.split(peer_flags.get(model, "")))
         run(f"{name}-step.txt", "step", workloads / "spec-bench.jsonl", "--model", model)
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)

@@ -12,11 +12,12 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from draftmesh.services.worker.batch import Batch, pages_for
-from draftmesh.services.worker.model.loading import load_model
+from draftmesh.services.worker.runners.batch import Batch, pages_for
+from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_checkpoint
-from draftmesh.shared.model_files import ModelFiles, open_model
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.base import ModelFiles
 
 FLOOR = 16  # llama.cpp's file cuts log-probabilities off this far below the best, so the same is done to the others.
 

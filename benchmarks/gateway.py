@@ -105,7 +105,7 @@ async def measure(gateway: str, data_dir: str, streams: int) -> None:
         headers = key_header(await store.secret(secrets.token_hex(32)))
     connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
     async with ClientSession(connector=connector, timeout=timeout, headers=headers, raise_for_status=True) as client:
-        for tokens in (1, 4):  # With several, the worker's later steps compete with the gateway for cores.
+        for tokens in (1, 4):  # With several, the worker's later steps compare with the gateway for cores.
             await compare(client, gateway, worker.url, tokens)
         await hold(client, gateway, streams)
 

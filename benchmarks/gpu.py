@@ -19,20 +19,20 @@ import torch
 
 from benchmarks.gpu_replay import Recording, read_recordings, replaying, tokenize
 from benchmarks.gpu_shapes import SHAPES, RandomWeights
-from draftmesh.services.worker.batch import Batch, pages_for
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusSet
-from draftmesh.services.worker.engine import Engine
-from draftmesh.services.worker.grammar import GrammarCompiler
-from draftmesh.services.worker.model.base import Model
-from draftmesh.services.worker.model.cuda.loading import build_model
-from draftmesh.services.worker.model.torch_device import usable_device
+from draftmesh.services.worker.draft.speculator import Speculator
+from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cost
+from draftmesh.services.worker.engine.engine import Engine
+from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.batch import Batch, pages_for
+from draftmesh.services.worker.runners.cuda.loading import build_model
+from draftmesh.services.worker.runners.torch_device import usable_device
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.speculation import Speculator
-from draftmesh.services.worker.step_cost import StepCost, measure_step_cost
 from draftmesh.shared.drafting import new_drafter
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files.folder import FolderFiles
-from draftmesh.shared.store import CorpusKey
+from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
 GAIN_TARGETS = {"chat": "≥ 2.0x", "math": "≥ 2.7x", "sql": "≥ 3.6x"}

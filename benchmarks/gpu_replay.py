@@ -1,4 +1,4 @@
-"""Recorded outputs in place of a random model's draws, which no drafter could guess."""
+"""Recorded outputs in place of a random model's samples, which no drafter could guess."""
 
 import dataclasses
 import tempfile
@@ -9,9 +9,9 @@ import msgspec
 
 from benchmarks.drafter import column, encode
 from benchmarks.mesh import SMOLLM
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
-from draftmesh.services.worker.model.base import Model
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.services.worker.runners.base import Model
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
@@ -56,13 +56,15 @@ def read_recordings(path: Path) -> dict[str, Recording]:
 
 
 def replaying(model: Model, outputs: list[list[int]]) -> Model:
-    """Runs the whole real step, and then overwrites its draws. A request's seed is the index of its output."""
+    """Runs the whole real step, and then overwrites its samples. A request's seed is the index of its output."""
 
-    def forward_and_draw(batch, requests):
-        results = model.forward_and_draw(batch, requests)
-        for request, drawn, end in zip(requests, results, batch.starts[1:], strict=True):
+    def forward_and_sample(batch, requests):
+        results = model.forward_and_sample(batch, requests)
+        for request, sampled, end in zip(requests, results, batch.starts[1:], strict=True):
             output, last = outputs[request.seed], len(request.prompt_ids) - 1
-            drawn.tokens[:] = [output[position - last] for position in batch.positions[end - len(drawn.tokens) : end]]
+            sampled.tokens[:] = [
+                output[position - last] for position in batch.positions[end - len(sampled.tokens) : end]
+            ]
         return results
 
-    return dataclasses.replace(model, forward_and_draw=forward_and_draw)
+    return dataclasses.replace(model, forward_and_sample=forward_and_sample)

@@ -6,8 +6,8 @@ import torch
 import transformers
 from ml_dtypes import bfloat16
 
-from draftmesh.services.worker.model.llama_config import read_llama_config
-from draftmesh.services.worker.weights import Checkpoint, Weight
+from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.weights.base import Checkpoint, Weight
 
 SHAPES = {
     "llama-3.1-8b": {

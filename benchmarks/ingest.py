@@ -20,13 +20,13 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.publishing import publish_directly
-from draftmesh.services.ingest.reading import find_sources
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store import CorpusKey
+from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 SUFFIXES = {".py", ".pyi", ".c", ".h", ".cc", ".cpp", ".hpp", ".cuh"}

@@ -14,7 +14,7 @@ from itertools import pairwise
 import cyclopts
 import msgpack
 
-from draftmesh.cython_ext.kv_events import decode_batch
+from draftmesh.cython_ext.kv.events import decode_batch
 
 VOCAB = 151_936
 PAGE = 16

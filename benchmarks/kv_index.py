@@ -11,9 +11,9 @@ import cyclopts
 import msgpack
 import numpy as np
 
-from draftmesh.cython_ext.block_index import BlockIndex, Source
-from draftmesh.cython_ext.block_keys import block_keys, root_key
-from draftmesh.cython_ext.kv_events import decode_batch
+from draftmesh.cython_ext.kv.block_index import BlockIndex, Source
+from draftmesh.cython_ext.kv.block_keys import block_keys, root_key
+from draftmesh.cython_ext.kv.events import decode_batch
 from tests.cython_ext.block_reference import reference_keys
 
 BLOCK = 16

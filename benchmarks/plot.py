@@ -7,7 +7,7 @@ import msgspec
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.contest import Contest, best_peer
+from benchmarks.comparison import Comparison, best_peer
 
 PANELS = {
     "Spec-Bench": ("Decode on Spec-Bench, greedy", "on"),
@@ -17,8 +17,12 @@ PANELS = {
 COLORS = ("#b8bec6", "#8ec3e6", "#0072b2")
 
 
-def draw(axes: Axes, contest: Contest, ours: str, peer_name: str) -> None:
-    entries = {peer_name: best_peer(contest), "speculation off": contest["off"], "draftmesh": contest.get(ours)}
+def draw(axes: Axes, comparison: Comparison, ours: str, peer_name: str) -> None:
+    entries = {
+        peer_name: best_peer(comparison),
+        "speculation off": comparison["off"],
+        "draftmesh": comparison.get(ours),
+    }
     for (name, entry), color in zip(entries.items(), COLORS, strict=True):
         if entry:
             axes.bar_label(axes.barh(name, entry.tokens_per_s, 0.7, color=color), fmt="%.0f", padding=3)
@@ -34,12 +38,12 @@ def main(*results: Path, out: Path, peer_name: str = "llama.cpp's best") -> None
     figure.suptitle("Tokens per second", x=0.01, ha="left", fontweight="bold")
     rows = figure.subplots(len(results), len(PANELS), sharey=True, squeeze=False)
     for path, row in zip(results, rows, strict=True):
-        contests = msgspec.json.decode(path.read_bytes(), type=dict[str, Contest])
+        comparisons = msgspec.json.decode(path.read_bytes(), type=dict[str, Comparison])
         row[0].set_ylabel("\n".join(path.stem.rsplit("-", 1)), fontweight="bold", fontsize=9)
         for axes, (name, (title, ours)) in zip(row, PANELS.items(), strict=True):
             axes.set_title(title, loc="left", fontsize=10)
-            if name in contests:
-                draw(axes, contests[name], ours, peer_name)
+            if name in comparisons:
+                draw(axes, comparisons[name], ours, peer_name)
     figure.savefig(out, dpi=130)
 
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import cyclopts
 
 from benchmarks.mesh import SMOLLM
-from draftmesh.services.worker.engine import Engine, load_engine
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.services.worker.engine.engine import Engine, load_engine
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import GenerateRequest, Sampling

@@ -1,6 +1,6 @@
 """Speed through HTTP, speculation on against off and against other servers: python -m benchmarks.serving WORKLOADS
 
-Contestants take turns, in an order that reverses each time. Each of ours has a fresh scope in each contest, so no
+Servers take turns, in an order that reverses each time. Each of ours has a fresh scope in each comparison, so no
 answer is drafted from an earlier run of itself.
 """
 
@@ -17,14 +17,14 @@ from typing import Annotated, Any, Literal, get_args
 import cyclopts
 import msgspec
 
-from benchmarks.contest import Contest, Transformers, decoding, joined, report, rounds
+from benchmarks.comparison import Comparison, Transformers, decoding, joined, report, rounds
 from benchmarks.mesh import SMOLLM, running_mesh
 from draftmesh.cli.measure import Run, Target, connect, measure, speculation_variants
 from draftmesh.cli.request_log import read_prompts
 from draftmesh.shared.model_files import open_model
 
 Name = Literal["spec_bench", "sampled", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
-Contests = AsyncIterator[tuple[str, Contest]]
+Comparisons = AsyncIterator[tuple[str, Comparison]]
 
 PREFILL_TOKENS, LONG_CONTEXT_TOKENS, CLIENTS = 1024, 4000, 8
 SHORT_ANSWER = {"max_tokens": 48, "ignore_eos": True}
@@ -35,11 +35,11 @@ SHORT_ANSWER = {"max_tokens": 48, "ignore_eos": True}
 class Options:
     model: str = SMOLLM
     prompts: int = 24
-    """How many prompts a decoding contest has."""
+    """How many prompts a decoding comparison has."""
     max_tokens: int = 128
     """The most tokens in one of their answers."""
     rounds: int = 3
-    """How many turns the other contests have."""
+    """How many turns the other comparisons have."""
     clients: Annotated[tuple[int, ...], cyclopts.Parameter(consume_multiple=True)] = (1, 2, 4, 16, 64)
     """The loads at which speculation is compared with none."""
     answers: Path | None = None
@@ -52,8 +52,8 @@ class Options:
     """Also run transformers, for this many tokens of each Spec-Bench answer."""
 
 
-class Arena:
-    """Each public method holds the contests of one `Name`."""
+class Suite:
+    """Each public method runs the comparisons of one `Name`."""
 
     def __init__(
         self, workloads: Path, options: Options, ours: Target, peers: dict[str, Target], batching: dict[str, Target]
@@ -67,19 +67,19 @@ class Arena:
         self._unasked = reversed(read_prompts(workloads / "math/more-prompts.jsonl"))
         self._passages = (prompt for prompt in self._spec_bench if len(prompt) > 2000)
 
-    async def spec_bench(self) -> Contests:
+    async def spec_bench(self) -> Comparisons:
         targets: dict[str, Any] = self._on_and_off() | self._peers
         if self._options.transformers_tokens:
             targets["transformers"] = Transformers(self._options.model, self._options.transformers_tokens)
         yield "Spec-Bench", decoding(await measure(targets, self._spread_prompts), cut_short=["transformers"])
 
-    async def sampled(self) -> Contests:
+    async def sampled(self) -> Comparisons:
         """Every other prompt, at the API's default temperature. The other samplers are each server's own defaults."""
         targets = self._on_and_off(temperature=1)
         targets |= {name: peer.with_fields(temperature=1) for name, peer in self._plain_peer.items()}
         yield "Spec-Bench, temperature 1", decoding(await measure(targets, self._spread_prompts[::2]))
 
-    async def math(self) -> Contests:
+    async def math(self) -> Comparisons:
         for temperature, peers in (0, self._peers), (0.7, {}):
             targets = self._on_and_off(temperature=temperature) | peers
             if self._options.answers:
@@ -87,28 +87,28 @@ class Arena:
             runs = await measure(targets, self._math[: self._options.prompts])
             yield f"Math, temperature {temperature}", decoding(runs)
 
-    async def prefill(self) -> Contests:
+    async def prefill(self) -> Comparisons:
         targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, max_tokens=1)
         turns = await _take_turns((targets, [self._text(PREFILL_TOKENS)]) for _ in range(self._options.rounds))
         yield "Prefill", rounds(turns, lambda run: PREFILL_TOKENS / run.samples[0].first_token_s)
 
-    async def long_context(self) -> Contests:
+    async def long_context(self) -> Comparisons:
         targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, **SHORT_ANSWER)
         text = self._text(LONG_CONTEXT_TOKENS)  # Every turn but the first finds it cached, which only saves waiting.
         runs = await measure(targets, [text] * self._options.rounds)
         yield f"Context of {LONG_CONTEXT_TOKENS}", decoding(runs)
 
-    async def many_clients(self) -> Contests:
+    async def many_clients(self) -> Comparisons:
         batching = {name: peer.with_fields(ignore_eos=True) for name, peer in self._batching.items()}
         yield f"{CLIENTS} clients", await self._throughput(self._on_and_off(ignore_eos=True) | batching, CLIENTS)
 
-    async def load(self) -> Contests:
+    async def load(self) -> Comparisons:
         for temperature in 0, 1:
             for clients in self._options.clients:
                 targets = self._on_and_off(temperature=temperature, **SHORT_ANSWER)
                 yield f"{clients} at once, temperature {temperature}", await self._throughput(targets, clients)
 
-    async def rewrite(self) -> Contests:
+    async def rewrite(self) -> Comparisons:
         """A function is renamed in each of this project's small modules.
 
         The prompt is raw text, because a small model that is asked in a chat does not give the file back.
@@ -139,13 +139,13 @@ class Arena:
             ids += self._tokenizer.encode(next(self._passages).partition(" ")[2]).ids
         return self._tokenizer.decode(ids[:tokens])
 
-    async def _throughput(self, targets: Mapping[str, Target], clients: int) -> Contest:
+    async def _throughput(self, targets: Mapping[str, Target], clients: int) -> Comparison:
         turns = ((targets, list(islice(self._unasked, clients))) for _ in range(self._options.rounds))
         return rounds(await _take_turns(turns), lambda run: run.summary().total_tokens_per_s)
 
 
 async def _take_turns(turns: Iterable[tuple[Mapping[str, Target], list[str]]]) -> list[Mapping[str, Run]]:
-    """A turn is its contestants, and the prompts that each of them gets at once."""
+    """A turn is its servers, and the prompts that each of them gets at once."""
     results: list[Mapping[str, Run]] = []
     for number, (targets, batch) in enumerate(turns):
         ordered = dict(reversed(targets.items())) if number % 2 else targets
@@ -165,8 +165,8 @@ def _raw(targets: Mapping[str, Target], **fields: object) -> dict[str, Target]:
     return {name: replace(target.with_fields(**fields), chat=False) for name, target in targets.items()}
 
 
-async def compete(workloads: Path, names: tuple[Name, ...], options: Options) -> dict[str, Contest]:
-    contests = {}
+async def compare(workloads: Path, names: tuple[Name, ...], options: Options) -> dict[str, Comparison]:
+    comparisons = {}
     async with AsyncExitStack() as stack:
 
         async def target(url: str) -> Target:
@@ -176,25 +176,25 @@ async def compete(workloads: Path, names: tuple[Name, ...], options: Options) ->
         ours = await target(stack.enter_context(running_mesh(options.model, *corpus)))
         peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
         batching = {f"peer:{CLIENTS} slots": await target(options.batching_peer)} if options.batching_peer else {}
-        arena = Arena(workloads, options, ours, peers, batching)
+        suite = Suite(workloads, options, ours, peers, batching)
         for name in names:
-            async for title, contest in getattr(arena, name)():
-                report(title, contest)
-                contests[title] = contest
-    return contests
+            async for title, comparison in getattr(suite, name)():
+                report(title, comparison)
+                comparisons[title] = comparison
+    return comparisons
 
 
 def main(workloads: Path, *names: Name, options: Options = Options(), save: Path | None = None) -> None:
     """Parameters
     ----------
     names
-        The contests to hold; all by default.
+        The comparisons to run; all by default.
     save
         A JSON file for the results, which benchmarks.plot draws.
     """
-    contests = asyncio.run(compete(workloads, names or get_args(Name), options))
+    comparisons = asyncio.run(compare(workloads, names or get_args(Name), options))
     if save:
-        save.write_bytes(msgspec.json.encode(contests))
+        save.write_bytes(msgspec.json.encode(comparisons))
 
 
 if __name__ == "__main__":

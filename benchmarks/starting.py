@@ -17,8 +17,8 @@ from pathlib import Path
 import cyclopts
 
 from draftmesh.cli.measure import connect
-from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.service import listen
 

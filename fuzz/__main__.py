@@ -13,8 +13,11 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parent.parent
 INSTRUMENTED: dict[str, list[str]] = {
     "gguf_header": [],
-    "kv_events": ["kv_events"],
-    "snapshot": ["corpus", "source", "blend", "split", "drafter", "history", "recycled", "prompt_index", "automaton"],
+    "kv_events": ["kv/events"],
+    "snapshot": [
+        *(f"draft/{name}" for name in ("blend", "fixed_budget", "drafter", "automaton")),
+        *(f"draft/sources/{name}" for name in ("base", "corpus", "history", "recycled", "prompt_index")),
+    ],
 }
 FLAGS = ["-shared", "-fPIC", "-O1", "-gline-tables-only", "-fno-strict-aliasing", "-fsanitize=address,fuzzer-no-link"]
 

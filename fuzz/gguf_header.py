@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from draftmesh.services.worker.weights import Weight
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.weights.base import Weight
 from draftmesh.shared.model_files import open_model
 from tests.harness.gguf import architecture_metadata, write_gguf
 

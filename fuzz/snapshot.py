@@ -8,10 +8,10 @@ from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.drafter import Drafter
-from draftmesh.cython_ext.snapshot_header import HEADER_BYTES, Header
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.cython_ext.draft.snapshot_header import HEADER_BYTES, Header
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from tests.cython_ext.drafting_reference import ids, write_snapshot
 
 HEADER_FIELDS = struct.Struct("<12xI32s5Q")

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from draftmesh.shared.store import Manifest
+from draftmesh.shared.store.base import Manifest
 
 
 class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):

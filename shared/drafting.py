@@ -1,6 +1,6 @@
 """The drafter that a set of settings describes."""
 
-from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.shared.settings import DraftSettings
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from yarl import URL
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 _FORM = re.compile(
     r"(?P<kind>sglang|vllm)=(?P<url>https?://[^\s,/@?#]+)/?"

@@ -3,7 +3,7 @@
 import zmq
 import zmq.asyncio
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 END_OF_REPLAY = b"\xff" * 8
 """The sequence number that ends the answer to a request for replay."""

@@ -4,7 +4,7 @@ import msgspec
 import structlog
 from aiohttp import web
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ def error_response(error: DraftmeshError) -> web.Response:
     return response
 
 
-def explained(request: web.Request, failure: Exception) -> DraftmeshError:
+def to_client_error(request: web.Request, failure: Exception) -> DraftmeshError:
     """What to tell the client. Call it while `failure` is being handled."""
     if isinstance(failure, DraftmeshError):
         return failure

@@ -14,10 +14,9 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import ClientResponse, web
 from aiohttp.typedefs import Handler
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import ServiceStoreSettings
-from draftmesh.shared.store import Store
-from draftmesh.shared.store.base import safe_id
+from draftmesh.shared.store.base import Store, safe_id
 from draftmesh.shared.store.files import private_folder, replace_file
 from draftmesh.shared.tasks import repeating
 

@@ -20,7 +20,7 @@ from aiohttp.http import HttpProcessingError
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.traffic import Traffic
@@ -114,7 +114,7 @@ def raise_open_files_limit() -> None:
 
 
 def stop_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Stop, and hurry: a second Ctrl-C. A second SIGTERM is no sign of haste, as a parent may pass on its group's."""
+    """Events for a graceful stop and, on a second Ctrl-C, a forced one. SIGTERM may arrive twice by itself."""
     stop, hurry = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 import msgspec
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -1,12 +1,15 @@
 """Background tasks with an owner."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import TypeVar
 
 import structlog
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+
+Item = TypeVar("Item")
 
 log = structlog.get_logger()
 
@@ -35,3 +38,40 @@ async def repeating(
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
+
+
+def merged(streams: Sequence[AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
+    """The items of all streams as they come. A stream resumes only once its item has been handled.
+
+    The first failure is raised, and closing the result ends all streams.
+    """
+    return streams[0] if len(streams) == 1 else _merged(streams)
+
+
+async def _merged(streams: Sequence[AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
+    queue: asyncio.Queue[tuple[Item, asyncio.Event] | Exception | None] = asyncio.Queue()
+
+    async def forward(stream: AsyncGenerator[Item, None]) -> None:
+        try:
+            async with aclosing(stream):
+                async for item in stream:
+                    queue.put_nowait((item, handled := asyncio.Event()))
+                    await handled.wait()
+        except Exception as error:
+            queue.put_nowait(error)
+        else:
+            queue.put_nowait(None)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    try:
+        for _ in tasks:
+            while entry := await queue.get():
+                if isinstance(entry, Exception):
+                    raise entry
+                item, handled = entry
+                yield item
+                handled.set()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

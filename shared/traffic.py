@@ -16,15 +16,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.responses import error_response, explained
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.responses import error_response, to_client_error
 from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.tasks import repeating
 
 Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown"]
 
 DRAINING = "draining"
-"""The error code of a service that finishes what it has and takes no more."""
+"""The error code of a service that is shutting down."""
 PROBES = ("/health", "/metrics", "/info")
 """Never counted, refused or logged."""
 ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
@@ -32,7 +32,7 @@ ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
 
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
-_LAST_WORDS_S = 1.0
+_ERROR_FLUSH_TIMEOUT_S = 1.0
 _CLIENT_LEFT = 499  # As nginx logs it.
 
 log = structlog.get_logger()
@@ -67,7 +67,7 @@ class _Exchange:
         except Exception as failure:
             if isinstance(failure, ConnectionError) and self.transport.is_closing():
                 raise  # The client has gone, so there is nobody to answer.
-            self.error = self.error or explained(request, failure)
+            self.error = self.error or to_client_error(request, failure)
             response = self.response or error_response(self.error)
             if self.cut or self.error.code == DRAINING:
                 response.force_close()
@@ -83,7 +83,7 @@ class _Exchange:
         return response
 
     def stall(self, now_s: float, limit_s: float) -> Cut | None:
-        """Time counts only while it is the peer's turn."""
+        """A stall is timed only while we are waiting for the client."""
         body, unsent = self.request.content, self.transport.get_write_buffer_size()
         moved_bytes = body.total_bytes + self.request.writer.output_size - unsent
         awaits_body = not body.is_eof() and self.transport.is_reading()
@@ -137,7 +137,7 @@ class Traffic:
         for exchange in self._open:
             self._end(exchange, "shutdown", "The server shut down before the answer was complete.", 503)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), _LAST_WORDS_S)
+            await asyncio.wait_for(self._idle.wait(), _ERROR_FLUSH_TIMEOUT_S)
 
     @web.middleware
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -151,13 +151,13 @@ class Traffic:
             try:
                 return await handler(request)
             except Exception as failure:
-                return error_response(explained(request, failure))
+                return error_response(to_client_error(request, failure))
 
     async def _track(self, request: web.Request, handler: Handler, route: str | None) -> web.StreamResponse:
         if (transport := request.transport) is None:
             return web.Response(status=_CLIENT_LEFT)
         exchange = request[_EXCHANGE] = _Exchange(request, transport)
-        transport.set_write_buffer_limits(0)  # No unsent tail outlives the request, and so its deadlines.
+        transport.set_write_buffer_limits(0)  # So that deadlines also cover the last buffered bytes.
 
         async def admitting(request: web.Request) -> web.StreamResponse:
             self.refuse_if_draining()
@@ -209,7 +209,7 @@ class Traffic:
         if not exchange.cut:
             self._cuts[cut].inc()
             exchange.end(cut, DraftmeshError(sentence, status=status, code=cut))
-        elif cut == "stalled_reader":  # It does not take even the error.
+        elif cut == "stalled_reader":  # The client has not read the error either.
             exchange.transport.abort()
 
 

@@ -5,37 +5,35 @@ from functools import partial
 
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
-from draftmesh.services.gateway import auth, completions, corpora, models, openapi, playground, tokenizing
-from draftmesh.services.gateway.answering.logprobs import Speller
-from draftmesh.services.gateway.asking.body import MAX_BODY_BYTES
-from draftmesh.services.gateway.asking.prompts import PromptEncoder
+from draftmesh.services.gateway import playground
+from draftmesh.services.gateway.api import auth, chat, completions, corpora, models, openapi, tokenize
+from draftmesh.services.gateway.api.body import MAX_BODY_BYTES
+from draftmesh.services.gateway.api.browsers import BrowserPolicy
+from draftmesh.services.gateway.api.state import (
+    CLIENT,
+    GENERATOR,
+    INGEST,
+    POOL,
+    SETTINGS,
+)
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.vocabulary import Vocabulary
-from draftmesh.services.gateway.browsers import BrowserPolicy
+from draftmesh.services.gateway.generate import Generator
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
+from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import (
-    CLIENT,
-    ENCODER,
-    INGEST,
-    LEARNER,
-    METRICS,
-    POOL,
-    RETRIES,
-    SAMPLING_DEFAULTS,
-    SETTINGS,
-    SPELLER,
-)
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
+from draftmesh.shared.traffic import PROBES
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
@@ -55,19 +53,30 @@ def create_app(settings: GatewaySettings) -> web.Application:
         max_body_bytes=MAX_BODY_BYTES,
         max_requests=settings.max_requests,
     )
-    app[SETTINGS], app[ENCODER], app[POOL], app[METRICS] = settings, encoder, pool, metrics
-    app[RETRIES] = retries
-    app[SPELLER] = Speller(encoder.tokenizer)
-    app[SAMPLING_DEFAULTS] = files.sampling_defaults
+    app[SETTINGS], app[POOL] = settings, pool
     if settings.ingest_url:
         app[INGEST] = IngestClient(settings.ingest_url, secret)
-    app[LEARNER] = Learner(app[INGEST] if settings.learn else None, fingerprint)
+    app[GENERATOR] = Generator(
+        encoder=encoder,
+        token_bytes=TokenBytes(encoder.tokenizer),
+        sampling_defaults=files.sampling_defaults,
+        pool=pool,
+        retries=retries,
+        metrics=metrics,
+        learner=Learner(app[INGEST] if settings.learn else None, fingerprint),
+    )
     BrowserPolicy(settings).attach(app)
     if keys:
         app.middlewares.append(auth.requiring(keys))
     app.cleanup_ctx.append(partial(_connections, secret=secret))
-    app.on_response_prepare.append(metrics.count_response)
-    app.add_routes([*completions.routes, *models.routes, *corpora.routes, *tokenizing.routes, *playground.routes])
+
+    async def count_response(request: web.Request, response: web.StreamResponse) -> None:
+        if request.path not in PROBES:
+            metrics.count_response(response.status)
+
+    app.on_response_prepare.append(count_response)
+    for module in chat, completions, models, corpora, tokenize, playground:
+        app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_post("/flush_cache", _flush_cache)
     app.router.add_post("/reset_prefix_cache", _flush_cache)
@@ -85,7 +94,7 @@ async def _connections(app: web.Application, secret: MeshSecret) -> AsyncIterato
         # Its own loop, so that a store that hangs does not hold up the probes.
         repeating("finding workers", partial(pool.discover, store), pool.poll_interval_s),
         pool.probing(),
-        app[LEARNER].sending(client),
+        app[GENERATOR].learner.sending(client),
     ):
         app[CLIENT] = client
         yield

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp import ClientError, ClientResponse, ClientSession
 from yarl import URL
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.secret import INGEST, MeshSecret
 
 

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.settings import ApiSettings
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import OPERATOR
+from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.store.files import os_errors
 
 _TENANT = re.compile(r"[A-Za-z0-9._@-]{1,64}")

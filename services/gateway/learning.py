@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager, suppress
 import msgspec
 from aiohttp import ClientSession
 
+from draftmesh.errors import DraftmeshError, error_from_response
 from draftmesh.services.gateway.ingest_client import IngestClient
-from draftmesh.shared.errors import DraftmeshError, error_from_response
 from draftmesh.shared.learning import LEARN_PATH, MAX_BATCH_TOKENS, Outputs, RecentOutputs
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK
 
 _SEND_INTERVAL_S = 1.0
 _SEND_TIMEOUT_S = 10.0
-_FAREWELL_S = 1.0
+_SHUTDOWN_FLUSH_S = 1.0
 
 
 class Learner:
@@ -35,7 +35,7 @@ class Learner:
         async with repeating("learning", lambda: self._send(client), _SEND_INTERVAL_S):
             yield
         with suppress(DraftmeshError, TimeoutError):
-            await asyncio.wait_for(self._send(client), _FAREWELL_S)
+            await asyncio.wait_for(self._send(client), _SHUTDOWN_FLUSH_S)
 
     async def _send(self, client: ClientSession) -> None:
         if not (self._ingest and (batch := list(self._unsent))):

@@ -4,16 +4,14 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from draftmesh.services.gateway.answering.choice import Choice
 from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
-from draftmesh.shared.traffic import PROBES
+from draftmesh.services.gateway.output.choice import Choice
 from draftmesh.shared.wire import SOURCES, FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
@@ -70,9 +68,8 @@ class Metrics:
             for outcome in ("accepted", "rejected"):
                 self._by_source.labels(model_name, source, outcome)
 
-    async def count_response(self, request: web.Request, response: web.StreamResponse) -> None:
-        if request.path not in PROBES:
-            self._responses.labels(self._model_name, response.status).inc()
+    def count_response(self, status: int) -> None:
+        self._responses.labels(self._model_name, status).inc()
 
     def count_prediction(self, predicted_tokens: int, cached_tokens: int) -> None:
         self._predicted.inc(predicted_tokens)
@@ -98,14 +95,14 @@ class Metrics:
             self._by_source.labels(self._model_name, source, "rejected").inc(outcome.rejected)
 
 
-class AnswerMeter:
-    """Times and counts one answer. Little happens per step, because the gateway may share its cores with a model."""
+class ChoiceMeter:
+    """One choice's metrics. `step` is kept cheap, because the gateway may share its cores with a model."""
 
     def __init__(
         self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float, *, first_sample: bool
     ) -> None:
         self.predicted_tokens: int | None = None
-        """The cached tokens that kv_index foretold, if it was asked."""
+        """The cached tokens that kv_index predicted, if it was asked."""
         self._metrics = metrics
         self._choice = choice
         self._prompt_tokens = prompt_tokens

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.engines import parse_engines
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, ServiceStoreSettings
 
 

@@ -4,12 +4,12 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusChange, CorpusList
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, Outputs
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import INGEST

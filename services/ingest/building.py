@@ -13,13 +13,14 @@ from pathlib import Path
 import msgspec
 from tokenizers import Tokenizer
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.corpus_builder import MAX_TOKENS, CorpusBuilder
-from draftmesh.services.ingest.reading import Document, Progress, Source, read_documents
+from draftmesh.cython_ext.draft.corpus_builder import MAX_TOKENS, CorpusBuilder
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.documents import Document, read_documents
+from draftmesh.services.ingest.sources import Progress, Source
 from draftmesh.services.ingest.tokenizing import Run, tokenize
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store import CorpusKey, Manifest
+from draftmesh.shared.store.base import CorpusKey, Manifest
 from draftmesh.shared.store.files import file_checksum, os_errors
 
 _INT32 = struct.Struct("<i")
@@ -36,7 +37,7 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
     base: str | None = None
     """A snapshot whose documents come first."""
     overtaken: tuple[str, int] | None = None
-    """Stands in for `sources`, which may be pipes: an earlier try's snapshot, and how many documents to skip in it."""
+    """On a retry, read in place of `sources`, which may be pipes: the last snapshot, and how many documents to skip."""
     limit_flag: str = "--max-corpus-tokens"
     """The setting that `max_tokens` follows from."""
 
@@ -132,7 +133,7 @@ def _capped(runs: Iterable[Run], max_tokens: int, flag: str) -> Iterator[Run]:
 
 
 def _read_to_the_end_first(runs: Iterable[Run], folder: Path) -> Iterator[Run]:
-    """Parks the tokens on disk, so that a corpus over the cap is refused before its automaton takes any memory."""
+    """Spools the tokens to disk, so that a corpus over the cap is refused before its automaton takes any memory."""
     with tempfile.TemporaryFile(dir=folder) as spool:
         for run in runs:
             spool.write(_INT32.pack(len(run)))

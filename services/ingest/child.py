@@ -12,9 +12,9 @@ from asyncio.subprocess import PIPE
 
 import msgspec
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import Manifest
+from draftmesh.shared.store.base import Manifest
 
 
 class _Outcome(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
 
-from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError, error_from_response
 from draftmesh.shared.tenants import key_header
 
 Answer = TypeVar("Answer")

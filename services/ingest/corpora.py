@@ -9,20 +9,28 @@ import msgspec
 import structlog
 from aiohttp import web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import uploads
 from draftmesh.services.ingest.building import vocabulary_size
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
-from draftmesh.services.ingest.reading import Source
 from draftmesh.services.ingest.settings import IngestSettings
+from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.corpus_api import CorpusInfo, Deletion
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
-from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
-from draftmesh.shared.store.base import is_offered, not_found, require_shareable
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import (
+    LEARNED,
+    CorpusKey,
+    Manifest,
+    Store,
+    is_shared_with_tenants,
+    not_found,
+    require_shareable,
+)
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import tenant_from
 
@@ -85,14 +93,16 @@ class Corpora:
         return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
 
     async def share(self, key: CorpusKey, shared: bool) -> CorpusInfo:
-        """Answers once workers have followed."""
+        """Returns once workers have applied the change."""
         manifest = await set_shared(self._store, key, shared)
 
-        async def laggards() -> int:
+        async def count_pending() -> int:
             workers = await self._store.workers(key.model_name)
-            return sum((manifest.version in worker.shared_versions) != is_offered(manifest) for worker in workers)
+            return sum(
+                (manifest.version in worker.shared_versions) != is_shared_with_tenants(manifest) for worker in workers
+            )
 
-        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _count_down(laggards))
+        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _await_workers(count_pending))
 
     async def delete(self, key: CorpusKey) -> Deletion:
         """Answers once workers have dropped it."""
@@ -110,7 +120,7 @@ class Corpora:
         async def holders() -> int:
             return sum(version in worker.corpus_versions for worker in await self._store.workers(key.model_name))
 
-        return Deletion(id=key.name, pending_workers=await _count_down(holders))
+        return Deletion(id=key.name, pending_workers=await _await_workers(holders))
 
     @asynccontextmanager
     async def _upload_room(self) -> AsyncIterator[Path]:
@@ -129,14 +139,14 @@ class Corpora:
     async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
         versions = {manifest.version}  # And those that follow it, since a worker may skip this one.
 
-        async def laggards() -> int:
+        async def count_pending() -> int:
             if not (current := await self._store.current_version(manifest.key)):
                 return 0
             versions.add(current)
             workers = await self._store.workers(manifest.key.model_name)
             return sum(versions.isdisjoint(worker.corpus_versions) for worker in workers)
 
-        return await _count_down(laggards)
+        return await _await_workers(count_pending)
 
     def _tenant(self, request: web.Request) -> str:
         served = self._settings.model_name
@@ -164,8 +174,8 @@ def _asked_sharing(request: web.Request) -> bool | None:
     return None if text is None else text == "true"
 
 
-async def _count_down(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:
-    """How many live workers are behind in the end. The change stands whatever happens here."""
+async def _await_workers(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:
+    """Waits for workers to apply a committed change, and returns how many still have not."""
     pending: int | msgspec.UnsetType = msgspec.UNSET
     with suppress(TimeoutError, DraftmeshError):
         async with asyncio.timeout(WORKER_WAIT_S):

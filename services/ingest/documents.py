@@ -9,10 +9,11 @@ from pathlib import Path
 
 import msgspec
 
-from draftmesh.services.ingest.records import Record, csv_records, json_records, listed, read_records
-from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Source, text_blocks
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.json_stream import json_records
+from draftmesh.services.ingest.records import csv_records, listed, read_records
+from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Record, Source, text_blocks
 from draftmesh.shared.chats import RecordedMessage
-from draftmesh.shared.errors import DraftmeshError
 
 Document = Iterable[str]
 """A document's text in blocks of any size, so that a long one is never held whole."""

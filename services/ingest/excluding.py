@@ -7,10 +7,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
-# Only lines with a tenant and a key that has a digit, comments and blank lines.
-_KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?=\S*\d)[\w.~+/=-]{16,512}(\s+#.*)?", re.ASCII)
+_KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?P<key>[\w.~+/=-]{16,512})(\s+#.*)?", re.ASCII)
 _MAX_KEY_FILE_BYTES = 1 << 20
 
 
@@ -36,6 +35,21 @@ class Exclusions:
 
     def reason(self, path: Path) -> str | None:
         """Why to leave out a file or folder whose parent is read."""
+        return self._own_reason(path) or (self._reason_of_target(path.resolve()) if path.is_symlink() else None)
+
+    def reason_if_named(self, path: Path) -> str | None:
+        """The same for a file that the user named, perhaps only through the shell's `*`."""
+        if self._excluded.match_file(path):
+            return "--exclude"
+        return "keys or draftmesh's own data" if _is_key_file(path) else None
+
+    def _reason_of_target(self, target: Path) -> str | None:
+        steps = [each for each in (target, *target.parents) if not self._root.is_relative_to(each)]
+        if target.is_relative_to(self._root):
+            return next(filter(None, map(self._own_reason, reversed(steps))), None)
+        return "hidden" if any(each.name.startswith(".") for each in steps) else None
+
+    def _own_reason(self, path: Path) -> str | None:
         if path.name.startswith("."):
             return "hidden"
         if self._excluded.match_file(_relative(path, self._root)):
@@ -76,9 +90,9 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def _is_key_file(path: Path) -> bool:
-    """`ingest` is not told which file a gateway reads, so it goes by the form."""
+    """`ingest` does not know the key file, so it goes by the form: a key on each line, one with a digit."""
     if not path.is_file() or path.stat().st_size > _MAX_KEY_FILE_BYTES:
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        entries = (line for line in map(str.strip, file) if line and not line.startswith("#"))
-        return bool(_KEY_LINE.fullmatch(next(entries, ""))) and all(map(_KEY_LINE.fullmatch, entries))
+        entries = [_KEY_LINE.fullmatch(line) for line in map(str.strip, file) if line and not line.startswith("#")]
+    return all(entries) and any(entry and re.search(r"\d", entry["key"]) for entry in entries)

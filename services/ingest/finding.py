@@ -14,10 +14,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.excluding import Exclusions
 from draftmesh.services.ingest.sources import (
-    BAD_BYTES_AS_NUL,
     BLOCK_CHARS,
     STDIN,
     UNKNOWN_SIZE,
@@ -27,7 +27,6 @@ from draftmesh.services.ingest.sources import (
     open_bytes,
     unreadable,
 )
-from draftmesh.shared.errors import DraftmeshError
 
 _FORMATS: dict[str, Format] = {
     "json": "json_lines",
@@ -82,6 +81,7 @@ def find_sources(
         "".encode(settings.encoding)
     except (LookupError, UnicodeError):
         raise DraftmeshError(f"Unknown --encoding {settings.encoding!r}; try cp1252, latin-1 or utf-16.") from None
+    named = None if private is None else Exclusions(Path.cwd(), settings.exclude, secrets)
     sources = []
     seen: set[str] = set()
     for given in map(str, paths):
@@ -98,6 +98,8 @@ def find_sources(
                 sources += _chosen(given, _matches(path, root, reason_under(root), findings), settings, findings, seen)
             elif path.resolve() in secrets:
                 raise DraftmeshError(f"{given} holds the API keys, and cannot be a corpus.")
+            elif why := named and named.reason_if_named(path):
+                findings.skipped[why][path] = None
             elif stat.S_ISREG(path.stat().st_mode):
                 sources.append(_file(path, given, settings))
             else:
@@ -105,7 +107,8 @@ def find_sources(
         except OSError as error:
             raise unreadable(error.filename or given, error) from None
     if not sources:
-        raise DraftmeshError("Name at least one file or folder, or - for standard input.")
+        skipped = "".join(f"{line}. " for line in findings.skipped_lines())
+        raise DraftmeshError(f"{skipped}Name at least one file or folder, or - for standard input.")
     return sources
 
 
@@ -153,7 +156,7 @@ def _matches(pattern: Path, root: Path, reason: Reason, findings: Findings) -> I
 def _chosen(
     given: str, paths: Iterable[Path], settings: InputSettings, findings: Findings, seen: set[str]
 ) -> list[Source]:
-    """Nobody picked these files one by one, so not all are text, and not every `.json` holds records."""
+    """Filters files found in a folder or glob: not all are text, and not every `.json` holds records."""
     sources, repeats = [], 0
     for path in paths:
         if (real := os.path.realpath(path)) in seen:
@@ -183,7 +186,7 @@ def _is_binary(source: Source) -> bool:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _CONTROL_BYTE.search(head):
         return False
     try:
-        return "\0" in codecs.getincrementaldecoder(source.encoding)(BAD_BYTES_AS_NUL).decode(head)
+        return "\0" in codecs.getincrementaldecoder(source.encoding)().decode(head)
     except UnicodeError:
         return True
 

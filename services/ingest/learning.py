@@ -10,20 +10,19 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.building import document_runs, write_snapshot
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import IngestSettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import MAX_BATCH_TOKENS, Output, Outputs, RecentOutputs
-from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store
-from draftmesh.shared.store.base import CORPUS_CHANGED, lost_race
+from draftmesh.shared.store.base import CORPUS_CHANGED, LEARNED, CorpusKey, Manifest, Store, lost_race
 from draftmesh.shared.tasks import repeating
 
 _CPU_SHARE = 0.02
 """Of one core, at most, for rebuilds. The model may need the rest."""
-_FAREWELL_S = 3.0
+_SHUTDOWN_FLUSH_S = 3.0
 
 log = structlog.get_logger()
 
@@ -58,7 +57,7 @@ class LearnedCorpora:
         async with repeating("learning", rest_and_rebuild, self._settings.learn_interval_s):
             yield
         with suppress(DraftmeshError, TimeoutError):
-            await asyncio.wait_for(self._rebuild_all(store), _FAREWELL_S)
+            await asyncio.wait_for(self._rebuild_all(store), _SHUTDOWN_FLUSH_S)
 
     def _waiting_for(self, tenant: str) -> list[Output]:
         return [output for output in self._waiting if output.tenant == tenant]

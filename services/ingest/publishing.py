@@ -11,13 +11,22 @@ from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
-from draftmesh.services.ingest.reading import Progress, Source
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.ingest.sources import Progress, Source
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store import LEARNED, CorpusKey, Manifest, Store, open_store
-from draftmesh.shared.store.base import CORPUS_CHANGED, not_found, readable, require_shareable
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import (
+    CORPUS_CHANGED,
+    LEARNED,
+    CorpusKey,
+    Manifest,
+    Store,
+    not_found,
+    readable,
+    require_shareable,
+)
 from draftmesh.shared.store.files import age_s, lock_folder, os_errors, private_folder
 
 Mode = Literal["create", "replace", "append"]
@@ -36,7 +45,7 @@ def scratch_folder(data_path: Path) -> Iterator[Path]:
     with ExitStack() as stack:
         with os_errors(f"write to {parent}"):
             for other in private_folder(parent).iterdir():
-                with suppress(OSError):  # Its owner lives, or has just removed it.
+                with suppress(OSError):  # Another process holds its lock, or has just removed it.
                     if age_s(other) > _UNLOCKED_GRACE_S:
                         with lock_folder(other, timeout_s=0):
                             shutil.rmtree(other)
@@ -75,6 +84,9 @@ class Publication:
         if self._mode != "replace" and not await store.await_restoration(self._key):
             message = f"The store has lost the corpus {self._key.name!r}, and the workers have yet to put it back."
             raise DraftmeshError(f"{message} Their logs have the cause.", status=503)
+        if self._mode == "append" and await store.has_damaged_pointer(self._key):
+            message = f"The store's record of the corpus {self._key.name!r} is damaged; ingest all of it again."
+            raise DraftmeshError(message, status=409)
         manifests = await store.manifests(self._key.model_name)
         current = self._replaces = manifests.get(self._key)
         max_tokens, flag = self._room(manifests)
@@ -148,7 +160,7 @@ async def set_shared(store: Store, key: CorpusKey, shared: bool) -> Manifest:
         raise not_found(key.name)
     if shared:
         require_shareable(key)
-    if not (amended := await store.amend(manifests[key], shared=shared)):
+    if not (amended := await store.update_flags(manifests[key], shared=shared)):
         raise DraftmeshError(f"The corpus {key.name!r} has just been replaced; try again.", status=409)
     return amended
 

@@ -1,28 +1,17 @@
-"""JSON, CSV and Parquet as a stream of records, each with the place where it starts."""
+"""A file as a stream of records, each with the place where it starts. CSV and Parquet are read here."""
 
 import csv
-import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from io import StringIO
 from itertools import chain, islice
-from typing import Any, NamedTuple
 
-from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Source, text_blocks, unreadable
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.json_stream import json_records
+from draftmesh.services.ingest.sources import Progress, Record, Source, text_blocks, unreadable
 
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joining files leaves byte order marks between records.
-_LONGEST_JSON_ATOM = len(r"\ud83d\ude00")
 _HEADER_SEARCH_LINES = 32
 _PARQUET_BATCH_ROWS = 256
-
-
-class Record(NamedTuple):
-    line: int
-    """For `Source.error`."""
-    value: Any
-    """A JSON value, or a table's row as a dict."""
 
 
 def read_records(source: Source, columns: Sequence[str], progress: Progress = lambda _: None) -> Iterator[Record]:
@@ -32,82 +21,6 @@ def read_records(source: Source, columns: Sequence[str], progress: Progress = la
     if source.format in ("csv", "tsv"):
         return csv_records(source, text_blocks(source, progress), columns)
     return json_records(source, text_blocks(source, progress))
-
-
-def json_records(source: Source, blocks: Iterator[str]) -> Iterator[Record]:
-    """The values at the top level, however they are spread over lines. An array there stands for its items."""
-    cursor = _JsonCursor(source, blocks)
-    while cursor.peek():
-        if not cursor.take("["):
-            yield cursor.record()
-            continue
-        while not cursor.take("]"):
-            yield cursor.record()
-            if not cursor.take(",") and cursor.peek() != "]":
-                raise source.error(cursor.line, "this is not valid JSON (expecting ',' or ']')")
-
-
-class _JsonCursor:
-    """Holds about one record of a file. Streaming parsers know no lines, and are quadratic in a string's length."""
-
-    def __init__(self, source: Source, blocks: Iterator[str]) -> None:
-        self._source, self._blocks = source, blocks
-        self._decode = json.JSONDecoder().raw_decode
-        self._text, self._at = "", 0
-        self.line = 1
-
-    def peek(self) -> str:
-        """The next character after white space, or none at the end."""
-        while True:
-            match = _NOT_SPACE.search(self._text, self._at)
-            self._advance(match.start() if match else len(self._text))
-            if match or not self._read_more():
-                return match[0] if match else ""
-
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self._at += 1
-        return found
-
-    def record(self) -> Record:
-        self.peek()
-        while True:
-            try:
-                value, end = self._decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_JSON_ATOM
-                line, cause = self.line + self._text.count("\n", self._at, error.pos), error.msg
-                found = self._text[error.pos : error.pos + 16].partition("\n")[0]
-            except (RecursionError, ValueError):
-                raise self._source.error(self.line, "the JSON is nested too deeply, or has an endless number") from None
-            else:
-                record = Record(self.line, value)
-                self._advance(end)
-                return record
-            if not (cut and self._read_more()):
-                if "control character" in cause:
-                    cause = "A string is not closed on its line, or holds a raw tab"
-                elif cause == "Expecting value" and found:
-                    cause = f"Unexpected {found!r}"
-                place = f" on line {line}" * (line > self.line)
-                cause = cause[0].lower() + cause[1:].removesuffix(" starting at")
-                raise self._source.error(self.line, f"this is not valid JSON ({cause}{place})")
-
-    def _advance(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
-        if to > BLOCK_CHARS and 2 * to > len(self._text):
-            self._text, self._at = self._text[to:], 0
-
-    def _read_more(self) -> bool:
-        """At least doubles what is unread, so that parsing a long record again and again takes linear time."""
-        parts, added = [self._text[self._at :]], 0
-        while added <= len(parts[0]) and (block := next(self._blocks, None)):
-            parts.append(block)
-            added += len(block)
-        self._text, self._at = "", 0  # Freed before the longer text is made.
-        self._text = "".join(parts)
-        return added > 0
 
 
 def csv_records(source: Source, blocks: Iterator[str], columns: Sequence[str]) -> Iterator[Record]:

@@ -9,9 +9,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.corpora import CORPORA
-from draftmesh.services.ingest.reading import Source
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.responses import error_response, json_response
 
 Fields = dict[str, object]

@@ -1,7 +1,7 @@
 """One file of input, and its bytes as text."""
 
-import codecs
 import gzip
+import re
 import shutil
 import sys
 import zlib
@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedIOBase, BufferedReader, RawIOBase, TextIOWrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import msgspec
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -27,9 +27,8 @@ Progress = Callable[[int], None]
 STDIN = "-"
 UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
-BAD_BYTES_AS_NUL = "draftmesh.nul"
-"""An error handler for decoding. Text has no NUL, so one search finds bad bytes and binary files, and their line."""
-codecs.register_error(BAD_BYTES_AS_NUL, lambda error: ("\0", error.end))
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+"""NUL, and what `errors="surrogateescape"` makes of undecodable bytes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +66,13 @@ class Source(msgspec.Struct, frozen=True):
 
     def error(self, line: int, problem: str) -> DraftmeshError:
         return DraftmeshError(f"{self.label}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}.")
+
+
+class Record(NamedTuple):
+    line: int
+    """For `Source.error`."""
+    value: Any
+    """A JSON value, or a table's row as a dict."""
 
 
 class _Counted(RawIOBase):
@@ -115,12 +121,12 @@ def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
     """Without a byte order mark, and with every line end as a newline."""
     problem = f"this is not {source.encoding.upper()} text, or has a NUL byte; name another encoding with --encoding"
     line = 1
-    with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, BAD_BYTES_AS_NUL) as text:
+    with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, "surrogateescape") as text:
         try:
             block = text.read(BLOCK_CHARS).removeprefix("\ufeff")
             while block:
-                if (bad := block.find("\0")) >= 0:
-                    raise source.error(line + block.count("\n", 0, bad), problem)
+                if bad := _NOT_TEXT.search(block):
+                    raise source.error(line + block.count("\n", 0, bad.start()), problem)
                 line += block.count("\n")
                 yield block
                 block = text.read(BLOCK_CHARS)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tokenizers import Encoding, Tokenizer
 
-from draftmesh.services.ingest.reading import Document
+from draftmesh.services.ingest.documents import Document
 
 Run: TypeAlias = "array[int]"
 """Consecutive token ids of one document. An empty run ends the document."""
@@ -83,7 +83,7 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _find_cut(text: str, limit: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Where a piece ends and the next begins. The tokenizer is the judge of whether a cut changes the tokens."""
+    """Where a piece ends and the next begins. A cut is accepted if the tokens around it stay the same."""
 
     def ids(start: int, end: int) -> list[int]:
         encoded: list[int] = tokenizer.encode(text[start:end], add_special_tokens=False).ids

@@ -10,11 +10,12 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import JSON_LINES, call
-from draftmesh.services.ingest.reading import Format, Progress, Source, read_documents
+from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.sources import Format, Progress, Source
 from draftmesh.shared.corpus_api import CorpusInfo
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import CorpusKey
+from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.store.files import os_errors
 
 _INFLATE_BYTES = 1 << 20

@@ -7,13 +7,13 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from draftmesh.cython_ext.block_index import BlockIndex
+from draftmesh.cython_ext.kv.block_index import BlockIndex
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.kv_index.metrics import IndexMetrics
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.kv_index.stream import Sink
 from draftmesh.services.kv_index.subscriber import Connector, Listener
 from draftmesh.services.kv_index.workers import following_workers
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.kv_score import ScoreReply, ScoreRequest
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.service import service_app

@@ -8,7 +8,7 @@ from itertools import accumulate
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from draftmesh.cython_ext.block_index import BlockIndex
+from draftmesh.cython_ext.kv.block_index import BlockIndex
 
 _OURS = "draftmesh_kv_"
 _LLM_D = "kvcache_index_"
@@ -42,7 +42,7 @@ class IndexMetrics:
         registry.register(self)
 
     def observe_lag(self, lag_s: float) -> None:
-        if not 0 <= lag_s <= _MAX_LAG_S:  # A sender's clock can say anything.
+        if not 0 <= lag_s <= _MAX_LAG_S:  # The sender's clock may be wrong.
             lag_s = _MAX_LAG_S if lag_s > 0 else 0.0
         self._lags[bisect_left(_LAG_BUCKETS, lag_s)] += 1
         self._lag_sum_s += lag_s

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.kv_index.feed import Feed
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import ListenSettings, Port, StoreSettings
 
 

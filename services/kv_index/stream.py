@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import zmq
 
-from draftmesh.cython_ext.block_index import BlockIndex, Source
-from draftmesh.cython_ext.kv_events import Batch, BatchError, decode_batch
+from draftmesh.cython_ext.kv.block_index import BlockIndex, Source
+from draftmesh.cython_ext.kv.events import Batch, BatchError, decode_batch
 from draftmesh.services.kv_index.metrics import IndexMetrics
 from draftmesh.shared.kv_transport import END_OF_REPLAY, connect, open_socket
 
@@ -102,7 +102,7 @@ class Stream:
         self._backlog.append((number, payload))
         self._backlog_bytes += len(payload) + _MESSAGE_OVERHEAD_BYTES
         while self._backlog_bytes > _MAX_BACKLOG_BYTES and len(self._backlog) > 1:
-            self._pop()  # That makes a gap like any other.
+            self._pop()  # The dropped batch is recovered as a gap.
         if not self._recovery:
             self._start_recovery(reconnected=False)
 
@@ -135,7 +135,7 @@ class Stream:
                 self._recovery = None
 
     async def _catch_up(self) -> None:
-        """An idle engine sends nothing, so ask. If it still keeps our last batch, byte for byte, it is the same run."""
+        """After a reconnect, asks for replay. If our last batch comes back unchanged, the engine has not restarted."""
         assert self._replay
         if self._next:
             reply = await self._sink.first_reply(self._replay, self._next - 1)
@@ -145,7 +145,7 @@ class Stream:
             pass
 
     async def _ask(self) -> bool:
-        """Applies what replay brings, and says whether that was anything."""
+        """Requests replay and applies it. True if any batch came."""
         assert self._replay
         start = self._next
         async with aclosing(self._sink.replay(self._replay, start)) as replies:

@@ -1,4 +1,4 @@
-"""SUB sockets: whose each message is, and which senders have gone."""
+"""SUB sockets: routing each message to its source, and noticing disconnects."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,7 +12,7 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from draftmesh.cython_ext.kv_events import Batch
+from draftmesh.cython_ext.kv.events import Batch
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.kv_index.stream import Sink, Stream, decoded
@@ -79,7 +79,7 @@ class _Subscriber(ABC):
         events: zmq.Socket[bytes] = zmq.Socket.shadow(monitor.underlying)
         while True:
             burst = _read_burst(messages)
-            # Read in this order, the news of a connection is never behind its messages.
+            # In this order, a connection's monitor event is always seen before its messages.
             while int(events.get(zmq.EVENTS)) & zmq.POLLIN:
                 event = parse_monitor_message(events.recv_multipart())
                 self._notice(event["event"], event["value"])

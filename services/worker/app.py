@@ -10,22 +10,22 @@ import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
-from draftmesh.services.worker.engine import load_engine
-from draftmesh.services.worker.engine_thread import EngineThread
+from draftmesh.services.worker.engine.engine import load_engine
+from draftmesh.services.worker.engine.thread import EngineThread
+from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
 from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
+from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.services.worker.watchdog import TICK_S, Watchdog
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import is_offered
+from draftmesh.shared.store.base import is_shared_with_tenants
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
@@ -86,7 +86,7 @@ class Worker:
             return
         self._failure = "The engine is past --step-timeout-s." if self._thread.alive else "The engine has stopped."
         log.error("exiting", cause=self._failure)
-        self._thread.fail_culprit()
+        self._thread.fail_hung_request()
         await asyncio.sleep(_EXIT_DELAY_S)
         os._exit(1)
 
@@ -133,7 +133,9 @@ class Worker:
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
-            shared_versions=[manifest.version for manifest in self._corpora.manifests if is_offered(manifest)],
+            shared_versions=[
+                manifest.version for manifest in self._corpora.manifests if is_shared_with_tenants(manifest)
+            ],
             corpus_ids=[manifest.key.id for manifest in self._corpora.manifests],
             kv_keys=self._publisher.keys,
             kv_events=self._publisher.events_endpoint,

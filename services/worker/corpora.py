@@ -9,10 +9,18 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import CorpusKey, Manifest, Pointer, Store
-from draftmesh.shared.store.base import is_offered, not_found, readable, safe_id
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.store.base import (
+    CorpusKey,
+    Manifest,
+    Pointer,
+    Store,
+    is_shared_with_tenants,
+    not_found,
+    readable,
+    safe_id,
+)
 from draftmesh.shared.store.files import file_checksum, lock_folder, os_errors
 
 _LOCK_TIMEOUT_S = 60
@@ -42,7 +50,9 @@ class CorpusSet:
             return {name: loaded[key] for name, key in readable(manifests, tenant).items()}
 
         self._views = {tenant: view(tenant) for tenant in {key.tenant for key in manifests}}
-        self._shared = {key.name: loaded[key] for key, manifest in manifests.items() if is_offered(manifest)}
+        self._shared = {
+            key.name: loaded[key] for key, manifest in manifests.items() if is_shared_with_tenants(manifest)
+        }
 
     def select(self, tenant: str, names: Sequence[str] | None) -> Sequence[Corpus]:
         """None selects all that the tenant may read. A corpus that was deleted since `check` is left out."""
@@ -103,7 +113,7 @@ class CorpusLibrary:
         self._announce()
 
     async def _restore_lost(self, pointers: list[Pointer]) -> None:
-        """Puts back what the store has forgotten or damaged, which a deletion's marker tells from what was deleted."""
+        """Republishes corpora that the store has lost or damaged. Deleted ones have a tombstone, and stay deleted."""
         stored = {pointer.key: pointer.manifest for pointer in pointers}
         for key, (manifest, _) in self._loaded.items():
             is_lost = key not in stored or (stored[key] == manifest and manifest.damaged)

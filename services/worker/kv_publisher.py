@@ -10,14 +10,15 @@ from array import array
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
+import msgpack
 import zmq
 import zmq.asyncio
 
-from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
-from draftmesh.services.worker.page_pool import Change, PageKey
+from draftmesh.services.worker.engine.page_pool import Change, PageKey
+from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, make_private, open_socket
 from draftmesh.shared.tasks import repeating
@@ -26,27 +27,6 @@ _IDLE_S = 1.0
 _KEPT_BATCHES = 1000
 _MAX_REQUEST_BYTES = 4096
 
-
-class BlockStored(msgspec.Struct, tag=True, omit_defaults=True):
-    block_hashes: list[int]
-    parent_block_hash: int | None
-    token_ids: list[int]
-    block_size: int
-    lora_id: None
-    medium: str
-    cache_salt: str | None = None
-
-
-class BlockRemoved(msgspec.Struct, tag=True):
-    block_hashes: list[int]
-    medium: str
-
-
-class AllBlocksCleared(msgspec.Struct, tag=True):
-    pass
-
-
-Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 _MEDIUM = "GPU"  # The format's name for the tier that the model computes from, whatever the device.
 
@@ -125,20 +105,34 @@ class KvPublisher:
 
 def _encode(changes: Iterable[Change]) -> bytes:
     """One batch. A run of pages that continue each other makes one event, and so does a run of removals."""
-    events: list[Event] = []
+    events: list[dict[str, Any]] = []
     for change in changes:
-        last = events[-1] if events else None
+        last = events[-1] if events else {}
         if change is None:
-            events.append(AllBlocksCleared())
+            events.append({"type": "AllBlocksCleared"})
         elif isinstance(change, int):
-            if not isinstance(last, BlockRemoved):
-                events.append(last := BlockRemoved([], _MEDIUM))
-            last.block_hashes.append(change)
+            if last.get("type") != "BlockRemoved":
+                events.append(last := {"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM})
+            last["block_hashes"].append(change)
         else:
             serial, (before, tokens) = change
-            if not isinstance(last, BlockStored) or last.block_hashes[-1] != before:
-                parent, salt = (None, before or None) if isinstance(before, str) else (before, None)
-                events.append(last := BlockStored([], parent, [], PAGE_SIZE, None, _MEDIUM, salt))
-            last.block_hashes.append(serial)
-            last.token_ids += array("i", tokens)
-    return msgspec.msgpack.encode([time.time(), events, 0])
+            if last.get("type") != "BlockStored" or last["block_hashes"][-1] != before:
+                events.append(last := _empty_store(before))
+            last["block_hashes"].append(serial)
+            last["token_ids"] += array("i", tokens)
+    payload: bytes = msgpack.packb([time.time(), events, 0])
+    return payload
+
+
+def _empty_store(before: int | str) -> dict[str, Any]:
+    """`before` is the parent page's hash or, at the start of a prompt, the scope."""
+    event: dict[str, Any] = {
+        "type": "BlockStored",
+        "block_hashes": [],
+        "parent_block_hash": before if isinstance(before, int) else None,
+        "token_ids": [],
+        "block_size": PAGE_SIZE,
+        "lora_id": None,
+        "medium": _MEDIUM,
+    }
+    return event | {"cache_salt": before} if before and isinstance(before, str) else event

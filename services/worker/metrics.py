@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from draftmesh.shared.store import LEARNED, OPERATOR, Manifest
+from draftmesh.shared.store.base import LEARNED, OPERATOR, Manifest
 from draftmesh.shared.wire import WorkerInfo
 
 _PREFIX = "draftmesh_worker_"

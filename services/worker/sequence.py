@@ -5,17 +5,17 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from draftmesh.services.worker.grammar import GrammarState
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.services.worker.sampling.grammar import GrammarState
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.shared.wire import Frame, GenerateRequest, Logprobs
 
-_TRUST_PRIOR = 4.0
-_TRUST_DECAY = 0.95
+_ACCEPTANCE_PRIOR = 4.0
+_ACCEPTANCE_DECAY = 0.95
 
 
 @dataclass(frozen=True, slots=True)
 class Admission:
-    """How a request fared when it first joined the batch."""
+    """Statistics from when a request first joined the batch."""
 
     cached_tokens: int
     queued_s: float
@@ -74,10 +74,10 @@ class Sequence:
         return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
 
     @property
-    def trust(self) -> float:
-        """Accepted over expected draft tokens of late. It corrects scores for, say, a high temperature."""
-        return (self._accepted + _TRUST_PRIOR) / (self._expected + _TRUST_PRIOR)
+    def acceptance_ratio(self) -> float:
+        """Recently accepted draft tokens over expected ones. It corrects scores for, say, a high temperature."""
+        return (self._accepted + _ACCEPTANCE_PRIOR) / (self._expected + _ACCEPTANCE_PRIOR)
 
     def note_draft(self, expected: float, accepted: int) -> None:
-        self._expected = self._expected * _TRUST_DECAY + expected
-        self._accepted = self._accepted * _TRUST_DECAY + accepted
+        self._expected = self._expected * _ACCEPTANCE_DECAY + expected
+        self._accepted = self._accepted * _ACCEPTANCE_DECAY + accepted

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.folder import FolderFiles, has_weights
 from draftmesh.shared.model_files.gguf_files import GgufFiles
 from draftmesh.shared.model_files.gguf_names import model_names
-
-__all__ = ["GgufTensor", "ModelFiles", "open_model"]
 
 
 def open_model(model: str, *, weights: bool = False) -> ModelFiles:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from tokenizers import Tokenizer
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import ModelFiles, SamplingDefaults
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NoReturn
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor, ModelFiles, SamplingDefaults
 from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header

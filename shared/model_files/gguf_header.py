@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor
 from draftmesh.shared.model_files.ggml_types import GGML_TYPES
 

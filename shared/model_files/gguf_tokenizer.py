@@ -6,7 +6,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 from draftmesh.shared.model_files.gguf_vocabulary import SPM_SPACE, GgufVocabulary, TokenType
 from draftmesh.shared.model_files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer

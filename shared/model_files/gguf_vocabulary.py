@@ -3,7 +3,7 @@
 import re
 from enum import IntEnum
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 
 SPM_SPACE = "\u2581"

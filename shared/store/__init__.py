@@ -4,10 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
 from draftmesh.shared.settings import StoreSettings
-from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Manifest, Pointer, Store
+from draftmesh.shared.store.base import Store
 from draftmesh.shared.store.folder import FolderStore
-
-__all__ = ["LEARNED", "OPERATOR", "CorpusKey", "Manifest", "Pointer", "Store", "open_store"]
 
 
 @asynccontextmanager

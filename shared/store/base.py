@@ -12,8 +12,9 @@ from typing import Annotated, TypeVar
 
 import msgspec
 import structlog
+import xxhash
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store.files import file_checksum, os_errors
 from draftmesh.shared.wire import WorkerInfo
 
@@ -32,6 +33,7 @@ FORGET_WORKER_S = 3600
 RESTORE_WAIT_S = 30.0
 """How long workers get to put back a corpus that the store has lost."""
 _MAX_NAME_CHARS = 128
+_CHECKSUMMED = re.compile(rb'(.*),"checksum":"([0-9a-f]{16})"}', re.DOTALL)
 _CHECK_SHARE = 0.01  # Of the time, at most, for checking one snapshot again and again.
 
 Record = TypeVar("Record")
@@ -40,7 +42,7 @@ log = structlog.get_logger()
 
 
 def safe_id(*names: str) -> str:
-    """Stands for names in a path or a key, whatever characters they hold."""
+    """A hash of names that is safe in a path or a Redis key."""
     return hashlib.sha256(ascii(names).encode()).hexdigest()[:32]
 
 
@@ -90,7 +92,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 class Pointer(msgspec.Struct, frozen=True):
     key: CorpusKey
     manifest: Manifest | None
-    """None after a deletion, which tells a deleted corpus from one that a store without persistence forgot."""
+    """None is a tombstone, which tells a deleted corpus from one that the store has lost."""
+
+
+def encode_pointer(pointer: Pointer) -> bytes:
+    """JSON that ends in a checksum of what comes before, since a changed digit would still decode."""
+    head = msgspec.json.encode(pointer).removesuffix(b"}")
+    return b'%b,"checksum":"%016x"}' % (head, xxhash.xxh3_64_intdigest(head))
 
 
 class Store(ABC):
@@ -101,6 +109,7 @@ class Store(ABC):
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
+        self._damaged_pointers: set[str] = set()
         self._checks: dict[str, tuple[float, bool]] = {}
         """By version: until when its last check holds, and whether it was intact."""
 
@@ -136,7 +145,7 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+    async def update_flags(self, manifest: Manifest, **flags: bool) -> Manifest | None:
         """Changes flags of the current version, provided that it is `manifest`'s; otherwise gives None."""
 
     @abstractmethod
@@ -165,7 +174,7 @@ class Store(ABC):
         return [manifests[key] for key in readable(manifests, tenant).values()]
 
     async def checked(self, manifest: Manifest) -> Manifest:
-        """With `damaged` as the snapshot is now. A finding is recorded, which asks the workers for their copies."""
+        """Verifies the snapshot's checksum and updates `damaged`, which makes workers restore it."""
         started_s = time.monotonic()
         self._checks = {version: check for version, check in self._checks.items() if check[0] > started_s}
         if manifest.version not in self._checks or self._checks[manifest.version][1] == manifest.damaged:
@@ -173,7 +182,7 @@ class Store(ABC):
             self._checks[manifest.version] = started_s + (time.monotonic() - started_s) / _CHECK_SHARE, intact
             if intact == manifest.damaged:
                 with suppress(DraftmeshError):  # A read-only store cannot record it.
-                    if not await self.amend(manifest, damaged=not intact):
+                    if not await self.update_flags(manifest, damaged=not intact):
                         return manifest  # It has just been replaced.
                 return msgspec.structs.replace(manifest, damaged=not intact)
         return manifest
@@ -200,6 +209,11 @@ class Store(ABC):
             await asyncio.sleep(0.2)
         return True
 
+    async def has_damaged_pointer(self, key: CorpusKey) -> bool:
+        self._damaged_pointers.discard(key.id)
+        await self.pointers(key.model_name)
+        return key.id in self._damaged_pointers
+
     async def current(self, key: CorpusKey) -> Manifest | None:
         return (await self.manifests(key.model_name)).get(key)
 
@@ -222,7 +236,7 @@ class Store(ABC):
             finally:
                 partial.unlink(missing_ok=True)
         with suppress(DraftmeshError):
-            await self.amend(manifest, damaged=True)
+            await self.update_flags(manifest, damaged=True)
         subject = f"Version {manifest.version} of the corpus {manifest.key.name!r}"
         if not found:
             raise DraftmeshError(f"{subject} is missing from the store, whole or in part.", status=404)
@@ -236,11 +250,18 @@ class Store(ABC):
             return None
 
     def _decode_pointer(self, data: bytes, corpus_id: str, place: str) -> Pointer | None:
-        """A changed name or tenant would still decode, so the key is checked against where the record lies."""
-        pointer = self._decode(data, Pointer, place)
-        if pointer and (pointer.key.id != corpus_id or (pointer.manifest and pointer.manifest.key != pointer.key)):
+        """The checksum is optional. Without it, the key is at least checked against where the record lies."""
+        pointer, parts = self._decode(data, Pointer, place), _CHECKSUMMED.fullmatch(data)
+        if (
+            not pointer
+            or (parts and xxhash.xxh3_64_intdigest(parts[1]) != int(parts[2], 16))
+            or pointer.key.id != corpus_id
+            or (pointer.manifest and pointer.manifest.key != pointer.key)
+        ):
             self._log_damage(place)
+            self._damaged_pointers.add(corpus_id)
             return None
+        self._damaged_pointers.discard(corpus_id)
         return pointer
 
     def _log_damage(self, place: str) -> None:
@@ -251,11 +272,11 @@ class Store(ABC):
 
 def readable(manifests: Mapping[CorpusKey, Manifest], tenant: str) -> dict[str, CorpusKey]:
     """By name, in order: the tenant's corpora, and the shared ones that they do not hide."""
-    allowed = (key for key, manifest in manifests.items() if key.tenant == tenant or is_offered(manifest))
+    allowed = (key for key, manifest in manifests.items() if key.tenant == tenant or is_shared_with_tenants(manifest))
     return {key.name: key for key in sorted(allowed, key=lambda key: (key.name, key.tenant == tenant))}
 
 
-def is_offered(manifest: Manifest) -> bool:
+def is_shared_with_tenants(manifest: Manifest) -> bool:
     """Whether every tenant may draft from it."""
     return manifest.shared and manifest.active and manifest.key.tenant == OPERATOR and manifest.key.name != LEARNED
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 
 @contextmanager

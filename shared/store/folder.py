@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import structlog
 
 from draftmesh.shared.store import base
 from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
@@ -28,6 +29,8 @@ from draftmesh.shared.wire import WorkerInfo
 Result = TypeVar("Result")
 
 _LOCK_TIMEOUT_S = 10
+
+log = structlog.get_logger()
 
 
 class FolderStore(Store):
@@ -57,8 +60,8 @@ class FolderStore(Store):
     async def pointers(self, model_name: str) -> list[Pointer]:
         return await self._run(lambda: list(filter(None, self._read_pointers(model_name).values())))
 
-    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
-        return await self._run(lambda: self._amend(manifest, flags))
+    async def update_flags(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+        return await self._run(lambda: self._update_flags(manifest, flags))
 
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
         await self._run(lambda: self._publish(manifest, snapshot, replaces))
@@ -160,13 +163,25 @@ class FolderStore(Store):
                 current = pointer and pointer.manifest and pointer.manifest.version
                 if current not in (replaces, manifest.version) and (pointer or replaces != manifest.version):
                     raise base.lost_race(key)
+                if key.name == base.LEARNED and not pointer and self._pointer_file(key).exists():
+                    self._keep_orphans(manifest)
                 staged.replace(final)
                 sync(final.parent)
                 self._move_pointer(Pointer(key, manifest))
         finally:
             staged.unlink(missing_ok=True)
 
-    def _amend(self, manifest: Manifest, flags: dict[str, bool]) -> Manifest | None:
+    def _keep_orphans(self, manifest: Manifest) -> None:
+        """Before a damaged pointer is overwritten: moves the snapshots that no pointer names out of the sweep's way."""
+        folder = self._folder(manifest.key.model_name)
+        pointers = self._read_pointers(manifest.key.model_name).values()
+        named = {manifest.version, *(each.manifest.version for each in pointers if each and each.manifest)}
+        for path in folder.glob("snapshots/*"):
+            if not path.suffix and path.name not in named:
+                kept = path.rename(private_folder(folder / "orphans") / path.name)
+                log.warning("keeping the snapshot of a damaged pointer", path=str(kept))
+
+    def _update_flags(self, manifest: Manifest, flags: dict[str, bool]) -> Manifest | None:
         with lock_folder(self._folder(manifest.key.model_name), _LOCK_TIMEOUT_S):
             current = self._current(manifest.key)
             if not current or current.version != manifest.version:
@@ -185,7 +200,7 @@ class FolderStore(Store):
 
     def _move_pointer(self, pointer: Pointer) -> None:
         """Under the lock. Also removes the replaced snapshot, and whatever killed publishers left behind."""
-        key, record = pointer.key, msgspec.json.encode(pointer)
+        key, record = pointer.key, base.encode_pointer(pointer)
         old = self._current(key)
         try:
             replace_file(self._pointer_file(key), record, durable=True)

@@ -19,7 +19,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import ConstantBackoff
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store import base
 from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
 from draftmesh.shared.wire import WorkerInfo
@@ -187,7 +187,7 @@ class RedisStore(Store):
         async with self._operation():
             return [pointer for _, pointer in (await self._read_pointers(model_name)).values() if pointer]
 
-    async def amend(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+    async def update_flags(self, manifest: Manifest, **flags: bool) -> Manifest | None:
         key = manifest.key
         async with self._operation():
             while True:
@@ -214,7 +214,7 @@ class RedisStore(Store):
                     await self._redis.unlink(staged)
 
     async def delete(self, key: CorpusKey) -> bool:
-        pointer = msgspec.json.encode(Pointer(key, None))
+        pointer = base.encode_pointer(Pointer(key, None))
         async with self._operation():
             if existed := await self._clear_if_damaged(key, Pointer(key, None)):
                 await self._remove_orphans(key.model_name)
@@ -255,7 +255,7 @@ class RedisStore(Store):
         return {name: (record, self._decode_pointer(record, name, f"{key} {name}")) for name, record in records.items()}
 
     async def _swap(self, key: CorpusKey, record: bytes, pointer: Pointer | None) -> bool:
-        new = msgspec.json.encode(pointer) if pointer else ""
+        new = base.encode_pointer(pointer) if pointer else ""
         return bool(await self._redis.eval(_SWAP, 1, _key(key.model_name, "pointers"), key.id, record, new))
 
     async def _clear_if_damaged(self, key: CorpusKey, replacement: Pointer | None) -> bool:
@@ -327,7 +327,7 @@ class RedisStore(Store):
         key, old = manifest.key, replaces or ""
         snapshots = (_key(key.model_name, "snapshot", version) for version in (manifest.version, old))
         keys = _key(key.model_name, "pointers"), staged, *snapshots, _retired_key(key)
-        pointer = msgspec.json.encode(Pointer(key, manifest))
+        pointer = base.encode_pointer(Pointer(key, manifest))
         # A pipeline uses one connection, and WAITAOF speaks only for the writes of its own.
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.eval(_COMMIT, 5, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)

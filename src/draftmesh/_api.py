@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Protocol, Self, SupportsIndex
 
-from draftmesh.cython_ext import corpus as native_corpus
-from draftmesh.cython_ext import drafter as native
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.draft import drafter as native
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.sources import corpus as native_corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import PREDICTED, SOURCES
 

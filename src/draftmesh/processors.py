@@ -1,5 +1,28 @@
 """The public interface of logit processors, which docs/processors.md describes."""
 
-from draftmesh.shared.processors import LogitsProcessor
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 __all__ = ["LogitsProcessor"]
+
+Logits = NDArray[np.float32]
+TokenIds = NDArray[np.int32]
+
+
+class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A subclass declares its arguments as annotated fields, and defines `__call__`."""
+
+    @classmethod
+    def validate(cls, args: dict[str, Any]) -> Self:
+        """Makes the processor for one request. A `ValueError`, from `__post_init__` too, refuses the request."""
+        return msgspec.convert(args, cls)
+
+    def __call__(self, logits: Logits, prompt_ids: TokenIds, output_ids: TokenIds) -> Logits:
+        """Gives the logits [vocabulary] of the next token, and may change them in place. -inf bans a token.
+
+        It must be a pure function of its inputs, so that a request resumes unchanged on another worker.
+        """
+        raise NotImplementedError

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.drafter import Draft, Drafter
+from draftmesh.cython_ext.draft.drafter import Draft, Drafter
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.shared.wire import PREDICTED, SOURCES
 
 

@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from draftmesh.cli.measure import Run, Sample, connect, measure, speculation_variants
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from tests.harness.processes import free_port, run_command
 
 ANSWER = [

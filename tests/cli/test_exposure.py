@@ -5,8 +5,8 @@ import pytest
 from draftmesh.cli import up
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared import service
-from draftmesh.shared.errors import DraftmeshError
 
 ADMIN_KEY = "admin-0123456789abcdef"
 

@@ -10,8 +10,8 @@ import pytest
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
 from draftmesh.cli.up import UpSettings, child_settings, corpus_name
-from draftmesh.services.worker.model import loading
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners import select as loading
 from tests.harness.models import load
 from tests.harness.processes import run_command
 

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli import replay as command
 from draftmesh.cli.main import app
-from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request, replay
-from draftmesh.shared.errors import DraftmeshError
 
 PROMPT, OUTPUT = list(range(10)), list(range(10, 180))
 

@@ -4,8 +4,10 @@ import json
 import pytest
 
 from draftmesh.cli.request_log import read_exchanges, read_prompts
-from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.sources import InputSettings
 
 ROWS = [{"prompt": "a\u2028b", "output": "x, y"}, {"prompt": "é", "output": "z"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -107,3 +109,11 @@ def test_sharegpt_reads_as_messages_do(tmp_path):
     assert list(read_exchanges(path, 100)) == [("Hi.\nName a fruit.", "A pear.")]
     for field in None, "conversations":
         assert list(map("".join, read_documents(find_sources([path], InputSettings(field=field))))) == ["A pear."]
+
+
+def test_a_rows_own_output_wins_over_other_keys(tmp_path):
+    chat = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    rows = [{"messages": chat, "response": "a"}, {"messages": chat, "answer": "B"}]
+    rows.append({"prompt": "q", "output": "a", "answer": 42, "response": {"status": 200}})
+    (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert list(read_exchanges(path, 100)) == [("q", "a")] * 3

@@ -2,7 +2,7 @@ import pytest
 
 from draftmesh.cli.main import app
 from draftmesh.cli.sglang import NO_FLAGS
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import checked
 
 

@@ -5,8 +5,8 @@ import itertools
 import math
 from array import array
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
 
 FINGERPRINT = "ab" * 32
 VOCAB = 1000

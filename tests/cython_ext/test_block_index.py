@@ -4,9 +4,9 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from draftmesh.cython_ext.block_index import BlockIndex
-from draftmesh.cython_ext.kv_events import decode_batch
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.kv.block_index import BlockIndex
+from draftmesh.cython_ext.kv.events import decode_batch
+from draftmesh.errors import DraftmeshError
 from tests.cython_ext.block_reference import reference_keys
 
 LINES = (Path(__file__).parent / "kv_event_vectors.jsonl").read_text().splitlines()

@@ -6,8 +6,8 @@ from itertools import takewhile
 import msgpack
 import pytest
 
-from draftmesh.cython_ext.block_index import BlockIndex
-from draftmesh.cython_ext.kv_events import decode_batch
+from draftmesh.cython_ext.kv.block_index import BlockIndex
+from draftmesh.cython_ext.kv.events import decode_batch
 from tests.cython_ext.block_reference import RadixCache, reference_keys
 
 WEIGHTS = {"GPU": 1.0, "CPU_PINNED": 0.8, "DISK": 0.5}

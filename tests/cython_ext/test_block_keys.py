@@ -3,8 +3,8 @@ from array import array
 
 import pytest
 
-from draftmesh.cython_ext.block_keys import block_keys, root_key
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.kv.block_keys import block_keys, root_key
+from draftmesh.errors import DraftmeshError
 from tests.cython_ext.block_reference import reference_keys
 
 GRANITE = "ibm-granite/granite-3.1-8b-instruct"

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from draftmesh.cython_ext.corpus import Corpus
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
-from draftmesh.cython_ext.drafter import Drafter
-from draftmesh.cython_ext.snapshot_header import HEADER_BYTES, Header
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.cython_ext.draft.snapshot_header import HEADER_BYTES, Header
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from tests.cython_ext.drafting_reference import (
     FINGERPRINT,
     VOCAB,

@@ -4,10 +4,10 @@ import gguf
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.cpu_kernels import COLUMNS, FORMATS, Matrix, Program, Rows, instruction_sets
-from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.model.cpu_weights import Arena, pack
-from draftmesh.services.worker.weights import Weight
+from draftmesh.cython_ext.cpu.program import COLUMNS, FORMATS, Matrix, Program, Rows, instruction_sets
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.cpu_weights import Arena, pack
+from draftmesh.services.worker.weights.base import Weight
 from tests.harness.weights import random_weight
 
 OUTPUTS, INPUTS = 45, 768

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from draftmesh.cython_ext.drafter import MAX_NODES, Drafter
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.draft.drafter import MAX_NODES, Drafter
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.wire import SOURCES
 from tests.cython_ext.drafting_reference import ReferenceBlend, build_corpus, ids, random_text
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from draftmesh.cython_ext.history import History, HistoryTrie
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.draft.sources.history import History, HistoryTrie
+from draftmesh.errors import DraftmeshError
 from tests.cython_ext.drafting_reference import history_matches, ids, random_text
 
 KEY_NODES = 4

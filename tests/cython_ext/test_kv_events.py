@@ -6,7 +6,7 @@ import msgpack
 import pytest
 
 from draftmesh.cli.kv_decode import normalised
-from draftmesh.cython_ext.kv_events import decode_batch
+from draftmesh.cython_ext.kv.events import decode_batch
 from tests.cython_ext import kv_events_reference as reference
 from tests.cython_ext.kv_events_reference import PAYLOADS, STORED_SLOTS, VECTORS
 from tests.harness.usage import traced

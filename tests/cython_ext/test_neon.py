@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.cpu_kernels import FORMATS, instruction_sets
+from draftmesh.cython_ext.cpu.program import FORMATS, instruction_sets
 
-KERNELS = Path(__file__).parents[2] / "cython_ext/cpu"
+KERNELS = Path(__file__).parents[2] / "cython_ext/cpu/kernels"
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 SAME_SUMS, NEON_LANES = 16, 4
 

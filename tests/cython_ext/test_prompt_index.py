@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from draftmesh.cython_ext.prompt_index import PromptIndex
+from draftmesh.cython_ext.draft.sources.prompt_index import PromptIndex
 from tests.cython_ext.drafting_reference import ids, prompt_matches, random_text
 
 

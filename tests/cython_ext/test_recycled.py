@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.shared.wire import SOURCES
 from tests.cython_ext.drafting_reference import ids
 

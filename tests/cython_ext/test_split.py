@@ -4,9 +4,9 @@ from fractions import Fraction
 
 import pytest
 
-from draftmesh.cython_ext.drafter import Drafter
+from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.drafting import new_drafter
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import DraftSettings
 from tests.cython_ext.drafting_reference import ReferenceBlend, build_corpus, ids, occurrences, random_text
 from tests.cython_ext.test_drafter import PASSAGE, finish, paths_of

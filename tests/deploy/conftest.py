@@ -25,10 +25,12 @@ def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
     Stage.named("wheel").copy_into(source)
     built = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}/draftmesh/cython_ext"
-    built.mkdir(parents=True)
-    for pyx in (source / "src/draftmesh/cython_ext").glob("*.pyx"):
+    package = source / "src/draftmesh/cython_ext"
+    for pyx in package.rglob("*.pyx"):
         pyx.with_suffix(".c").write_text(GENERATED_BY_MARKER)
-        shutil.copy(ROOT / "cython_ext" / (pyx.stem + sysconfig.get_config_var("EXT_SUFFIX")), built)
+        module = pyx.relative_to(package).with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
+        (built / module).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / "cython_ext" / module, built / module)
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation"]
     output_of(*build, cwd=source, env=os.environ | {"CC": "false"})
     [path] = (source / "dist").glob("*.whl")

@@ -7,11 +7,12 @@ import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 
 import pytest
 import yaml
+from docker.utils.build import PatternMatcher
 
 ROOT = Path(__file__).parents[2]
 
@@ -94,18 +95,12 @@ def _is_real_folder(path):
     return path.is_dir() and not path.is_symlink()
 
 
+@cache
+def _ignore_rules():
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    return PatternMatcher([line for line in lines if line and not line.startswith("#")])
+
+
 def in_build_context(path):
-    """By .dockerignore's rule: the last pattern that matches the path, or a folder above it, decides."""
-    sent = True
-    for line in (ROOT / ".dockerignore").read_text().splitlines():
-        if line and not line.startswith("#") and _matches(line.removeprefix("!").split("/"), Path(path).parts):
-            sent = line.startswith("!")
-    return sent
-
-
-def _matches(pattern, parts):
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(pattern[1:], parts) or _matches(pattern, parts[1:])
-    return fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
+    """As Docker's own client library reads .dockerignore."""
+    return not _ignore_rules().matches(str(path))

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from draftmesh.cli import health
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from tests.deploy.files import output_of
 from tests.harness.processes import Service, free_port, run_command, until, until_healthy
 

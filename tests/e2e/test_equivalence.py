@@ -8,7 +8,7 @@ from collections import Counter
 import aiohttp
 import pytest_asyncio
 
-from tests.harness.processes import Service, until_healthy
+from tests.harness.processes import Service, until, until_healthy
 
 CASES = 80
 TOKENS = range(3, 259)
@@ -129,5 +129,10 @@ async def test_no_mix_of_fields_lets_drafts_streaming_or_batching_show(gateway):
             modes = [{"stream": (i % 2 == 0) == first, "speculation": i % 5 > 0} for i in range(CASES)]
             batched = await asyncio.gather(*(answer(client, b, **m) for b, m in zip(bodies, modes, strict=True)))
             assert batched == expected
+
+    async def preemptions():
+        return await gateway.metric("draftmesh_num_preemptions_total")
+
+    await until(preemptions, "the gateway to learn of a preemption", 5)
     assert cases_with_accepted_drafts > 0.8 * CASES
     assert min(reasons[reason] for reason in ("stop", "length", "tool_calls")) >= 3

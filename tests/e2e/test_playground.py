@@ -13,8 +13,9 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from draftmesh.services.gateway.answering.choice import Choice
-from draftmesh.services.gateway.answering.text import Detokenizer
+from draftmesh.services.gateway.output.choice import Choice
+from draftmesh.services.gateway.output.detokenizer import Detokenizer
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.tenants import key_header
 from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, Step
@@ -239,8 +240,12 @@ async def test_each_character_has_the_source_of_the_token_that_completed_it(tiny
             known = tokenizer.decode(tokens[:count]).rstrip("\ufffd" if count < len(tokens) else "")
             expected += [(char, names[source]) for char in known[len(expected) :]]
 
-        choice, found = Choice(0, Detokenizer(tokenizer), rng.sample(["bc!", "cab", "é🙂", "bb"], 2)), []
-        choice.track_sources()
+        choice, found = (
+            Choice(
+                0, Detokenizer(TokenBytes(tokenizer)), rng.sample(["bc!", "cab", "é🙂", "bb"], 2), with_sources=True
+            ),
+            [],
+        )
         while not choice.finish_reason:
             start = len(choice.output_ids)
             end = start + rng.randint(1, 4)

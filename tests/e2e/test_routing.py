@@ -5,8 +5,8 @@ import signal
 
 import aiohttp
 
-from draftmesh.services.gateway.asking.jobs import scope_of
-from draftmesh.shared.store import OPERATOR
+from draftmesh.services.gateway.prompt.worker_requests import scope_of
+from draftmesh.shared.store.base import OPERATOR
 from tests.harness.processes import Service, until, until_healthy
 
 PREFIX_TOKENS = 160

@@ -15,13 +15,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftmesh.services.worker.model.base import Capacity
-from draftmesh.services.worker.model.cuda import attention, hardware
-from draftmesh.services.worker.model.cuda.kernels import CudaKernels
-from draftmesh.services.worker.model.cuda.layout import Layout
-from draftmesh.services.worker.model.llama import Llama
-from draftmesh.services.worker.model.llama_config import read_llama_config
-from draftmesh.services.worker.weights import Checkpoint, Weight
+from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.runners.cuda import attention, hardware
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
+from draftmesh.services.worker.runners.cuda.layout import Layout
+from draftmesh.services.worker.weights.base import Checkpoint, Weight
 
 META = torch.device("meta")
 

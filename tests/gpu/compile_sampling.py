@@ -7,7 +7,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftmesh.services.worker.model.cuda import sampling
+from draftmesh.services.worker.runners.cuda import sampling
 
 
 def main(*architectures):
@@ -22,7 +22,7 @@ def main(*architectures):
             )
         )
         rules = torch.empty(1, sampling.RULE_WIDTH, dtype=torch.float64)
-        sampling.draw(torch.empty(1, 128256), rules, torch.empty(1, sampling.RESULT_WIDTH, dtype=torch.int32))
+        sampling.sample_token(torch.empty(1, 128256), rules, torch.empty(1, sampling.RESULT_WIDTH, dtype=torch.int32))
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.model.cuda.generic_attention import KernelStep, kernel_attention, kernel_group
-from draftmesh.services.worker.model.torch_attention import PagedStep, paged_attention, to_indices
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.cuda.generic_attention import KernelStep, kernel_attention, kernel_group
+from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention, to_indices
 
 transformers.AttentionInterface.register("test-kernel", kernel_attention)
 transformers.AttentionInterface.register("test-torch", paged_attention)

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from draftmesh.cython_ext.cpu_kernels import PAGE_SIZE
-from draftmesh.services.worker.batch import Batch, pages_for, slot_of
-from draftmesh.services.worker.model.cuda import attention, kv_cache, linear, rowwise
-from draftmesh.services.worker.model.cuda.layout import SPLITS, TILE_KEYS, Layout
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for, slot_of
+from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, rowwise
+from draftmesh.services.worker.runners.cuda.layout import SPLITS, TILE_KEYS, Layout
 
 
 def poisoned(*shape, device, dtype=torch.float32):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from benchmarks.gpu_shapes import SHAPES, RandomWeights
-from draftmesh.services.worker.batch import Batch, pages_for, slot_of
-from draftmesh.services.worker.model.base import Capacity
-from draftmesh.services.worker.model.cuda.kernels import CudaKernels
-from draftmesh.services.worker.model.llama import Llama
+from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.runners.batch import Batch, pages_for, slot_of
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 
 TINY = {"vocab_size": 101, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "head_dim": 16}
 TINY |= {"num_attention_heads": 3, "num_key_value_heads": 1, "initializer_range": 0.1}

@@ -1,4 +1,4 @@
-"""The real engine on the Triton kernels, with draws made on the device."""
+"""The real engine on the Triton kernels, with samples made on the device."""
 
 import dataclasses
 
@@ -9,19 +9,19 @@ from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu import new_engine
-from draftmesh.services.worker.model import generic
-from draftmesh.services.worker.model.base import Drawn, plan_capacity
-from draftmesh.services.worker.model.cuda.kernels import CudaKernels
-from draftmesh.services.worker.model.cuda.loading import build_model
-from draftmesh.services.worker.model.cuda.runner import padded_sizes
-from draftmesh.services.worker.model.cuda.stream import Stream
-from draftmesh.services.worker.model.llama_config import read_llama_config
-from draftmesh.services.worker.model.loading import load_model
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.runners import generic
+from draftmesh.services.worker.runners.base import DeviceSamples, plan_capacity
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
+from draftmesh.services.worker.runners.cuda.loading import build_model
+from draftmesh.services.worker.runners.cuda.runner import padded_sizes
+from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.speculation import Tree
 from draftmesh.services.worker.weights import open_checkpoint
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import SOURCES, Failure, GenerateRequest, Sampling
 from tests.harness.models import accepted_in, output_of, run_engine
@@ -52,7 +52,7 @@ def model(folder, device, dtype):
 
 
 def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per_step(model, monkeypatch):
-    on_the_host = new_engine(dataclasses.replace(model, forward_and_draw=None), SETTINGS, None)
+    on_the_host = new_engine(dataclasses.replace(model, forward_and_sample=None), SETTINGS, None)
     expected = run_engine(on_the_host, [replace(request, speculation=False) for request in REQUESTS])
     reads, read = [], Stream.read
     monkeypatch.setattr(Stream, "read", lambda self, *tensors: reads.append(len(tensors)) or read(self, *tensors))
@@ -68,7 +68,7 @@ def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per
             assert [p for frame in frames for p in frame.logprobs] == [p for frame in wanted for p in frame.logprobs]
             assert bool(accepted_in(frames)) == speculation
         assert len(reads) == engine.counts.steps
-        assert max(reads) == 2  # The draws, and the logits of one request.
+        assert max(reads) == 2  # The samples, and the logits of one request.
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per
         {"sampling": Sampling(repetition_penalty=2)},
     ],
 )
-def test_what_the_kernel_lacks_is_drawn_on_the_host(fields):
+def test_what_the_kernel_lacks_is_sampled_on_the_host(fields):
     assert not Sampler(REQUESTS[0]).needs_logits
     assert Sampler(replace(REQUESTS[0], **fields)).needs_logits
 
@@ -102,7 +102,7 @@ def test_top_tokens_are_recycled_as_whole_rows_are(model):
 
     def top(logits):
         ids = np.argsort(-logits)[:, :8].astype(np.int32)
-        return Drawn([0] * 3, ids, np.take_along_axis(logits, ids, 1))
+        return DeviceSamples([0] * 3, ids, np.take_along_axis(logits, ids, 1))
 
     [whole] = drafts(lambda logits: logits)
     assert SOURCES.index("recycled") in whole.sources
@@ -110,8 +110,8 @@ def test_top_tokens_are_recycled_as_whole_rows_are(model):
 
 
 def test_logits_that_are_not_finite_fail_the_request(model):
-    spoiled = Drawn([-1], np.zeros((1, 8), np.int32), np.zeros((1, 8), np.float32))
-    engine = new_engine(dataclasses.replace(model, forward_and_draw=lambda *_: [spoiled]), SETTINGS, None)
+    spoiled = DeviceSamples([-1], np.zeros((1, 8), np.int32), np.zeros((1, 8), np.float32))
+    engine = new_engine(dataclasses.replace(model, forward_and_sample=lambda *_: [spoiled]), SETTINGS, None)
     frames = run_engine(engine, [replace(REQUESTS[0], speculation=False)])
     assert frames == [[Failure("The model produced logits that are not finite.")]]
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from draftmesh.cython_ext.sampling import likeliest_tokens, noise_key
-from draftmesh.services.worker.model.cuda import sampling
-from draftmesh.services.worker.sampler import choose
+from draftmesh.cython_ext.sampling.logits import likeliest_tokens, noise_key
+from draftmesh.services.worker.runners.cuda import sampling
+from draftmesh.services.worker.sampling.sampler import choose
 from draftmesh.shared.wire import Sampling
 
 SAMPLINGS = [
@@ -40,7 +40,7 @@ def run_kernel(device, rows, samplings, keys):
     ]
     results = torch.full((len(rows), sampling.RESULT_WIDTH), -7, dtype=torch.int32, device=device)
     padded = torch.nn.functional.pad(torch.from_numpy(rows), (0, 3), value=99).to(device)
-    sampling.draw(padded[:, :-3], torch.tensor(rules, dtype=torch.float64, device=device), results)
+    sampling.sample_token(padded[:, :-3], torch.tensor(rules, dtype=torch.float64, device=device), results)
     return sampling.unpack(results.cpu().numpy())
 
 
@@ -61,17 +61,17 @@ def check_against_cpu(device, size, repeats):
         assert logits.tolist() == row[finite].tolist() + [-np.inf] * missing
 
 
-def test_draws_and_top_tokens_equal_the_cpu_samplers(device, monkeypatch):
+def test_samples_and_top_tokens_equal_the_cpu_samplers(device, monkeypatch):
     monkeypatch.setattr(sampling, "_MAX_BLOCK", 64)  # Several blocks, and top tokens that share a lane.
     check_against_cpu(device, 150, repeats=1)
 
 
 @pytest.mark.gpu
-def test_draws_equal_the_cpu_samplers_on_a_real_vocabulary():
+def test_samples_equal_the_cpu_samplers_on_a_real_vocabulary():
     check_against_cpu("cuda", 128256, repeats=20)
 
 
-def test_a_row_without_a_finite_maximum_has_no_draw(device):
+def test_a_row_without_a_finite_maximum_has_no_sample(device):
     rows = np.zeros((4, 40), np.float32)
     rows[0, 7], rows[1, 39], rows[2], rows[3, 5] = np.nan, np.inf, -np.inf, 100
     tokens, top_ids, _ = run_kernel(device, rows, [Sampling(top_p=0.5)] * 4, range(4))

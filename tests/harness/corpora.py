@@ -2,7 +2,7 @@
 
 import uuid
 
-from draftmesh.shared.store import CorpusKey, Manifest
+from draftmesh.shared.store.base import CorpusKey, Manifest
 from draftmesh.shared.store.files import file_checksum
 from draftmesh.shared.wire import WorkerInfo
 

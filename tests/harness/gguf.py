@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file
 
-from draftmesh.services.worker.weights import Weight
+from draftmesh.services.worker.weights.base import Weight
 
 
 def write_gguf(path, metadata, tensors=None, *, tensors_per_shard=0):

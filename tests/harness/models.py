@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.tiny_model import write_tiny_model
-from draftmesh.services.worker.batch import Batch, pages_for
-from draftmesh.services.worker.model.loading import load_model
+from draftmesh.services.worker.runners.batch import Batch, pages_for
+from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 

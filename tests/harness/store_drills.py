@@ -12,9 +12,9 @@ import pytest
 import pytest_asyncio
 
 from draftmesh.services.ingest.publishing import publish_directly
-from draftmesh.services.ingest.reading import Source
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.shared.store import CorpusKey
+from draftmesh.services.ingest.sources import Source
+from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.wire import WorkerInfo
 from tests.harness.calls import answer, call, is_drafted, listed
 from tests.harness.cluster import MODEL_NAME, Cluster

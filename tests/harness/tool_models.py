@@ -5,7 +5,7 @@ import json
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
-from draftmesh.services.gateway.asking.tools import Tools
+from draftmesh.services.gateway.generation.tools import Tools
 
 _TURNS = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"

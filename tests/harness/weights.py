@@ -3,8 +3,7 @@
 import gguf
 import numpy as np
 
-from draftmesh.services.worker.weights import Weight
-from draftmesh.services.worker.weights.base import FLOAT_TYPES, storage_dtype
+from draftmesh.services.worker.weights.base import FLOAT_TYPES, Weight, storage_dtype
 
 # Where a block's float16 factors start, if not at its first byte.
 _FACTORS_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}

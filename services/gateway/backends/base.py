@@ -17,8 +17,8 @@ from aiohttp import (
     ConnectionTimeoutError,
 )
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.engines import pod_of
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.traffic import request_id_header
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -49,7 +49,7 @@ class _Flushed(msgspec.Struct):
 
 class Backend(ABC):
     noun: str
-    """What messages call it."""
+    """Its kind, for error messages."""
     flush_path = "/flush_cache"
 
     def __init__(self, url: str) -> None:
@@ -65,9 +65,9 @@ class Backend(ABC):
         self.in_flight = 0
         """Requests of this gateway."""
         self.others = 0
-        """Requests of other gateways at the last probe, if it tells."""
+        """Requests of other gateways at the last probe, if it reports them."""
         self.turn = 0
-        """When it last won a tie, on the router's count."""
+        """The router's counter when it last won a tie, for round-robin."""
         self._hang_ups: set[Callable[[], None]] = set()
 
     def __str__(self) -> str:
@@ -83,7 +83,7 @@ class Backend(ABC):
         self.problem = problem
 
     def give_up(self, problem: str) -> None:
-        """Also takes its requests away. Only a probe can tell: a long queue or prefill is as silent as a freeze."""
+        """Also aborts its requests. Only a failed health check marks it dead: a long prefill sends nothing either."""
         self.set_problem(problem)
         while self._hang_ups:
             self._hang_ups.pop()()
@@ -93,13 +93,13 @@ class Backend(ABC):
         """For every call but a probe of its health."""
         return {}
 
-    def lacks(self, request: GenerateRequest, unasked: Collection[str] = ()) -> str | None:
-        """A field of the API that it would not treat as the API says. The client left the `unasked` ones to us."""
+    def unsupported_field(self, request: GenerateRequest, defaulted: Collection[str] = ()) -> str | None:
+        """A request field that it cannot honour, if any. Fields in `defaulted` were not set by the client."""
         return None
 
     @abstractmethod
     async def probe(self, client: ClientSession) -> None:
-        """Brings its attributes up to date."""
+        """Checks its health, and refreshes its limits and load."""
 
     @abstractmethod
     def generate(self, client: ClientSession, request: GenerateRequest) -> AbstractAsyncContextManager[Steps]:
@@ -132,7 +132,7 @@ class Backend(ABC):
         def hang_up() -> None:
             if response is None:
                 waiting.reschedule(0)
-            elif not response.content.is_eof():  # What has arrived whole is still good.
+            elif not response.content.is_eof():  # A complete response stays readable.
                 response.close()
 
         headers = {"Content-Type": content_type} | self.headers | request_id_header()
@@ -147,7 +147,7 @@ class Backend(ABC):
                 raise
             except (ClientError, TimeoutError):
                 raise BackendLostError(self) from None
-            if waiting.when() is not None:  # Given up just as its headers came.
+            if waiting.when() is not None:  # `give_up` was called just as the headers arrived.
                 hang_up()
             yield response
         finally:

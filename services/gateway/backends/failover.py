@@ -1,46 +1,46 @@
-"""Carrying an answer on at another back end when its own is lost, within budgets."""
+"""Resuming a choice on another back end when its own is lost."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from typing import Literal
 
 import structlog
 from aiohttp import ClientSession
 from msgspec.structs import replace
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError
 from draftmesh.services.gateway.backends.pool import Placement, Pool
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import GenerateRequest, Step
 
 Outcome = Literal["resumed", "no_backend", "over_budget"]
 
 MAX_LOSSES = 2
-"""The most back ends that one request outlives, over all its choices."""
-_EARNED_PER_ANSWER = 0.2
-_ROOM_WAIT_S = 10.0
-_ROOM_POLL_S = 0.5
+"""The most back ends that one request may lose, over all its choices."""
+_TOKENS_PER_ANSWER = 0.2
+_CAPACITY_WAIT_S = 10.0
+_CAPACITY_POLL_S = 0.5
 
 log = structlog.get_logger()
 
 
 class RetryBudget:
-    """The moves left to the whole gateway. Each new answer earns a fraction of one, so retries cannot multiply load."""
+    """Token bucket for retries. Each new choice adds a fraction of a token, so retries cannot multiply the load."""
 
     def __init__(self, burst: int) -> None:
         self.outcomes: Counter[Outcome] = Counter()
         self._burst = burst
-        self._left = float(burst)
+        self._tokens = float(burst)
 
-    def earn(self) -> None:
-        self._left = min(self._burst, self._left + _EARNED_PER_ANSWER)
+    def deposit(self) -> None:
+        self._tokens = min(self._burst, self._tokens + _TOKENS_PER_ANSWER)
 
-    def spend(self) -> bool:
-        if self._left < 1:
+    def withdraw(self) -> bool:
+        if self._tokens < 1:
             return False
-        self._left -= 1
+        self._tokens -= 1
         return True
 
 
@@ -53,28 +53,26 @@ class Failover:
         self._budget = budget
         self._lost: set[Backend] = set()
 
-    async def steps(
-        self, job: GenerateRequest, placement: Placement, admitted: Callable[[], Awaitable[None]]
-    ) -> AsyncGenerator[Step, None]:
-        """One choice's steps, as if from one back end. `admitted` is awaited once, before the first."""
-        self._budget.earn()
+    async def steps(self, job: GenerateRequest, placement: Placement) -> AsyncGenerator[Step | None, None]:
+        """None once a back end has admitted the choice, and then its steps, as if all came from that back end."""
+        self._budget.deposit()
         output_ids: list[int] = []
         lost: Backend | None = None
-        losses, room_deadline_s, announced = 0, 0.0, False
+        losses, capacity_deadline_s, is_admitted = 0, 0.0, False
         while True:
-            seeking = lost is not None
+            is_retrying = lost is not None
             try:
                 async with self._pool.generate(self._client, job, placement, lost) as steps:
-                    if seeking:
-                        seeking = False
+                    if is_retrying:
+                        is_retrying = False
                         self._count("resumed", lost, output_ids)
-                    if not announced:
-                        announced = True
-                        await admitted()
+                    if not is_admitted:
+                        is_admitted = True
+                        yield None
                     async for step in steps:
                         output_ids += step.tokens
                         if job.output_ids:
-                            step.cached_tokens = 0  # Usage tells of the prompt's first reading.
+                            step.cached_tokens = 0  # Usage reports the cache hits of the first back end.
                         yield step
                     return
             except BackendLostError as loss:
@@ -82,17 +80,17 @@ class Failover:
                 self._lost.add(lost)
                 # Two back ends lost at the same token point to the request itself as the cause.
                 suspect = losses > 1 and output_ids == job.output_ids
-                if suspect or max(losses, len(self._lost)) > MAX_LOSSES or not self._budget.spend():
+                if suspect or max(losses, len(self._lost)) > MAX_LOSSES or not self._budget.withdraw():
                     self._count("over_budget", lost, output_ids)
                     raise loss.final("no retries are left", status=500, code="retries_exhausted") from None
                 if output_ids:
                     job = replace(job, output_ids=output_ids.copy(), prompt_logprobs=False)
-                room_deadline_s = time.monotonic() + _ROOM_WAIT_S
+                capacity_deadline_s = time.monotonic() + _CAPACITY_WAIT_S
             except DraftmeshError as refusal:
-                if not lost or not seeking:
+                if not lost or not is_retrying:
                     raise
-                if refusal.status == 429 and time.monotonic() < room_deadline_s:
-                    await asyncio.sleep(_ROOM_POLL_S)
+                if refusal.status == 429 and time.monotonic() < capacity_deadline_s:
+                    await asyncio.sleep(_CAPACITY_POLL_S)
                     continue
                 self._count("no_backend", lost, output_ids)
                 raise BackendLostError(lost).final("no other could take over", status=503) from None

@@ -1,4 +1,4 @@
-"""Asking kv_index who holds a prompt, without ever depending on it."""
+"""The client of kv-index. When that is slow or down, routing falls back to load."""
 
 import asyncio
 

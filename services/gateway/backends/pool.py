@@ -9,6 +9,7 @@ from functools import partial
 
 from aiohttp import ClientSession, TCPConnector
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import UNREACHED, Backend, Steps
 from draftmesh.services.gateway.backends.index import IndexClient
 from draftmesh.services.gateway.backends.router import Reason, Router
@@ -18,9 +19,8 @@ from draftmesh.services.gateway.backends.vocabulary import Vocabulary
 from draftmesh.services.gateway.backends.worker import Worker
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.engines import parse_engines
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.secret import MeshSecret
-from draftmesh.shared.store import Store
+from draftmesh.shared.store.base import Store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import GenerateRequest, WorkerInfo
 
@@ -33,7 +33,7 @@ _POLL_S, _UNREADY_POLL_S = 0.5, 0.1
 class Placement:
     """Requests that share one go to the same back end while it takes them, and so share their prompt's KV."""
 
-    unasked: frozenset[str] = frozenset({"seed"})
+    defaulted: frozenset[str] = frozenset({"seed"})
     """Fields whose value is not the client's but a default, which an outside pod may apply in its own way."""
     backend: Backend | None = None
     weights_id: str | None = None
@@ -109,9 +109,14 @@ class Pool:
             worker.listed = url in urls
 
     def _ready_workers(self) -> list[Worker]:
-        """Those with one set of weights. Unless that was given, it changes when its last worker is gone."""
+        """Only those with the pinned weights. Without --weights-id, the pin moves when its last worker has left."""
         healthy = [worker for worker in self._workers.values() if not worker.problem]
-        if healthy and not self._weights_are_given and all(each.weights_id != self._weights_id for each in healthy):
+        known = {
+            worker.weights_id
+            for worker in self._workers.values()
+            if worker.info and (worker.listed or not worker.problem)
+        }
+        if healthy and not self._weights_are_given and self._weights_id not in known:
             self._weights_id = healthy[0].weights_id
         return [worker for worker in healthy if worker.weights_id == self._weights_id]
 
@@ -142,7 +147,7 @@ class Pool:
 
         `lost` is the back end that had the request before.
         """
-        untried = self._able(request, placement)
+        untried = self._capable(request, placement)
         if request.output_ids and not (
             untried := [each for each in untried if each.weights_id == placement.weights_id]
         ):
@@ -151,7 +156,9 @@ class Pool:
         cached, index_down = await self._look_up(client, request) if asks else (None, False)
         refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
         for attempt in range(len(untried)):
-            backend, reason = self._choose(_heirs(untried, lost) if lost else untried, request, placement, cached or {})
+            backend, reason = self._choose(
+                _failover_candidates(untried, lost) if lost else untried, request, placement, cached or {}
+            )
             self.decisions["retry" if attempt or lost else "index_down" if index_down else reason] += 1
             untried.remove(backend)
             placement.backend, placement.weights_id = backend, backend.weights_id
@@ -175,23 +182,25 @@ class Pool:
                 backend.in_flight -= 1
         raise refusal
 
-    def _able(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
+    def _capable(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
         """The ready back ends that would honour every field."""
-        lacks = {backend: backend.lacks(request, placement.unasked) for backend in self.require_ready()}
-        if able := [backend for backend, field in lacks.items() if not field]:
+        unsupported = {
+            backend: backend.unsupported_field(request, placement.defaulted) for backend in self.require_ready()
+        }
+        if able := [backend for backend, field in unsupported.items() if not field]:
             return able
-        backend, field = next(iter(lacks.items()))
+        backend, field = next(iter(unsupported.items()))
         problem = f"The {backend.noun} cannot honour `{field}` as this request has it"
         if (
             self._has_had_workers
             or self._named_urls
-            or not all(e.lacks(request, placement.unasked) for e in self._engines)
+            or not all(e.unsupported_field(request, placement.defaulted) for e in self._engines)
         ):
             raise DraftmeshError(f"{problem}, and no back end that can is ready.", status=503, param=field)
         raise DraftmeshError(f"{problem}, and there is no draftmesh worker to take it.", param=field)
 
     async def _look_up(self, client: ClientSession, request: GenerateRequest) -> tuple[dict[str, int] | None, bool]:
-        """Cached tokens by pod if they are known, and whether kv_index failed to tell."""
+        """Cached tokens by pod, or None; and whether kv-index was asked and failed."""
         if not self._index or request.prompt_logprobs or not self._index.could_hold(request.prompt_ids):
             return None, False
         cached = await self._index.cached_tokens(client, request.prompt_ids, request.scope)
@@ -209,7 +218,7 @@ class Pool:
         return self._router.cheapest(backends, len(request.prompt_ids), cached)
 
     async def _probe_workers(self, client: ClientSession) -> None:
-        """A task for each, so that a frozen worker does not delay the news of another."""
+        """One task for each worker, so that a frozen one does not delay the others' health checks."""
 
         async def probe(worker: Worker) -> None:
             before = worker.info
@@ -232,7 +241,7 @@ class Pool:
         await asyncio.gather(*self._probes.values(), return_exceptions=True)
 
 
-def _heirs(backends: list[Backend], lost: Backend) -> list[Backend]:
-    """Those that would go on with the same bits, else any other. Last is `lost`, in case only a connection failed."""
+def _failover_candidates(backends: list[Backend], lost: Backend) -> list[Backend]:
+    """Prefer back ends with the same fingerprint, then any other, then `lost`, whose connection may have failed."""
     others = [backend for backend in backends if backend is not lost]
     return [backend for backend in others if backend.fingerprint == lost.fingerprint] or others or backends

@@ -9,7 +9,7 @@ from draftmesh.services.gateway.backends.base import Backend
 Reason = Literal["prefix", "spread", "load", "index_down", "round_robin", "only", "sibling", "retry"]
 
 MARGIN_TOKENS = 64
-"""A lead below this is a tie. Or the first back end to hold a chat template's preamble would draw every new prompt."""
+"""Smaller differences are ties. Otherwise the first back end to cache the chat preamble would get every prompt."""
 MAX_LEAD = 8
 """The most requests by which a cached prompt lets a back end's load exceed another's."""
 
@@ -19,7 +19,7 @@ class Router:
         self._turns = count(1)
 
     def in_turn(self, backends: Sequence[Backend]) -> Backend:
-        """Only ties take a turn, so new prefixes are dealt out evenly however many hits come between them."""
+        """Round-robin. Only ties advance it, so new prefixes spread evenly whatever cache hits come between them."""
         chosen = min(backends, key=lambda backend: backend.turn)
         if len(backends) > 1:
             chosen.turn = next(self._turns)

@@ -6,7 +6,13 @@ from typing import Literal
 import msgspec
 
 from draftmesh.services.gateway.backends.base import BackendLostError
-from draftmesh.services.gateway.backends.engine import Engine, EngineError, common_fields, is_random, plain_step
+from draftmesh.services.gateway.backends.external import (
+    ExternalBackend,
+    ExternalError,
+    common_fields,
+    is_random,
+    plain_step,
+)
 from draftmesh.shared.wire import GenerateRequest, Step
 
 
@@ -25,17 +31,17 @@ class _Meta(msgspec.Struct, frozen=True):
 class _Event(msgspec.Struct, frozen=True):
     output_ids: list[int] = []
     meta_info: _Meta = _Meta()
-    error: EngineError | None = None
+    error: ExternalError | None = None
 
 
 _DECODER = msgspec.json.Decoder(_Event)
 
 
-class Sglang(Engine):
+class Sglang(ExternalBackend):
     noun = "SGLang pod"
     generate_path = "/generate"
 
-    def _differences(self, request: GenerateRequest) -> dict[str, bool]:
+    def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
         sampling, random = request.sampling, is_random(request.sampling)
         return {
             "repetition_penalty": sampling.repetition_penalty != 1,  # It leaves the prompt out.

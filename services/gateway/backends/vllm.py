@@ -5,7 +5,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import msgspec
 
 from draftmesh.services.gateway.backends.base import BackendLostError
-from draftmesh.services.gateway.backends.engine import Engine, EngineError, common_fields, is_random, plain_step
+from draftmesh.services.gateway.backends.external import (
+    ExternalBackend,
+    ExternalError,
+    common_fields,
+    is_random,
+    plain_step,
+)
 from draftmesh.shared.wire import GenerateRequest, Step
 
 
@@ -25,7 +31,7 @@ class _Usage(msgspec.Struct, frozen=True):
 class _Event(msgspec.Struct, frozen=True):
     choices: list[_Choice] = []
     usage: _Usage | None = None
-    error: EngineError | None = None
+    error: ExternalError | None = None
 
 
 _DECODER = msgspec.json.Decoder(_Event)
@@ -33,12 +39,12 @@ _DECODER = msgspec.json.Decoder(_Event)
 _MAX_BIASES, _MAX_MASKED_STOPS = 1024, 128
 
 
-class Vllm(Engine):
+class Vllm(ExternalBackend):
     noun = "vLLM pod"
     generate_path = "/v1/completions"
     flush_path = "/reset_prefix_cache"
 
-    def _differences(self, request: GenerateRequest) -> dict[str, bool]:
+    def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
         sampling = request.sampling
         stops = self._vocabulary.end_token_ids.union(request.stop_token_ids)
         return {

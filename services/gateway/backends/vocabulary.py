@@ -1,4 +1,4 @@
-"""What the gateway knows of its tokenizer, to hold an outside pod against."""
+"""Facts about the gateway's tokenizer, for checking an external back end."""
 
 from dataclasses import dataclass
 

@@ -1,13 +1,11 @@
 """Reading a model's weights, without torch."""
 
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.weights.base import Checkpoint
 from draftmesh.services.worker.weights.gguf import GgufCheckpoint
 from draftmesh.services.worker.weights.quantizing import QuantizingCheckpoint
 from draftmesh.services.worker.weights.safetensors import SafetensorsCheckpoint
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import ModelFiles
-
-__all__ = ["Checkpoint", "Weight", "open_checkpoint"]
+from draftmesh.shared.model_files.base import ModelFiles
 
 
 def open_checkpoint(files: ModelFiles, quantize: str | None = None) -> Checkpoint:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from draftmesh.cython_ext.cpu_kernels import FORMATS
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import FLOAT_TYPES, Checkpoint, Weight, storage_dtype
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.model_files import ModelFiles
+from draftmesh.shared.model_files.base import ModelFiles
 
 _MODULES = {
     "model.embed_tokens": "token_embd",
@@ -47,12 +46,6 @@ class GgufCheckpoint(Checkpoint):
         self._unread = set(self._tensors)
         self._head_dim: int = files.config["head_dim"]
         self._has_paired_rows = files.config["model_type"] in ("llama", "mistral")
-        for name, tensor in self._tensors.items():
-            if tensor.type not in FORMATS:
-                raise DraftmeshError(
-                    f"{self._path} stores {name} as {tensor.type}, which is not supported; "
-                    f"choose a file that has only {', '.join(FORMATS)}."
-                )
         self.quantized_formats = frozenset(tensor.type for tensor in self._tensors.values()).difference(FLOAT_TYPES)
 
     def __contains__(self, name: str) -> bool:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import Checkpoint, Weight, refuse_left_over, storage_dtype
-from draftmesh.shared.errors import DraftmeshError
 
 _READABLE = ("F64", "F32", "F16", "BF16")
 

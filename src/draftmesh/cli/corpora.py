@@ -13,19 +13,19 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from draftmesh.cli.ingest import refuse_key_without_url
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.publishing import set_shared
 from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
-from draftmesh.shared.store import OPERATOR, CorpusKey, open_store
-from draftmesh.shared.store.base import not_found
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import OPERATOR, CorpusKey, not_found
 
 corpora = App(name="corpora", help="List, share or delete corpora.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place(StoreSettings):
+class CorporaSettings(StoreSettings):
     model: str | None = None
     """The model, as given to the workers. Not needed with --url."""
     served_model_name: str | None = None
@@ -50,11 +50,11 @@ class Place(StoreSettings):
         return name
 
 
-_UNNAMED = Place()
+_DEFAULTS = CorporaSettings()
 
 
 @corpora.command(name="list")
-def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, json: bool = False) -> None:
+def list_corpora(*, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS, json: bool = False) -> None:
     """Show each corpus and its size.
 
     Parameters
@@ -63,11 +63,13 @@ def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, jso
         Print the list as JSON.
     """
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the list.
-    listing = asyncio.run(_list(place))
+    listing = asyncio.run(_list(settings))
     if json:
         print(msgspec.json.encode(listing).decode())
     elif not listing.data:
-        print(f"No corpora at {place.url}." if place.url else f"No corpora for {place.model_name} in this store.")
+        print(
+            f"No corpora at {settings.url}." if settings.url else f"No corpora for {settings.model_name} in this store."
+        )
     else:
         sizes = (Column(name, justify="right") for name in ("Documents", "Tokens", "Bytes"))
         table = Table("Name", *sizes, "Changed (UTC)", "", box=None, pad_edge=False)
@@ -80,7 +82,7 @@ def list_corpora(*, place: Annotated[Place, Parameter(name="*")] = _UNNAMED, jso
 
 
 @corpora.command
-def delete(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+def delete(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
     """Remove a corpus from the store and from the workers.
 
     Parameters
@@ -88,49 +90,53 @@ def delete(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNA
     name
         The corpus's name.
     """
-    deletion = asyncio.run(_delete(place, CorpusKey(model_name=place.model_name, tenant=place.tenant, name=name)))
+    deletion = asyncio.run(
+        _delete(settings, CorpusKey(model_name=settings.model_name, tenant=settings.tenant, name=name))
+    )
     print(f"Deleted {name!r}.")
     if deletion.pending_workers:
         print(f"Workers yet to drop it: {deletion.pending_workers}.", file=sys.stderr)
 
 
 @corpora.command
-def share(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+def share(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
     """Let every tenant draft from one of the operator's corpora, and so probe its text."""
-    asyncio.run(_set_shared(place, name, True))
+    asyncio.run(_set_shared(settings, name, True))
     print(f"Every tenant now drafts from {name!r}.")
 
 
 @corpora.command
-def unshare(name: str, /, *, place: Annotated[Place, Parameter(name="*")] = _UNNAMED) -> None:
+def unshare(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
     """Keep a corpus to the operator."""
-    asyncio.run(_set_shared(place, name, False))
+    asyncio.run(_set_shared(settings, name, False))
     print(f"Only its owner now drafts from {name!r}.")
 
 
-async def _set_shared(place: Place, name: str, shared: bool) -> None:
-    if place.url:
-        server = {"model_name": place.model_name, "api_key": place.api_key}
-        await call("PATCH", place.url, name, answer=CorpusInfo, shared=shared, body=None, **server)
+async def _set_shared(settings: CorporaSettings, name: str, shared: bool) -> None:
+    if settings.url:
+        server = {"model_name": settings.model_name, "api_key": settings.api_key}
+        await call("PATCH", settings.url, name, answer=CorpusInfo, shared=shared, body=None, **server)
         return
-    async with open_store(place) as store:
-        await set_shared(store, CorpusKey(model_name=place.model_name, tenant=place.tenant, name=name), shared)
+    async with open_store(settings) as store:
+        await set_shared(store, CorpusKey(model_name=settings.model_name, tenant=settings.tenant, name=name), shared)
 
 
-async def _list(place: Place) -> CorpusList:
-    if place.url:
-        return await call("GET", place.url, model_name=place.model_name, api_key=place.api_key, answer=CorpusList)
-    async with open_store(place) as store:
-        manifests = [await store.checked(each) for each in await store.corpora(place.model_name, place.tenant)]
-    return CorpusList(data=[CorpusInfo.of(manifest, place.tenant) for manifest in manifests])
-
-
-async def _delete(place: Place, key: CorpusKey) -> Deletion:
-    if place.url:
+async def _list(settings: CorporaSettings) -> CorpusList:
+    if settings.url:
         return await call(
-            "DELETE", place.url, key.name, model_name=key.model_name, api_key=place.api_key, answer=Deletion
+            "GET", settings.url, model_name=settings.model_name, api_key=settings.api_key, answer=CorpusList
         )
-    async with open_store(place) as store:
+    async with open_store(settings) as store:
+        manifests = [await store.checked(each) for each in await store.corpora(settings.model_name, settings.tenant)]
+    return CorpusList(data=[CorpusInfo.of(manifest, settings.tenant) for manifest in manifests])
+
+
+async def _delete(settings: CorporaSettings, key: CorpusKey) -> Deletion:
+    if settings.url:
+        return await call(
+            "DELETE", settings.url, key.name, model_name=key.model_name, api_key=settings.api_key, answer=Deletion
+        )
+    async with open_store(settings) as store:
         if not await store.delete(key):
             raise not_found(key.name)
     return Deletion(id=key.name)

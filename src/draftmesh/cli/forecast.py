@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.replay import Request, replay
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.settings import DraftSettings

@@ -4,7 +4,7 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError, error_from_response
 
 _TIMEOUT_S = 5
 

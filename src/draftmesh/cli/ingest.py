@@ -10,12 +10,11 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from draftmesh.services.ingest.finding import Findings
-from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
-from draftmesh.services.ingest.sources import STDIN, saved
+from draftmesh.services.ingest.sources import STDIN, InputSettings, Source, saved
 from draftmesh.shared.corpus_api import CorpusInfo
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import checked
 
 _DEFAULT_INPUT = InputSettings()
@@ -63,7 +62,7 @@ def ingest(
         raise DraftmeshError(f"Unknown option {unknown}; see --help, or write a file of that name as ./{unknown}.")
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
     if dry_run:
-        for source in announced_sources(paths, reading, [settings.data_path], whole=True):
+        for source in find_and_report_sources(paths, reading, [settings.data_path], whole=True):
             print(os.fsencode(source.label).decode(errors="replace"))
         return
     corpus = publish_corpus(
@@ -103,11 +102,11 @@ def publish_corpus(
 ) -> CorpusInfo:
     """Publishes the files as the corpus `name`, by default the operator's. Blocks, so call it outside an event loop."""
     from draftmesh.services.ingest.publishing import publish_directly, scratch_folder
-    from draftmesh.shared.store import CorpusKey
+    from draftmesh.shared.store.base import CorpusKey
 
     refuse_key_without_url(api_key, url)
     key = CorpusKey(model_name=settings.model_name, tenant=tenant, name=name)
-    sources = announced_sources(paths, reading, filter(None, [settings.data_path, keys_file]))
+    sources = find_and_report_sources(paths, reading, filter(None, [settings.data_path, keys_file]))
     with _progress_bar(name, sources) as progress, ExitStack() as stack:
         if url:
             from draftmesh.services.ingest.uploads import send
@@ -129,7 +128,7 @@ def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
         )
 
 
-def announced_sources(
+def find_and_report_sources(
     paths: Iterable[str | Path], reading: InputSettings, private: Iterable[str | Path] = (), *, whole: bool = False
 ) -> list[Source]:
     """Tells the user what was left out of folders, before the slow part begins."""

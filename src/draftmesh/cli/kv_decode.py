@@ -5,7 +5,7 @@ import sys
 
 import msgspec
 
-from draftmesh.cython_ext.kv_events import BatchError, Cleared, Malformed, Removed, Stored, Unknown, decode_batch
+from draftmesh.cython_ext.kv.events import BatchError, Cleared, Malformed, Removed, Stored, Unknown, decode_batch
 
 _REMOVED_OPTIONS = ("medium", "group_idx", "ownership", "locality")
 _STORED_OPTIONS = ("lora_id", "lora_name", "cache_salt", *_REMOVED_OPTIONS, "spec_kind", "extra_keys")

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 from cyclopts.config import Env
 
 from draftmesh.cli.lifeline import follow_parent
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 
 # Commands are named by path, so that each imports only what it needs.
 _COMMANDS = {

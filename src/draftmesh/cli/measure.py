@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
 
-from draftmesh.shared.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError, error_from_response
 from draftmesh.shared.tenants import key_header
 
 _WARM_UP_PROMPT = "Count from one to twenty."

@@ -16,15 +16,16 @@ from tokenizers import Tokenizer
 
 from draftmesh.cli.forecast import Forecast, forecast
 from draftmesh.cli.request_log import Content, read_exchanges
-from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
-from draftmesh.services.ingest.reading import InputSettings, Source, find_sources
+from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.settings import DraftSettings, Positive, checked
-from draftmesh.shared.store import CorpusKey
+from draftmesh.shared.store.base import CorpusKey
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -86,7 +87,7 @@ def replay(
 
 
 def _check_plot(path: Path) -> None:
-    """A long replay should not end in a fault that could be seen at its start."""
+    """Checks the path and matplotlib before the slow replay."""
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise DraftmeshError(f"--plot takes a file that ends in .png, .svg or .pdf, not {path}.")
     if not path.parent.is_dir():

@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from draftmesh.services.ingest.reading import InputSettings, Source, find_sources, read_records
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.records import read_records
+from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.shared.chats import RecordedMessage
-from draftmesh.shared.errors import DraftmeshError
 
 Content = str | list[Annotated[int, msgspec.Meta(ge=0)]]
 """Text, or token ids."""
@@ -51,15 +53,17 @@ class _ExchangeRow(msgspec.Struct):
     output: Content | None = None
     messages: list[RecordedMessage] | None = None
     conversations: list[RecordedMessage] | None = None
-    response: Content | _Response | None = None
-    completion: Content | _Response | None = None
-    answer: Content | _Response | None = None
+    # Other names for the output. They are checked only when used, since logs also put other things under them.
+    response: Any = None
+    completion: Any = None
+    answer: Any = None
 
     def __post_init__(self) -> None:
         if self.messages is None:
             self.messages = self.conversations
-        if self.output is None:
-            found = next((each for each in (self.response, self.completion, self.answer) if each is not None), None)
+        if self.output is None and not (self.messages and self.messages[-1].is_answer):
+            given = next((each for each in (self.response, self.completion, self.answer) if each is not None), None)
+            found = msgspec.convert(given, Content | _Response | None)
             self.output = found.text if isinstance(found, _Response) else found
 
 

@@ -6,10 +6,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.service import run_service
 from draftmesh.shared.settings import checked
 

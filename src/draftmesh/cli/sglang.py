@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from cyclopts import Parameter
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import DraftSettings
 
 Drafting = TypeVar("Drafting", bound=DraftSettings)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from aiohttp import ClientError, ClientSession, ClientTimeout
 
 from draftmesh.cli.lifeline import LIFELINE
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.service import stop_signals
 from draftmesh.shared.settings import ListenSettings
 
@@ -54,7 +54,7 @@ class Child:
             ending = f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
             if not self._has_been_ready:
                 if code == 1:
-                    return code  # The child has printed its own sentence.
+                    return code  # The child has printed its own error.
                 raise DraftmeshError(f"The {self._command} {ending} before it was ready.")
             if time.monotonic() - started_s > _STABLE_AFTER_S:
                 delay_s = _FIRST_DELAY_S

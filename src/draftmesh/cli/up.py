@@ -17,21 +17,22 @@ from cyclopts import Parameter
 from draftmesh.cli.ingest import publish_corpus
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.cli.supervisor import Child, supervise
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
-from draftmesh.services.ingest.reading import InputSettings
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
+from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import listen, refuse_exposure
 from draftmesh.shared.settings import ListenSettings, ServiceStoreSettings, Settings, checked
 from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import HEARTBEAT_TTL_S
 
 _LOOPBACK = "127.0.0.1"
 
@@ -112,13 +113,20 @@ async def _follow_corpus_flags(settings: UpSettings) -> None:
     """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
     names = set(map(corpus_name, settings.corpus))
     async with open_store(settings) as store:
-        for key, manifest in (await store.manifests(settings.model_name)).items():
-            active = key.name in names
-            if manifest.from_up and (manifest.active, manifest.shared) != (active, active and settings.shared):
+        manifests = [each for each in (await store.manifests(settings.model_name)).values() if each.from_up]
+        is_dropping = any(each.active and each.key.name not in names for each in manifests)
+        if is_dropping and await store.workers(settings.model_name):
+            await asyncio.sleep(HEARTBEAT_TTL_S)  # Until the workers of a killed run have expired.
+            if await store.workers(settings.model_name):
+                print("Another run is serving from this store, so its --corpus stays in use.", file=sys.stderr)
+                manifests = [each for each in manifests if each.key.name in names]
+        for manifest in manifests:
+            active = (name := manifest.key.name) in names
+            if (manifest.active, manifest.shared) != (active, active and settings.shared):
                 try:
-                    await store.amend(manifest, active=active, shared=active and settings.shared)
+                    await store.update_flags(manifest, active=active, shared=active and settings.shared)
                 except DraftmeshError as error:
-                    print(f"The corpus {key.name!r} stays as an earlier start left it. {error}", file=sys.stderr)
+                    print(f"The corpus {name!r} stays as an earlier start left it. {error}", file=sys.stderr)
 
 
 def child_settings(

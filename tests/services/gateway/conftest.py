@@ -1,9 +1,9 @@
 import pytest
 
 from draftmesh.services.gateway import app as gateway_app
+from draftmesh.services.gateway.api.state import POOL
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.state import POOL
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store

@@ -5,9 +5,9 @@ import asyncio
 import msgspec
 from aiohttp import web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import app as gateway_app
-from draftmesh.services.gateway.state import POOL
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.gateway.api.state import POOL
 from draftmesh.shared.wire import Failure
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import MODEL, SECRET, complete, error_of, events, ingest_app

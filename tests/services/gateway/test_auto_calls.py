@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from draftmesh.services.gateway.state import POOL
+from draftmesh.services.gateway.api.state import POOL
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.processes import until
 from tests.harness.scripted import events

@@ -1,7 +1,7 @@
 import pytest
 
-from draftmesh.services.gateway.answering.call_parser import CallParser
-from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, plan_tool_use
+from draftmesh.services.gateway.formats.call_parser import CallParser
+from draftmesh.services.gateway.formats.tools import HERMES, LLAMA, PROMPTED, plan_tool_use
 from tests.harness.tool_models import CLOCK, WEATHER, parsed_tools
 
 TRICKY = r'{"a": {"b": ["}", "\\", "\"</tool_call>"]}, "é": {}}'
@@ -24,9 +24,9 @@ def parse(convention, pieces):
         for part in parts:
             if part.id:
                 assert part.index == len(calls)
-                calls.append((part.function.name, ""))
+                calls.append((part.name, ""))
             name, arguments = calls[part.index]
-            calls[part.index] = name, arguments + part.function.arguments
+            calls[part.index] = name, arguments + part.arguments
     return content, calls, parser.called
 
 
@@ -48,7 +48,7 @@ def assert_at_every_split(convention, text, expected):
         (LLAMA, " " + call("weather", TRICKY, "parameters"), "", [("weather", TRICKY)]),
         (LLAMA, "; ".join([call("clock", "{}", "parameters")] * 2), "", [("clock", "{}")] * 2),
         (LLAMA, '{"type": "function", "name": "clock", "parameters": {}}', "", [("clock", "{}")]),
-        (TAUGHT, call("clock", "{}") + "\n" + call("weather", "{}"), "", [("clock", "{}"), ("weather", "{}")]),
+        (PROMPTED, call("clock", "{}") + "\n" + call("weather", "{}"), "", [("clock", "{}"), ("weather", "{}")]),
     ],
 )
 def test_calls_are_found_at_every_split(convention, text, content, calls):

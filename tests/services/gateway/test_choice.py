@@ -5,11 +5,18 @@ from itertools import chain
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from draftmesh.services.gateway.answering.choice import Choice
-from draftmesh.services.gateway.answering.text import Detokenizer, StopFilter
+from draftmesh.services.gateway.output.choice import Choice
+from draftmesh.services.gateway.output.detokenizer import Detokenizer
+from draftmesh.services.gateway.output.stops import StopFilter
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 WORDS = ["the", " cat", "🙂", " 🧬", "日本語", "aab", "\n", " é", "<|im_start|>", "\ufffd"]
+
+
+@pytest.fixture(scope="module")
+def table(tokenizer):
+    return TokenBytes(tokenizer)
 
 
 def slow_answer(tokenizer, tokens, stops, min_tokens):
@@ -23,7 +30,7 @@ def slow_answer(tokenizer, tokens, stops, min_tokens):
     return text, len(tokens), "length"
 
 
-def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
+def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer, table):
     rng = random.Random(0)
     reasons = set()
     for _ in range(500):
@@ -32,7 +39,7 @@ def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
         starts = [rng.randrange(len(whole)) for _ in range(rng.randint(0, 3))]
         stops = [whole[start : start + rng.randint(1, 6)] + rng.choice(["", "!"]) for start in starts]
         min_tokens = rng.choice([0, rng.randint(0, len(tokens))])
-        choice, text, rest = Choice(0, Detokenizer(tokenizer), stops, min_tokens=min_tokens), "", tokens
+        choice, text, rest = Choice(0, Detokenizer(table), stops, min_tokens=min_tokens), "", tokens
         while not choice.finish_reason:
             size = rng.randint(1, 5)
             step, rest = rest[:size], rest[size:]
@@ -43,8 +50,8 @@ def test_any_grouping_into_steps_gives_the_slow_answer(tokenizer):
     assert reasons == {"stop", "length"}
 
 
-def test_the_end_token_counts_but_is_not_text(tokenizer):
-    choice = Choice(0, Detokenizer(tokenizer), [])
+def test_the_end_token_counts_but_is_not_text(tokenizer, table):
+    choice = Choice(0, Detokenizer(table), [])
     tokens = tokenizer.encode("one two").ids
     assert choice.advance(Step(tokens=tokens, sources=[UNDRAFTED] * 2, finish_reason="stop")).text == "one"
     assert choice.output_ids == tokens
@@ -74,42 +81,30 @@ def sentencepiece():
 
 def test_sentencepiece_spaces_and_byte_tokens(sentencepiece):
     output = [1, 7, 0, 2, 3, 2, 3, 1]
-    assert list(map(Detokenizer(sentencepiece).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
-    assert Detokenizer(sentencepiece, preceding=[0, 2, 3, 7]).push(1) == " b"
+    assert list(map(Detokenizer(TokenBytes(sentencepiece)).push, output)) == ["b", "", " a", "", "é", "", "é", " b"]
+    assert Detokenizer(TokenBytes(sentencepiece), preceding=[0, 2, 3, 7]).push(1) == " b"
 
 
 def test_sentencepiece_words_survive_invalid_bytes_before_them(sentencepiece):
     rng = random.Random(0)
     for _ in range(300):
         runs = rng.choices([[2], [3], [2, 3], [4, 5, 6]], [1, 1, 8, 8], k=rng.randrange(40))
-        text = "".join(map(Detokenizer(sentencepiece).push, [0, *chain(*runs), 1, 0]))
+        text = "".join(map(Detokenizer(TokenBytes(sentencepiece)).push, [0, *chain(*runs), 1, 0]))
         assert re.fullmatch("a[é€\ufffd]* b a", text)
 
 
-class Watched:
-    def __init__(self, tokenizer):
-        self.tokenizer, self.most_tokens = tokenizer, 0
-
-    def decode(self, tokens):
-        self.most_tokens = max(self.most_tokens, len(tokens))
-        return self.tokenizer.decode(tokens)
-
-
-def test_a_run_of_control_tokens_does_not_pile_up(tokenizer):
+def test_a_special_token_inside_a_character_does_not_break_it(tokenizer, table):
     first, *rest = tokenizer.encode("🧬 ok").ids
-    detokenizer = Detokenizer(watched := Watched(tokenizer))
-    assert "".join(map(detokenizer.push, [first, *[2] * 500, *rest])) == "🧬 ok"
-    assert watched.most_tokens < 10
+    assert "".join(map(Detokenizer(table).push, [first, 2, *rest])) == "🧬 ok"
 
 
-def test_runs_of_invalid_bytes_do_not_pile_up_and_lose_nothing(tokenizer):
-    rng, watched = random.Random(0), Watched(tokenizer)
+def test_invalid_bytes_and_a_cut_character_decode_as_the_tokenizer_decodes_them(tokenizer, table):
+    rng = random.Random(0)
     broken = [token for token in range(tokenizer.get_vocab_size()) if "\ufffd" in tokenizer.decode([token])]
     for _ in range(100):
         tokens = []
         for word in rng.choices(WORDS, k=4):
-            tokens += rng.choices(rng.sample(broken, rng.randint(1, 5)), k=rng.randrange(100))
             tokens += tokenizer.encode(word * rng.randint(1, 20)).ids
-        detokenizer = Detokenizer(watched)
+            tokens += rng.choices(rng.sample(broken, rng.randint(1, 5)), k=rng.randrange(100))
+        detokenizer = Detokenizer(table)
         assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
-    assert watched.most_tokens < 40

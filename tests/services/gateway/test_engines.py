@@ -2,12 +2,12 @@ import msgspec
 import pytest
 
 from draftmesh.cli.up import UpSettings, child_settings
-from draftmesh.services.gateway.asking.jobs import scope_of
-from draftmesh.services.gateway.state import POOL
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.prompt.worker_requests import scope_of
 from draftmesh.shared.engines import parse_engines
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store import OPERATOR
+from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import GenerateRequest
 from tests.harness.engines import MockEngine
 from tests.harness.processes import metric_value, until

@@ -2,9 +2,9 @@
 
 import msgspec
 
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.state import POOL
 from draftmesh.services.gateway.backends.failover import MAX_LOSSES
-from draftmesh.services.gateway.state import POOL
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import complete, error_of, events

@@ -1,9 +1,9 @@
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.settings import ApiSettings
-from draftmesh.shared.errors import DraftmeshError
-from draftmesh.shared.store import OPERATOR
+from draftmesh.shared.store.base import OPERATOR
 
 ONE, TWO, THREE, ADMIN = (f"secret-{word}-0123456789" for word in ("one", "two", "three", "admin"))
 FILE = f"# tenant  key\n\nacme {ONE}\n  acme\t{TWO}  # until May\n \nme@example.org {THREE}"

@@ -2,10 +2,10 @@ import msgspec
 import pytest
 from aiohttp import ClientSession, web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import learning
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import LEARN_PATH, MAX_BATCH_TOKENS, Outputs
 from tests.harness.processes import until
 from tests.harness.scripted import ingest_app

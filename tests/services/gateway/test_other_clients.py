@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from draftmesh.services.gateway.answering import delivery
-from draftmesh.services.gateway.asking.body import parse_request
-from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api import sse
+from draftmesh.services.gateway.api.body import parse_request
+from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.scripted import complete, error_of, events
 
@@ -90,6 +90,10 @@ def test_plain_aliases_are_honoured():
         ({"structured_outputs": {"choice": ["a"]}}, "use `response_format`"),
         ({"guided_regex": "a"}, "use `response_format`"),
         ({"temprature": 0}, "use `temperature`"),
+        ({"tpo_p": 0.5}, "use `top_p`"),
+        ({"sead": 1}, "use `seed`"),
+        ({"n_predict": -1}, "use `max_tokens`"),
+        ({"max_time": 1}, "use `max_tokens`"),
         ({"maxTokens": 5}, "use `max_tokens`"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "the two differ"),
     ],
@@ -103,6 +107,10 @@ def test_other_servers_fields_and_misspellings_are_refused_with_advice(fields, a
 def test_neutral_values_and_unknown_fields_pass():
     neutral = {
         "n_predict": -1,
+        "max_tokens": 5,
+        "prompt_id": 1,
+        "do_sample": False,
+        "temperature": 0,
         "mirostat": 0,
         "mirostat_tau": 5,
         "typical_p": 1.0,
@@ -113,7 +121,7 @@ def test_neutral_values_and_unknown_fields_pass():
         "user store metadata service_tier safety_identifier prompt_cache_key reasoning_effort verbosity stream_usage"
     )
     unknown = dict.fromkeys([*openai.split(), "cache_prompt", "id_slot", "n_keep", "priority", "request_id"], "x")
-    assert parsed(**neutral, **unknown) == parsed()
+    assert parsed(**neutral, **unknown) == parsed(max_tokens=5, temperature=0)
     assert parse_request(json.dumps({"messages": QUESTION} | unknown).encode(), ChatRequest).conversation
 
 
@@ -188,7 +196,7 @@ async def test_a_stream_names_its_charset_and_survives_splitlines(start):
 
 
 async def test_a_silent_stream_gets_comments(start, monkeypatch):
-    monkeypatch.setattr(delivery, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(sse, "KEEP_ALIVE_S", 0.01)
     client, worker = await start()
     worker.proceed.clear()
     response = await complete(client, stream=True)

@@ -5,9 +5,9 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from draftmesh.services.gateway.asking.messages import Message, TextPart
-from draftmesh.services.gateway.asking.prompts import PromptEncoder
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.generation.messages import Message, TextPart
+from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.shared.model_files import open_model
 
 CHATS = [

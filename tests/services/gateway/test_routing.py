@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import msgspec
 from aiohttp import ClientSession, TraceConfig, web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.router import MAX_LEAD, Router
 from draftmesh.services.gateway.backends.worker import Worker
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.settings import ServiceStoreSettings
 from tests.harness.processes import metric_value

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from draftmesh.services.gateway.asking.body import parse_request
-from draftmesh.services.gateway.asking.schema import ChatRequest, CompletionRequest
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.body import parse_request
+from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest
 
 
 def parse(**fields):

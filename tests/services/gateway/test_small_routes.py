@@ -7,10 +7,10 @@ import openapi_spec_validator
 import pytest
 from tokenizers import Tokenizer, processors
 
+from draftmesh.services.gateway.api.tokenize import MAX_CHARS, MAX_TOKENS
 from draftmesh.services.gateway.app import create_app
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.services.gateway.tokenizing import MAX_CHARS, MAX_TOKENS
 
 VOCABULARY, CONTEXT, START = 259, 64, 1
 

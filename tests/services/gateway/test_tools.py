@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from draftmesh.services.gateway.answering.text import Detokenizer
-from draftmesh.services.gateway.asking.chat_template import ChatTemplate
-from draftmesh.services.gateway.asking.constraints import ResponseFormat, grammar_for
-from draftmesh.services.gateway.asking.messages import CalledFunction, Message, ToolCall
-from draftmesh.services.gateway.asking.prompts import PromptEncoder
-from draftmesh.services.gateway.asking.tools import HERMES, LLAMA, TAUGHT, ToolChoice, plan_tool_use
-from draftmesh.services.worker.grammar import GrammarCompiler
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.requests import ResponseFormat
+from draftmesh.services.gateway.formats.tools import HERMES, LLAMA, PROMPTED, plan_tool_use
+from draftmesh.services.gateway.generation.messages import CalledFunction, Message, ToolCall
+from draftmesh.services.gateway.generation.tools import ToolChoice
+from draftmesh.services.gateway.output.detokenizer import Detokenizer
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
+from draftmesh.services.gateway.prompt.encoder import PromptEncoder
+from draftmesh.services.gateway.prompt.grammar import grammar_for
+from draftmesh.services.gateway.prompt.template import ChatTemplate
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.shared.model_files import open_model
 from tests.harness.tool_models import CLOCK, KINDS, WEATHER, offered, parsed_tools, tool_folder
 
@@ -37,7 +40,7 @@ class Model:
     def grammar(self, choice, *, parallel=True, strict=False, form=None):
         tools = parsed_tools(WEATHER | {"strict": strict}, CLOCK)
         use = plan_tool_use(tools, msgspec.convert(choice, ToolChoice), parallel, self.encoder.template.convention)
-        return grammar_for(form, use, self.encoder.markup)
+        return grammar_for(form and form.read(), use, self.encoder.markup)
 
     def accepts(self, grammar, text):
         """Whether the masks let the text through, and then the end."""
@@ -105,7 +108,7 @@ async def test_control_tokens_stay_text_where_tools_are_taught(smollm):
 
 
 def test_tags_reach_the_parser(model):
-    detokenizer = Detokenizer(model.encoder.call_tokenizer)
+    detokenizer = Detokenizer(TokenBytes(model.encoder.tokenizer), shown=model.encoder.parsed_tags)
     ids = model.encoder.tokenizer.encode(model.call() + "<|endoftext|>").ids
     assert "".join(map(detokenizer.push, ids)) == model.call()
 
@@ -157,7 +160,7 @@ def test_tools_are_taught_to_a_template_without_a_system_role(smollm, tmp_path):
         "{% endif %}[{{ m.content }}]{% endfor %}"
     )
     template = ChatTemplate(open_model(str(tmp_path)))
-    assert template.convention is TAUGHT
+    assert template.convention is PROMPTED
     messages = [m.for_template() for m in [*history(""), Message("tool", "Wind"), Message("user", "So?")]]
     chat = template.render(*template.adapt(messages, offered(CLOCK)))
     assert chat.startswith('[You can call these functions:\n{"name": "clock"')

@@ -9,10 +9,10 @@ from aiohttp.test_utils import TestServer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli.ingest import publish_corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import app, corpora, publishing
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import key_header, tenant_header

@@ -5,15 +5,16 @@ import struct
 
 import pytest
 
-from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import building
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
+from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.publishing import publish_directly
-from draftmesh.services.ingest.reading import Source, find_sources
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store import CorpusKey
+from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 KEY = CorpusKey(model_name="model", name="docs")

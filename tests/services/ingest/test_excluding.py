@@ -2,9 +2,9 @@
 
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.sources import InputSettings
-from draftmesh.shared.errors import DraftmeshError
 from tests.harness.processes import run_command
 
 FILES = {
@@ -74,3 +74,13 @@ async def test_a_dry_run_lists_and_publishes_nothing(tmp_path):
     assert result.stdout.split() == ["src/a.py", "src/top.md"]
     assert "Skipped (ignored by git): src/secret.py." in result.stderr
     assert not (tmp_path / "data").exists()
+
+
+def test_neither_a_link_nor_the_shells_star_brings_a_secret_in(tmp_path):
+    (tmp_path / "src/env.link").symlink_to("../.env")
+    (tmp_path / "src/id.link").symlink_to(tmp_path / ".ssh/id")
+    (tmp_path / "src/keys").write_text("acme 0123456789abcdef0123\nbeta correct-horse-battery-staple")
+    for folder in ".", "src":
+        assert not [source for source in find_sources([folder]) if source.label.endswith((".link", "keys"))]
+    sources = find_sources(["keys.txt", "readme.md", "top.md"], InputSettings(exclude=("top.md",)))
+    assert [source.label for source in sources] == ["readme.md"]

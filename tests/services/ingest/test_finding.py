@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from draftmesh.services.ingest.finding import Findings
-from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents
-from draftmesh.services.ingest.sources import saved
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.finding import Findings, find_sources
+from draftmesh.services.ingest.sources import InputSettings, saved
 
 
 def read(*paths, **settings):

@@ -4,14 +4,15 @@ import pytest
 from prometheus_client import CollectorRegistry
 from tokenizers import Tokenizer, models
 
-from draftmesh.cython_ext.corpus import Corpus
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.services.worker.corpora import CorpusLibrary
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.learning import Outputs
-from draftmesh.shared.store import LEARNED, CorpusKey, open_store
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import LEARNED, CorpusKey
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from tests.harness.corpora import MODEL, publish, worker_info

@@ -9,9 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import sources
-from draftmesh.services.ingest.reading import InputSettings, find_sources, read_documents, read_records
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.records import read_records
+from draftmesh.services.ingest.sources import InputSettings
 from tests.harness.usage import traced
 
 TEXTS = ['Café, "one"; two', "  two\nlines\t🚀", "a\u2028b\x0c\\n"]
@@ -111,8 +114,8 @@ def test_json_records_and_their_lines_do_not_depend_on_the_blocks(tmp_path, monk
     ("row", "problem"),
     [
         (b"{", "not valid JSON"),
-        (b"// note", "unexpected '// note'"),
-        (b'"open', "not closed"),
+        (b"// note", "'// note'"),
+        (b'"open', "the end of the line, line 20001"),
         (b'["a" "b"]', "expecting ','"),
         (b'{"body": "a"}', "no 'text'; name a key with --field: 'body'"),
         (b'{"text": null}', "not null"),

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.kv_index.feed import Feed
-from draftmesh.shared.errors import DraftmeshError
 from tests.harness.kv_engine import KvEngine, stored
 from tests.harness.processes import free_port, run_command
 

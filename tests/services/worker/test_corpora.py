@@ -4,10 +4,10 @@ from array import array
 import pytest
 from structlog.testing import capture_logs
 
-from draftmesh.cython_ext.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker import corpora
 from draftmesh.services.worker.corpora import CorpusLibrary
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 from tests.harness.corpora import FINGERPRINT, MODEL, publish

@@ -5,11 +5,12 @@ import msgspec
 import numpy as np
 import pytest
 
-from draftmesh.services.worker.engine import load_engine
-from draftmesh.services.worker.model.loading import load_model
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.engine.engine import load_engine
+from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
 from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine
@@ -21,6 +22,16 @@ SAMPLINGS = [Sampling(temperature=0), Sampling(temperature=0.2), Sampling(temper
 @pytest.fixture(scope="module")
 def folder(tiny_model):
     return tiny_model()
+
+
+class FixedCost(StepCost):
+    """A device on which rows are nearly free, whatever this one's timings are."""
+
+    def __init__(self):
+        super().__init__({1: 1.0, 64: 1.2, 256: 4.0}, pair_s=1e-7)
+
+    def observe(self, rows, attention_s, seconds):
+        pass
 
 
 def engine_for(folder, pages=1000, **settings):
@@ -44,7 +55,7 @@ def random_requests(count, seed=0):
 
 
 def decode_plainly(model, request):
-    """Computes every position anew, with no engine. Gives the output and the logits that it was drawn from."""
+    """Computes every position anew, with no engine. Gives the output and the logits that it was sampled from."""
     output, rows, sampler = [], [], Sampler(request)
     while len(output) < request.max_tokens and (request.ignore_eos or 2 not in output):
         rows.append(prefilled_logits(model, request.prompt_ids + output)[-1])
@@ -66,7 +77,7 @@ def reference(folder):
     [{"threads": 1}, {"threads": 2, "max_batch_tokens": 48}, {"pages": 30}, {"fixed_draft": False}],
     ids=["batched", "chunked", "preempted", "adaptive"],
 )
-def test_every_token_is_drawn_from_the_same_bits_as_in_plain_decoding(folder, reference, monkeypatch, settings):
+def test_every_token_is_sampled_from_the_same_bits_as_in_plain_decoding(folder, reference, monkeypatch, settings):
     requests, expected = reference
     seen, sample = {}, Sampler.sample
 
@@ -75,6 +86,7 @@ def test_every_token_is_drawn_from_the_same_bits_as_in_plain_decoding(folder, re
         return sample(sampler, logits)
 
     monkeypatch.setattr(Sampler, "sample", recording)
+    monkeypatch.setattr("draftmesh.services.worker.engine.engine.measure_step_cost", lambda *_: FixedCost())
     engine = engine_for(folder, max_running=8, **settings)
     results = run_engine(engine, requests)
 
@@ -82,8 +94,7 @@ def test_every_token_is_drawn_from_the_same_bits_as_in_plain_decoding(folder, re
         assert output_of(frames) == output
         assert np.array_equal(seen[request.seed], rows)
         assert frames[-1].finish_reason == ("stop" if output[-1] == 2 and not request.ignore_eos else "length")
-    if settings.get("fixed_draft", True):  # Otherwise the count depends on this machine's timings.
-        assert sum(map(accepted_in, results)) > 300
+    assert sum(map(accepted_in, results)) > 300
     assert sum(frames[0].cached_tokens for frames in results) > 1000
     assert (engine.scheduler.preemptions > 0) == ("pages" in settings)
     assert engine.pool.available == engine.pool.total

@@ -7,12 +7,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from draftmesh.services.worker.engine import load_engine
-from draftmesh.services.worker.logprobs import logprobs_of
-from draftmesh.services.worker.model.loading import load_model
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.engine.engine import load_engine
+from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.sampling.logprobs import logprobs_of
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, ProcessorCall, Sampling
 from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine, transformers_logits
@@ -125,7 +125,7 @@ def test_prompt_logprobs_are_those_of_transformers_after_a_preemption_in_mid_pro
 
 
 def test_drafted_tokens_follow_the_filtered_distribution(folder, model):
-    """The second token is drawn at a drafted node whenever the draft holds the first."""
+    """The second token is sampled at a drafted node whenever the draft holds the first."""
     prompt, count = [9, 8, 7], 2000
     sampling = Sampling(temperature=0.8, top_k=6, top_p=0.7, presence_penalty=0.5)
 

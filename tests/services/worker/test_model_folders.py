@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from draftmesh.services.worker.engine import load_engine
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.speculation import Tree
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import GenerateRequest
 from tests.harness.models import VOCABULARY, load, prefilled_logits, random_tokens, run_engine, transformers_logits

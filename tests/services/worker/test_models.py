@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.cpu_kernels import instruction_sets
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.cpu.program import instruction_sets
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from tests.harness.models import (
     assert_same_bits,

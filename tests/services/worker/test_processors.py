@@ -3,10 +3,10 @@ import random
 import numpy as np
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.processors import LogitsProcessor
-from draftmesh.services.worker.processors import BUILT_IN, GuardedProcessor, load_processors
-from draftmesh.services.worker.sampler import Sampler
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.services.worker.sampling.processors import BUILT_IN, GuardedProcessor, load_processors
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.shared.wire import GenerateRequest, ProcessorCall, Sampling
 
 

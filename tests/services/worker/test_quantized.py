@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from draftmesh.cython_ext.cpu_kernels import FORMATS, instruction_sets
-from draftmesh.services.worker.batch import Batch
-from draftmesh.services.worker.weights import Weight
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.cpu.program import FORMATS, instruction_sets
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.weights.base import Weight
 from draftmesh.shared.model_files import open_model
 from tests.harness.gguf import architecture_metadata, convert, converted_tensors, write_gguf
 from tests.harness.models import assert_same_bits, load, prefilled_logits, random_tokens, transformers_logits

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from draftmesh.cython_ext.sampling import finite_deviation, noise, noise_key
-from draftmesh.services.worker.logprobs import logprobs_of
-from draftmesh.services.worker.sampler import Sampler, choose
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.sampling.logits import finite_deviation, noise, noise_key
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.sampling.logprobs import logprobs_of
+from draftmesh.services.worker.sampling.sampler import Sampler, choose
 from draftmesh.shared.wire import GenerateRequest, Sampling
 from draftmesh.transformers import TopNSigmaLogitsProcessor
 
@@ -25,7 +25,7 @@ def sampler(prompt=(0,), output=(), seed=0, fields=None, **sampling):
     return Sampler(GenerateRequest(seed=seed, sampling=Sampling(**sampling), **fields), frozenset({2}))
 
 
-def drawn(logits, count, **sampling):
+def sampled(logits, count, **sampling):
     own = sampler(**sampling)
     return [own.sample(logits) for _ in range(count)]
 
@@ -53,7 +53,7 @@ def random_settings(rng, temperatures):
     return {name: rng.choice(values) for name, values in choices.items()}
 
 
-def test_a_draw_is_the_argmax_of_noise_plus_the_scores_that_transformers_leaves():
+def test_a_sample_is_the_argmax_of_noise_plus_the_scores_that_transformers_leaves():
     rng, numbers = random.Random(0), np.random.default_rng(0)
     for seed in range(600):
         size = rng.choice([3, 64, 300, 1001])
@@ -66,7 +66,7 @@ def test_a_draw_is_the_argmax_of_noise_plus_the_scores_that_transformers_leaves(
         assert sampler(prompt, output, seed, **settings).sample(logits) == expected, settings
 
 
-def test_the_tokens_that_can_be_drawn_are_those_that_transformers_keeps():
+def test_the_tokens_that_can_be_sampled_are_those_that_transformers_keeps():
     rng, numbers = random.Random(1), np.random.default_rng(1)
     for _ in range(60):
         logits = numbers.normal(0, 1, 40).astype(np.float32)  # Even enough for every kept token to turn up.
@@ -76,11 +76,11 @@ def test_the_tokens_that_can_be_drawn_are_those_that_transformers_keeps():
 
 
 @pytest.mark.parametrize("varied", ["seed", "sample_index", "position"])
-def test_draws_follow_the_distribution(varied):
-    logits, draws = np.linspace(-4, 2, 21, dtype=np.float32), 40_000
-    keys = [noise_key(**{"seed": 0, "sample_index": 0, "position": 0} | {varied: n}) for n in range(draws)]
+def test_samples_follow_the_distribution(varied):
+    logits, samples = np.linspace(-4, 2, 21, dtype=np.float32), 40_000
+    keys = [noise_key(**{"seed": 0, "sample_index": 0, "position": 0} | {varied: n}) for n in range(samples)]
     tokens = [choose(logits, 20, Sampling(), key) for key in keys]
-    expected = draws * np.exp(logits) / np.exp(logits).sum()
+    expected = samples * np.exp(logits) / np.exp(logits).sum()
     assert ((np.bincount(tokens, minlength=21) - expected) ** 2 / expected).sum() < 45.3  # chi-squared, 20 df, 0.1%
 
 
@@ -88,7 +88,7 @@ def test_draws_follow_the_distribution(varied):
 def test_top_n_sigma_takes_the_population_deviation_of_finite_logits(n, kept):
     logits = floats(4, 3, 0, -1, -np.inf)
     assert finite_deviation(logits, 4) == pytest.approx(2.0616, abs=1e-4)
-    assert set(drawn(logits, 200, temperature=100, top_n_sigma=n)) == kept
+    assert set(sampled(logits, 200, temperature=100, top_n_sigma=n)) == kept
     scores = TopNSigmaLogitsProcessor(n)(None, torch.tensor(np.stack([logits, logits * 7 + 3])))
     assert [set(np.flatnonzero(row.isfinite())) for row in scores] == [kept, kept]
 
@@ -105,7 +105,7 @@ def test_top_n_sigma_takes_the_population_deviation_of_finite_logits(n, kept):
     ],
 )
 def test_ties(settings, kept):
-    assert set(drawn(floats(0, 5, 5, 5, 5), 200, **settings)) == kept
+    assert set(sampled(floats(0, 5, 5, 5, 5), 200, **settings)) == kept
 
 
 def test_the_bias_comes_before_the_repetition_penalty_and_the_other_penalties_count_output_only():
@@ -116,13 +116,13 @@ def test_the_bias_comes_before_the_repetition_penalty_and_the_other_penalties_co
 
 def test_each_token_is_penalised_from_the_next_position_on_and_the_raw_logits_stay():
     logits = floats(3, 2.5, 0)
-    assert drawn(logits, 7, temperature=0, frequency_penalty=1) == [0, 1, 0, 1, 0, 1, 0]
+    assert sampled(logits, 7, temperature=0, frequency_penalty=1) == [0, 1, 0, 1, 0, 1, 0]
     assert logits.tolist() == [3, 2.5, 0]
 
 
 def test_min_tokens_masks_the_end_and_stop_tokens_and_counts_resumed_output():
     fields = {"min_tokens": 3, "stop_token_ids": [1]}
-    assert drawn(floats(0, 5, 9), 3, output=[0], temperature=0, fields=fields) == [0, 0, 2]
+    assert sampled(floats(0, 5, 9), 3, output=[0], temperature=0, fields=fields) == [0, 0, 2]
 
 
 def test_extreme_settings_still_give_a_token_that_is_allowed():
@@ -136,18 +136,18 @@ def test_extreme_settings_still_give_a_token_that_is_allowed():
     }
     for values in itertools.product(*extremes.values()):
         settings = dict(zip(extremes, values, strict=True))
-        tokens = drawn(floats(-np.inf, -30, 0, 20, 40), 5, prompt=range(5), logit_bias={4: -100}, **settings)
+        tokens = sampled(floats(-np.inf, -30, 0, 20, 40), 5, prompt=range(5), logit_bias={4: -100}, **settings)
         assert set(tokens) <= {1, 2, 3}, settings
-    assert drawn(floats(20, 40, 90), 1, prompt=[0, 1], repetition_penalty=1e-300) == [1]
-    assert drawn(floats(-40, -20), 1, prompt=[0, 1], repetition_penalty=1e300) == [1]
-    assert set(drawn(floats(-np.inf, -30, 40), 50, temperature=1e300)) == {1, 2}
+    assert sampled(floats(20, 40, 90), 1, prompt=[0, 1], repetition_penalty=1e-300) == [1]
+    assert sampled(floats(-40, -20), 1, prompt=[0, 1], repetition_penalty=1e300) == [1]
+    assert set(sampled(floats(-np.inf, -30, 40), 50, temperature=1e300)) == {1, 2}
 
 
 def test_banning_every_token_is_the_callers_mistake_and_nan_is_the_models():
     with pytest.raises(DraftmeshError, match="No token is left") as refusal:
-        drawn(floats(0, 1, 2), 1, logit_bias={0: -100, 1: -100}, fields={"min_tokens": 1})
+        sampled(floats(0, 1, 2), 1, logit_bias={0: -100, 1: -100}, fields={"min_tokens": 1})
     with pytest.raises(DraftmeshError, match="not finite") as fault:
-        drawn(floats(0, np.nan), 1, temperature=0)
+        sampled(floats(0, np.nan), 1, temperature=0)
     assert (refusal.value.status, fault.value.status) == (400, 500)
 
 

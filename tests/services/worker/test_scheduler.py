@@ -4,11 +4,11 @@ from collections import Counter
 
 import pytest
 
-from draftmesh.services.worker.page_pool import PagePool
-from draftmesh.services.worker.prefill_budget import PrefillBudget
-from draftmesh.services.worker.scheduler import Scheduler
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.engine.page_pool import PagePool
+from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
+from draftmesh.services.worker.engine.scheduler import Scheduler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.services.worker.step_cost import StepCost
 from draftmesh.shared.wire import GenerateRequest
 
 COST = StepCost({1: 0.02, 4: 0.02, 64: 0.256}, pair_s=2e-6)
@@ -114,3 +114,11 @@ def test_a_shared_prompt_is_prefilled_once_and_its_waiters_hold_up_nobody():
     assert len(simulation.steps_until_output(simulation.add(10))) <= 2
     simulation.steps_until_output(samples[-1])
     assert 1000 < simulation.prefilled <= 10 + 1000 + 7 * (1000 % 16)
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_starts_alike():
+    simulation = Simulation()
+    simulation.add(7000)
+    simulation.step()
+    simulation.add(7500, token=0)
+    assert len(simulation.steps_until_output(simulation.add(40, token=0))) <= 6

@@ -5,11 +5,11 @@ import statistics
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.drafter import Drafter
-from draftmesh.services.worker.sampler import Sampler
+from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.services.worker.draft.speculator import Speculator, Tree, choose_node_counts
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.services.worker.speculation import Speculator, Tree, worthwhile_nodes
-from draftmesh.services.worker.step_cost import StepCost
 from draftmesh.shared.wire import GenerateRequest
 from tests.cython_ext.drafting_reference import ids
 
@@ -21,16 +21,16 @@ def cpu_like():
 
 
 def test_drafts_grow_where_rows_are_free_and_shrink_under_load():
-    assert worthwhile_nodes([CHANCES], [100], StepCost({1: 5.0, 256: 5.5}, pair_s=0), 0, 999) == [8]
-    assert worthwhile_nodes([CHANCES], [100], cpu_like(), 0, 999) == [4]
-    assert worthwhile_nodes([CHANCES], [100], cpu_like(), 0, 2) == [2]
-    assert worthwhile_nodes([CHANCES] * 32, [100] * 32, cpu_like(), 0, 999) == [0] * 32
+    assert choose_node_counts([CHANCES], [100], StepCost({1: 5.0, 256: 5.5}, pair_s=0), 0, 999) == [8]
+    assert choose_node_counts([CHANCES], [100], cpu_like(), 0, 999) == [4]
+    assert choose_node_counts([CHANCES], [100], cpu_like(), 0, 2) == [2]
+    assert choose_node_counts([CHANCES] * 32, [100] * 32, cpu_like(), 0, 999) == [0] * 32
 
 
 def test_one_easy_request_does_not_take_every_row():
     easy = [0.99] * 32
-    assert worthwhile_nodes([easy], [100], cpu_like(), 0, 999)[0] >= 7
-    assert worthwhile_nodes([easy, [], [], []], [100] * 4, cpu_like(), 0, 999) == [3, 0, 0, 0]
+    assert choose_node_counts([easy], [100], cpu_like(), 0, 999)[0] >= 7
+    assert choose_node_counts([easy, [], [], []], [100] * 4, cpu_like(), 0, 999) == [3, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("requests", "recycled"), [(1, True), (32, False)])
@@ -53,7 +53,7 @@ def test_no_other_choice_of_nodes_is_faster():
             return tokens / (cost.rows_s(3 + sum(counts)) + cost.reading_s(1500) + sum(counts) * 500 * cost.pair_s)
 
         best = max(map(rate, itertools.product(range(6), repeat=3)))
-        assert rate(worthwhile_nodes(chances, [500] * 3, cost, 0, 999)) == pytest.approx(best)
+        assert rate(choose_node_counts(chances, [500] * 3, cost, 0, 999)) == pytest.approx(best)
 
 
 def test_costs_follow_the_steps_that_are_observed():

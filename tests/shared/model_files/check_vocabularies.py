@@ -7,7 +7,7 @@ that the served families need is missing or refused.
 import sys
 from pathlib import Path
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 
 NEEDED = {f"ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "qwen2")}

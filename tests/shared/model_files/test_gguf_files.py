@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.cpu_kernels import FORMATS
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.cython_ext.cpu.program import FORMATS
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.ggml_types import GGML_TYPES
 from draftmesh.shared.model_files.gguf_header import parse_header, read_header

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from draftmesh.services.gateway.asking.messages import Message
-from draftmesh.services.gateway.asking.prompts import PromptEncoder
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.generation.messages import Message
+from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.gguf_names import model_names
 from tests.harness.gguf import tokenizer_metadata, write_gguf

@@ -5,11 +5,13 @@ import os
 
 import pytest
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
-from draftmesh.shared.store import CorpusKey, Pointer, base, open_store
+from draftmesh.shared.store import base, open_store
+from draftmesh.shared.store.base import CorpusKey, Pointer
 from draftmesh.shared.store.redis import CHUNK_BYTES
 from tests.harness.corpora import MODEL, manifest_of, publish, worker_info
+from tests.harness.processes import until
 
 
 @pytest.fixture(params=["folder", "redis"])
@@ -35,11 +37,14 @@ async def test_workers_are_listed_by_model_until_they_leave(store):
 
 
 async def test_a_silent_worker_expires(store, monkeypatch):
-    monkeypatch.setattr(base, "HEARTBEAT_TTL_S", 0.05)
+    monkeypatch.setattr(base, "HEARTBEAT_TTL_S", 1.0)
     await store.heartbeat(worker_info())
-    async with asyncio.timeout(4):
-        while await store.workers(MODEL):
-            continue
+    assert await store.workers(MODEL) == [worker_info()]
+
+    async def is_gone():
+        return not await store.workers(MODEL)
+
+    await until(is_gone, "the heartbeat to expire", 4)
 
 
 async def test_the_newest_version_comes_back_byte_for_byte(store, snapshot, tmp_path):

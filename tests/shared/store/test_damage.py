@@ -5,10 +5,11 @@ import stat
 
 import pytest
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
-from draftmesh.shared.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
-from draftmesh.shared.store import Pointer, folder, open_store
+from draftmesh.shared.store import folder, open_store
+from draftmesh.shared.store.base import Pointer
 from tests.harness.corpora import FINGERPRINT, MODEL, publish, worker_info
 from tests.harness.redis import RedisServer
 from tests.harness.tripwire import Tripwire
@@ -71,7 +72,7 @@ async def test_a_damaged_pointer_harms_only_its_own_corpus(store, place, snapsho
 @pytest.mark.parametrize("part", ["snapshot", "pointer"])
 @pytest.mark.parametrize("edit", [flipped, lambda data: None], ids=["flipped", "gone"])
 async def test_a_worker_restores_what_is_damaged_or_gone(store, place, tmp_path, part, edit):
-    manifest = await store.amend(await publish(store, real_snapshot(tmp_path, 9)), shared=True)
+    manifest = await store.update_flags(await publish(store, real_snapshot(tmp_path, 9)), shared=True)
     library = CorpusLibrary(store, MODEL, FINGERPRINT, tmp_path)
     await library.refresh()
     await store.heartbeat(worker_info(corpus_ids=[manifest.key.id]))
@@ -89,7 +90,7 @@ async def test_a_late_restoration_does_not_undo_a_deletion(store, snapshot):
     await store.delete(manifest.key)
     with pytest.raises(DraftmeshError, match="changed"):
         await store.publish(manifest, snapshot, replaces=manifest.version)
-    assert await store.amend(manifest, shared=True) is None
+    assert await store.update_flags(manifest, shared=True) is None
 
 
 async def test_the_first_secret_stays_and_a_worker_that_left_is_remembered(store):
@@ -133,3 +134,19 @@ async def test_writes_follow_a_failover(redis_server, tmp_path):
                 await store.heartbeat(worker_info())
             await store.heartbeat(worker_info(running=1))
             assert new.client.keys("*:worker:*")
+
+
+@pytest.mark.parametrize("field", ["version", "snapshot_checksum"])
+async def test_a_changed_digit_makes_a_pointer_damaged(store, place, snapshot, field):
+    manifest = await publish(store, snapshot)
+    value = getattr(manifest, field).encode()
+    place.change(manifest, "pointer", lambda data: data.replace(value, b"0" * len(value)))
+    assert await store.current(manifest.key) is None
+    assert await store.has_damaged_pointer(manifest.key)
+
+
+async def test_learning_anew_keeps_the_snapshot_of_a_damaged_pointer(store, place, snapshot):
+    lost = await publish(store, snapshot, "learned")
+    place.change(lost, "pointer", lambda data: data[:-1])
+    await publish(store, snapshot, "learned")
+    assert place.server.client.keys(f"*{lost.version}") if place.server else list(place.root.rglob(lost.version))

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from draftmesh.shared.errors import DraftmeshError
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store, redis
 from tests.harness.corpora import MODEL, publish, worker_info

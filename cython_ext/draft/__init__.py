@@ -1,0 +1,1 @@
+"""The drafter: draft policies, and building the corpora that they draft from."""

@@ -1,0 +1,67 @@
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int32_t
+
+from draftmesh.cython_ext.draft.sources.base cimport KINDS, Cursor, Level
+
+cdef enum:
+    TREE_NODES = 255
+    FEATURES = 6
+    PREDICTED = 64  # As in `draftmesh.shared.wire`.
+
+cdef struct TreeNode:
+    double score
+    int32_t token
+    int32_t parent
+    int32_t depth
+    int32_t kind
+
+cdef struct Tree:
+    int size
+    int max_nodes
+    int max_depth
+    double min_score
+    TreeNode nodes[TREE_NODES]
+
+cdef struct Coefficients:
+    double of[KINDS][FEATURES]
+
+cdef struct Sources:  # A request's sources, each with its cursor at the end of the request's text.
+    int count
+    PyObject** indexes
+    Cursor* cursors
+    Coefficients* coefficients  # Its scope's.
+
+cdef struct Term:  # One level's part in the mixture.
+    int kind
+    double weight
+    double features[FEATURES]
+
+cdef struct Candidate:
+    int32_t token
+    int32_t slot
+    double mass[KINDS]
+
+
+@cython.final
+cdef class Mixture:
+    cdef Coefficients coefficients
+
+
+@cython.final
+cdef class Blend:
+    cdef int _room, _term_count, _slot_count
+    cdef Level* _levels
+    cdef Term* _terms
+    cdef Candidate* _candidates
+    cdef int32_t* _slots
+    cdef Cursor* _cursors
+
+    cdef int reserve(self, int sources) except -1
+    cdef void grow(self, Sources sources, Tree* tree) noexcept nogil
+    cdef void score(self, Sources sources, Tree* tree) noexcept nogil
+    cdef void learn(self, Sources sources, int32_t token) noexcept nogil
+    cdef const Cursor* _descend(self, Sources sources, const Tree* tree, int index) noexcept nogil
+    cdef double _weigh(self, Sources sources, const Cursor* cursors) noexcept nogil
+    cdef int _merge(self) noexcept nogil
+    cdef void _expand(self, Sources sources, const Cursor* cursors, Tree* tree, int parent) noexcept nogil

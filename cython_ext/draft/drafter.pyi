@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+from typing import Literal
+
+from typing_extensions import Buffer, disjoint_base
+
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
+
+MAX_NODES: int
+
+@disjoint_base
+class Draft:
+    @property
+    def tokens(self) -> list[int]: ...
+    @property
+    def parents(self) -> list[int]: ...
+    @property
+    def sources(self) -> list[int]: ...
+    @property
+    def scores(self) -> list[float]: ...
+
+@disjoint_base
+class Drafter:
+    def __new__(
+        cls,
+        *,
+        policy: Literal["blend", "recency", "frequency"] = "blend",
+        learn: bool = True,
+        corpus_nodes: int | None = None,
+        min_breadth: int = 1,
+        max_breadth: int = 10,
+        history_nodes: int = 2_000_000,
+        history_depth: int = 12,
+    ) -> Drafter: ...
+    def open(
+        self, prompt_ids: Buffer, *, scope: str = "", corpora: Sequence[Corpus] = (), prediction: Buffer | None = None
+    ) -> DraftSession: ...
+    def flush(self) -> None: ...
+
+@disjoint_base
+class DraftSession:
+    def extend(self, tokens: Buffer) -> None: ...
+    def recycle(self, tokens: list[int], parents: list[int], logits: Buffer, ids: Buffer | None = None) -> None: ...
+    def propose(self, max_nodes: int, *, max_depth: int = 255, min_score: float = 0.0) -> Draft: ...
+    def set_corpora(self, corpora: Sequence[Corpus]) -> None: ...
+    def close(self) -> None: ...

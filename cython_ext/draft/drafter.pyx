@@ -1,0 +1,242 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""Draft trees for running requests, from their own text, their scope's history and corpora."""
+
+cimport cython
+from cpython cimport array
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from libc.stdint cimport int32_t, uint64_t
+
+from draftmesh.cython_ext.draft.blend cimport TREE_NODES, Blend, Mixture, Sources, Tree
+from draftmesh.cython_ext.draft.sources.corpus cimport Corpus
+from draftmesh.cython_ext.draft.sources.history cimport History, HistoryTrie
+from draftmesh.cython_ext.draft.sources.prediction cimport Prediction
+from draftmesh.cython_ext.draft.sources.prompt_index cimport PromptIndex
+from draftmesh.cython_ext.draft.sources.recycled cimport Recycled, RecycledTable
+from draftmesh.cython_ext.draft.sources.base cimport Cursor, Source, checked_tokens
+from draftmesh.cython_ext.draft.fixed_budget cimport FixedBudget
+
+from draftmesh.errors import DraftmeshError
+
+MAX_NODES = TREE_NODES
+
+cdef enum:
+    MIXTURES = 4096  # Scopes whose coefficients are kept.
+    LEAD_IN = 4      # Tokens of the prompt that enter history with an output, so that its opening can be found.
+
+cdef enum:  # Places in a session's list of sources. Those that it may lack come after.
+    OWN_TEXT
+    OWN_SCOPE
+    OWN_PREDICTION
+
+
+@cython.final
+cdef class Draft:
+    """A tree of guesses, best first, so that every prefix of it is a tree too.
+
+    `parents[i]` is an earlier index, or -1 for a child of the root. `scores[i]` estimates the chance that node i is
+    accepted. `sources[i]` indexes `draftmesh.shared.wire.SOURCES`, plus `PREDICTED` if the prediction proposed it.
+    """
+
+    cdef readonly list tokens, parents, sources, scores
+
+
+@cython.final
+cdef class Drafter:
+    """What all requests of a worker share. Use it and its sessions from one thread."""
+
+    cdef Blend _blend
+    cdef FixedBudget _fixed_budget
+    cdef HistoryTrie _trie
+    cdef RecycledTable _table
+    cdef dict _mixtures  # By scope, least recently opened first.
+    cdef bint _learn
+
+    def __cinit__(
+        self, *, policy="blend", bint learn=True, corpus_nodes=None, min_breadth=1, max_breadth=10,
+        history_nodes=2_000_000, history_depth=12,
+    ):
+        if policy not in ("blend", "recency", "frequency"):
+            raise DraftmeshError(f"The policy must be blend, recency or frequency, not {policy!r}.")
+        self._blend = Blend()
+        self._trie = HistoryTrie(history_nodes, history_depth)
+        self._table = RecycledTable()
+        if policy != "blend":
+            self._fixed_budget = FixedBudget(policy == "recency", corpus_nodes, min_breadth, max_breadth, history_depth)
+        self._mixtures = {}
+        self._learn = learn
+
+    def open(self, prompt_ids, *, scope="", corpora=(), prediction=None):
+        """Starts drafting for a request. Only requests of the same `scope` have a bearing on its drafts."""
+        return DraftSession(self, prompt_ids, scope, corpora, prediction)
+
+    def flush(self):
+        """Forgets all that requests have left, in all scopes. Open sessions go on without it."""
+        self._trie.clear()
+        self._table.clear()
+        for mixture in self._mixtures.values():
+            mixture.reset()
+
+    cdef Mixture _mixture(self, str scope):
+        mixture = self._mixtures[scope] = self._mixtures.pop(scope, None) or Mixture()
+        if len(self._mixtures) > MIXTURES:
+            del self._mixtures[next(iter(self._mixtures))]
+        return mixture
+
+
+@cython.final
+cdef class DraftSession:
+    """One request's drafting state. `Drafter.open` makes it."""
+
+    cdef Drafter _drafter
+    cdef PromptIndex _prompt
+    cdef History _history
+    cdef Prediction _prediction
+    cdef Recycled _recycled
+    cdef Mixture _mixture
+    cdef array.array _text
+    cdef Py_ssize_t _prompt_length
+    cdef uint64_t _history_version
+    cdef Sources _sources
+    cdef tuple _indexes      # These two own the memory that `_sources` points to.
+    cdef bytearray _cursors
+
+    def __cinit__(self, Drafter drafter not None, const int32_t[::1] prompt_ids not None, scope, corpora, prediction):
+        self._drafter = drafter
+        self._history = History(drafter._trie, scope)
+        self._mixture = drafter._mixture(scope)
+        if prediction is not None:
+            self._prediction = Prediction(prediction)
+        if drafter._fixed_budget is None:
+            self._recycled = Recycled(drafter._table, scope)
+        self._prompt = PromptIndex()
+        self._prompt.extend(prompt_ids)
+        self._prompt_length = prompt_ids.shape[0]
+        self._text = array.array("i")
+        self._remember(prompt_ids)
+        self.set_corpora(corpora)
+
+    def set_corpora(self, corpora):
+        """Drafts from these corpora from now on."""
+        self._require_open()
+        corpora = tuple(corpora)
+        if not all([isinstance(corpus, Corpus) for corpus in corpora]):
+            raise TypeError("corpora must hold Corpus objects.")
+        cdef tuple indexes = (self._prompt, self._history, *filter(None, (self._prediction, self._recycled)), *corpora)
+        cdef int i
+        self._drafter._blend.reserve(len(indexes))
+        self._cursors = bytearray(len(indexes) * sizeof(Cursor))
+        self._indexes = indexes
+        self._sources = Sources(
+            len(indexes), PySequence_Fast_ITEMS(indexes), <Cursor*><char*>self._cursors, &self._mixture.coefficients
+        )
+        for i in range(self._sources.count):
+            self._seek(i)
+        self._history_version = self._history.trie.version
+
+    def extend(self, const int32_t[::1] tokens not None):
+        """Takes the tokens that the request has emitted."""
+        self._prepare()
+        cdef const int32_t* ids = checked_tokens(tokens)
+        cdef Sources sources = self._sources
+        cdef Py_ssize_t position
+        cdef int i
+        self._remember(tokens)
+        with nogil:
+            for position in range(tokens.shape[0]):
+                if self._drafter._learn:
+                    self._drafter._blend.learn(sources, ids[position])
+                self._prompt.append(ids[position])
+                sources.cursors[<int>OWN_TEXT] = self._prompt.end
+                for i in range(OWN_TEXT + 1, sources.count):
+                    sources.cursors[i] = (<Source>sources.indexes[i]).follow(sources.cursors[i], ids[position])
+                if self._prediction is not None:
+                    self._prediction.append(ids[position])
+                    sources.cursors[<int>OWN_PREDICTION] = self._prediction.end
+
+    def recycle(
+        self, list tokens not None, list parents not None, const float[:, :] logits not None,
+        const int32_t[:, :] ids=None
+    ):
+        """Takes the logits of a verified tree, before `extend`: the root's row, and then one for each node.
+
+        With `ids`, a row holds the logits of those tokens alone.
+        """
+        self._require_open()
+        cdef Py_ssize_t size = len(tokens), i
+        if size > TREE_NODES or len(parents) != size or logits.shape[0] != size + 1:
+            raise ValueError("logits must have a row for the root and one for each node of a draft.")
+        if logits.strides[1] != sizeof(float):
+            raise ValueError("Each row of logits must be contiguous.")
+        cdef bint listed = ids is not None
+        if listed and (ids.shape[0], ids.shape[1], ids.strides[1]) != (size + 1, logits.shape[1], sizeof(int32_t)):
+            raise ValueError("ids must have the shape of logits, in contiguous rows.")
+        if self._recycled is None:
+            return
+        cdef Cursor contexts[TREE_NODES + 1]
+        cdef int parent
+        contexts[0] = self._recycled.seek(<const int32_t*>self._text.data.as_ints, len(self._text))
+        for i in range(size):
+            parent = parents[i]
+            if not -1 <= parent < i:
+                raise ValueError(f"Node {i} cannot have the parent {parent}.")
+            contexts[i + 1] = self._recycled.follow(contexts[parent + 1], tokens[i])
+        with nogil:
+            for i in range(size, -1, -1):  # The likeliest contexts come last, and so count most.
+                self._recycled.add(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
+
+    def propose(self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0):
+        """The best tree of at most `max_nodes` nodes. Children of the root have depth 1."""
+        if not 0 <= max_nodes <= TREE_NODES:
+            raise DraftmeshError(f"A draft has from 0 to {MAX_NODES} nodes, not {max_nodes}.")
+        self._prepare()
+        cdef Tree tree
+        tree.max_nodes = max_nodes
+        tree.max_depth = max(0, min(max_depth, max_nodes))
+        tree.min_score = min_score
+        with nogil:
+            if self._drafter._fixed_budget is None:
+                self._drafter._blend.grow(self._sources, &tree)
+            else:
+                self._drafter._fixed_budget.grow(self._sources, self._drafter._blend._cursors, &tree)
+                self._drafter._blend.score(self._sources, &tree)
+        cdef Draft draft = Draft.__new__(Draft)
+        cdef int i
+        draft.tokens = [tree.nodes[i].token for i in range(tree.size)]
+        draft.parents = [tree.nodes[i].parent for i in range(tree.size)]
+        draft.sources = [tree.nodes[i].kind for i in range(tree.size)]
+        draft.scores = [tree.nodes[i].score for i in range(tree.size)]
+        return draft
+
+    def close(self):
+        """Adds the output to the scope's history and lets go of the corpora. Closing twice does nothing."""
+        if self._prompt is not None:
+            history, text = self._history, self._text
+            self._prompt = self._history = self._prediction = self._text = self._indexes = self._cursors = None
+            if len(text) > self._prompt_length:
+                history.add(text[max(0, self._prompt_length - <int>LEAD_IN):])
+
+    cdef int _require_open(self) except -1:
+        if self._prompt is None:
+            raise RuntimeError("This draft session is closed.")
+        return 0
+
+    cdef int _prepare(self) except -1:
+        """Since the last call, other sessions may have added to the history or evicted the cursor's node."""
+        self._require_open()
+        if self._history_version != self._history.trie.version:
+            self._seek(OWN_SCOPE)
+            self._history_version = self._history.trie.version
+        return 0
+
+    cdef int _remember(self, const int32_t[::1] tokens) except -1:
+        if tokens.shape[0]:
+            array.extend_buffer(self._text, <char*>&tokens[0], tokens.shape[0])
+        return 0
+
+    cdef void _seek(self, int place) noexcept:
+        cdef PyObject* index = self._sources.indexes[place]
+        cdef const int32_t* text = <const int32_t*>self._text.data.as_ints
+        cdef Py_ssize_t size = len(self._text)
+        with nogil:
+            self._sources.cursors[place] = (<Source>index).seek(text, size)

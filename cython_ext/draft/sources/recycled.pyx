@@ -1,0 +1,152 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""What the model itself ranked highest after a token or a pair, kept from the logits of verified nodes.
+
+A cursor holds the last two tokens: the last as its state, and the one before as its length.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, expf, isfinite
+from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport calloc, free
+
+from draftmesh.cython_ext.draft.sources.base cimport RECYCLED, Level
+
+from hashlib import blake2b
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) nogil
+
+cdef enum:
+    TABLE_BITS = 18
+    MEMORY = 16  # An average gives its newest row at least one part in this many.
+    UNIT = 1024  # Counts in a level for each row.
+    BLOCK = 64   # Logits that are compared at once.
+    LINE = 16    # Logits in a cache line.
+    AHEAD = 1024
+    NO_TOKEN = -1
+    ANY_TOKEN = -2
+
+
+cdef inline void rank(Guess* guesses, int place, Guess guess) noexcept nogil:
+    """Overwrites `place`, and moves the guess ahead of all smaller ones."""
+    while place and guesses[place - 1].share < guess.share:
+        guesses[place] = guesses[place - 1]
+        place -= 1
+    guesses[place] = guess
+
+
+cdef inline bint any_above(const float* logits, float bound) noexcept nogil:
+    """Branch-free and of a fixed length, so that it compiles to vector instructions."""
+    cdef int above = 0, i
+    for i in range(BLOCK // LINE):
+        prefetch(logits + <int>AHEAD + i * LINE)
+    for i in range(BLOCK):
+        above += logits[i] > bound
+    return above
+
+
+cdef bint top_guesses(const float* logits, Py_ssize_t size, Guess* guesses) noexcept nogil:
+    """The highest logits, as a softmax among themselves. Fails if the best is not finite."""
+    cdef Py_ssize_t block, i
+    cdef float best, total = 0
+    for i in range(LISTED):
+        guesses[i] = Guess(NO_TOKEN, -INFINITY)
+    for block in range((size + BLOCK - 1) // BLOCK):
+        if (block + 1) * BLOCK > size or any_above(logits + block * BLOCK, guesses[LISTED - 1].share):
+            for i in range(block * BLOCK, min(size, (block + 1) * BLOCK)):
+                if logits[i] > guesses[LISTED - 1].share:
+                    rank(guesses, LISTED - 1, Guess(i, logits[i]))
+    best = guesses[0].share
+    for i in range(LISTED):
+        guesses[i].share = expf(guesses[i].share - best)
+        total += guesses[i].share
+    for i in range(LISTED):
+        guesses[i].share /= total
+    return isfinite(best)
+
+
+@cython.final
+cdef class RecycledTable:
+    """One direct-mapped table for all scopes. A new key replaces whatever had its place."""
+
+    def __cinit__(self):
+        self.clear()
+
+    def __dealloc__(self):
+        free(self._entries)
+
+    def clear(self):
+        cdef Entry* entries = <Entry*>calloc(1 << TABLE_BITS, sizeof(Entry))
+        if entries == NULL:
+            raise MemoryError()
+        free(self._entries)
+        self._entries = entries
+
+    cdef Entry* _entry(self, uint64_t key) noexcept nogil:
+        return &self._entries[key >> (64 - TABLE_BITS)]
+
+    cdef void _add(self, uint64_t key, const Guess* guesses) noexcept nogil:
+        cdef Entry* entry = self._entry(key)
+        cdef Guess guess
+        cdef int place, i
+        if entry.key != key:
+            entry.key, entry.rows = key, 0
+        entry.rows = min(entry.rows + 1, <int32_t>MEMORY)
+        cdef float part = 1.0 / entry.rows
+        for i in range(LISTED):
+            entry.guesses[i].share *= 1 - part
+        for i in range(LISTED):
+            guess, place = Guess(guesses[i].token, guesses[i].share * part), 0
+            while place < LISTED - 1 and entry.guesses[place].token != guess.token:
+                place += 1
+            if entry.guesses[place].token == guess.token:
+                guess.share += entry.guesses[place].share
+            if guess.share > entry.guesses[place].share:
+                rank(entry.guesses, place, guess)
+
+
+cdef class Recycled(Source):
+    """One scope's part of a table."""
+
+    def __cinit__(self, RecycledTable table not None, str scope not None):
+        self.kind = RECYCLED
+        self._table = table
+        self._scope = int.from_bytes(blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
+
+    cdef uint64_t _key(self, int32_t before, int32_t token) noexcept nogil:
+        return (self._scope ^ (<uint64_t><uint32_t>before << 32 | <uint32_t>token)) * <uint64_t>0x9E3779B97F4A7C15ULL
+
+    cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil:
+        """`ids` names each logit's token, or is NULL for a whole row."""
+        cdef Guess guesses[LISTED]
+        cdef int i
+        if top_guesses(logits, size, guesses):
+            for i in range(LISTED):
+                if ids != NULL and guesses[i].token != NO_TOKEN:
+                    guesses[i].token = ids[guesses[i].token]
+            self._table._add(self._key(context.length, context.state), guesses)
+            self._table._add(self._key(ANY_TOKEN, context.state), guesses)
+
+    cdef Cursor root(self) noexcept nogil:
+        return Cursor(NO_TOKEN, NO_TOKEN)
+
+    cdef Cursor follow(self, Cursor cursor, int32_t token) noexcept nogil:
+        return Cursor(token, cursor.state)
+
+    cdef int levels(self, Cursor cursor, Level* found) noexcept nogil:
+        cdef int count = 0, length, i
+        cdef uint64_t key
+        cdef Entry* entry
+        cdef Level* level
+        for length in range(2, 0, -1):
+            key = self._key(cursor.length if length == 2 else <int32_t>ANY_TOKEN, cursor.state)
+            entry, level = self._table._entry(key), &found[count]
+            if entry.key == key and entry.rows:
+                level.length, level.total, level.listed = length, entry.rows * UNIT, 0
+                level.distinct = <int32_t>(0.5 + 1 / entry.guesses[0].share)
+                for i in range(LISTED):
+                    level.tokens[i] = entry.guesses[i].token
+                    level.counts[i] = <int64_t>(entry.guesses[i].share * level.total)
+                    level.listed += level.counts[i] > 0
+                count += 1
+        return count

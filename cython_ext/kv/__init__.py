@@ -1,0 +1,1 @@
+"""Decoding KV-cache events, and indexing which pod holds which prefix."""

@@ -1,8 +1,0 @@
-from typing_extensions import Buffer, disjoint_base
-
-from draftmesh.cython_ext.source import Source
-
-@disjoint_base
-class PromptIndex(Source):
-    def __new__(cls) -> PromptIndex: ...
-    def extend(self, tokens: Buffer) -> None: ...

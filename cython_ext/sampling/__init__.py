@@ -1,0 +1,1 @@
+"""Vectorized passes over a row of logits."""

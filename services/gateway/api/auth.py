@@ -1,0 +1,64 @@
+"""Who may call what. With keys, whatever is not named here needs one, so a new route starts out closed."""
+
+from base64 import b64decode
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.state import TENANT
+from draftmesh.services.gateway.keys import Keys
+from draftmesh.shared.responses import error_response
+from draftmesh.shared.store.base import OPERATOR
+
+OPEN_PATHS = ("/health", "/metrics")
+ADMIN_PATHS = ("/flush_cache", "/reset_prefix_cache")
+PAGE_PATHS = ("/", "/playground", "/playground/{name}")
+"""A browser opens these and cannot add a bearer header, so they also take the key as an HTTP Basic password. No other
+route may: a browser repeats that password by itself, also in requests that another site makes it send."""
+
+
+def requiring(keys: Keys) -> Middleware:
+    @web.middleware
+    async def require_key(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # The route that matched decides, so no spelling of a path can mean one thing here and another to the router.
+        resource = request.match_info.route.resource
+        path = resource.canonical if resource else None
+        if path in PAGE_PATHS:
+            if keys.tenant(_page_key(request)) is None:
+                return _ask_for_password()
+        elif path not in OPEN_PATHS:
+            request[TENANT] = _authenticate(request, keys)
+            if path in ADMIN_PATHS and request[TENANT] != OPERATOR:
+                raise DraftmeshError(f"{path} needs the admin key.", status=403)
+        return await handler(request)
+
+    return require_key
+
+
+def _page_key(request: web.Request) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        try:
+            return b64decode(given).partition(b":")[2].decode().strip()
+        except ValueError:
+            return ""
+    return given.strip() if scheme.lower() == "bearer" else ""
+
+
+def _ask_for_password() -> web.Response:
+    problem = "The playground needs an API key as the password, with any user name."
+    response = error_response(DraftmeshError(problem, status=401, code="invalid_api_key"))
+    response.headers["WWW-Authenticate"] = 'Basic realm="draftmesh: the password is your API key"'
+    return response
+
+
+def _authenticate(request: web.Request, keys: Keys) -> str:
+    scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        problem = "This server needs an API key, sent as `Authorization: Bearer KEY`."
+    elif (tenant := keys.tenant(key.strip())) is None:
+        problem = "The API key is not valid."
+    else:
+        return tenant
+    raise DraftmeshError(problem, status=401, code="invalid_api_key")

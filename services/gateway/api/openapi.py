@@ -1,0 +1,160 @@
+"""/openapi.json. The schemas come from the structs that read the requests and write the answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from draftmesh.errors import ErrorEnvelope
+from draftmesh.services.gateway.api import tokenize
+from draftmesh.services.gateway.api.auth import ADMIN_PATHS, OPEN_PATHS, PAGE_PATHS
+from draftmesh.services.gateway.api.models import ModelCard, ModelList
+from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest, ModelRequest
+from draftmesh.services.gateway.api.responses import ChatCompletion, ChatCompletionChunk, Completion
+from draftmesh.shared import corpus_api
+from draftmesh.shared.service import Status
+
+Json = dict[str, Any]
+Content = Mapping[str, object]
+"""For each media type, the Python type of the body."""
+
+
+@dataclass(frozen=True)
+class _Operation:
+    summary: str
+    answer: Content
+    body: Content = field(default_factory=dict)
+    error: object = ErrorEnvelope
+
+
+def _json(kind: object) -> Content:
+    return {"application/json": kind}
+
+
+def _streamed(whole: object, chunk: object) -> Content:
+    return {"application/json": whole, "text/event-stream": chunk}
+
+
+_UPLOAD = {"application/json": corpus_api.Documents, "application/x-ndjson": str, "text/plain": str}
+_CORPUS = _json(corpus_api.CorpusInfo)
+_FLUSH = _Operation("Empty the prefix cache and the draft history", _json(Status))
+
+
+def _sglang(summary: str, body: Content) -> _Operation:
+    return _Operation(f"{summary}, as SGLang does", _json(corpus_api.SglangAnswer), body, error=Json)
+
+
+_OPERATIONS = {
+    "POST /v1/chat/completions": _Operation(
+        "Answer a conversation", _streamed(ChatCompletion, ChatCompletionChunk), _json(ChatRequest)
+    ),
+    "POST /v1/completions": _Operation("Continue text", _streamed(Completion, Completion), _json(CompletionRequest)),
+    "GET /v1/models": _Operation("List the served model", _json(ModelList)),
+    "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
+    "POST /tokenize": _Operation("Turn text into ids", _json(tokenize.Tokenized), _json(tokenize.TokenizeRequest)),
+    "POST /detokenize": _Operation(
+        "Turn ids into text", _json(tokenize.Detokenized), _json(tokenize.DetokenizeRequest)
+    ),
+    "GET /tokenizer_info": _Operation("Show the named tokens and the chat template", _json(tokenize.TokenizerInfo)),
+    "GET /v1/corpora": _Operation("List the corpora that the caller drafts from", _json(corpus_api.CorpusList)),
+    "GET /v1/corpora/{name}": _Operation("Describe a corpus", _CORPUS),
+    "PUT /v1/corpora/{name}": _Operation("Create or replace a corpus", _CORPUS, _UPLOAD),
+    "POST /v1/corpora/{name}/append": _Operation("Add documents to a corpus", _CORPUS, _UPLOAD),
+    "PATCH /v1/corpora/{name}": _Operation(
+        "Share a corpus with all tenants, or stop", _CORPUS, _json(corpus_api.CorpusChange)
+    ),
+    "DELETE /v1/corpora/{name}": _Operation("Delete a corpus", _json(corpus_api.Deletion)),
+    "POST /add_external_corpus": _sglang("Create a corpus", _json(corpus_api.SglangUpload)),
+    "POST /remove_external_corpus": _sglang("Delete a corpus", _json(corpus_api.SglangRemoval)),
+    "GET /list_external_corpora": _sglang("List corpora", {}),
+    "POST /flush_cache": _FLUSH,
+    "POST /reset_prefix_cache": _FLUSH,
+    "GET /health": _Operation("Tell whether a worker can generate", _json(Status)),
+    "GET /metrics": _Operation("Show the Prometheus series", {"text/plain": str}),
+    "GET /openapi.json": _Operation("Describe this API", _json(Json)),
+    "GET /": _Operation("Redirect to the playground", {"text/html": str}),
+    "GET /playground": _Operation("Show the playground", {"text/html": str}),
+    "GET /playground/{name}": _Operation("Fetch a file of the playground", {"*/*": str}),
+}
+
+
+def describing() -> Handler:
+    body = msgspec.json.encode(_document())
+
+    async def describe(request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type="application/json")
+
+    return describe
+
+
+def _document() -> Json:
+    schemas: Json = {}
+    paths: Json = {}
+    for route, operation in _OPERATIONS.items():
+        method, path = route.split()
+        paths.setdefault(path, {})[method.lower()] = _describe(path, operation, schemas)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "draftmesh", "version": version("draftmesh")},
+        "paths": paths,
+        "components": {
+            "schemas": schemas,
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer", "description": "Needed only if the gateway has keys."},
+                "password": {"type": "http", "scheme": "basic", "description": "The key, with any user name."},
+            },
+        },
+    }
+
+
+def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
+    """Adds the structs that it refers to to `schemas`."""
+
+    def content(kinds: Content) -> Json:
+        return {media: {"schema": _schema(kind, schemas)} for media, kind in kinds.items()}
+
+    described: Json = {
+        "summary": operation.summary + ("; for the admin" if path in ADMIN_PATHS else ""),
+        "security": [] if path in OPEN_PATHS else [{"key": []}, {}],
+        "responses": {
+            "200": {"description": "Success.", "content": content(operation.answer)},
+            "default": {"description": "A refusal or a failure.", "content": content(_json(operation.error))},
+        },
+    }
+    if path in PAGE_PATHS:
+        described["security"].append({"password": []})
+    if events := described["responses"]["200"]["content"].get("text/event-stream"):
+        events["schema"] = _event(events["schema"])
+    if operation.body:
+        described["requestBody"] = {"required": True, "content": content(operation.body)}
+    if "{name}" in path:
+        described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
+    if operation.body is _UPLOAD:
+        described["parameters"].append({"name": "shared", "in": "query", "schema": {"type": "boolean"}})
+    return described
+
+
+def _event(chunk: Json) -> Json:
+    data = {"type": "string", "contentMediaType": "application/json", "contentSchema": chunk}
+    return {"type": "object", "properties": {"data": {"anyOf": [data, {"const": "[DONE]"}]}}}
+
+
+def _schema(kind: object, schemas: Json) -> Json:
+    [schema], structs = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+    if isinstance(kind, type) and issubclass(kind, ModelRequest):
+        own = structs[kind.__name__]
+        for name in own["properties"].keys() - own["required"]:  # In a request, null stands for absent.
+            _allow_null(own["properties"], name)
+    schemas.update(structs)
+    return schema
+
+
+def _allow_null(properties: Json, name: str) -> None:
+    schema = properties[name]
+    notes = {key: schema.pop(key) for key in ("description", "default") if key in schema}
+    choices = schema.get("anyOf", [schema])
+    properties[name] = notes | {"anyOf": [*(c for c in choices if c != {"type": "null"}), {"type": "null"}]}

@@ -1,0 +1,59 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import msgspec
+from aiohttp import web
+
+from draftmesh.shared.tasks import repeating
+
+KEEP_ALIVE_S = 15.0
+"""A stream is never silent for twice as long, so that a proxy does not cut one that is queued or prefilling."""
+_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them unescaped, but clients that use str.splitlines cut there.
+
+
+def event(body: object) -> bytes:
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        for char in _UNICODE_LINE_ENDS:
+            data = data.replace(char.encode(), b"\\u%04x" % ord(char))
+    return b"data: %b\n\n" % data
+
+
+class EventStream:
+    """Holds back its headers and events until `open`, so that an error before then keeps its HTTP status."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self._request = request
+        self._held: list[bytes] | None = []
+        self._is_silent = False
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+        held, self._held = self._held, None
+        if held:
+            await self.response.write(b"".join(held))
+
+    async def send(self, data: bytes) -> None:
+        if self._held is None:
+            self._is_silent = False
+            await self.response.write(data)
+        else:
+            self._held.append(data)
+
+    @asynccontextmanager
+    async def kept_alive(self) -> AsyncIterator[None]:
+        """A keep-alive also opens the stream, because an external back end admits only with its first token."""
+
+        async def keep_alive() -> None:
+            if self._is_silent:
+                with suppress(ConnectionError):  # The handler is about to be cancelled.
+                    await self.open()
+                    await self.response.write(b": keep-alive\n\n")
+            self._is_silent = True
+
+        async with repeating("keeping a stream alive", keep_alive, KEEP_ALIVE_S):
+            yield

@@ -1,0 +1,22 @@
+"""What the gateway's handlers share."""
+
+from aiohttp import ClientSession, web
+
+from draftmesh.services.gateway.backends.pool import Pool
+from draftmesh.services.gateway.generate import Generator
+from draftmesh.services.gateway.ingest_client import IngestClient
+from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.shared.store.base import OPERATOR
+
+SETTINGS = web.AppKey("settings", GatewaySettings)
+GENERATOR = web.AppKey("generator", Generator)
+POOL = web.AppKey("pool", Pool)
+CLIENT = web.AppKey("client", ClientSession)
+INGEST = web.AppKey("ingest", IngestClient)
+TENANT = web.RequestKey("tenant", str)
+
+
+def tenant_of(request: web.Request) -> str:
+    """The API key decides, never a header or field. Without keys, every client is the operator."""
+    tenant: str = request.get(TENANT, OPERATOR)
+    return tenant

@@ -1,0 +1,94 @@
+"""/tokenize, /detokenize and /tokenizer_info, for clients that have no copy of the tokenizer."""
+
+import asyncio
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Raw
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.requests import (
+    AddGenerationPrompt,
+    ContinueFinalMessage,
+    Conversation,
+    Count,
+    ModelRequest,
+    TemplateKwargs,
+    chat_options,
+)
+from draftmesh.services.gateway.api.state import GENERATOR, POOL
+from draftmesh.services.gateway.generation.tools import Tools
+from draftmesh.services.gateway.prompt.worker_requests import require_in_vocabulary
+from draftmesh.shared.responses import json_response
+
+# Not tied to the context: clients tokenize a whole document in order to cut it into windows.
+MAX_CHARS = MAX_TOKENS = 1 << 18
+
+routes = web.RouteTableDef()
+
+
+class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
+    """Either `prompt` or `messages`."""
+
+    prompt: Annotated[str, Meta(max_length=MAX_CHARS)] | None = None
+    messages: Conversation | None = None
+    tools: Annotated[Tools, Meta(description="For `messages`.")] = msgspec.field(default_factory=list)
+    add_special_tokens: Annotated[bool, Meta(description="For `prompt`; a chat's template supplies its own.")] = True
+    add_generation_prompt: AddGenerationPrompt = None
+    continue_final_message: ContinueFinalMessage = False
+    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
+
+
+class Tokenized(msgspec.Struct, frozen=True):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeRequest(ModelRequest, frozen=True, kw_only=True):
+    tokens: Annotated[list[Count], Meta(max_length=MAX_TOKENS)]
+
+
+class Detokenized(msgspec.Struct, frozen=True):
+    prompt: str
+
+
+class TokenizerInfo(msgspec.Struct, frozen=True):
+    eos_token: str | None
+    bos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
+@routes.post("/tokenize")
+async def tokenize(request: web.Request) -> web.Response:
+    body = await read_request(request, TokenizeRequest)
+    encoder, max_model_len = request.app[GENERATOR].encoder, request.app[POOL].max_model_len()
+    if body.prompt is not None and body.messages is None and not body.tools:
+        encode = encoder.tokenizer.encode_batch_fast
+        ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
+    elif body.messages is not None and body.prompt is None:
+        messages = body.messages if isinstance(body.messages, list) else [body.messages]
+        options = chat_options(body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs)
+        ids = await encoder.chat(messages, max_model_len, [tool.function for tool in body.tools], options)
+    else:
+        raise DraftmeshError("Send either `prompt`, or `messages` with any `tools`.", param="prompt")
+    return json_response(Tokenized(ids, len(ids), max_model_len))
+
+
+@routes.post("/detokenize")
+async def detokenize(request: web.Request) -> web.Response:
+    body = await read_request(request, DetokenizeRequest)
+    require_in_vocabulary(body.tokens, request.app[POOL].vocab_size(), "tokens")
+    decode = request.app[GENERATOR].encoder.tokenizer.decode_batch
+    [text] = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
+    return json_response(Detokenized(text))
+
+
+@routes.get("/tokenizer_info")
+async def tokenizer_info(request: web.Request) -> web.Response:
+    template = request.app[GENERATOR].encoder.template
+    named = template.named_tokens.get
+    return json_response(TokenizerInfo(named("eos_token"), named("bos_token"), named("pad_token"), template.source))

@@ -1,1 +1,0 @@
-"""From a request's body to token ids and a job for a back end."""

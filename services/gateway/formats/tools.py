@@ -1,0 +1,91 @@
+"""The conventions by which models write tool calls, and what a request allows the model to call."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.generation.messages import Json
+from draftmesh.services.gateway.generation.tools import Function, NamedChoice, Tool, ToolChoice, check_schema_size
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A call is `{"name": …, <arguments_key>: {…}}`, between two tags if the convention has them."""
+
+    arguments_key: str
+    tags: tuple[str, str] | None = None
+    parallel: bool = True
+
+
+HERMES = Convention("arguments", ("<tool_call>", "</tool_call>"))
+LLAMA = Convention("parameters", parallel=False)
+PROMPTED = Convention("arguments")
+"""For a template without tool calls: a system message asks the model to write this."""
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """What the model may do with tools in one answer."""
+
+    in_prompt: list[Function]
+    callable: list[Function]
+    convention: Convention
+    required: bool
+    parallel: bool
+    starts_in_reasoning: bool = False
+
+
+def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, convention: Convention) -> ToolUse | None:
+    """None if the answer is to be text. The model is then not told of the tools."""
+    functions = [tool.function for tool in tools]
+    if choice == "none" or (choice == "auto" and not functions):
+        return None
+    if not functions:
+        raise DraftmeshError("`tool_choice` asks for a call, but there are no `tools`.", param="tool_choice")
+    [(name, count)] = Counter(function.name for function in functions).most_common(1)
+    if count > 1:
+        raise DraftmeshError(f"{count} tools have the name `{name}`.", param="tools")
+    check_schema_size(sum(len(function.parameters) for function in functions), "tools")
+    if isinstance(choice, NamedChoice):
+        named = [function for function in functions if function.name == choice.function.name]
+        if not named:
+            raise DraftmeshError(f"No tool has the name `{choice.function.name}`.", param="tool_choice")
+        return ToolUse(functions, named, convention, required=True, parallel=False)
+    return ToolUse(functions, functions, convention, required=choice == "required", parallel=parallel)
+
+
+def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role: bool) -> list[Json]:
+    """The chat for a template without tools: they, their calls and the results all become text."""
+    chat: list[Json] = []
+    for previous, message in zip([None, *messages], messages, strict=False):
+        role, lines = message["role"], [message["content"]] if message["content"] else []
+        lines += [_line(call["function"]) for call in message.get("tool_calls", ())]
+        text = "\n".join(lines)
+        if role == "tool":
+            role, text = "user", f"The function returned:\n{text}"
+        if previous and "tool" in (previous["role"], message["role"]) and chat[-1]["role"] == role:
+            chat[-1]["content"] += f"\n\n{text}"  # Many templates insist that roles alternate.
+        else:
+            chat.append({key: message[key] for key in message.keys() & {"name"}} | {"role": role, "content": text})
+    if not tools:
+        return chat
+    instructions = "\n".join(
+        [
+            "You can call these functions:",
+            *(_line(tool["function"]) for tool in tools),
+            'Write each call on a line of its own, as {"name": <function name>, "arguments": <JSON object>}.',
+        ]
+    )
+    if chat[0]["role"] == "system":
+        chat[0]["content"] += f"\n\n{instructions}"
+    elif system_role:
+        chat.insert(0, {"role": "system", "content": instructions})
+    else:
+        chat[0]["content"] = f"{instructions}\n\n{chat[0]['content']}"
+    return chat
+
+
+def _line(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)

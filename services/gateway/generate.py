@@ -1,0 +1,163 @@
+"""Running a `Generation`: encode its prompts, send each choice to a back end, and decode the steps."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field, replace
+
+import msgspec
+from aiohttp import ClientSession
+
+from draftmesh.services.gateway.backends.failover import Failover, RetryBudget
+from draftmesh.services.gateway.backends.pool import Placement, Pool
+from draftmesh.services.gateway.formats.call_parser import CallParser
+from draftmesh.services.gateway.formats.tools import plan_tool_use
+from draftmesh.services.gateway.generation.events import Admitted, Event, Output, ScoredToken
+from draftmesh.services.gateway.generation.request import Chat, Generation, RawPrompts
+from draftmesh.services.gateway.learning import Learner
+from draftmesh.services.gateway.metrics import ChoiceMeter, Metrics
+from draftmesh.services.gateway.output.choice import Choice
+from draftmesh.services.gateway.output.detokenizer import Detokenizer
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
+from draftmesh.services.gateway.prompt.encoder import PromptEncoder
+from draftmesh.services.gateway.prompt.worker_requests import Limits, Prompt, require_in_vocabulary, worker_requests
+from draftmesh.shared.tasks import merged
+from draftmesh.shared.wire import GenerateRequest, Step
+
+
+@dataclass(frozen=True)
+class Result:
+    """A generation that has passed its checks. Reading `events` runs it, and closing them ends the work."""
+
+    events: AsyncGenerator[Event, None]
+    choices: list[Choice]
+    """As they stand, for usage and statistics."""
+    prompt_tokens: int
+
+
+@dataclass
+class _PromptGroup:
+    """The choices of one prompt. The first is admitted first, so that the others share its KV and prompt logprobs."""
+
+    prompt: Prompt
+    request: GenerateRequest
+    placement: Placement
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    prefilled: asyncio.Event = field(default_factory=asyncio.Event)
+    prompt_scored: list[ScoredToken] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Run:
+    group: _PromptGroup
+    sample_index: int
+    choice: Choice
+    meter: ChoiceMeter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generator:
+    encoder: PromptEncoder
+    token_bytes: TokenBytes
+    sampling_defaults: Mapping[str, float]
+    pool: Pool
+    retries: RetryBudget
+    metrics: Metrics
+    learner: Learner
+
+    async def generate(self, generation: Generation, client: ClientSession, arrived_s: float) -> Result:
+        prompts = await self._encode(generation)
+        limits = Limits(self.pool.max_model_len(), self.pool.vocab_size(), self.pool.max_choices())
+        requests = await worker_requests(generation, prompts, self.encoder, self.sampling_defaults, limits)
+        defaulted = self.sampling_defaults.keys() - generation.sampling.keys()
+        if generation.seed is None:
+            defaulted.add("seed")
+        runs: list[_Run] = []
+        for prompt, request in zip(prompts, requests, strict=True):
+            group = _PromptGroup(prompt, request, Placement(frozenset(defaulted)))
+            for sample_index in range(generation.n):
+                choice = self._new_choice(len(runs), generation, prompt)
+                meter = ChoiceMeter(self.metrics, choice, len(prompt.ids), arrived_s, first_sample=not sample_index)
+                runs.append(_Run(group, sample_index, choice, meter))
+        events = self._events(generation, runs, Failover(self.pool, client, self.retries))
+        return Result(events, [run.choice for run in runs], sum(len(prompt.ids) for prompt in prompts))
+
+    async def _encode(self, generation: Generation) -> list[Prompt]:
+        if isinstance(source := generation.input, Chat):
+            return [await self._encode_chat(source)]
+        return [await self._encode_raw(given, source, generation.logprobs is not None) for given in source.prompts]
+
+    async def _encode_chat(self, chat: Chat) -> Prompt:
+        encoder = self.encoder
+        use = plan_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls, encoder.template.convention)
+        ids = await encoder.chat(chat.messages, self.pool.max_model_len(), use.in_prompt if use else (), chat.options)
+        continued = chat.messages[-1].text if chat.options.continue_final_message else ""
+        use = use and replace(use, starts_in_reasoning=encoder.opens_reasoning(ids, continued))
+        return Prompt(ids, "messages", continued=ids if continued else (), tools=use)
+
+    async def _encode_raw(self, given: str | list[int], source: RawPrompts, with_logprobs: bool) -> Prompt:
+        max_model_len = self.pool.max_model_len()
+        ids = await self.encoder.text(given, max_model_len) if isinstance(given, str) else given
+        require_in_vocabulary(ids, self.pool.vocab_size(), "prompt")
+        if not source.echo or len(ids) > max_model_len:  # A prompt that is too long is about to be refused.
+            return Prompt(ids, "prompt", continued=ids)
+        text, offsets = await asyncio.to_thread(self.token_bytes.echo, given)
+        return Prompt(ids, "prompt", continued=ids, echo=text, echo_offsets=offsets if with_logprobs else ())
+
+    def _new_choice(self, index: int, generation: Generation, prompt: Prompt) -> Choice:
+        return Choice(
+            index,
+            Detokenizer(self.token_bytes, prompt.continued, self.encoder.parsed_tags if prompt.tools else ()),
+            generation.stops,
+            min_tokens=generation.min_tokens,
+            offset=len(prompt.echo),
+            call_parser=CallParser(prompt.tools) if prompt.tools else None,
+            with_sources=generation.with_sources,
+        )
+
+    async def _events(
+        self, generation: Generation, runs: list[_Run], failover: Failover
+    ) -> AsyncGenerator[Event, None]:
+        unadmitted = len(runs)
+        async with aclosing(merged([_dispatch(run, failover) for run in runs])) as steps:
+            async for run, step in steps:
+                if step is not None:
+                    yield _decode(run, step)
+                    if run.choice.finish_reason and not generation.cache_salt:
+                        self.learner.add(generation.tenant, run.choice.output_ids)
+                elif not (unadmitted := unadmitted - 1):
+                    yield Admitted()
+
+
+async def _dispatch(run: _Run, failover: Failover) -> AsyncGenerator[tuple[_Run, Step | None], None]:
+    """None once a back end has admitted the choice, and then its steps until `_decode` finds its end."""
+    group, request = run.group, run.group.request
+    if run.sample_index:
+        await group.admitted.wait()
+        request = msgspec.structs.replace(request, sample_index=run.sample_index, prompt_logprobs=False)
+    async with aclosing(failover.steps(request, group.placement)) as steps:
+        await anext(steps)
+        run.meter.predicted_tokens = group.placement.predicted_tokens
+        with closing(run.meter):
+            group.admitted.set()
+            yield run, None
+            if run.sample_index and group.request.prompt_logprobs:
+                await group.prefilled.wait()
+            async for step in steps:
+                yield run, step
+                if run.choice.finish_reason:
+                    return
+
+
+def _decode(run: _Run, step: Step) -> Output:
+    group, prompt = run.group, run.group.prompt
+    output = run.choice.advance(step)
+    run.meter.step()
+    if output.is_first:
+        if group.request.prompt_logprobs and not run.sample_index:
+            entries = zip(prompt.ids, prompt.echo_offsets, [None, *step.prompt_logprobs], strict=True)
+            group.prompt_scored = list(map(ScoredToken._make, entries))
+            group.prefilled.set()
+        output.text = prompt.echo + output.text
+        output.scored[:0] = group.prompt_scored
+    return output

@@ -1,0 +1,99 @@
+"""A chat's messages as requests give them, and as chat templates take them."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta, Raw
+
+from draftmesh.errors import DraftmeshError
+
+MAX_CALLS = 128
+MAX_DEPTH = 100
+MAX_PARTS = 4096
+
+Json = dict[str, Any]
+Label = Annotated[str, Meta(max_length=256)]
+
+
+class ChatOptions(NamedTuple):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Json = {}  # noqa: RUF012 - never changed
+
+
+class TextPart(msgspec.Struct, frozen=True):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(msgspec.Struct, frozen=True):
+    name: Label
+    arguments: str
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    function: CalledFunction
+    id: Label | None = None
+    type: Literal["function"] | None = None
+
+    def for_template(self) -> Json:
+        """Templates take the arguments as an object, and would quote a string a second time."""
+        name, text = self.function.name, self.function.arguments.strip()
+        try:
+            arguments = read_object(text or "{}", "`arguments`", "messages")
+        except DraftmeshError:  # A call that was cut short comes back in the next turn.
+            arguments = {"raw": text}
+        return {"id": self.id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+class Message(msgspec.Struct, frozen=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] | None = None
+    tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_CALLS)] | None = None
+    tool_call_id: Label | None = None
+    name: Label | None = None
+    function_call: None = None  # The legacy form is refused, where an undeclared field would be ignored.
+
+    def __post_init__(self) -> None:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("Only an assistant's message can have `tool_calls`")
+        if self.content is None and self.role != "assistant":
+            raise ValueError("A message needs `content`")
+
+    @property
+    def text(self) -> str:
+        content = self.content or ""
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+    @property
+    def chars(self) -> int:
+        calls = (len(call.function.name) + len(call.function.arguments) for call in self.tool_calls or ())
+        return len(self.role) + len(self.text) + sum(calls)
+
+    def for_template(self) -> Json:
+        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if self.tool_call_id:
+            message["tool_call_id"] = self.tool_call_id
+        if self.name:
+            message["name"] = self.name
+        return message
+
+
+def read_object(source: str | Raw, what: str, param: str) -> Json:
+    """Decodes JSON of any shape that is shallow enough for code that recurses, as templates do."""
+    try:
+        found = msgspec.json.decode(source, type=Json)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise DraftmeshError(f"{what} is not a JSON object: {error}.", param=param) from None
+    level: list[object] = [found]
+    for _ in range(MAX_DEPTH):
+        if not (level := [member for value in level for member in _members(value)]):
+            return found
+    raise DraftmeshError(f"{what} nests more than {MAX_DEPTH} levels deep.", param=param)
+
+
+def _members(value: object) -> Iterable[object]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

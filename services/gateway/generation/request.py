@@ -1,0 +1,53 @@
+"""What a client asks for, in the terms of no API."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from draftmesh.services.gateway.generation.messages import ChatOptions, Json, Message
+from draftmesh.services.gateway.generation.tools import Tool, ToolChoice
+from draftmesh.shared.store.base import OPERATOR
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A conversation, which the model's chat template renders."""
+
+    messages: list[Message]
+    options: ChatOptions = field(default_factory=ChatOptions)
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+
+@dataclass(frozen=True)
+class RawPrompts:
+    """Texts or token ids, each continued as it stands."""
+
+    prompts: Sequence[str | list[int]]
+    echo: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    input: Chat | RawPrompts
+    n: int = 1
+    """Choices for each prompt."""
+    max_tokens: int | None = None
+    """None is the rest of the context. A chat's is only a ceiling; a raw prompt's must fit."""
+    min_tokens: int = 0
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `wire.Sampling` that the client set. The model's defaults fill the others."""
+    seed: int | None = None
+    stops: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    json_schema: Json | None = None
+    logprobs: int | None = None
+    """How many alternatives to report at each position; None for no logprobs at all."""
+    with_sources: bool = False
+    speculation: bool = True
+    prediction: str = ""
+    corpora: list[str] | None = None
+    tenant: str = OPERATOR
+    cache_salt: str | None = None

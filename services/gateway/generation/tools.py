@@ -1,0 +1,68 @@
+"""The tools that a request offers."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.generation.messages import Json, read_object
+
+MAX_TOOLS = 128
+MAX_SCHEMA_BYTES = 256 << 10
+"""Of all the schemas in one request field."""
+
+
+class Function(msgspec.Struct, frozen=True):
+    name: Annotated[str, Meta(pattern=r"^[\x21\x23-\x5b\x5d-\x7e]+$(?!\n)", max_length=128)]
+    """Printable ASCII that JSON writes without escapes."""
+    description: str | None = None
+    parameters: Raw = msgspec.field(default_factory=Raw)
+    strict: bool | None = None
+
+    @property
+    def schema(self) -> Json:
+        schema = read_schema(self.parameters, "tools")
+        if schema is None:
+            return {"type": "object", "properties": {}, "additionalProperties": False}
+        if schema.get("type", "object") != "object":
+            raise DraftmeshError(f"The parameters of `{self.name}` must have the type object.", param="tools")
+        return schema | {"type": "object"}
+
+    @property
+    def chars(self) -> int:
+        return len(self.name) + len(self.description or "") + len(self.parameters)
+
+    def for_template(self) -> Json:
+        function = {"name": self.name, "description": self.description or "", "parameters": self.schema}
+        return {"type": "function", "function": function}
+
+
+class Tool(msgspec.Struct, frozen=True):
+    type: Literal["function"]
+    function: Function
+
+
+class _Name(msgspec.Struct, frozen=True):
+    name: Annotated[str, Meta(max_length=128)]
+
+
+class NamedChoice(msgspec.Struct, frozen=True):
+    type: Literal["function"]
+    function: _Name
+
+
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice
+
+
+def read_schema(raw: Raw, param: str) -> Json | None:
+    """Schemas stay raw until their size is known, since untyped decoding can take a hundred times as much memory."""
+    check_schema_size(len(raw), param)
+    return None if raw in (Raw(), Raw(b"null")) else read_object(raw, f"A schema in `{param}`", param)
+
+
+def check_schema_size(size_bytes: int, param: str) -> None:
+    if size_bytes > MAX_SCHEMA_BYTES:
+        message = f"`{param}` has {size_bytes} bytes of schema, and the limit is {MAX_SCHEMA_BYTES}."
+        raise DraftmeshError(message, param=param)

@@ -1,0 +1,1 @@
+"""From a worker's tokens to text and statistics."""

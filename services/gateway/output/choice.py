@@ -1,0 +1,79 @@
+"""One choice as it grows: a back end's steps in, text and tool calls out."""
+
+from collections.abc import Sequence
+
+from draftmesh.services.gateway.formats.call_parser import CallParser
+from draftmesh.services.gateway.generation.events import Output, ScoredToken
+from draftmesh.services.gateway.output.detokenizer import Detokenizer
+from draftmesh.services.gateway.output.draft_stats import DraftStats
+from draftmesh.services.gateway.output.sources import SourceQueue
+from draftmesh.services.gateway.output.stops import StopFilter
+from draftmesh.shared.wire import FinishReason, Step
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        detokenizer: Detokenizer,
+        stops: Sequence[str],
+        *,
+        min_tokens: int = 0,
+        offset: int = 0,
+        call_parser: CallParser | None = None,
+        with_sources: bool = False,
+    ) -> None:
+        """`offset` is the length of an echoed prompt."""
+        self.index = index
+        self.output_ids: list[int] = []
+        self.cached_tokens = 0
+        self.queued_s = 0.0
+        self.steps = 0
+        self.drafts = DraftStats()
+        self.finish_reason: FinishReason | None = None
+        self._detokenizer = detokenizer
+        self._stop_filter = StopFilter(stops)
+        self._min_tokens = min_tokens
+        self._offset = offset
+        self._call_parser = call_parser
+        self._sources = SourceQueue() if with_sources else None
+
+    def advance(self, step: Step) -> Output:
+        """Keeps the step's tokens up to the first that ends the choice, and returns what is now certain."""
+        output = Output(self.index, is_first=not self.steps)
+        kept = 0
+        for token in step.tokens:
+            self.output_ids.append(token)
+            if step.logprobs:
+                output.scored.append(ScoredToken(token, self._offset, step.logprobs[kept]))
+            kept += 1
+            if kept < len(step.tokens) or step.finish_reason != "stop":  # The end token has no text.
+                output.text += self._filter(self._detokenizer.push(token), step.sources[kept - 1])
+            if self._stop_filter.stopped:
+                break
+        if step.finish_reason and not self._stop_filter.stopped:
+            output.text += self._filter(self._detokenizer.flush()) + self._stop_filter.flush()
+        output.finish_reason = self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
+        if self._sources:
+            output.sources = self._sources.take(len(output.text))
+        if self._call_parser:
+            output.text, output.tool_calls = self._call_parser.push(output.text, last=self.finish_reason is not None)
+            if self.finish_reason == "stop" and self._call_parser.called:
+                output.finish_reason = "tool_calls"
+        self._count(step, kept)
+        return output
+
+    def _count(self, step: Step, kept: int) -> None:
+        # vLLM reports cached tokens in its last step, and the other back ends in their first.
+        self.cached_tokens = max(self.cached_tokens, step.cached_tokens)
+        if not self.steps:
+            self.queued_s = step.queued_s
+        self.steps += 1
+        if step.drafted:
+            self.drafts.add(step.drafted, step.sources[:kept])
+
+    def _filter(self, text: str, source: int | None = None) -> str:
+        if self._sources:
+            self._sources.push(text, source)
+        self._offset += len(text)
+        return self._stop_filter.push(text, may_stop=len(self.output_ids) > self._min_tokens)

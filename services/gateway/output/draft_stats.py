@@ -1,0 +1,47 @@
+"""Counting one choice's drafted and accepted tokens."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED
+
+
+class Outcome(Struct, frozen=True):
+    """Draft nodes that became output, and those that did not."""
+
+    accepted: int
+    rejected: int
+
+
+class DraftStats:
+    def __init__(self) -> None:
+        self.drafted: Counter[int] = Counter()
+        """Nodes verified, by source as the wire has it."""
+        self.accepted: Counter[int] = Counter()
+        """Nodes kept, likewise."""
+        self.histogram: list[int] = []
+        """Entry j counts the steps that had a draft and kept j tokens of it."""
+        self._predicted: Outcome | None = None
+
+    def by_source(self) -> dict[str, Outcome]:
+        return {name: self._outcome(lambda s, n=number: s & ~PREDICTED == n) for number, name in enumerate(SOURCES)}
+
+    def predicted(self) -> Outcome:
+        """Cached: continuous usage reads it for every choice at every step."""
+        if self._predicted is None:
+            self._predicted = self._outcome(lambda source: bool(source & PREDICTED))
+        return self._predicted
+
+    def _outcome(self, counts: Callable[..., bool]) -> Outcome:
+        drafted, accepted = (sum(n for s, n in tally.items() if counts(s)) for tally in (self.drafted, self.accepted))
+        return Outcome(accepted, drafted - accepted)
+
+    def add(self, drafted: list[int], kept_sources: list[int]) -> None:
+        accepted = [source for source in kept_sources if source != UNDRAFTED]
+        self._predicted = None
+        self.drafted.update(drafted)
+        self.accepted.update(accepted)
+        self.histogram += [0] * (len(accepted) + 1 - len(self.histogram))
+        self.histogram[len(accepted)] += 1

@@ -1,0 +1,1 @@
+"""From a `Generation` to what workers take: token ids and a grammar."""

@@ -1,0 +1,1 @@
+"""Drafting for a batch, within what a step can afford."""

@@ -1,0 +1,181 @@
+"""Drafting for a step's requests, and deciding how many of the drafted nodes are worth verifying."""
+
+from array import array
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+
+from draftmesh.cython_ext.draft.drafter import Drafter, DraftSession
+from draftmesh.services.worker.corpora import CorpusSet
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.sampling.grammar import GrammarState
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.shared.wire import SOURCES, GenerateRequest
+
+_LEAST_SCORE = 0.005
+_RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logits costs more than it gains.
+_GRAMMAR = SOURCES.index("grammar")
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    """Drafted nodes, best first, so that every prefix is a tree too. A parent of -1 is the root."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def forced(self) -> int:
+        """How many of the first nodes are a chain that the grammar forces."""
+        return self.sources.count(_GRAMMAR)
+
+    def best(self, count: int) -> "Tree":
+        return Tree(self.tokens[:count], self.parents[:count], self.sources[:count], self.scores[:count])
+
+
+def prepend_grammar_tokens(forced: list[int], guesses: Tree, grammar: GrammarState) -> Tree:
+    """A chain of the tokens that the grammar forces, followed by the guesses that it allows after them."""
+    count = len(forced)
+    tree = Tree(list(forced), list(range(-1, count - 1)), [_GRAMMAR] * count, [1.0] * count)
+    kept = {-1: (count - 1, forced)}  # For each guess that stays: its new index, and the tokens up to it.
+    for node, (parent, token) in enumerate(zip(guesses.parents, guesses.tokens, strict=True)):
+        if parent in kept and grammar.allows(path := [*kept[parent][1], token]):
+            kept[node] = len(tree), path
+            tree.tokens.append(token)
+            tree.parents.append(kept[parent][0])
+            tree.sources.append(guesses.sources[node])
+            tree.scores.append(guesses.scores[node])
+    return tree
+
+
+def choose_node_counts(
+    chances: list[list[float]], contexts: list[int], cost: StepCost, other_rows: int, spare_rows: int
+) -> list[int]:
+    """How many nodes of each request give the highest geometric mean of the requests' expected tokens per second.
+
+    By the plain mean, one request that is easy to guess would take every row and slow all others down.
+    `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
+    """
+    rows = len(chances) + other_rows
+    fixed_s = cost.rows_s(len(chances)) + cost.reading_s(sum(contexts)) - cost.rows_s(rows)
+    mean_tokens = 1.0
+    best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows)), 0
+    nodes = sorted(
+        (before / after, request)
+        for request, own in enumerate(chances)
+        for before, after in pairwise(accumulate(own, initial=1.0))
+    )[:spare_rows]
+    for count, (inverse_gain, request) in enumerate(nodes, 1):
+        mean_tokens /= inverse_gain ** (1 / len(chances))
+        fixed_s += contexts[request] * cost.pair_s
+        if (rate := mean_tokens / (fixed_s + cost.rows_s(rows + count))) > best_rate:
+            best_rate, best_count = rate, count
+    counts = [0] * len(chances)
+    for _, request in nodes[:best_count]:
+        counts[request] += 1
+    return counts
+
+
+class Speculator:
+    """Without a `cost`, every request gets `max_nodes` nodes."""
+
+    def __init__(self, drafter: Drafter, max_nodes: int, cost: StepCost | None) -> None:
+        self._drafter = drafter
+        self._max_nodes = max_nodes
+        self._cost = cost
+        self._recycling = True
+        self._corpora = CorpusSet()
+        self._sessions: dict[Sequence, DraftSession] = {}
+        self._ahead: dict[Sequence, int] = {}
+        """Forced tokens that a session was given before they were output, so that it drafts what follows them."""
+
+    def use_corpora(self, corpora: CorpusSet) -> None:
+        if corpora is not self._corpora:
+            self._corpora = corpora
+            for sequence, session in self._sessions.items():
+                session.set_corpora(corpora.select(sequence.request.tenant, sequence.request.corpora))
+
+    def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
+        if not sequences:
+            return []
+        if not self._cost:
+            max_nodes = min(self._max_nodes, spare_rows // len(sequences))
+            return [self._propose(sequence, max_nodes, 0) for sequence in sequences]
+        contexts = [len(sequence.tokens) for sequence in sequences]
+        # The break-even score: a node below it lowers tokens per second, so the drafter can stop there.
+        plain_rate = len(sequences) / (self._cost.rows_s(len(sequences)) + self._cost.reading_s(sum(contexts)))
+        least = max(_LEAST_SCORE, plain_rate * self._cost.cheapest_row_s(len(sequences) + other_rows))
+        self._recycling = least < _RECYCLING_BELOW
+        trees = [self._propose(sequence, self._max_nodes, least / sequence.acceptance_ratio) for sequence in sequences]
+        chances = [
+            _acceptance_probabilities(tree, sequence.acceptance_ratio)
+            for sequence, tree in zip(sequences, trees, strict=True)
+        ]
+        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows)
+        return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
+
+    def accept(
+        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, tokens: list[int], accepted: int
+    ) -> None:
+        if session := self._sessions.get(sequence):
+            ahead, forced = self._ahead.get(sequence, 0), tree.forced
+            if self._recycling and ahead == forced:  # The session's root is then the last forced node.
+                parents = [parent - forced for parent in tree.parents[forced:]]
+                if isinstance(logits, DeviceSamples):
+                    session.recycle(tree.tokens, parents, logits.top_logits.data, logits.top_ids.data)
+                else:
+                    session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
+            session.extend(array("i", tokens[ahead:]))
+            self._ahead[sequence] = max(0, ahead - len(tokens))
+            sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
+
+    def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
+        """Learns from the time of a step that held no prefill."""
+        if self._cost:
+            pairs = sum(context * len(tree) for context, tree in zip(contexts, trees, strict=True))
+            attention_s = self._cost.reading_s(sum(contexts)) + pairs * self._cost.pair_s
+            self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds)
+
+    def close(self, sequence: Sequence) -> None:
+        self._ahead.pop(sequence, None)
+        if session := self._sessions.pop(sequence, None):
+            session.close()
+
+    def flush(self) -> None:
+        self._drafter.flush()
+
+    def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:
+        request = sequence.request
+        if not request.speculation or not self._max_nodes:
+            return Tree()
+        if sequence not in self._sessions:
+            self._sessions[sequence] = self._open(request)
+        max_depth = min(max_nodes, request.max_tokens - sequence.output_length - 1)
+        session, grammar = self._sessions[sequence], sequence.grammar
+        forced = grammar.forced()[: max(0, max_depth)] if grammar else []
+        if len(forced) > (ahead := self._ahead.get(sequence, 0)):
+            session.extend(array("i", forced[ahead:]))
+            self._ahead[sequence] = len(forced)
+        draft = session.propose(max_nodes - len(forced), max_depth=max_depth - len(forced), min_score=min_score)
+        guesses = Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
+        return prepend_grammar_tokens(forced, guesses, grammar) if grammar else guesses
+
+    def _open(self, request: GenerateRequest) -> DraftSession:
+        session = self._drafter.open(
+            array("i", request.prompt_ids),
+            scope=request.scope,
+            corpora=self._corpora.select(request.tenant, request.corpora),
+            prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
+        )
+        session.extend(array("i", request.output_ids))
+        return session
+
+
+def _acceptance_probabilities(tree: Tree, acceptance_ratio: float) -> list[float]:
+    forced = tree.forced
+    return [1.0] * forced + [min(1.0, score * acceptance_ratio) for score in tree.scores[forced:]]

@@ -1,0 +1,95 @@
+"""What a step costs on this device: measured at start, and corrected by every step after."""
+
+import bisect
+import time
+from collections.abc import Iterator
+
+from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
+from draftmesh.shared.wire import GenerateRequest
+
+_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
+_COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
+_SMALL = 2.0  # In the same unit.
+_LEAST_SWEEPS, _MOST_SWEEPS, _SWEEPS_S = 2, 12, 3.0
+_PAIRS_PER_KEY = 4  # Reading a cached key from memory takes about as long as this many rows take to attend to it.
+_SPEED_RATE, _SHAPE_RATE, _MOST_ERROR = 0.05, 0.05, 0.25
+
+
+class StepCost:
+    """seconds = a curve over the number of rows + `pair_s` for each (row, cached key) pair"""
+
+    def __init__(self, curve: dict[int, float], pair_s: float) -> None:
+        self._rows = list(curve)
+        self._seconds = list(curve.values())
+        self.pair_s = pair_s
+
+    def rows_s(self, rows: int) -> float:
+        return sum(weight * self._seconds[knot] for knot, weight in self._weights(rows))
+
+    def reading_s(self, context: int) -> float:
+        """What attention costs a decoding request, before any draft."""
+        return (_PAIRS_PER_KEY + 1) * context * self.pair_s
+
+    def cheapest_row_s(self, rows: int) -> float:
+        """The lowest marginal cost of a row that is added to a step of `rows`."""
+        start = self.rows_s(rows)
+        prices = [(cost - start) / (n - rows) for n, cost in zip(self._rows, self._seconds, strict=True) if n > rows]
+        return min(prices, default=start / rows)
+
+    def observe(self, rows: int, attention_s: float, seconds: float) -> None:
+        """Most of an error rescales the whole curve, so that sizes not measured recently stay comparable."""
+        predicted = self.rows_s(rows) + attention_s
+        error = max(-_MOST_ERROR, min(_MOST_ERROR, seconds / predicted - 1))
+        for knot, weight in self._weights(rows):
+            self._seconds[knot] *= 1 + _SHAPE_RATE * error * weight * self._seconds[knot] / predicted
+        self.pair_s *= 1 + _SHAPE_RATE * error * attention_s / predicted
+        speed = 1 + _SPEED_RATE * error
+        self._seconds = [cost * speed for cost in self._seconds]
+        self.pair_s *= speed
+
+    def _weights(self, rows: int) -> Iterator[tuple[int, float]]:
+        above = bisect.bisect_right(self._rows, rows)
+        if above == len(self._rows):
+            yield above - 1, rows / self._rows[-1]
+            return
+        share = (rows - self._rows[above - 1]) / (self._rows[above] - self._rows[above - 1])
+        yield above - 1, 1 - share
+        yield above, share
+
+
+def measure_step_cost(model: Model, max_rows: int) -> StepCost:
+    """Times the model on made-up trees. It overwrites pages, so it runs before the first request."""
+    max_rows = min(max_rows, model.capacity.max_model_len // 2)
+
+    def seconds(rows: int, context: int = 0) -> float:
+        pages = range(pages_for(context + rows))
+        batch = Batch(len(pages))
+        batch.add(pages, context, [0], [0] * (rows - 1), [-1] * (rows - 1), outputs=rows)
+        start = time.perf_counter()
+        share = 1.0
+        if model.forward_part:  # Whole passes of a large model would delay its start by many seconds.
+            share = model.forward_part(batch)
+        elif model.forward_and_sample:  # Fetching the logits would cost more than the rows do.
+            model.forward_and_sample(batch, [GenerateRequest(prompt_ids=[0], max_tokens=1)])
+        else:
+            model.forward(batch)
+        return (time.perf_counter() - start) / share
+
+    first = {1: min(seconds(1) for _ in range(3))}
+    for rows in _ROW_COUNTS[1:]:
+        if rows <= max_rows and min(list(first.values())[-2:]) < _COMPUTE_BOUND * first[1]:
+            first[rows] = seconds(rows)
+    # Small sizes differ by a few percent, and those decide most drafts, so they are timed again while time allows.
+    times: dict[int, list[float]] = {rows: [] for rows in first}
+    for sweep in range(_MOST_SWEEPS):
+        for rows in first:
+            if sweep < _LEAST_SWEEPS or (first[rows] < _SMALL * first[1] and sum(map(sum, times.values())) < _SWEEPS_S):
+                times[rows].append(seconds(rows))
+    # Noise only adds time, so take the lower quartile. Then make the curve monotonic.
+    curve = {rows: sorted(own)[len(own) // 4] for rows, own in times.items()}
+    curve = {rows: min(cost for larger, cost in curve.items() if larger >= rows) for rows in curve}
+
+    rows, context = max(n for n in curve if n <= 16), min(64 * PAGE_SIZE, model.capacity.max_model_len // 2)
+    attention_s = min(seconds(rows, context) for _ in range(3)) - curve[rows]
+    return StepCost(curve, max(attention_s, 0.01 * curve[1]) / (rows * context))

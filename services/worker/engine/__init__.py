@@ -1,0 +1,1 @@
+"""The step loop: continuous batching, the paged KV cache, and verifying drafts."""

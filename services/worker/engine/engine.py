@@ -1,0 +1,226 @@
+"""The engine's step: schedule, draft, forward, verify, commit."""
+
+import time
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+import msgspec
+import structlog
+
+from draftmesh.errors import DraftmeshError, context_overflow
+from draftmesh.services.worker.draft.speculator import Speculator, Tree
+from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.engine.page_pool import PagePool
+from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
+from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
+from draftmesh.services.worker.engine.verifier import score_prompt, verify
+from draftmesh.services.worker.metrics import StepCounts
+from draftmesh.services.worker.runners.base import DeviceSamples, Floats, Model
+from draftmesh.services.worker.runners.batch import Batch, slot_of
+from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
+from draftmesh.services.worker.sampling.processors import load_processors
+from draftmesh.services.worker.sampling.sampler import Sampler
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.drafting import new_drafter
+from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
+
+log = structlog.get_logger()
+
+
+class Engine:
+    """Apart from `admit`, it is used from one thread."""
+
+    def __init__(
+        self,
+        model: Model,
+        speculator: Speculator,
+        grammars: GrammarCompiler,
+        end_tokens: frozenset[int],
+        settings: EngineSettings,
+        budget: PrefillBudget | None = None,
+    ) -> None:
+        self.model = model
+        self.speculator = speculator
+        self.pool = PagePool(model.capacity.pages)
+        self.scheduler = Scheduler(
+            self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running, budget=budget
+        )
+        self.counts = StepCounts()
+        self.in_forward = False
+        self.sampling: Sequence | None = None
+        """The sequence whose sampler, and so perhaps whose own logit processor, is running."""
+        self._budget = budget
+        self._grammars = grammars
+        self._end_tokens = end_tokens
+        self._processors = load_processors(settings.allow_processor)
+        self._max_batch_tokens = settings.max_batch_tokens
+        # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
+        self._moves: list[int] = []
+
+    @property
+    def idle(self) -> bool:
+        return not self.scheduler.running and not self.scheduler.waiting
+
+    def admit(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> Sequence:
+        """Prepares a request for `add`, or refuses it. That can take a while, so any thread may call it."""
+        self._check(request)
+        if not request.max_tokens:
+            request = msgspec.structs.replace(request, speculation=False)
+        grammar = self._grammars.start(request.grammar, request.output_ids, request.scope) if request.grammar else None
+        sampler = Sampler(request, self._end_tokens, self._processors, grammar)
+        return Sequence(request, sampler, emit, grammar)
+
+    def _check(self, request: GenerateRequest) -> None:
+        """The kernels acceptance_ratio the ids that pass here."""
+        if request.min_protocol > PROTOCOL:
+            raise DraftmeshError("This worker is too old for the request; upgrade it.", status=503)
+        limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
+        if length > limit:
+            raise context_overflow(limit, f"the prompt and max_tokens come to {length}")
+        for param, ids in (
+            ("prompt", request.prompt_ids + request.output_ids + request.prediction_ids),
+            ("stop_token_ids", request.stop_token_ids),
+            ("logit_bias", list(request.sampling.logit_bias)),
+        ):
+            if ids and (min(ids) < 0 or max(ids) >= self.model.vocab_size):
+                raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param=param)
+        if request.output_ids and len(request.output_ids) >= request.max_tokens:
+            raise DraftmeshError("The request to resume has already reached max_tokens.")
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Frees all that a sequence holds. Ending it twice does no harm."""
+        self.scheduler.remove(sequence)
+        self.speculator.close(sequence)
+
+    def flush(self) -> None:
+        self.pool.flush()
+        self.speculator.flush()
+
+    def step(self) -> None:
+        try:
+            self._step()
+        except Exception:
+            log.exception("step failed")
+            self.counts.failures += 1
+            self.in_forward = False
+            self._moves = []
+            self.pool.flush()  # Its newest pages may be half written.
+            for sequence in list(self.scheduler.running):
+                self.end(sequence)
+                sequence.emit(Failure("The worker failed; its log has the cause."))
+
+    def _step(self) -> None:
+        counts = self.counts
+        started = counts.lap_started = time.perf_counter()
+        chunks = self.scheduler.schedule()
+        generating = [chunk.sequence for chunk in chunks if chunk.final]
+        contexts = [len(sequence.tokens) for sequence in generating]
+        decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
+        rows = sum(chunk.size for chunk in chunks)
+        counts.lap("schedule", time.perf_counter())
+        drafted = self.speculator.draft(generating, rows - len(generating), self._max_batch_tokens - rows)
+        counts.lap("draft", time.perf_counter())
+        trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
+        batch = self._batch(chunks, trees)
+        counts.lap("schedule", time.perf_counter())
+
+        self.in_forward = True
+        results = self._forward(batch, chunks, trees)
+        self.in_forward = False
+        counts.lap("forward", time.perf_counter())
+
+        for chunk, logits in zip(chunks, results, strict=True):
+            # Emit now: if a later chunk raises, only the running requests get a failure.
+            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits):
+                chunk.sequence.emit(frame)
+        if rows == len(generating):
+            self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
+        elif self._budget:
+            self._budget.observe(decoding, self.scheduler.planned_prefill_s, time.perf_counter() - started)
+        counts.count_step(prefill=rows - len(generating), decode=len(generating), draft=sum(map(len, trees.values())))
+        counts.lap("commit", time.perf_counter())
+
+    def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
+        """Allocates pages for the tree. If there are too few, the tree is cut; it never causes a preemption."""
+        # A tokenizer may have more tokens than the model has rows, and the kernels acceptance_ratio every id.
+        known = next(
+            (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.model.vocab_size), len(tree)
+        )
+        tree = tree.best(min(known, self.pool.room(sequence) - len(sequence.tokens)))
+        self.pool.resize(sequence, len(sequence.tokens) + len(tree))
+        return tree
+
+    def _batch(self, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> Batch:
+        batch = Batch(max(len(chunk.sequence.pages) for chunk in chunks), self._moves)
+        self._moves = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            trunk = sequence.tokens[sequence.cached : sequence.cached + chunk.size]
+            tree = trees.get(sequence, Tree())
+            outputs = chunk.outputs + len(tree)
+            batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=outputs)
+        return batch
+
+    def _forward(self, batch: Batch, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> list[Floats | DeviceSamples]:
+        """Each chunk's logits, or the samples from them if the model's device can make those."""
+        if self.model.forward_and_sample:
+            requests = [None if chunk.sequence.sampler.needs_logits else chunk.sequence.request for chunk in chunks]
+            return self.model.forward_and_sample(batch, requests)
+        logits = self.model.forward(batch)
+        sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
+        return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+
+    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples) -> list[Frame]:
+        """Verifies and commits one chunk. `logits` has its output rows, then its tree's nodes."""
+        sequence = chunk.sequence
+        sequence.cached += chunk.size
+        step = Step(tokens=[], sources=[], drafted=tree.sources)
+        self.sampling = sequence
+        try:
+            if not isinstance(logits, DeviceSamples):
+                score_prompt(sequence, logits)
+                logits = logits[chunk.outputs - 1 :]
+            if not chunk.final:
+                self.pool.share(sequence)
+                return []
+            path = verify(sequence, tree, logits, step)
+        except DraftmeshError as error:
+            self.end(sequence)
+            failure = Failure(str(error), error.status, error.param)
+            # Without a draft, the tokens before the fault would have been sent by now.
+            return [step, failure] if step.tokens else [failure]
+        finally:
+            self.sampling = None
+            self.counts.lap("verify", time.perf_counter())
+            self.counts.output_tokens += len(step.tokens)
+        self._commit(sequence, tree, logits, step, path)
+        self.counts.lap("commit", time.perf_counter())
+        return [step]
+
+    def _commit(
+        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, path: list[int]
+    ) -> None:
+        for depth, node in enumerate(path):
+            if node != depth:
+                self._moves += [slot_of(sequence.pages, sequence.cached + index) for index in (node, depth)]
+        sequence.cached += len(path)
+        self.pool.resize(sequence, sequence.cached)
+        self.pool.share(sequence)
+        self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
+        if step.finish_reason:
+            self.end(sequence)
+
+
+def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
+    model = load_model(files, settings)
+    cost = None if settings.fixed_draft else measure_step_cost(model, settings.max_batch_tokens)
+    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
+    end_tokens = files.end_token_ids
+    grammars = GrammarCompiler(files, model.vocab_size, end_tokens)
+    return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None)

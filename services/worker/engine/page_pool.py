@@ -1,0 +1,119 @@
+"""The KV page allocator, with reference counts and the prefix cache."""
+
+import itertools
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, pages_for
+from draftmesh.services.worker.sequence import Sequence
+
+PageKey = tuple[int | str, bytes]
+"""The serial number of the page before (the scope, for a first page) and the page's own tokens. Looking a key up
+compares those tokens, so a hash collision can never serve another prompt's keys and values."""
+
+Change = tuple[int, PageKey] | int | None
+"""A change to the prefix cache: the serial number and key of a new page, the serial number of an evicted one, or None
+for a flush."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    key: PageKey
+    serial: int
+
+
+class PagePool:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.changes: list[Change] | None = None
+        """Cache event log; None disables it."""
+        self._holders = [0] * total
+        self._free = list(reversed(range(total)))  # A stack, so that memory already touched is used again first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but held by nobody; least recently used first.
+        self._pages: dict[PageKey, int] = {}
+        self._entries: dict[int, _Entry] = {}
+        self._serials = itertools.count()
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def take_prefix(self, sequence: Sequence) -> None:
+        """Gives a sequence without pages its longest cached prefix, short of the tokens that must give logits."""
+        for _ in range(sequence.skippable // PAGE_SIZE):
+            if (page := self._pages.get(self._next_key(sequence))) is None:
+                return
+            self._hold(page)
+            sequence.pages.append(page)
+            sequence.shared_pages += 1
+            sequence.cached += PAGE_SIZE
+
+    def room(self, sequence: Sequence) -> int:
+        """The most tokens that the sequence could be resized to."""
+        return (len(sequence.pages) + self.available) * PAGE_SIZE
+
+    def resize(self, sequence: Sequence, tokens: int) -> None:
+        pages = sequence.pages
+        while len(pages) < pages_for(tokens):
+            pages.append(self._free.pop() if self._free else self._evict())
+            self._hold(pages[-1])
+        while len(pages) > pages_for(tokens):  # Last page first, so that a prefix outlives its continuations.
+            self._drop(pages.pop())
+
+    def release(self, sequence: Sequence) -> None:
+        self.resize(sequence, 0)
+        sequence.cached = sequence.shared_pages = 0
+
+    def share(self, sequence: Sequence) -> None:
+        """Enters the sequence's newly filled pages in the prefix cache."""
+        while sequence.shared_pages < sequence.cached // PAGE_SIZE:
+            index = sequence.shared_pages
+            if index and sequence.pages[index - 1] not in self._entries:
+                return  # Its prefix was flushed.
+            key, own = self._next_key(sequence), sequence.pages[index]
+            page = self._pages.setdefault(key, own)
+            if page == own:
+                self._entries[own] = entry = _Entry(key, next(self._serials))
+                self._note((entry.serial, key))
+            else:  # Another request has cached the same page, so use that copy.
+                self._hold(page)
+                self._drop(own)
+                sequence.pages[index] = page
+            sequence.shared_pages += 1
+
+    def flush(self) -> None:
+        """Empties the prefix cache. Running requests keep their pages."""
+        self._free = sorted([*self._free, *self._idle], reverse=True)
+        self._idle.clear()
+        self._pages.clear()
+        self._entries.clear()
+        self._note(None)
+
+    def _note(self, change: Change) -> None:
+        if self.changes is not None:
+            self.changes.append(change)
+
+    def _next_key(self, sequence: Sequence) -> PageKey:
+        index = sequence.shared_pages
+        before = self._entries[sequence.pages[index - 1]].serial if index else sequence.request.scope
+        return before, sequence.tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
+
+    def _hold(self, page: int) -> None:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        if page in self._entries:
+            self._idle[page] = None
+        else:
+            self._free.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        entry = self._entries.pop(page)
+        del self._pages[entry.key]
+        self._note(entry.serial)
+        return page

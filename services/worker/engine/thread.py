@@ -1,0 +1,129 @@
+"""Runs the engine on its own thread, and carries requests to it and frames back to the event loop."""
+
+import asyncio
+import queue
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.engine.engine import Engine
+from draftmesh.services.worker.engine.page_pool import Change
+from draftmesh.shared.wire import Failure, Frame, GenerateRequest
+
+_GRAMMAR_THREADS = 2
+_IDLE_POLL_S = 1.0  # An idle engine still wakes to release replaced corpora.
+# The event loop takes the GIL anew for every socket event. At the default 5 ms, a busy engine starves it.
+_SWITCH_INTERVAL_S = 0.0002
+
+
+class EngineThread:
+    def __init__(
+        self, engine: Engine, corpora: CorpusLibrary, max_requests: int, publish: Callable[[list[Change]], None]
+    ) -> None:
+        self.engine = engine
+        engine.pool.changes = []
+        self._publish = publish
+        self._corpora = corpora
+        self._max_requests = max_requests
+        self._requests = 0
+        self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._rounds = 0
+        self._outbox: list[Callable[[], None]] = []
+        self._loop = asyncio.get_running_loop()
+        # Slow grammars queue here, where they hold up no plain request.
+        self._compiling = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._thread = threading.Thread(target=self._run, name="engine")
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def progress(self) -> object:
+        """Changes at least once a second while the thread is healthy, even if it is idle."""
+        return self._rounds, self.engine.counts.lap_started
+
+    def fail_hung_request(self) -> None:
+        """Fails the request that the engine hangs in, so that failover does not hang the next worker with it."""
+        if sequence := self.engine.sampling:
+            sequence.emit(Failure("The request's sampling or logit processor hung, and the worker had to stop."))
+        _call_all(self._outbox.copy())
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        self._thread.start()
+        try:
+            yield
+        finally:
+            self._compiling.shutdown(wait=False, cancel_futures=True)
+            self._commands.put(None)
+            await asyncio.to_thread(self._thread.join)
+
+    @asynccontextmanager
+    async def generate(self, request: GenerateRequest) -> AsyncIterator[asyncio.Queue[Frame]]:
+        """Admits or refuses the request. Leaving the block ends its work.
+
+        The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
+        """
+        if not request.output_ids:  # A resumed request is not refused for a corpus that was deleted meanwhile.
+            self._corpora.current.check(request.tenant, request.corpora)
+        if self._requests >= self._max_requests:
+            raise DraftmeshError("The worker's queue is full.", status=429)
+        frames: asyncio.Queue[Frame] = asyncio.Queue()
+        self._requests += 1
+        try:
+            sequence = await self._loop.run_in_executor(
+                self._compiling if request.grammar else None,
+                self.engine.admit,
+                request,
+                lambda frame: self._outbox.append(lambda: frames.put_nowait(frame)),
+            )
+            self._commands.put(lambda: self.engine.add(sequence))
+            try:
+                yield frames
+            finally:
+                self._commands.put(lambda: self.engine.end(sequence))
+        finally:
+            self._requests -= 1
+
+    async def flush(self) -> None:
+        done = asyncio.Event()
+        self._commands.put(self.engine.flush)
+        self._commands.put(self._flush_outbox)
+        self._commands.put(lambda: self._loop.call_soon_threadsafe(done.set))
+        await done.wait()
+
+    def _run(self) -> None:
+        while self._run_commands():
+            self._rounds += 1
+            self.engine.speculator.use_corpora(self._corpora.current)
+            if not self.engine.idle:
+                self.engine.step()
+            self._flush_outbox()
+
+    def _flush_outbox(self) -> None:
+        if changes := self.engine.pool.changes:
+            self._outbox.append(partial(self._publish, changes))
+            self.engine.pool.changes = []
+        if self._outbox:  # One wake-up for the whole step.
+            self._loop.call_soon_threadsafe(_call_all, self._outbox)
+            self._outbox = []
+
+    def _run_commands(self) -> bool:
+        """Runs the queued commands, waiting for one if there is no other work. False once told to stop."""
+        try:
+            while command := self._commands.get(block=self.engine.idle, timeout=_IDLE_POLL_S):
+                command()
+        except queue.Empty:
+            return True
+        return False
+
+
+def _call_all(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()

@@ -1,0 +1,51 @@
+"""Turns a tree's logits into output, exactly as decoding one token at a time would."""
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.sampling.logprobs import logprobs_of
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.shared.wire import UNDRAFTED, Step
+
+
+def score_prompt(sequence: Sequence, logits: Floats) -> None:
+    """Adds to the prompt's logprobs. `logits` starts at the first position that lacks one, and may end early."""
+    request = sequence.request
+    for row in logits[: sequence.unscored]:
+        token = request.prompt_ids[len(sequence.prompt_logprobs) + 1]
+        sequence.prompt_logprobs.append(logprobs_of(row, token, request.logprobs or 0))
+
+
+def verify(sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step) -> list[int]:
+    """Samples at the root, then at each child that matches the sampled token. Appends to `sequence` and `step`.
+
+    `logits` has the root's row and then one for each node. Returns the nodes that were kept.
+    """
+    request = sequence.request
+    children = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
+    if sequence.admission and sequence.output_length == len(request.output_ids):
+        step.cached_tokens, step.queued_s = sequence.admission.cached_tokens, sequence.admission.queued_s
+        step.prompt_logprobs = sequence.prompt_logprobs
+    if not request.max_tokens:
+        step.finish_reason = "length"
+    path: list[int] = []
+    node: int | None = -1
+    while node is not None and not step.finish_reason:
+        if isinstance(logits, DeviceSamples):
+            if (token := logits.tokens[node + 1]) < 0:
+                raise DraftmeshError("The model produced logits that are not finite.", status=500)
+        else:
+            token = sequence.sampler.sample(logits[node + 1])
+            if request.logprobs is not None:
+                step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
+        sequence.tokens.append(token)
+        node = children.get((node, token))
+        step.tokens.append(token)
+        step.sources.append(UNDRAFTED if node is None else tree.sources[node])
+        if node is not None:
+            path.append(node)
+        if token in sequence.sampler.stop_tokens:
+            step.finish_reason = "stop"
+        elif sequence.output_length == request.max_tokens:
+            step.finish_reason = "length"
+    return path

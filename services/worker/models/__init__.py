@@ -1,0 +1,1 @@
+"""Model architectures, written over a kernel interface that each runner implements."""

@@ -1,0 +1,1 @@
+"""Running a batch on a device. Only these modules import torch or the kernels."""

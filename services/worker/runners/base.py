@@ -1,0 +1,75 @@
+"""What the engine needs of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.wire import GenerateRequest
+
+Floats = NDArray[np.float32]
+Forward = Callable[[Batch], Floats]
+"""Writes the batch's keys and values, and gives logits [output row, vocabulary] that last until the next call."""
+ForwardPart = Callable[[Batch], float]
+"""For timing: runs a few layers, other ones at each call, and gives their share of a whole pass's work."""
+
+_KV_CACHE_GB = 4.0
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceSamples:
+    """Tokens sampled on the device, returned in place of a sequence's logits."""
+
+    tokens: list[int]
+    """For each row, its sample, or -1 if its logits have no finite maximum."""
+    top_ids: NDArray[np.int32]  # [row, rank]
+    top_logits: Floats  # [row, rank]
+
+
+ForwardAndSample = Callable[[Batch, list[GenerateRequest | None]], list[Floats | DeviceSamples]]
+"""Like `Forward`, with a result for each sequence: samples if it is given the sequence's request, else logits."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    max_model_len: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    forward: Forward
+    capacity: Capacity
+    vocab_size: int
+    fingerprint: str
+    forward_and_sample: ForwardAndSample | None = None
+    forward_part: ForwardPart | None = None
+
+
+def plan_capacity(
+    settings: EngineSettings, token_bytes: int, model_limit: int, spare_gb: float | None = None
+) -> Capacity:
+    """Sizes the KV cache, which must hold at least one request of the greatest length.
+
+    `spare_gb` is what a GPU has left for it.
+    """
+    size_gb = settings.kv_cache_gb or (_KV_CACHE_GB if spare_gb is None else spare_gb)
+    pages = int(size_gb * 2**30) // (token_bytes * PAGE_SIZE)
+    length = settings.max_model_len or min(model_limit, max(pages, 1) * PAGE_SIZE)
+    if length > model_limit:
+        raise DraftmeshError(f"--max-model-len is {length}, but this model can be served up to {model_limit} tokens.")
+    if length > pages * PAGE_SIZE and spare_gb is not None and not settings.kv_cache_gb:
+        raise DraftmeshError(
+            f"The GPU's free memory holds a KV cache of {pages * PAGE_SIZE} tokens, fewer than one request of "
+            f"{length}; lower --max-model-len or --max-batch-tokens."
+        )
+    if length > pages * PAGE_SIZE:
+        raise DraftmeshError(
+            f"A KV cache of {size_gb:g} GiB holds {pages * PAGE_SIZE} tokens, fewer than one request of "
+            f"{length}; raise --kv-cache-gb or lower --max-model-len."
+        )
+    return Capacity(pages, length)

@@ -1,0 +1,62 @@
+"""The input of one forward pass, as flat arrays of integers."""
+
+from array import array
+from collections.abc import Sequence
+
+PAGE_SIZE = 16
+"""Tokens in a page of the KV cache."""
+
+
+def slot_of(pages: Sequence[int], index: int) -> int:
+    """The place in the KV cache of a sequence's token number `index`."""
+    return pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Batch:
+    """The new tokens of several sequences, packed one row each.
+
+    A sequence's rows are its trunk, which continues what is cached, and then any drafted nodes, which branch off the
+    trunk's last row. Rows are stored in that order, so a node's index in its sequence can exceed its position. A row
+    attends to the trunk up to itself and to its own ancestors.
+    """
+
+    def __init__(self, pages_stride: int, moves: Sequence[int] = ()) -> None:
+        self.tokens = array("i")  # [row]
+        self.positions = array("i")  # [row]
+        self.slots = array("i")  # [row]: where its key and value go
+        self.parents = array("i")  # [row]: a node's parent row, or -1 in the trunk
+        self.starts = array("i", [0])  # [sequence + 1]: first row
+        self.pages = array("i")  # [sequence, pages_stride]
+        self.pages_stride = pages_stride
+        self.output_rows = array("i")  # rows whose logits are wanted
+        self.moves = array("i", moves)  # [move, (from, to)]: slots to copy, in order, before anything else
+
+    def add(
+        self,
+        pages: Sequence[int],
+        cached: int,
+        trunk: Sequence[int],
+        nodes: Sequence[int] = (),
+        parents: Sequence[int] = (),
+        *,
+        outputs: int,
+    ) -> None:
+        """Adds a sequence. `parents` index `nodes`, with -1 for the trunk. The last `outputs` rows get logits."""
+        self.tokens.extend(trunk)
+        self.positions.extend(range(cached, cached + len(trunk)))
+        self.parents.extend([-1] * len(trunk))
+        first_node = len(self.tokens)
+        self.tokens.extend(nodes)
+        for parent in parents:
+            self.parents.append(first_node + parent)
+            self.positions.append(self.positions[first_node + parent] + 1)
+        self.slots.extend([slot_of(pages, index) for index in range(cached, cached + len(trunk) + len(nodes))])
+        end = len(self.tokens)
+        self.starts.append(end)
+        self.pages.extend(pages)
+        self.pages.extend([0] * (self.pages_stride - len(pages)))
+        self.output_rows.extend(range(end - outputs, end))

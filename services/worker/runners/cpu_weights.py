@@ -1,0 +1,78 @@
+"""Packing weights for the CPU kernels."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from draftmesh.cython_ext.cpu.program import COLUMNS, Matrix
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.weights.base import Weight, storage_dtype
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def padded_floats(values: NDArray[Any]) -> Floats:
+    """A vector that the kernels may read a panel past its end."""
+    return np.pad(values.astype(np.float32), (0, COLUMNS))
+
+
+class Arena:
+    """Zeroed memory that is committed on first use, in huge pages where the system has them."""
+
+    _CHUNK_BYTES = 256 << 20
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            try:
+                chunk = mmap.mmap(-1, max(size, self._CHUNK_BYTES), flags=mmap.MAP_PRIVATE)
+            except OSError:
+                raise DraftmeshError("Out of memory: lower --kv-cache-gb or choose a smaller model.") from None
+            with contextlib.suppress(AttributeError, OSError):
+                chunk.madvise(mmap.MADV_HUGEPAGE)
+            self._free = np.frombuffer(chunk, np.uint8)
+        taken, self._free = self._free[:size], self._free[round_up(size, 64) :]
+        return taken.view(dtype).reshape(shape)
+
+
+def narrowest(weight: Weight) -> Weight:
+    """Many float32 checkpoints were trained in bfloat16, which then holds every value in half the memory."""
+    if weight.format == "F32" and np.array_equal(narrow := weight.blocks.astype(storage_dtype("BF16")), weight.blocks):
+        return Weight.of(narrow)
+    return weight
+
+
+def pack(weights: Sequence[Weight], bias: NDArray[Any] | None, arena: Arena, lanes: int, threads: int) -> Matrix:
+    """One matrix of `weights`, which have one format, stacked along their outputs."""
+    inputs = weights[0].shape[1]
+    matrix = Matrix(
+        weights[0].format,
+        sum(weight.shape[0] for weight in weights),
+        round_up(inputs, COLUMNS),
+        None if bias is None else padded_floats(bias),
+        lanes,
+        lambda size: arena.zeros((size,), np.uint8),
+    )
+    firsts, shares = [], []
+    first = 0
+    for weight in weights:
+        blocks = np.pad(weight.blocks, ((0, 0), (0, -inputs % COLUMNS))) if inputs % COLUMNS else weight.blocks
+        for share in np.array_split(blocks.view(np.uint8), min(threads, len(blocks))):
+            firsts.append(first)
+            shares.append(share)
+            first += len(share)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(matrix.fill, firsts, shares))
+    return matrix

@@ -1,0 +1,152 @@
+"""`llama.Kernels` on Triton: the weights, the buffers, and which kernel runs on them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+from torch import Tensor
+
+from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.models.llama_config import LlamaConfig
+from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.runners.batch import PAGE_SIZE
+from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, rowwise
+from draftmesh.services.worker.runners.cuda.layout import DeviceBatch, Layout
+from draftmesh.services.worker.weights.base import Weight
+
+KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
+
+
+@dataclass
+class Rows:
+    values: Tensor  # [padded row, width]
+    count: Tensor  # [1]: how many of them are real
+    addends: Tensor | None = None  # [part, padded row, width]: what the next norm has yet to add to `values`
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor  # [output, input]
+    bias: Tensor | None = None
+
+
+class CudaKernels:
+    """Implements `llama.Kernels`. Make it, load a `Llama` with it, and then call `allocate_cache`.
+
+    For a step, put what `layout.fill` wrote into `inputs`, and call `begin` and `Llama.forward`, whose `values` are the
+    float32 logits. Neither allocates nor waits, and their launches depend on the padded row count alone, so a CUDA
+    graph of them serves every batch of at most that many rows. Run them once before capturing, to compile.
+    """
+
+    layout: Layout
+    inputs: Tensor  # int32 [layout.size]
+    batch: DeviceBatch  # views of `inputs`
+    cache: Tensor  # [layer, (keys, values), slot, KV head, dim]
+
+    def __init__(
+        self, config: LlamaConfig, max_rows: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        heads, dim, hidden = config.num_attention_heads, config.head_dim, config.hidden_size
+        self._group = heads // config.num_key_value_heads
+        if not attention.supports(dim, self._group, dtype):
+            raise UnsupportedModelError(f"The GPU kernels cannot run heads of size {dim} in groups of {self._group}.")
+        self._config, self._device, self._dtype = config, device, dtype
+        self._rows = self._max_rows = max_rows
+        self.token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * dim * dtype.itemsize
+
+        def buffer(width: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.zeros(max_rows, width, dtype=dtype, device=device)
+
+        # The residual stream, and whatever is still to be rotated, added or sampled from, stay in float32.
+        self._hidden = buffer(hidden, torch.float32)
+        self._normed = buffer(hidden)
+        self._qkv = buffer((heads + 2 * config.num_key_value_heads) * dim, torch.float32)
+        self._queries, self._attended = buffer(heads * dim), buffer(heads * dim)
+        self._partials = attention.new_partials(max_rows, heads, dim, device)
+        self._gated = buffer(config.intermediate_size)
+        self._addends = torch.zeros(linear.parts_for(hidden), max_rows, hidden, dtype=torch.float32, device=device)
+        self._kept = buffer(hidden, torch.float32), buffer(heads * dim)
+        self.logits = buffer(config.vocab_size, torch.float32)
+
+    def allocate_cache(self, capacity: Capacity, max_sequences: int) -> None:
+        """Apart from the rest, so that the cache can be sized by the memory that the weights and buffers leave."""
+        config, length = self._config, capacity.max_model_len
+        self.layout = Layout(
+            max_rows=self._max_rows, max_sequences=max_sequences, max_model_len=length, group=self._group
+        )
+        self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=self._device)
+        self.batch = self.layout.view(self.inputs)
+        self._rotations = torch.from_numpy(config.rotations(length)).to(self._device)
+        shape = config.num_hidden_layers, 2, capacity.pages * PAGE_SIZE, config.num_key_value_heads, config.head_dim
+        self.cache = torch.empty(shape, dtype=self._dtype, device=self._device)
+
+    def begin(self, padded_rows: int) -> None:
+        """Sets the size of the launches that follow: any number from the batch's rows up to `max_rows`."""
+        self._rows = padded_rows
+
+    def _upload(self, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
+        is_bfloat16 = values.dtype == bfloat16  # which torch does not take from numpy
+        tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
+        return tensor.to(self._device, dtype).contiguous()
+
+    def load_vector(self, values: NDArray[Any]) -> Tensor:
+        return self._upload(values, torch.float32)
+
+    def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrix:
+        parts = [self._upload(weight.values(), self._dtype) for weight in weights]
+        return Matrix(
+            parts[0] if len(parts) == 1 else torch.cat(parts), None if bias is None else self.load_vector(bias)
+        )
+
+    def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        return Matrix(torch.stack([self._upload(half.values(), self._dtype) for half in (gate, up)], 1).flatten(0, 1))
+
+    def embed(self, table: Matrix) -> Rows:
+        out = Rows(self._hidden[: self._rows], self.batch.row_count)
+        rowwise.gather(table.weight, self.batch.tokens, out.count, out.values)
+        return out
+
+    def rms_norm(self, x: Rows, scale: Tensor) -> Rows:
+        out = Rows(self._normed[: self._rows], x.count)
+        rowwise.add_and_norm(x.values, x.addends, scale, self._config.rms_norm_eps, x.count, out.values)
+        x.addends = None
+        return out
+
+    def linear(self, x: Rows, weight: Matrix) -> Rows:
+        out = (self.logits if x.count is self.batch.output_count else self._qkv)[: self._rows]
+        linear.linear(x.values, weight.weight, weight.bias, x.count, out[None])
+        return Rows(out, x.count)
+
+    def add_linear(self, residual: Rows, x: Rows, weight: Matrix) -> None:
+        """Leaves the addition to `rms_norm`, which must be the next to read `residual`."""
+        assert residual.addends is None
+        residual.addends = self._addends[:, : self._rows]
+        linear.linear(x.values, weight.weight, weight.bias, x.count, residual.addends)
+
+    def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
+        out = self._gated[: self._rows]
+        linear.linear(x.values, weight.weight, None, x.count, out[None], gated=True)
+        return Rows(out, x.count)
+
+    def attention(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
+        config, batch, (keys, values) = self._config, self.batch, self.cache[layer]
+        if layer == 0:
+            kv_cache.move(self.cache.flatten(0, 1), batch)
+        queries = self._queries[: self._rows].view(self._rows, -1, config.head_dim)
+        kv_cache.rotate_and_store(
+            qkv.values, self._rotations, query_norm, key_norm, config.rms_norm_eps, batch, queries, keys, values
+        )
+        out = self._attended[: self._rows]
+        attention.attend(queries, keys, values, batch, self._partials, out, window=config.window(layer))
+        return Rows(out, qkv.count)
+
+    def output_rows(self, *xs: Rows) -> tuple[Rows, ...]:
+        outs = tuple(Rows(kept[: self._rows], self.batch.output_count) for kept in self._kept)
+        for x, out in zip(xs, outs, strict=True):
+            assert x.addends is None
+            rowwise.gather(x.values, self.batch.output_rows, out.count, out.values)
+        return outs

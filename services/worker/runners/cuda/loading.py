@@ -1,0 +1,74 @@
+"""Putting a model on the device: the weights, then the KV cache in what is left, then the graphs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+import torch
+import triton
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.models.llama_config import LlamaConfig, read_llama_config
+from draftmesh.services.worker.runners.base import Model, plan_capacity
+from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels
+from draftmesh.services.worker.runners.cuda.runner import Runner
+from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.torch_device import spare_gb, usable_device
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.services.worker.weights.base import Checkpoint
+from draftmesh.shared.model_files.base import ModelFiles
+
+log = structlog.get_logger()
+
+
+def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: str) -> Model:
+    device = usable_device(device_name)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise UnsupportedModelError(f"The CUDA kernels need compute capability 8.0, which the {name} lacks.")
+    try:
+        config = read_llama_config(files.config)
+    except UnsupportedModelError as error:
+        log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
+        from draftmesh.services.worker.runners.generic import load_generic_model
+
+        return load_generic_model(files.path, settings, device_name, kernel=True)
+    return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
+
+
+def build_model(
+    config: LlamaConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
+) -> Model:
+    with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
+        kernels = CudaKernels(config, settings.max_batch_tokens, device, dtype)
+    with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
+        network = Llama(config, checkpoint, kernels)
+    capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
+    size_gb = settings.kv_cache_gb
+    setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"
+    with _fitting(f"The KV cache and the CUDA graphs do not fit on {device}; {setting}."):
+        kernels.allocate_cache(capacity, settings.max_running)
+        runner = Runner(network, kernels, Stream(device))
+    # The compiler chooses instructions for the card, so both are part of what decides the bits.
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
+    arithmetic = str(dtype).removeprefix("torch.")
+    return Model(
+        forward=runner.forward,
+        forward_and_sample=runner.forward_and_sample,
+        capacity=capacity,
+        vocab_size=config.vocab_size,
+        fingerprint=f"fast-{KERNEL_REVISION}/{device.type}/{target}+triton-{triton.__version__}/{arithmetic}",
+    )
+
+
+@contextmanager
+def _fitting(message: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's allocator, the driver and Triton each raise their own kind.
+        if "out of memory" not in str(error):
+            raise
+        raise DraftmeshError(message) from None

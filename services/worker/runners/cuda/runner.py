@@ -1,0 +1,92 @@
+"""A step on the device: copy the batch in, replay a graph, sample, and read the results."""
+
+import bisect
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftmesh.cython_ext.sampling.logits import noise_key
+from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.cuda import sampling
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, Matrix, Rows
+from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.shared.wire import GenerateRequest
+
+
+def padded_sizes(max_rows: int) -> list[int]:
+    """The row counts that get a graph: powers of two, and from 48 on the midpoints between them."""
+    sizes = (size for bits in range(max_rows.bit_length()) for size in (1 << bits, 48 << bits))
+    return [*sorted(size for size in sizes if size < max_rows), max_rows]
+
+
+class Runner:
+    """Every step ends by waiting for the device, so the next may overwrite the staging buffers."""
+
+    def __init__(self, network: Llama[Rows, Matrix, Tensor], kernels: CudaKernels, stream: Stream) -> None:
+        self._kernels, self._stream = kernels, stream
+        max_rows = len(kernels.logits)
+        self._rules = torch.zeros(max_rows, sampling.RULE_WIDTH, dtype=torch.float64, device=stream.device)
+        self._results = torch.zeros(max_rows, sampling.RESULT_WIDTH, dtype=torch.int32, device=stream.device)
+        self._staged_inputs, self._staged_rules = stream.staging_for(kernels.inputs), stream.staging_for(self._rules)
+
+        def launch(rows: int) -> None:
+            kernels.begin(rows)
+            network.forward()
+
+        self._sizes = padded_sizes(max_rows)
+        with stream.current():
+            self._graphs = [stream.capture(partial(launch, rows)) for rows in self._sizes]
+            sampling.sample_token(
+                kernels.logits[:1], self._rules, self._results
+            )  # So that no request waits for the compiler.
+
+    def forward(self, batch: Batch) -> Floats:
+        with self._stream.current():
+            [logits] = self._stream.read(self._launch(batch))
+        return logits.numpy()
+
+    def forward_and_sample(self, batch: Batch, requests: list[GenerateRequest | None]) -> list[Floats | DeviceSamples]:
+        with self._stream.current():
+            logits = self._launch(batch)
+            # The device is busy with the model while the host writes the rules.
+            spans = [slice(*ends) for ends in pairwise(bisect.bisect_left(batch.output_rows, s) for s in batch.starts)]
+            results = self._sample(logits, batch, requests, spans)
+            wanted = [logits[span] for request, span in zip(requests, spans, strict=True) if request is None]
+            table, *fetched = (tensor.numpy() for tensor in self._stream.read(results, *wanted))
+        tokens, top_ids, top_logits = sampling.unpack(table)
+        rows = iter(fetched)
+        return [
+            next(rows) if request is None else DeviceSamples(tokens[span], top_ids[span], top_logits[span])
+            for request, span in zip(requests, spans, strict=True)
+        ]
+
+    def _launch(self, batch: Batch) -> Tensor:
+        used = self._kernels.layout.fill(batch, self._staged_inputs.numpy())
+        self._kernels.inputs[:used].copy_(self._staged_inputs[:used], non_blocking=True)
+        self._graphs[bisect.bisect_left(self._sizes, len(batch.tokens))]()
+        return self._kernels.logits[: len(batch.output_rows)]
+
+    def _sample(
+        self, logits: Tensor, batch: Batch, requests: list[GenerateRequest | None], spans: list[slice]
+    ) -> Tensor:
+        count, vocab_size = logits.shape
+        if not count or not any(requests):
+            return self._results[:0]
+        rules = self._staged_rules.numpy()[:count]
+        rules[:] = 0  # Greedy, and so the least work, for the rows that the host samples from.
+        keys = np.zeros(count, np.uint64)
+        for request, span in zip(requests, spans, strict=True):
+            if request:
+                rules[span, :-2] = sampling.rule_of(request.sampling, vocab_size)
+                last = len(request.prompt_ids) - 1  # The position that gives the first token of output.
+                positions = (batch.positions[row] - last for row in batch.output_rows[span])
+                keys[span] = [noise_key(request.seed, request.sample_index, position) for position in positions]
+        rules[:, -1], rules[:, -2] = np.divmod(keys, 2**32)
+        self._rules[:count].copy_(self._staged_rules[:count], non_blocking=True)
+        sampling.sample_token(logits, self._rules, self._results)
+        return self._results[:count]

@@ -1,0 +1,131 @@
+"""The generic path: transformers' own model classes on any torch device, with our attention and KV cache."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.runners.base import Floats, Model, plan_capacity
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
+from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention, to_indices
+from draftmesh.services.worker.runners.torch_device import first_line, spare_gb, usable_device
+from draftmesh.services.worker.runners.windows import note_windows, windowed
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights.base import refuse_left_over
+
+_ATTENTION, _KERNEL_ATTENTION = "draftmesh", "draftmesh-triton"
+transformers.AttentionInterface.register(_ATTENTION, windowed(paged_attention))
+
+
+def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
+    """With `kernel`, attention is the Triton kernel in place of plain torch."""
+    device = usable_device(device_name)
+    torch.set_num_threads(settings.thread_count)
+    network = _load_network(folder, device)
+    config = network.config.get_text_config()
+    length_limit = _length_limit(network, config)
+
+    # One eager pass over each path of a small tree shows the cache's shapes, and gives the self-check its reference.
+    trunk, nodes, parents, paths = [1, 2, 3], [4, 5, 6], [-1, -1, 1], ([4], [5], [5, 6])
+    with torch.inference_mode():
+        eager = [network(torch.tensor([trunk + path], device=device), use_cache=True) for path in paths]
+    samples = [(layer.keys[0, :, 0], layer.values[0, :, 0]) for layer in eager[0].past_key_values.layers]
+    token_bytes = sum(sample.nbytes for pair in samples for sample in pair)
+    # Logits and attention scores exist in the model's type and in two float32 copies at once.
+    column_bytes = 10 * settings.max_batch_tokens
+    if spare := spare_gb(device, column_bytes * config.vocab_size):
+        # Scores grow with the longest request, which ends at its limit or where the cache is full.
+        key_bytes, longest = column_bytes * config.num_attention_heads, settings.max_model_len or length_limit
+        spare = max(spare - key_bytes * longest / 2**30, spare * token_bytes / (token_bytes + key_bytes))
+    capacity = plan_capacity(settings, token_bytes, length_limit, spare)
+    try:
+        slots = capacity.pages * PAGE_SIZE
+        cache = [(key.new_empty(slots, *key.shape), value.new_empty(slots, *value.shape)) for key, value in samples]
+    except RuntimeError:
+        raise DraftmeshError(f"The KV cache does not fit on {device}; lower --kv-cache-gb.") from None
+    new_step = _kernel_steps(config.num_attention_heads, cache) if kernel else partial(PagedStep, cache=cache)
+    note_windows(network)
+    network.set_attn_implementation(_KERNEL_ATTENTION if kernel else _ATTENTION)
+    stream = Stream(device)
+
+    @torch.inference_mode()
+    def forward(batch: Batch) -> Floats:
+        with stream.current():
+            logits: Tensor = network(
+                input_ids=to_indices(batch.tokens, device)[None],
+                position_ids=to_indices(batch.positions, device)[None],
+                logits_to_keep=to_indices(batch.output_rows, device),
+                use_cache=False,
+                step=new_step(batch),
+            ).logits
+        return logits[0].float().cpu().numpy()
+
+    check = Batch(1)
+    check.add([0], 0, trunk, nodes, parents, outputs=len(nodes))
+    expected = torch.stack([output.logits[0, -1] for output in eager]).float().cpu()
+    tolerance = 1e-3 if network.dtype == torch.float32 else 0.15
+    if not (torch.from_numpy(forward(check)) - expected).abs().max() <= tolerance * expected.abs().max():
+        raise UnsupportedModelError(
+            f"{config.model_type} models give wrong results on a draft tree, so are not served."
+        )
+    dtype = str(network.dtype).removeprefix("torch.")
+    fingerprint = f"{'generic-triton' if kernel else 'generic'}/{device.type}/{dtype}"
+    return Model(forward=forward, capacity=capacity, vocab_size=expected.shape[1], fingerprint=fingerprint)
+
+
+def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[Batch], object]:
+    from draftmesh.services.worker.runners.cuda.generic_attention import KernelStep, kernel_attention, kernel_group
+
+    if (group := kernel_group(heads, cache)) is None:
+        raise UnsupportedModelError("The CUDA kernels cannot run this model's attention; leave --implementation out.")
+    transformers.AttentionInterface.register(_KERNEL_ATTENTION, windowed(kernel_attention))
+    return partial(KernelStep, cache=cache, group=group)
+
+
+def _load_network(folder: Path, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=torch.float32 if device.type == "cpu" else "auto",
+            attn_implementation="eager",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        network, report = loaded
+        if missing := report["missing_keys"]:  # transformers fills them with random numbers.
+            raise DraftmeshError(f"The model's weights lack {min(missing)}.")
+        refuse_left_over(report["unexpected_keys"])
+        return network.to(device).eval()
+    except torch.OutOfMemoryError:
+        raise DraftmeshError(f"The weights do not fit on {device}; choose another --device or --model.") from None
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise DraftmeshError(f"Cannot load the model in {folder}: {first_line(error)}") from None
+
+
+def _length_limit(network: Any, config: Any) -> int:
+    """The longest context that is served correctly. Refuses models that our attention would get silently wrong."""
+    if not network._supports_attention_backend:
+        raise UnsupportedModelError(f"transformers cannot give {config.model_type} models another attention function.")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModelError(f"Layers of the type {', '.join(sorted(others))} cannot verify a draft tree.")
+    if not getattr(config, "is_causal", True):
+        raise UnsupportedModelError(
+            "This model attends in both directions (is_causal), so it cannot generate in steps."
+        )
+    limit: int = getattr(config, "max_position_embeddings", 2048)
+    parameters = getattr(config, "rope_parameters", None) or {}
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        # Past its original length, longrope picks frequencies by the batch's longest request. Dynamic RoPE does so
+        # only past `max_position_embeddings`.
+        if rope.get("rope_type") == "longrope":
+            limit = min(limit, rope["original_max_position_embeddings"])
+    return limit

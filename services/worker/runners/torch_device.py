@@ -1,0 +1,27 @@
+"""The torch device that a worker runs on, and its memory."""
+
+import torch
+
+from draftmesh.errors import DraftmeshError
+
+_HEADROOM = 0.08  # Of a GPU's memory: for kernels' code, CUDA graphs and the allocator's waste.
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(1, device=name).device
+    except Exception as error:  # Each of torch's back ends raises a type of its own.
+        raise DraftmeshError(f"Cannot use --device {name}: {first_line(error)}") from None
+
+
+def spare_gb(device: torch.device, reserved_bytes: int = 0) -> float | None:
+    """What a GPU has left for the KV cache, beside `reserved_bytes` that are yet to be taken. None on other devices."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return max(0.0, free - reserved_bytes - _HEADROOM * total) / 2**30

@@ -1,0 +1,151 @@
+"""Grammars as token masks, by llguidance."""
+
+import re
+import threading
+from collections import OrderedDict
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.base import Floats
+from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.wire import Grammar
+
+_MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
+_MAX_CAUSE_CHARS = 300
+_TRIAL_TOKENS = 3
+_KEPT_GRAMMARS = 8
+# The library's defaults bound the effort of compiling and of each mask. This one bounds a request's memory.
+_LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+
+
+class GrammarState:
+    """One request's place in its grammar. It is the sampler's `TokenMask`, and advises the drafting."""
+
+    def __init__(self, matcher: LLMatcher, param: str) -> None:
+        self._matcher = matcher
+        self._param = param
+        self._check(self._matcher)
+        # Looking ahead spends a matcher's limits and fills its caches, so drafts get their own and change no mask.
+        self._scout = matcher.deep_copy()
+
+    def apply(self, logits: Floats) -> None:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check(self._matcher)
+        np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool), -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._scout.consume_token(token)
+        self._check(self._matcher)
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        return self._scout.compute_ff_tokens()
+
+    def allows(self, tokens: list[int]) -> bool:
+        return self._scout.validate_tokens(tokens) == len(tokens)
+
+    def try_opening(self) -> None:
+        """Fails now, before any header, if the grammar is too complex within the first tokens of one answer."""
+        trial = self._matcher.deep_copy()
+        for _ in range(_TRIAL_TOKENS):
+            allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
+            self._check(trial)
+            trial.consume_token(int(allowed.argmax()))
+            if trial.is_stopped():
+                break
+        self._check(trial)
+
+    def _check(self, matcher: LLMatcher) -> None:
+        if matcher.is_error():
+            raise _unenforceable(self._param, matcher.get_error())
+
+
+def _unenforceable(param: str, report: str) -> DraftmeshError:
+    """llguidance gives the place in our grammar first, and its last words are the cause. Quoted source is left out."""
+    cause = " ".join(re.sub(r"(?m)^at \d+\(\d+\):|^ *\d* \|.*$|^ *\^+ *$", "", report).split())
+    if len(cause) > _MAX_CAUSE_CHARS:
+        cause = f"{cause[: _MAX_CAUSE_CHARS // 2]} ... {cause[-_MAX_CAUSE_CHARS // 2 :]}"
+    return DraftmeshError(f"`{param}` cannot be enforced: {cause.rstrip('.')}.", param=param)
+
+
+class _Compiled:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.matcher: LLMatcher | None = None
+
+
+class GrammarCompiler:
+    """Any thread may use it. The first grammar pays for indexing the vocabulary."""
+
+    def __init__(self, files: ModelFiles, vocab_size: int, end_tokens: frozenset[int]) -> None:
+        self._files = files
+        self._vocab_size = vocab_size
+        self._end_tokens = end_tokens
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled: OrderedDict[tuple[str, str], _Compiled] = OrderedDict()
+
+    def start(self, grammar: Grammar, output_ids: list[int], scope: str = "") -> GrammarState:
+        """Recent grammars are compiled once for each scope: a hit would show another tenant's schema in its latency."""
+        if len(grammar.source) > _MAX_SOURCE_CHARS:
+            message = f"The grammar of `{grammar.param}` exceeds {_MAX_SOURCE_CHARS} characters."
+            raise DraftmeshError(message, param=grammar.param)
+        key = scope, repr(grammar)
+        with self._lock:
+            compiled = self._compiled.setdefault(key, _Compiled())
+            self._compiled.move_to_end(key)
+            if len(self._compiled) > _KEPT_GRAMMARS:
+                self._compiled.popitem(last=False)
+        with compiled.lock:
+            compiled.matcher = compiled.matcher or self._compile_or_loosen(grammar)
+            matcher = compiled.matcher.deep_copy()
+        if output_ids:
+            matcher.consume_tokens(output_ids)
+            matcher.compute_bitmask()
+        return GrammarState(matcher, grammar.param)
+
+    def _compile_or_loosen(self, grammar: Grammar) -> LLMatcher:
+        try:
+            return self._compile(grammar.source, grammar.param)
+        except DraftmeshError:
+            if not grammar.fallbacks:
+                raise
+        rules = dict(line.split(": ", 1) for line in grammar.source.split("\n"))
+        loosest = {name: definitions[-1] for name, definitions in grammar.fallbacks.items()}
+        self._compile(_source_of(rules | loosest), grammar.param)  # Raises if a strict rule is at fault.
+        for name, definitions in grammar.fallbacks.items():
+            valid = (each for each in (rules[name], *definitions) if _is_valid(each))
+            rules[name] = next(valid, loosest[name])
+        return self._compile(_source_of(rules), grammar.param, tolerant=True)
+
+    def _compile(self, source: str, param: str, *, tolerant: bool = False) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary(param), source, log_level=0, limits=_LIMITS)
+        if not tolerant and (warnings := matcher.get_grammar_warnings()):  # Each is about something unenforced.
+            raise _unenforceable(param, warnings[0])
+        matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
+        GrammarState(matcher, param).try_opening()
+        return matcher
+
+    def _vocabulary(self, param: str) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                tokenizer = self._files.tokenizer(control_tokens=False)
+                size = max(self._vocab_size, tokenizer.get_vocab_size())
+                try:
+                    self._tokenizer = LLTokenizer(tokenizer.to_str(), size, sorted(self._end_tokens) or None)
+                except ValueError as error:
+                    message = f"`{param}` cannot be enforced with this model's tokenizer: {error}."
+                    raise DraftmeshError(message, param=param) from None
+            return self._tokenizer
+
+
+def _source_of(rules: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {definition}" for name, definition in rules.items())
+
+
+def _is_valid(definition: str) -> bool:
+    is_error, _ = LLMatcher.validate_grammar_with_warnings(f"start: {definition}", limits=_LIMITS)
+    return not is_error

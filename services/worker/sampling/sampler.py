@@ -1,0 +1,114 @@
+"""From rows of logits to one request's tokens, in the order that docs/sampling.md gives."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from draftmesh.cython_ext.sampling.logits import finite_deviation, noise_key, sample_token
+from draftmesh.errors import DraftmeshError
+from draftmesh.processors import TokenIds
+from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.sampling.logprobs import checked_argmax
+from draftmesh.services.worker.sampling.processors import BUILT_IN, Allowed, GuardedProcessor
+from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling
+
+_PENALTY_RANGE = 1e-30, 1e30  # Beyond it, penalised logits would overflow float32 and lose their order.
+
+
+class TokenMask(Protocol):
+    """A constraint with a state, such as a grammar. It starts after the request's `output_ids`.
+
+    It sees kept tokens only, so it never rolls back. A `DraftmeshError` fails its request alone.
+    """
+
+    def apply(self, logits: Floats, /) -> None:
+        """Sets the logits of the tokens that may not come next to -inf."""
+
+    def advance(self, token: int, /) -> None: ...
+
+
+class Sampler:
+    """Each token depends on its logits, the request and the tokens before it: never on drafts, batch or worker."""
+
+    def __init__(
+        self,
+        request: GenerateRequest,
+        end_tokens: frozenset[int] = frozenset(),
+        allowed: Allowed = BUILT_IN,
+        mask: TokenMask | None = None,
+    ) -> None:
+        settings = request.sampling
+        self.stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else end_tokens)
+        self._request = request
+        self._mask = mask
+        self._processors = [GuardedProcessor(call, allowed) for call in settings.logits_processors]
+        self._early_bans = np.array([*end_tokens, *request.stop_token_ids], np.intp)
+        self._biased = np.array(list(settings.logit_bias), np.intp)
+        self._biases = np.array(
+            [-np.inf if bias <= -100 else bias for bias in settings.logit_bias.values()], np.float32
+        )
+        self._repetition = np.float32(np.clip(settings.repetition_penalty, *_PENALTY_RANGE))
+        self._counts_output = bool(settings.frequency_penalty or settings.presence_penalty)
+        self._adjusts = bool(
+            settings.logit_bias or self._repetition != 1 or self._counts_output or self._processors or mask is not None
+        )
+        self.needs_logits = bool(
+            self._adjusts or request.min_tokens or request.logprobs is not None or request.prompt_logprobs
+        )
+        """If not, a device may sample in its place. That depends on the request alone, so drafts cannot change it."""
+        self._position = len(request.output_ids)
+        self._tokens = np.empty(len(request.prompt_ids) + request.max_tokens, np.int32)
+        self._tokens[: len(request.prompt_ids) + self._position] = request.prompt_ids + request.output_ids
+
+    def sample(self, logits: Floats) -> int:
+        """Samples the next token and takes it as output. `logits` stay as they are."""
+        request = self._request
+        likeliest = checked_argmax(logits)
+        if self._adjusts or self._position < request.min_tokens:
+            logits = self._adjusted(logits.copy())
+            likeliest = int(logits.argmax())
+            if logits[likeliest] == -np.inf:
+                raise DraftmeshError(
+                    f"No token is left at output position {self._position}: logit_bias, logits_processors, "
+                    "min_tokens and the output format together ban them all."
+                )
+        key = noise_key(request.seed, request.sample_index, self._position)
+        token = choose(logits, likeliest, request.sampling, key)
+        self._tokens[len(request.prompt_ids) + self._position] = token
+        self._position += 1
+        if self._mask is not None:
+            self._mask.advance(token)
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        settings, start = self._request.sampling, len(self._request.prompt_ids)
+        history: TokenIds = self._tokens[: start + self._position]
+        history.flags.writeable = False
+        logits[self._biased] += self._biases
+        if self._repetition != 1:
+            seen = logits[history]
+            logits[history] = np.where(seen > 0, seen / self._repetition, seen * self._repetition)
+        if self._counts_output:
+            tokens, counts = np.unique(history[start:], return_counts=True)
+            logits[tokens] -= (counts * settings.frequency_penalty + settings.presence_penalty).astype(np.float32)
+        for processor in self._processors:
+            logits = processor(logits, history[:start], history[start:])
+        if self._position < self._request.min_tokens:
+            logits[self._early_bans] = -np.inf
+        if self._mask is not None:
+            self._mask.apply(logits)
+        return logits
+
+
+def choose(logits: Floats, likeliest: int, settings: Sampling, key: int) -> int:
+    """Filters and samples. `likeliest` is the argmax, and its logit is finite."""
+    if settings.temperature < GREEDY_BELOW:
+        return likeliest
+    largest = float(logits[likeliest])
+    cutoff = -math.inf
+    if settings.top_n_sigma > 0:
+        cutoff = largest - settings.top_n_sigma * finite_deviation(logits, largest)
+    if 0 < settings.top_k < len(logits):
+        cutoff = max(cutoff, float(np.partition(logits, -settings.top_k)[-settings.top_k]))
+    return sample_token(logits, likeliest, cutoff, settings.temperature, settings.top_p, settings.min_p, key)
