@@ -1,4 +1,4 @@
-# The whole mesh on one host: `docker compose up`. docs/deploying.md lists the variables that a .env file may set.
+# The whole mesh on one host: `docker compose up`. docs/guide/deploying.md lists the variables that a .env file may set.
 name: draftmesh
 
 x-environment: &environment

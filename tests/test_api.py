@@ -11,7 +11,7 @@ import pytest
 import draftmesh
 from draftmesh import Corpus, Drafter, DraftmeshError
 
-DOC = (Path(__file__).parents[1] / "docs/python-api.md").read_text(encoding="utf-8")
+DOC = (Path(__file__).parents[1] / "docs/guide/python-api.md").read_text(encoding="utf-8")
 BAD_IDS = [[-1], [2**31], [2**70], [1.5], ["a"], "text", [[1, 2]], [None], 7, None, np.ones((2, 2), int)]
 
 

@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, and its flags exist."""
+"""The manual's links lead somewhere, and its flags exist, and its generated pages are current."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ PAGES = [
     ROOT / "CHANGELOG.md",
     ROOT / "examples/README.md",
     ROOT / "fuzz/README.md",
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/*/*.md")),
 ]
 FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])")
@@ -50,6 +51,11 @@ def flags():
     return {name: flags_of(app[name]) for name in app if not name.startswith("-")}
 
 
+def test_the_generated_pages_are_current():
+    for path, text in runpy.run_path(ROOT / "docs/generate.py")["files"]().items():
+        assert path.read_text(encoding="utf-8") == text, "run docs/generate.py"
+
+
 @each_page
 def test_links_resolve(page):
     broken = []
@@ -71,7 +77,7 @@ def test_commands_have_the_flags_that_they_are_shown_with(page, flags):
 
 # The benchmarks' page is about their flags and other servers'.
 @pytest.mark.parametrize(
-    "page", sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/benchmarks.md"}), ids=lambda p: p.name
+    "page", sorted({*ROOT.glob("docs/*/*.md")} - {ROOT / "docs/reference/benchmarks.md"}), ids=lambda p: p.name
 )
 def test_flags_in_the_text_exist(page, flags):
     named = set(FLAG.findall(" ".join(re.findall(r"`(--[^`]*)`", prose(page)))))

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""The `blend` policy: one best-first tree, scored by one mixture of all sources. docs/drafting.md explains it."""
+"""The `blend` policy: one best-first tree, scored by one mixture of all sources. See docs/internals/drafting.md."""
 
 cimport cython
 from libc.math cimport exp, log

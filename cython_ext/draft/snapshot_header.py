@@ -1,4 +1,4 @@
-"""The header of a snapshot file. docs/snapshot-format.md defines the format."""
+"""The header of a snapshot file. docs/reference/storage.md defines the format."""
 
 import struct
 from typing import NamedTuple

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
-"""Decodes the KV-cache events of SGLang, vLLM and our workers. docs/kv-event-format.md defines what is accepted.
+"""Decodes the KV-cache events of SGLang, vLLM and our workers. docs/reference/kv-events.md defines what is accepted.
 
 An event is read twice. The first pass notes where its fields lie and proves that all its bytes are there; the second
 converts those fields. So no declared length is trusted, and a fault in one event cannot hide where the next begins.

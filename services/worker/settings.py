@@ -46,6 +46,6 @@ class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, Engine
     kv_events_port: Port = 0
     """Port on --host that publishes KV events, with prompts' tokens, to all; 0 picks one for our kv-index alone."""
     kv_replay_port: Port = 0
-    """Port on --host that replays KV events, likewise."""
+    """Port on --host that replays KV events to all; 0 picks one for our kv-index alone."""
     private_kv_events: bool = False
-    """Keep those two ports for our kv-index alone, even if they are named."""
+    """Keep --kv-events-port and --kv-replay-port for our kv-index alone, even if they are named."""

@@ -1,7 +1,7 @@
 """How a byte-level BPE vocabulary splits text into words, by the name in a GGUF's `tokenizer.ggml.pre`.
 
 The patterns are llama.cpp's, where those differ from the model's tokenizer.json. To add a name, compare its ids with
-llama.cpp's: see docs/models.md.
+llama.cpp's: see docs/internals/contributing.md.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The store as a folder, for the processes of one host. docs/store.md has the layout."""
+"""The store as a folder, for the processes of one host. docs/reference/storage.md has the layout."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""The store in Redis 7 or later, for several hosts. docs/store.md has the layout.
+"""The store in Redis 7 or later, for several hosts. docs/reference/storage.md has the layout.
 
 A command that timed out may still run, and is sent again, so every write here can be repeated or arrive late.
 """

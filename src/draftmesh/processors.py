@@ -1,4 +1,4 @@
-"""The public interface of logit processors, which docs/processors.md describes."""
+"""The public interface of logit processors, which docs/reference/sampling.md describes."""
 
 from typing import Any, Self
 

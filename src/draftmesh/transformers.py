@@ -1,4 +1,4 @@
-"""Top-n-sigma for transformers' `generate`, which docs/sampling.md describes."""
+"""Top-n-sigma for transformers' `generate`, which docs/reference/sampling.md describes."""
 
 import math
 

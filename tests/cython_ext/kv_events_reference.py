@@ -1,4 +1,4 @@
-"""docs/kv-event-format.md in plain Python over `msgpack`: the oracle for the decoder."""
+"""docs/reference/kv-events.md in plain Python over `msgpack`: the oracle for the decoder."""
 
 import json
 from pathlib import Path

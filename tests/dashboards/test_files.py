@@ -31,7 +31,7 @@ def test_every_alert_is_tested_and_documented_and_says_what_to_do():
     [group] = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"]
     for rule in group["rules"]:
         assert f'alertname="{rule["alert"]}"' in (PROMETHEUS / "alerts_test.yml").read_text()
-        assert f"`{rule['alert']}`" in (ROOT / "docs/monitoring.md").read_text()
+        assert f"`{rule['alert']}`" in (ROOT / "docs/guide/monitoring.md").read_text()
         assert rule["annotations"].keys() == {"summary", "action"}
 
 

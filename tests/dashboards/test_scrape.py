@@ -138,11 +138,10 @@ def test_promtool_passes_every_service_and_no_name_shows(scraped, promtool):
         assert PRIVATE not in text
 
 
-def test_the_series_of_the_gateway_and_the_worker_are_documented(scraped):
-    documented = set(re.findall(r"`(?:draftmesh_)?(\w+?)(?:_total)?[`{]", (ROOT / "docs/monitoring.md").read_text()))
-    for text, prefix in zip(scraped.texts, ("draftmesh_", "draftmesh_worker_"), strict=False):
-        names = {family.name for family in text_string_to_metric_families(text) if family.name.startswith(prefix)}
-        assert {name.removeprefix(prefix) for name in names if not name.endswith("_created")} <= documented
+def test_every_live_series_is_documented(scraped):
+    documented = set(re.findall(r"`(\w+?)(?:_total)?`", (ROOT / "docs/reference/metrics.md").read_text()))
+    names = {family.name for text in scraped.texts for family in text_string_to_metric_families(text)}
+    assert {name for name in names if name.startswith(("draftmesh_", "kvcache_"))} - documented == set()
 
 
 async def test_the_gateway_counts_responses_but_not_probes(scraped):

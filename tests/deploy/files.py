@@ -37,7 +37,7 @@ def kubernetes_objects(overlay):
 
 
 def documented_yaml(start):
-    [block] = re.findall(rf"```yaml\n({start}.*?)```", (ROOT / "docs/deploying.md").read_text(), re.DOTALL)
+    [block] = re.findall(rf"```yaml\n({start}.*?)```", (ROOT / "docs/guide/deploying.md").read_text(), re.DOTALL)
     return block
 
 

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""A frozen suffix automaton, used as it lies in a snapshot. docs/snapshot-format.md defines the layout."""
+"""A frozen suffix automaton, used as it lies in a snapshot. docs/reference/storage.md defines the layout."""
 
 cimport cython
 from cpython cimport array

@@ -1,4 +1,4 @@
-# The mesh with CPU workers. It needs the Secret that docs/deploying.md shows.
+# The mesh with CPU workers. It needs the Secret that docs/guide/deploying.md shows.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: draftmesh

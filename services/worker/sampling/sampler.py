@@ -1,4 +1,4 @@
-"""From rows of logits to one request's tokens, in the order that docs/sampling.md gives."""
+"""From rows of logits to one request's tokens, in the order that docs/reference/sampling.md gives."""
 
 import math
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""`draftmesh kv-decode`: KV-event payloads as JSON. docs/kv-event-format.md defines the output."""
+"""`draftmesh kv-decode`: KV-event payloads as JSON. docs/reference/kv-events.md defines the output."""
 
 import signal
 import sys

@@ -27,7 +27,7 @@ _COMMANDS = {
 
 app = App(
     name="draftmesh",
-    help="Serve a language model faster with drafts from your own text, without changing its output.",
+    help="Serve a language model faster with drafts from your own text.",
     version=lambda: version("draftmesh"),
     config=Env("DRAFTMESH_", command=False),
     default_parameter=Parameter(negative=()),

@@ -25,19 +25,19 @@ class SglangFlags:
     speculative_ngram_match_type: Literal["BFS", "PROB"] | None = None
     """BFS is --policy recency, and PROB is --policy frequency."""
     speculative_ngram_min_bfs_breadth: int | None = None
-    """--min-breadth."""
+    """The same as --min-breadth."""
     speculative_ngram_max_bfs_breadth: int | None = None
-    """--max-breadth."""
+    """The same as --max-breadth."""
     speculative_ngram_max_trie_depth: int | None = None
-    """--history-depth."""
+    """The same as --history-depth."""
     speculative_ngram_capacity: int | None = None
-    """--history-nodes."""
+    """The same as --history-nodes."""
     speculative_ngram_external_corpus_path: Path | None = None
     """A corpus to load at start."""
     speculative_ngram_external_sam_budget: int | None = None
     """--corpus-nodes. It selects --policy recency unless a match type is given."""
     speculative_ngram_external_corpus_max_tokens: int | None = None
-    """--max-total-corpus-tokens."""
+    """The same as --max-total-corpus-tokens."""
 
     def applied_to(self, settings: Drafting) -> Drafting:
         """A flag that is given wins over our own. Choosing SGLang's policy also brings in SGLang's defaults."""
