@@ -32,8 +32,14 @@ from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.folder import FolderFiles
-from draftmesh.shared.store.base import CorpusKey
-from draftmesh.shared.wire import GenerateRequest, Sampling
+from draftmesh.shared.store.base import CorpusKey, Manifest
+
+MANIFEST = Manifest(
+    key=CorpusKey(model_name="random", name="replay"),
+    version="0" * 32,
+    **dict.fromkeys(["created", "documents", "tokens", "snapshot_bytes"], 0),
+    **dict.fromkeys(["tokens_sha256", "tokenizer_fingerprint", "snapshot_checksum"], ""),
+)from draftmesh.shared.wire import GenerateRequest, Sampling
 
 GAIN_TARGETS = {"chat": "≥ 2.0x", "math": "≥ 2.7x", "sql": "≥ 3.6x"}
 Row = tuple[str, str, str]
@@ -134,7 +140,7 @@ class Replay:
             for index in chosen
         ]
         self.engine = new_engine(replaying(model, self._outputs), settings, cost)
-        self.engine.speculator.use_corpora(CorpusSet({CorpusKey(model_name="random", name="replay"): source.corpus()}))
+        self.engine.speculator.use_corpora(CorpusSet({MANIFEST: source.corpus()}))
         run(self.engine, [request(prompt, 1, seed) for seed, prompt in enumerate(self._prompts)])
 
     def step_times(self, *, speculation: bool, together: bool = False) -> list[float]:

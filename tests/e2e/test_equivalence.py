@@ -26,7 +26,7 @@ async def gateway(tiny_chat_model, tmp_path_factory):
     """The KV cache is so small that batches are preempted."""
     folder = tmp_path_factory.mktemp("equivalence")
     flags = ["--model", tiny_chat_model, "--data-dir", folder]
-    engine = ["--fixed-draft", "--draft-tokens", 6, "--threads", 1, "--kv-cache-gb", 0.002, "--max-batch-tokens", 96]
+    engine = ["--fixed-draft", "--draft-tokens", 6, "--threads", 1, "--kv-cache-gb", 0.0008, "--max-batch-tokens", 96]
     with Service(folder, "worker", *flags, *engine) as worker, Service(folder, "gateway", *flags) as gateway:
         await until_healthy(worker, gateway)
         yield gateway

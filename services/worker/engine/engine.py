@@ -74,7 +74,7 @@ class Engine:
         return Sequence(request, sampler, emit, grammar)
 
     def _check(self, request: GenerateRequest) -> None:
-        """The kernels acceptance_ratio the ids that pass here."""
+        """The kernels trust the ids that pass here."""
         if request.min_protocol > PROTOCOL:
             raise DraftmeshError("This worker is too old for the request; upgrade it.", status=503)
         limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
@@ -148,7 +148,7 @@ class Engine:
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
         """Allocates pages for the tree. If there are too few, the tree is cut; it never causes a preemption."""
-        # A tokenizer may have more tokens than the model has rows, and the kernels acceptance_ratio every id.
+        # A tokenizer may have more tokens than the model has rows, and the kernels trust every id.
         known = next(
             (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.model.vocab_size), len(tree)
         )
