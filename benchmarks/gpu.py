@@ -33,14 +33,14 @@ from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.folder import FolderFiles
 from draftmesh.shared.store.base import CorpusKey, Manifest
+from draftmesh.shared.wire import GenerateRequest, Sampling
 
 MANIFEST = Manifest(
     key=CorpusKey(model_name="random", name="replay"),
     version="0" * 32,
     **dict.fromkeys(["created", "documents", "tokens", "snapshot_bytes"], 0),
     **dict.fromkeys(["tokens_sha256", "tokenizer_fingerprint", "snapshot_checksum"], ""),
-)from draftmesh.shared.wire import GenerateRequest, Sampling
-
+)
 GAIN_TARGETS = {"chat": "≥ 2.0x", "math": "≥ 2.7x", "sql": "≥ 3.6x"}
 Row = tuple[str, str, str]
 

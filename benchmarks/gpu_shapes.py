@@ -6,7 +6,7 @@ import torch
 import transformers
 from ml_dtypes import bfloat16
 
-from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.weights.base import Checkpoint, Weight
 
 SHAPES = {
@@ -45,7 +45,7 @@ class RandomWeights(Checkpoint):
         with device:
             self.network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         self._parameters = dict(self.network.named_parameters())
-        self.config = read_llama_config(config.to_dict())
+        self.config = read_config(config.to_dict())
 
     def __contains__(self, name: str) -> bool:
         return name in self._parameters

@@ -23,7 +23,7 @@ from draftmesh.cli.measure import Run, Target, connect, measure, speculation_var
 from draftmesh.cli.request_log import read_prompts
 from draftmesh.shared.model_files import open_model
 
-Name = Literal["spec_bench", "sampled", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
+Name = Literal["spec_bench", "plain", "sampled", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
 Comparisons = AsyncIterator[tuple[str, Comparison]]
 
 PREFILL_TOKENS, LONG_CONTEXT_TOKENS, CLIENTS = 1024, 4000, 8
@@ -72,6 +72,11 @@ class Suite:
         if self._options.transformers_tokens:
             targets["transformers"] = Transformers(self._options.model, self._options.transformers_tokens)
         yield "Spec-Bench", decoding(await measure(targets, self._spread_prompts), cut_short=["transformers"])
+
+    async def plain(self) -> Comparisons:
+        """Without speculation or a chat template, so that it also suits a model of random weights."""
+        targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, ignore_eos=True)
+        yield "Plain decoding", decoding(await measure(targets, self._math[: self._options.prompts]))
 
     async def sampled(self) -> Comparisons:
         """Every other prompt, at the API's default temperature. The other samplers are each server's own defaults."""

@@ -18,7 +18,6 @@ import cyclopts
 
 from draftmesh.cli.measure import connect
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.service import listen
 
@@ -74,13 +73,8 @@ async def main(model: Path, *, peer: str | None = None, rounds: int = 5) -> None
         with running(ours) as (server, url):
             await first_token(server, url, " a" * PROMPT_TOKENS)
             peak = worker_peak_bytes(server)
-    files = open_model(str(model))
-    config, file_bytes = files.config, sum(tensor.size_bytes for tensor in files.gguf_tensors.values())
-    token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    print(
-        f"The worker peaks at {peak / 1e6:.0f} MB, with weights of {file_bytes / 1e6:.0f} MB and "
-        f"{PROMPT_TOKENS // PAGE_SIZE} KV pages of {PROMPT_TOKENS * token_bytes / 1e6:.0f} MB in all."
-    )
+    file_bytes = sum(path.stat().st_size for path in open_model(str(model)).weight_paths)
+    print(f"The worker has peaked at {peak / 1e6:.0f} MB. The file has {file_bytes / 1e6:.0f} MB.")
 
 
 if __name__ == "__main__":

@@ -5,106 +5,27 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
 
+from draftmesh.cython_ext.cpu cimport declarations as lib
 
-cdef extern from "kernels/program.h" nogil:
-    enum:
-        DM_COLUMNS
-        DM_STREAMS
-        DM_PAGE
-        DM_MAX_HEAD_DIM
-        DM_MOST_LANES
-        DM_GROUP
-        DM_MOST_GROUP_BYTES
+COLUMNS = lib.DM_COLUMNS
+PAGE_SIZE = lib.DM_PAGE
+MAX_HEAD_DIM = lib.DM_MAX_HEAD_DIM
+MAX_EXPERTS = lib.DM_MAX_EXPERTS
+MAX_STATE_DIM = lib.DM_MAX_STATE_DIM
+MAX_TAPS = lib.DM_MAX_TAPS
+FORMATS = tuple(lib.DM_FORMATS[index].name.decode() for index in range(<int>lib.DM_TYPE_COUNT))
 
-    ctypedef enum dm_type:
-        DM_TYPE_COUNT
-
-    ctypedef struct dm_format:
-        const char *name
-        int values, span
-
-    const dm_format *DM_FORMATS
-    int dm_block_bytes(dm_type type)
-
-    ctypedef struct dm_rows:
-        float *data
-        size_t row_stride, block_stride
-        int width, outputs_only
-
-    ctypedef struct dm_weight:
-        char *panels
-        const float *bias
-        int count, inputs
-        dm_type type
-
-    ctypedef struct dm_attention:
-        char *cache
-        size_t page_bytes
-        int element_bytes, heads, kv_heads, head_dim, value_dim, window
-        const float *rotations
-        const float *query_norm
-        const float *key_norm
-
-    ctypedef enum dm_kind:
-        DM_EMBED, DM_SELECT, DM_NORM, DM_QUANTIZE, DM_LINEAR, DM_LINEAR_ADD, DM_LINEAR_GATED
-        DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
-
-    ctypedef struct dm_op:
-        dm_kind kind
-        dm_rows source "in"
-        dm_rows out
-        dm_weight weight
-        char *quantized
-        dm_attention attention
-        const float *scale
-        float epsilon
-        int sum_lanes
-
-    ctypedef struct dm_batch:
-        int rows, sequences, outputs, moves, pages_stride
-        const int32_t *tokens
-        const int32_t *positions
-        const int32_t *slots
-        const int32_t *parents
-        const int32_t *starts
-        const int32_t *pages
-        const int32_t *output_rows
-        const int32_t *move_slots
-
-    ctypedef struct dm_plan:
-        pass
-
-    ctypedef struct dm_step:
-        dm_batch batch
-        dm_plan plan
-
-    ctypedef struct dm_isa:
-        const char *name
-        int lanes
-
-    ctypedef struct dm_pool:
-        pass
-
-    const dm_isa *dm_supported_isa(int rank)
-    void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count)
-    size_t dm_stream_bytes(const dm_weight *weight, int lanes)
-    int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads)
-    void dm_free_plan(dm_plan *plan)
-    dm_pool *dm_new_pool(int threads)
-    void dm_free_pool(dm_pool *pool)
-    int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, const dm_step *step)
+cdef tuple _ACTIVATIONS = ("identity", "sigmoid", "silu", "gelu", "clamped_silu")  # In the order of dm_activation.
 
 
-COLUMNS = DM_COLUMNS
-PAGE_SIZE = DM_PAGE
-MAX_HEAD_DIM = DM_MAX_HEAD_DIM
-FORMATS = tuple(DM_FORMATS[index].name.decode() for index in range(<int>DM_TYPE_COUNT))
+def delta_node_floats(int key_dim, int value_dim):
+    return lib.dm_delta_node_floats(key_dim, value_dim)
 
 
 def instruction_sets():
     names = []
-    while dm_supported_isa(len(names)):
-        names.append(dm_supported_isa(len(names)).name.decode())
+    while lib.dm_supported_isa(len(names)):
+        names.append(lib.dm_supported_isa(len(names)).name.decode())
     return names
 
 
@@ -118,15 +39,45 @@ cdef const float *_floats(const float[::1] values) noexcept:
     return &values[0]
 
 
+cdef lib.dm_activation _activation(activation) except *:
+    return lib.dm_activation(_ACTIVATIONS.index(activation.kind), activation.alpha, activation.limit)
+
+
+cdef lib.dm_batch _batch(batch) except *:
+    return lib.dm_batch(
+        len(batch.tokens), len(batch.starts) - 1, len(batch.output_rows), len(batch.moves) // 2, batch.pages_stride,
+        _integers(batch.tokens), _integers(batch.positions), _integers(batch.slots), _integers(batch.parents),
+        _integers(batch.starts), _integers(batch.pages), _integers(batch.output_rows), _integers(batch.moves),
+        len(batch.state_moves) // 3, _integers(batch.states), _integers(batch.first_nodes),
+        _integers(batch.state_moves),
+    )
+
+
+cdef lib.dm_recurrence _recurrence(float[:, :] states, float[:, :] nodes, weights, bias) except *:
+    cdef lib.dm_recurrence layer
+    memset(&layer, 0, sizeof(layer))
+    layer.states, layer.state_stride = &states[0, 0], states.strides[0] // sizeof(float)
+    layer.nodes, layer.node_stride = &nodes[0, 0], nodes.strides[0] // sizeof(float)
+    layer.weights, layer.bias = _floats(weights), _floats(bias)
+    return layer
+
+
 cdef class Rows:
-    cdef dm_rows c
+    cdef lib.dm_rows c
     cdef readonly object array
 
     def __cinit__(self, array, int width, bint outputs_only):
         cdef float[:, :, :] view = array
         cdef size_t row_stride = array.strides[0] // sizeof(float), block_stride = array.strides[1] // sizeof(float)
-        self.c = dm_rows(&view[0, 0, 0], row_stride, block_stride, width, outputs_only)
+        self.c = lib.dm_rows(&view[0, 0, 0], row_stride, block_stride, width, outputs_only)
         self.array = array
+
+    def columns(self, int first, int width):
+        cdef Rows view = Rows(self.array, width, self.c.outputs_only)
+        if first % lib.DM_COLUMNS and self.c.block_stride != lib.DM_COLUMNS:
+            raise ValueError("Only plain rows can be cut inside a block.")
+        view.c.data = self.c.data + first // lib.DM_COLUMNS * self.c.block_stride + first % lib.DM_COLUMNS
+        return view
 
     @property
     def width(self):
@@ -138,17 +89,18 @@ cdef class Rows:
 
 
 cdef class Matrix:
-    cdef dm_weight c
+    cdef lib.dm_weight c
     cdef int _lanes
     cdef object _owned
     cdef readonly int outputs
     cdef readonly size_t size_bytes
 
     def __cinit__(self, str format, int outputs, int inputs, bias, int lanes, allocate):
-        self.c = dm_weight(NULL, _floats(bias), (outputs + 2 * lanes - 1) // (2 * lanes), inputs, FORMATS.index(format))
-        if inputs % max(DM_COLUMNS, DM_FORMATS[<int>self.c.type].values):
+        cdef int count = (outputs + 2 * lanes - 1) // (2 * lanes)
+        self.c = lib.dm_weight(NULL, _floats(bias), count, inputs, FORMATS.index(format))
+        if inputs % max(lib.DM_COLUMNS, lib.DM_FORMATS[<int>self.c.type].values):
             raise ValueError(f"{inputs} inputs are not whole blocks of {format}.")
-        self.size_bytes = DM_STREAMS * dm_stream_bytes(&self.c, lanes)
+        self.size_bytes = lib.DM_STREAMS * lib.dm_stream_bytes(&self.c, lanes)
         cdef uint8_t[::1] panels = allocate(self.size_bytes)
         self.c.panels = <char *>&panels[0]
         self.outputs = outputs
@@ -156,34 +108,50 @@ cdef class Matrix:
         self._owned = panels, bias
 
     def fill(self, int first, const uint8_t[:, ::1] rows not None):
-        cdef int row_bytes = self.c.inputs // DM_FORMATS[<int>self.c.type].values * dm_block_bytes(self.c.type)
+        cdef int row_bytes = self.c.inputs // lib.DM_FORMATS[<int>self.c.type].values * lib.dm_block_bytes(self.c.type)
         if rows.shape[1] != row_bytes or not 0 <= first <= self.outputs - rows.shape[0]:
             raise ValueError("The rows do not fit the matrix.")
         with nogil:
-            dm_pack(&self.c, self._lanes, <const char *>&rows[0, 0], first, rows.shape[0])
+            lib.dm_pack(&self.c, self._lanes, <const char *>&rows[0, 0], first, rows.shape[0])
+
+
+cdef class Routing:
+    cdef lib.dm_routing c
+    cdef tuple _owned
+
+    def __cinit__(self, int experts, int active, bint renormalize, int max_rows, scales=None):
+        if not 0 < active <= experts <= lib.DM_MAX_EXPERTS:
+            raise ValueError(f"Cannot choose {active} of {experts} experts.")
+        count, groups = bytearray(sizeof(int32_t)), bytearray(experts * sizeof(lib.dm_expert_group))
+        pairs, weights = bytearray(max_rows * active * sizeof(int32_t)), bytearray(max_rows * active * sizeof(float))
+        self.c = lib.dm_routing(
+            experts, active, renormalize, <int32_t *><char *>count, <lib.dm_expert_group *><char *>groups,
+            <int32_t *><char *>pairs, <float *><char *>weights, _floats(scales),
+        )
+        self._owned = count, groups, pairs, weights, scales
 
 
 cdef class Program:
-    cdef const dm_isa *_isa
-    cdef dm_pool *_pool
-    cdef dm_op *_ops
-    cdef dm_attention _shape
+    cdef const lib.dm_isa *_isa
+    cdef lib.dm_pool *_pool
+    cdef lib.dm_op *_ops
+    cdef lib.dm_attention _shapes[lib.DM_MAX_PLANS]
     cdef int _count, _threads, _sum_lanes
     cdef list _owned
     cdef dict _quantized
 
     def __cinit__(self, str instruction_set, int threads, *, bint same_sums):
-        self._isa = dm_supported_isa(instruction_sets().index(instruction_set))
+        self._isa = lib.dm_supported_isa(instruction_sets().index(instruction_set))
         self._threads = threads
-        self._sum_lanes = DM_MOST_LANES if same_sums else self._isa.lanes
+        self._sum_lanes = lib.DM_MOST_LANES if same_sums else self._isa.lanes
         self._owned = []
         self._quantized = {}
-        self._pool = dm_new_pool(threads)
+        self._pool = lib.dm_new_pool(threads)
         if not self._pool:
             raise MemoryError(f"Cannot start {threads} threads.")
 
     def __dealloc__(self):
-        dm_free_pool(self._pool)
+        lib.dm_free_pool(self._pool)
         PyMem_Free(self._ops)
 
     def __len__(self):
@@ -193,80 +161,142 @@ cdef class Program:
     def lanes(self):
         return self._isa.lanes
 
-    cdef dm_op *_add(self, dm_kind kind, Rows source, Rows out, object other=None) except NULL:
-        cdef dm_op *ops = <dm_op *>PyMem_Realloc(self._ops, (self._count + 1) * sizeof(dm_op))
+    cdef lib.dm_op *_add(self, lib.dm_kind kind, Rows source, Rows out, object other=None) except NULL:
+        cdef lib.dm_op *ops = <lib.dm_op *>PyMem_Realloc(self._ops, (self._count + 1) * sizeof(lib.dm_op))
         if not ops:
             raise MemoryError
         self._ops = ops
-        cdef dm_op *op = &ops[self._count]
+        cdef lib.dm_op *op = &ops[self._count]
         self._count += 1
         self._owned.append((source, out, other))
-        memset(op, 0, sizeof(dm_op))
+        memset(op, 0, sizeof(lib.dm_op))
         op.kind = kind
         op.source = source.c
         op.out = out.c
         op.sum_lanes = self._sum_lanes
+        op.multiplier = 1
         return op
 
-    def embed(self, Matrix table not None, Rows out not None):
-        self._add(DM_EMBED, out, out, table).weight = table.c
+    def embed(self, Matrix table not None, Rows out not None, float multiplier=1):
+        cdef lib.dm_op *op = self._add(lib.DM_EMBED, out, out, table)
+        op.weight = table.c
+        op.multiplier = multiplier
 
     def select(self, Rows source not None, Rows out not None):
-        self._add(DM_SELECT, source, out)
+        self._add(lib.DM_SELECT, source, out)
 
-    def rms_norm(self, Rows source not None, scale, float epsilon, Rows out not None):
-        cdef dm_op *op = self._add(DM_NORM, source, out, scale)
-        op.scale = _floats(scale)
-        op.epsilon = epsilon
+    def rms_norm(self, Rows source not None, scale, float epsilon, Rows out not None, int group=0, bint add=False,
+                 float multiplier=1):
+        cdef lib.dm_op *op = self._add(lib.DM_NORM_ADD if add else lib.DM_NORM, source, out, scale)
+        op.scale, op.epsilon, op.group, op.multiplier = _floats(scale), epsilon, group, multiplier
 
-    def linear(self, Rows source not None, Matrix weight not None, Rows out not None, int column, str combine):
-        cdef char *quantized = self._quantize(source, weight) if DM_FORMATS[<int>weight.c.type].span else NULL
-        kind = {None: DM_LINEAR, "add": DM_LINEAR_ADD, "gate": DM_LINEAR_GATED}[combine]
-        cdef dm_op *op = self._add(kind, source, out, weight)
-        op.out.data += column
+    def gate(self, Rows source not None, Rows gate not None, activation, Rows out not None):
+        cdef lib.dm_op *op = self._add(lib.DM_GATE, source, out, gate)
+        op.gate, op.activation = gate.c, _activation(activation)
+
+    def linear(self, Rows source not None, Matrix weight not None, Rows out not None, *, bint add=False,
+               float multiplier=1, activation=None, float cap=0):
+        cdef lib.dm_op *op = self._linear(source, weight, out, add, activation, None)
+        op.multiplier, op.cap = multiplier, cap
+
+    def route(self, Rows logits not None, Routing routing not None, Rows source not None, Rows pairs not None):
+        self._add(lib.DM_ROUTE, logits, logits, routing).routing = routing.c
+        self._add(lib.DM_DISPATCH, source, pairs).routing = routing.c
+
+    def expert_linear(self, Rows source not None, experts, Routing routing not None, Rows out not None,
+                      activation=None):
+        if len(experts) != routing.c.experts:
+            raise ValueError("Every expert needs a matrix.")
+        table = bytearray(len(experts) * sizeof(lib.dm_weight))
+        cdef lib.dm_weight *weights = <lib.dm_weight *><char *>table
+        for index, matrix in enumerate(experts):
+            weights[index] = (<Matrix?>matrix).c
+        self._owned.append((table, experts))
+        cdef lib.dm_op *op = self._linear(source, experts[0], out, False, activation, routing)
+        op.weight.panels = NULL
+        op.experts = weights
+
+    def combine(self, Rows pairs not None, Routing routing not None, Rows out not None, bint add, float multiplier):
+        cdef lib.dm_op *op = self._add(lib.DM_COMBINE_ADD if add else lib.DM_COMBINE, pairs, out)
+        op.routing = routing.c
+        op.multiplier = multiplier
+
+    cdef lib.dm_op *_linear(self, Rows source, Matrix weight, Rows out, bint add, activation,
+                            Routing routing) except NULL:
+        cdef bint is_quantized = lib.DM_FORMATS[<int>weight.c.type].span
+        cdef char *quantized = self._quantize(source, weight, routing) if is_quantized else NULL
+        cdef lib.dm_op *op = self._add(lib.DM_LINEAR_ADD if add else lib.DM_LINEAR, source, out, weight)
+        if activation is not None:
+            op.kind, op.activation = lib.DM_LINEAR_GATED, _activation(activation)
         op.weight = weight.c
         op.quantized = quantized
+        if routing is not None:
+            op.routing = routing.c
+        return op
 
-    cdef char *_quantize(self, Rows source, Matrix weight) except NULL:
+    cdef char *_quantize(self, Rows source, Matrix weight, Routing routing) except NULL:
         """Appends the operation that prepares `source` for `weight`, unless the last one has read it so already."""
-        cdef dm_op *op = &self._ops[self._count - 1] if self._count else NULL
+        cdef lib.dm_op *op = &self._ops[self._count - 1] if self._count else NULL
         if op and op.quantized and op.source.data == source.c.data and op.weight.type == weight.c.type:
             return op.quantized
-        size = len(source.array) * (weight.c.inputs // DM_GROUP) * DM_MOST_GROUP_BYTES
+        size = len(source.array) * (weight.c.inputs // lib.DM_GROUP) * lib.DM_MOST_GROUP_BYTES
         if size not in self._quantized:
             self._quantized[size] = bytearray(size)
-        op = self._add(DM_QUANTIZE, source, source)
-        op.weight = dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type)
+        op = self._add(lib.DM_QUANTIZE, source, source)
+        op.weight = lib.dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type)
         op.quantized = self._quantized[size]
+        if routing is not None:
+            op.routing = routing.c
         return op.quantized
 
-    def attention(self, Rows qkv not None, Rows out not None, *, cache, rotations, int heads, int window,
-                  query_norm, key_norm, float epsilon):
+    def attention(self, Rows qkv not None, Rows out not None, *, int plan, cache, rotations, query_scales, int heads,
+                  int window, query_norm, key_norm, value_norm, sinks, bint reads_only, float epsilon):
+        if not 0 <= plan < lib.DM_MAX_PLANS:
+            raise ValueError("The model has too many kinds of attention layer.")
         cdef uint8_t[:, :, :] pages = cache.view("uint8")
         cdef const float[:, ::1] table = rotations
         cdef int head_dim = table.shape[1]
-        cdef dm_op *op
-        self._shape = dm_attention(
+        cdef lib.dm_op *op
+        self._shapes[plan] = lib.dm_attention(
             <char *>&pages[0, 0, 0], pages.strides[0], cache.itemsize, heads, cache.shape[1], head_dim,
-            cache.shape[2] // DM_PAGE - head_dim, window, &table[0, 0], _floats(query_norm), _floats(key_norm),
+            cache.shape[2] // lib.DM_PAGE - head_dim, window, &table[0, 0], _floats(query_scales),
+            _floats(query_norm), _floats(key_norm), _floats(value_norm), _floats(sinks), reads_only, plan,
         )
-        for kind in (DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE):
-            op = self._add(kind, qkv, out, (cache, rotations, query_norm, key_norm))
-            op.attention = self._shape
-            op.epsilon = epsilon
+        for kind in (lib.DM_MOVE, lib.DM_ROTATE, lib.DM_ATTEND, lib.DM_MERGE):
+            op = self._add(kind, qkv, out, (cache, rotations, query_scales, query_norm, key_norm, value_norm, sinks))
+            op.attention, op.epsilon = self._shapes[plan], epsilon
 
-    def run(self, batch, int first, int end):
-        cdef dm_step step
-        cdef int failed
-        step.batch = dm_batch(
-            len(batch.tokens), len(batch.starts) - 1, len(batch.output_rows), len(batch.moves) // 2, batch.pages_stride,
-            _integers(batch.tokens), _integers(batch.positions), _integers(batch.slots), _integers(batch.parents),
-            _integers(batch.starts), _integers(batch.pages), _integers(batch.output_rows), _integers(batch.moves),
-        )
-        with nogil:
-            memset(&step.plan, 0, sizeof(dm_plan))
-            failed = self._shape.heads and dm_make_plan(&step.plan, &step.batch, &self._shape, self._threads)
-            failed = failed or dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
-            dm_free_plan(&step.plan)
+    def convolve(self, Rows source not None, Rows out not None, *, states, nodes, int taps, weights, bias, activation):
+        cdef lib.dm_op *op
+        for kind in (lib.DM_REPLAY_CONVOLUTION, lib.DM_CONVOLVE):
+            op = self._add(kind, source, out, (states, nodes, weights, bias))
+            op.recurrence, op.activation = _recurrence(states, nodes, weights, bias), _activation(activation)
+            op.recurrence.taps = taps
+
+    def gated_delta(self, Rows qkv not None, Rows gates not None, Rows out not None, *, states, nodes, heads, dims,
+                    bint tiled, decay_rates, step_bias):
+        cdef lib.dm_op *op
+        for kind in (lib.DM_REPLAY_DELTA, lib.DM_DELTA):
+            op = self._add(kind, qkv, out, (gates, states, nodes, decay_rates, step_bias))
+            op.gate, op.recurrence = gates.c, _recurrence(states, nodes, decay_rates, step_bias)
+            op.recurrence.key_heads, op.recurrence.value_heads = heads
+            op.recurrence.key_dim, op.recurrence.value_dim = dims
+            op.recurrence.tiled = tiled
+
+    def run(self, batch, int first, int end, views=()):
+        cdef lib.dm_step step
+        cdef lib.dm_batch seen
+        cdef int plan, failed = 0
+        memset(&step, 0, sizeof(step))
+        step.batch = _batch(batch)
+        try:
+            for plan, view in enumerate(views):
+                seen = _batch(view)
+                failed = failed or lib.dm_make_plan(&step.plans[plan], &seen, &self._shapes[plan], self._threads)
+            with nogil:
+                failed = failed or lib.dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
+        finally:
+            for plan in range(lib.DM_MAX_PLANS):
+                lib.dm_free_plan(&step.plans[plan])
         if failed:
             raise MemoryError

@@ -18,7 +18,6 @@ import zmq
 import zmq.asyncio
 
 from draftmesh.services.worker.engine.page_pool import Change, PageKey
-from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, make_private, open_socket
 from draftmesh.shared.tasks import repeating
@@ -32,13 +31,13 @@ _MEDIUM = "GPU"  # The format's name for the tier that the model computes from, 
 
 
 class KvPublisher:
-    """A page's hash is its serial number in the pool, which is never used twice."""
+    """A block's hash is the serial number of its last page, which never names other tokens and exceeds its parent's."""
 
     def __init__(self, settings: WorkerSettings, own_url: str) -> None:
         self._settings = settings
         self._pod = urlsplit(own_url).netloc
         self._topic = f"kv@{self._pod}@{settings.model_name}".encode()
-        self._cache: dict[int, PageKey] = {}  # As announced so far, each page after its parent.
+        self._cache: dict[int, PageKey] = {}  # As announced so far.
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._next = 0
         self._idle = True
@@ -100,11 +99,11 @@ class KvPublisher:
         """If `start` is no longer kept: the whole cache, as one batch that stands for all up to the newest."""
         if start >= self._next - len(self._kept):
             return [batch for batch in self._kept if batch[0] >= start]
-        return [(self._next - 1, await asyncio.to_thread(_encode, [None, *self._cache.items()]))]
+        return [(self._next - 1, await asyncio.to_thread(_encode, [None, *sorted(self._cache.items())]))]
 
 
 def _encode(changes: Iterable[Change]) -> bytes:
-    """One batch. A run of pages that continue each other makes one event, and so does a run of removals."""
+    """One batch. A run of equal blocks that continue each other makes one event, and so does a run of removals."""
     events: list[dict[str, Any]] = []
     for change in changes:
         last = events[-1] if events else {}
@@ -116,22 +115,23 @@ def _encode(changes: Iterable[Change]) -> bytes:
             last["block_hashes"].append(change)
         else:
             serial, (before, tokens) = change
-            if last.get("type") != "BlockStored" or last["block_hashes"][-1] != before:
-                events.append(last := _empty_store(before))
+            ids = array("i", tokens)
+            if last.get("block_size") != len(ids) or last["block_hashes"][-1] != before:
+                events.append(last := _empty_store(before, len(ids)))
             last["block_hashes"].append(serial)
-            last["token_ids"] += array("i", tokens)
+            last["token_ids"] += ids
     payload: bytes = msgpack.packb([time.time(), events, 0])
     return payload
 
 
-def _empty_store(before: int | str) -> dict[str, Any]:
+def _empty_store(before: int | str, block_size: int) -> dict[str, Any]:
     """`before` is the parent page's hash or, at the start of a prompt, the scope."""
     event: dict[str, Any] = {
         "type": "BlockStored",
         "block_hashes": [],
         "parent_block_hash": before if isinstance(before, int) else None,
         "token_ids": [],
-        "block_size": PAGE_SIZE,
+        "block_size": block_size,
         "lora_id": None,
         "medium": _MEDIUM,
     }

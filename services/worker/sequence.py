@@ -36,6 +36,10 @@ class Sequence:
         """Called on the engine's thread. It must not block."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.pages: list[int] = []
+        self.window_pages: list[int] = []
+        """Like `pages`, for sliding layers that have their own. Those behind the window are no longer its own."""
+        self.state: int | None = None
+        """Where its recurrent layers' state is."""
         self.cached = 0
         """How many of `tokens` have their keys and values in `pages`."""
         self.shared_pages = 0

@@ -22,7 +22,7 @@ class EngineSettings(DraftSettings):
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""
     kv_cache_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
-    """Size of the KV cache; by default what a GPU has free, or 4 on a CPU, where only the used part takes memory."""
+    """Size of the KV cache and recurrent states; by default what a GPU has free, or 4 on a CPU, taken as it is used."""
     max_batch_tokens: Annotated[int, msgspec.Meta(ge=16, le=65536)] = 384
     """The most tokens in one forward pass. Longer prompts are prefilled in chunks."""
     max_running: Positive = 128

@@ -1,98 +1,120 @@
 """A GGUF's architecture, translated into the terms of config.json as llama.cpp interprets it."""
 
-import math
-from typing import Any, NoReturn
-
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor
+from draftmesh.shared.model_files.gguf_families import ARCHITECTURES, WITH_EXPERTS, WITH_UNEQUAL_LAYERS, Config
 from draftmesh.shared.model_files.gguf_header import GgufHeader
+from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
-# Metadata that changes the computation in a way that we lack: its key, the value that changes nothing, and its meaning.
-_UNSUPPORTED = [
-    ("{}.expert_count", 0, "a mixture of experts"),
-    ("{}.attention.causal", True, "bidirectional attention"),
-    ("{}.pooling_type", 0, "pooling, as embedding and reranking models do"),
-    ("{}.nextn_predict_layers", 0, "multi-token prediction layers"),
-    ("{}.rope.scaling.attn_factor", 1, "a RoPE attention factor"),
-    ("prism.hadamard.version", None, "Hadamard-rotated weights"),
-]
+_MOST_LAYERS = 4096
+# Keys that change the computation in a way that we lack: the value that changes nothing, and their meaning.
+_UNSUPPORTED = {
+    "attention.causal": (True, "bidirectional attention"),
+    "pooling_type": (0, "pooling, as embedding and reranking models do"),
+    "rope.scaling.yarn_attn_factor": (None, "a YaRN attention factor"),
+    "rope.scaling.yarn_ext_factor": (None, "a YaRN extrapolation factor"),
+    "deepstack_mapping": (None, "image features in its layers"),
+}
 
 
-def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> dict[str, Any]:
-    architecture = header.require("general.architecture", str)
-    if architecture not in _ARCHITECTURES:
+def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Config:
+    keys = ArchitectureKeys(header, tensors)
+    if keys.architecture not in ARCHITECTURES:
         raise DraftmeshError(
-            f"{header.path} has the architecture {architecture!r}, and a GGUF must have one of "
-            f"{', '.join(_ARCHITECTURES)}; try the model's safetensors."
+            f"{header.path} has the architecture {keys.architecture!r}, and a GGUF must have one of "
+            f"{', '.join(ARCHITECTURES)}; try the model's safetensors."
         )
-    for pattern, neutral, meaning in _UNSUPPORTED:
-        if header.metadata.get(key := pattern.format(architecture), neutral) != neutral:
-            _refuse(header, meaning, key)
+    for name, (neutral, meaning) in _UNSUPPORTED.items():
+        if keys.raw(name, neutral) != neutral:
+            keys.refuse(meaning, name)
+    if (key := "prism.hadamard.version") in header.metadata:
+        raise DraftmeshError(f"{header.path} uses Hadamard-rotated weights ({key}), which is not supported in a GGUF.")
+    model_type, own_keys = ARCHITECTURES[keys.architecture]
+    config = {"model_type": model_type} | _common_keys(keys)
+    return config | own_keys(keys, config)
+
+
+def _common_keys(keys: ArchitectureKeys) -> Config:
+    hidden_size, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    head_dim = keys.size("attention.key_length", hidden_size // heads)
+    if keys.size("attention.value_length", hidden_size // heads) != head_dim:
+        keys.refuse("keys and values of different sizes", "attention.value_length")
+    if "token_embd.weight" not in keys.tensors:
+        raise DraftmeshError(f"{keys.header.path} lacks the tensor token_embd.weight, so it is not a whole model.")
+    mtp_layers = keys.get("nextn_predict_layers", int) or 0
+    if not 0 < (layers := keys.size("block_count") - mtp_layers) <= _MOST_LAYERS:
+        keys.refuse(f"{layers} layers", "block_count")
 
     def size(name: str, default: int | None = None) -> int:
-        key = f"{architecture}.{name}"
-        if default and key not in header.metadata:
-            return default
-        value: int | list[int] = header.require(key, int | list[int])  # type: ignore[arg-type]
-        if isinstance(value, list):
-            if len(set(value)) != 1:
-                _refuse(header, "layers of different sizes", key)
-            value = value[0]
-        _require_positive(header, key, value)
-        return value
+        """Where layers may differ, that of the first which has one. The family's own keys say the rest."""
+        if keys.architecture not in WITH_UNEQUAL_LAYERS:
+            return keys.size(name, default)
+        return keys.only(name, [each for each in keys.sizes(name, layers) if each][:1])
 
-    hidden_size, heads = size("embedding_length"), size("attention.head_count")
-    head_dim = size("attention.key_length", hidden_size // heads)
-    if size("attention.value_length", hidden_size // heads) != head_dim:
-        _refuse(header, "keys and values of different sizes", f"{architecture}.attention.value_length")
-    if "token_embd.weight" not in tensors:
-        raise DraftmeshError(f"{header.path} lacks the tensor token_embd.weight, so it is not a whole model.")
-    return {
-        "model_type": architecture,
-        "vocab_size": tensors["token_embd.weight"].shape[0],
+    experts = _experts(keys)
+    return experts | {
+        "vocab_size": keys.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
-        "intermediate_size": size("feed_forward_length"),
-        "num_hidden_layers": size("block_count"),
+        "intermediate_size": size("feed_forward_length", experts.get("moe_intermediate_size")),
+        "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": mtp_layers,
         "num_attention_heads": heads,
         "num_key_value_heads": size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "max_position_embeddings": size("context_length"),
-        "rms_norm_eps": _positive_float(header, f"{architecture}.attention.layer_norm_rms_epsilon"),
-        "rope_theta": _positive_float(header, f"{architecture}.rope.freq_base", 10000.0),
-        "rope_scaling": _rope_scaling(header, architecture),
-        "partial_rotary_factor": size("rope.dimension_count", head_dim) / head_dim,
-        "attention_bias": "blk.0.attn_q.bias" in tensors,
-        "tie_word_embeddings": "output.weight" not in tensors,
-        # In these architectures llama.cpp attends to the whole context, even if the file states a window.
+        "max_position_embeddings": keys.size("context_length"),
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": keys.number("rope.freq_base", 10000.0),
+        "rope_scaling": _rope_scaling(keys),
+        "partial_rotary_factor": keys.size("rope.dimension_count", head_dim) / head_dim,
+        "attention_bias": any(name.endswith(".attn_q.bias") for name in keys.tensors),
+        "tie_word_embeddings": "output.weight" not in keys.tensors,
         "sliding_window": None,
     }
 
 
-def _rope_scaling(header: GgufHeader, architecture: str) -> dict[str, Any] | None:
-    """Llama 3's scaling is not here: the converter turns it into the tensor rope_freqs.weight."""
-    type_key = f"{architecture}.rope.scaling.type"
-    kind = header.get(type_key, str) or "linear"
+def _experts(keys: ArchitectureKeys) -> Config:
+    if not keys.raw("expert_count"):
+        return {}
+    if keys.architecture not in WITH_EXPERTS:
+        keys.refuse("a mixture of experts", "expert_count")
+    size_key = "expert_feed_forward_length" if keys.raw("expert_feed_forward_length") else "feed_forward_length"
+    return dict.fromkeys(["num_experts", "num_local_experts"], keys.size("expert_count")) | {
+        "num_experts_per_tok": keys.size("expert_used_count"),
+        "moe_intermediate_size": keys.size(size_key),
+        "norm_topk_prob": True,
+    }
+
+
+def _rope_scaling(keys: ArchitectureKeys) -> Config | None:
+    """The converter turns Llama 3's scaling into the tensor rope_freqs, and longrope's factors into two others."""
+    kind = keys.get("rope.scaling.type", str) or "linear"
+    if "rope_factors_long.weight" in keys.tensors:
+        return {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": keys.size("rope.scaling.original_context_length"),
+            "attention_factor": keys.number("rope.scaling.attn_factor", 1.0),
+        }
+    if keys.raw("rope.scaling.attn_factor", 1) != 1:
+        keys.refuse("a RoPE attention factor", "rope.scaling.attn_factor")
+    if kind == "yarn":
+        return {
+            "rope_type": "yarn",
+            "factor": keys.number("rope.scaling.factor"),
+            "original_max_position_embeddings": keys.size("rope.scaling.original_context_length"),
+            "beta_fast": keys.number("rope.scaling.yarn_beta_fast", 32.0),
+            "beta_slow": keys.number("rope.scaling.yarn_beta_slow", 1.0),
+            "truncate": keys.get("rope.scaling.yarn_truncate", bool),
+            "mscale": 1.0,
+            "mscale_all_dim": keys.get("rope.scaling.yarn_log_multiplier", float),
+            "llama_4_scaling_beta": keys.get("attention.temperature_scale", float),
+        }
+    if keys.raw("attention.temperature_scale"):
+        keys.refuse("scaling of queries without YaRN", "attention.temperature_scale")
     if kind == "none":
         return None
     if kind != "linear":
-        _refuse(header, f"the RoPE scaling {kind!r}", type_key)
-    for key in (f"{architecture}.rope.scaling.factor", f"{architecture}.rope.scale_linear"):
-        if header.get(key, float) not in (None, 0, 1):  # 0 stands for no scaling too.
-            return {"rope_type": "linear", "factor": _positive_float(header, key)}
+        keys.refuse(f"the RoPE scaling {kind!r}", "rope.scaling.type")
+    for name in ("rope.scaling.factor", "rope.scale_linear"):
+        if keys.get(name, float) not in (None, 0, 1):  # 0 stands for no scaling too.
+            return {"rope_type": "linear", "factor": keys.number(name)}
     return None
-
-
-def _positive_float(header: GgufHeader, key: str, default: float | None = None) -> float:
-    value = default if default and key not in header.metadata else header.require(key, float)
-    _require_positive(header, key, value)
-    return value
-
-
-def _require_positive(header: GgufHeader, key: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise DraftmeshError(f"{header.path} has an invalid value for {key!r}: {value} is not a positive number.")
-
-
-def _refuse(header: GgufHeader, feature: str, key: str) -> NoReturn:
-    raise DraftmeshError(f"{header.path} uses {feature} ({key}), which is not supported in a GGUF.")

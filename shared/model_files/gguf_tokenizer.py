@@ -22,7 +22,7 @@ class GgufTokenizerBuilder:
     def __init__(self, header: GgufHeader) -> None:
         self._header = header
         self.vocabulary = GgufVocabulary(header)
-        self._pre_tokenizer = None if self.vocabulary.is_sentencepiece else _find_pre_tokenizer(header)
+        self._pre_tokenizer = _find_pre_tokenizer(header) if self.vocabulary.is_byte_level else None
 
     def build(self) -> Tokenizer:
         tokenizer = Tokenizer(self._model)
@@ -34,7 +34,7 @@ class GgufTokenizerBuilder:
         else:
             normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPM_SPACE)]
             decoding = [decoders.Replace(SPM_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-            if self._flag("add_space_prefix", default=True):
+            if self._flag("add_space_prefix", default=self.vocabulary.is_sentencepiece):
                 # As in llama.cpp, this also puts a space after each added token, and before a text that has one.
                 normalizing.insert(0, normalizers.Prepend(SPM_SPACE))
                 decoding.append(decoders.Strip(" ", left=1))
@@ -47,7 +47,9 @@ class GgufTokenizerBuilder:
     def added_id(self, role: str) -> int | None:
         """The "bos" or "eos" token, if the file wants it added to every prompt."""
         default = role == "bos" and (self._pre_tokenizer is None or self._pre_tokenizer.add_bos)
-        if not self._flag(f"add_{role}_token", default=default):
+        # Early Gemma 4 files wrongly say that it needs none.
+        is_needed = role == "bos" and not (self.vocabulary.is_sentencepiece or self.vocabulary.is_byte_level)
+        if not (is_needed or self._flag(f"add_{role}_token", default=default)):
             return None
         if (token_id := self.vocabulary.special_id(role)) is None:
             raise DraftmeshError(f"{self._header.path} asks for a {role} token in prompts, but names none.")
@@ -58,8 +60,9 @@ class GgufTokenizerBuilder:
         vocabulary = self.vocabulary
         if self._pre_tokenizer:
             return BPE(vocabulary.ids, self._stated_merges(), ignore_merges=self._pre_tokenizer.ignore_merges)
-        unknown = vocabulary.named_tokens()["unk_token"]
-        return BPE(vocabulary.ids, self._merges_by_score(), unk_token=unknown, byte_fallback=True, fuse_unk=True)
+        unknown = vocabulary.named_tokens().get("unk_token")
+        merges = self._merges_by_score() if vocabulary.is_sentencepiece else self._stated_merges()
+        return BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
 
     def _stated_merges(self) -> list[tuple[str, str]]:
         """Without repeats, and without merges of or into what is no token, which llama.cpp tolerates."""

@@ -22,8 +22,10 @@ _TEMPLATE_NAMES = {
 _END_TOKENS = [
     *("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     *("<|im_end|>", "<|end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>"),
-    *("<EOT>", "_<EOT>", "[EOT]"),
+    *("<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
 ]
+# In a vocabulary that has the first of a pair, the second ends nothing: gpt-oss's ends a message within its turn.
+_NOT_END_TOKENS = {"<|return|>": "<|end|>", "<|tool_response>": "</s>"}
 # The tokens for filling in the middle, by role. Their spelling counts only if the file gives no id for the role.
 _FIM_TOKENS = {
     "fim_pre": ["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<PRE>", "\u2581<PRE>"],
@@ -48,13 +50,14 @@ class TokenType(IntEnum):
 class GgufVocabulary:
     def __init__(self, header: GgufHeader) -> None:
         model = header.require("tokenizer.ggml.model", str)
-        if model not in ("llama", "gpt2"):
+        if model not in ("llama", "gpt2", "gemma4"):
             raise DraftmeshError(
-                f"{header.path} has a tokenizer of the kind {model!r}, and only 'llama' (SentencePiece) and "
+                f"{header.path} has a tokenizer of the kind {model!r}, and only 'llama' (SentencePiece), 'gemma4' and "
                 "'gpt2' (byte-level BPE) are supported."
             )
         self._header = header
         self.is_sentencepiece = model == "llama"
+        self.is_byte_level = model == "gpt2"
         tokens = header.require("tokenizer.ggml.tokens", list[str])
         self.types = header.get("tokenizer.ggml.token_type", list[int]) or [TokenType.NORMAL] * len(tokens)
         if len(self.types) < len(tokens):
@@ -71,7 +74,8 @@ class GgufVocabulary:
             repeated = next(token for i, token in enumerate(self.tokens) if self.ids[token] != i)
             raise DraftmeshError(f"{header.path} has the token {repeated!r} twice.")
 
-        end_ids = {self.ids[token] for token in _END_TOKENS if token in self.ids}
+        others = {self.ids.get(other) for sign, other in _NOT_END_TOKENS.items() if sign in self.ids}
+        end_ids = {self.ids[token] for token in _END_TOKENS if token in self.ids and self.ids[token] not in others}
         self._guessed_ids = {
             role: self.ids[token]
             for role, spellings in _FIM_TOKENS.items()
@@ -80,7 +84,9 @@ class GgufVocabulary:
         }
         for i in (*end_ids, *self._guessed_ids.values()):
             self.types[i] = TokenType.CONTROL
-        self.end_token_ids = frozenset(end_ids | {i for i in map(self.special_id, _END_ROLES) if i is not None})
+        self.end_token_ids = frozenset(
+            end_ids | {i for i in map(self.special_id, _END_ROLES) if i is not None and i not in others}
+        )
 
     def special_id(self, role: str) -> int | None:
         """`role` is a name such as "bos". Like llama.cpp, this ignores an id that is outside the vocabulary."""

@@ -44,7 +44,7 @@ def _gpt4_pattern(*, number: str, letter: str = r"\p{L}", symbols: str = r"[^\s\
 
 _NAMES_BY_KIND = [
     (
-        ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0"),
+        ("llama-bpe", "llama3", "llama-v3", "falcon3", "midm-2.0", "lfm2"),
         PreTokenizer([_gpt4_pattern(number=r"\p{N}{1,3}")], ignore_merges=True, add_bos=True),
     ),
     (("dbrx", "smaug-bpe"), PreTokenizer([_gpt4_pattern(number=r"\p{N}{1,3}")])),
@@ -59,6 +59,12 @@ _NAMES_BY_KIND = [
         ("tekken", "pixtral"),
         PreTokenizer(
             [rf"{_CASED_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"], ignore_merges=True, add_bos=True
+        ),
+    ),
+    (
+        ("gpt-4o",),
+        PreTokenizer(
+            [rf"(?:{_CASED_WORD})(?:{_CONTRACTION})?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
         ),
     ),
     (("gpt-2", "phi-2", "a.x-4.0", "mellum", "trillion"), PreTokenizer([_GPT2])),

@@ -67,18 +67,35 @@ static void run_layer(dm_pool *pool, dm_type type, int sum_lanes) {
     int element_bytes = DM_FORMATS[type].span ? 2 : 4, page_bytes = KV_HEADS * DM_PAGE * 2 * HEAD_DIM * element_bytes;
     dm_attention attention = {calloc(PAGES, page_bytes), page_bytes, element_bytes, HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM, LENGTH};
     attention.rotations = random_floats(LENGTH * HEAD_DIM);
+    attention.query_scales = random_floats(LENGTH);
     attention.query_norm = random_floats(HEAD_DIM);
     attention.key_norm = random_floats(HEAD_DIM);
 
-    dm_op ops[16], *op = ops;
+    dm_recurrence convolution = {calloc(3 * QKV, sizeof(float)), calloc(MOST_NODES * QKV, sizeof(float)), 0, QKV, .taps = 4};
+    convolution.weights = random_floats(4 * QKV);
+    int node_floats = HEADS * dm_delta_node_floats(HEAD_DIM, HEAD_DIM);
+    dm_recurrence delta = {calloc(WIDTH * HEAD_DIM, sizeof(float)), calloc(MOST_NODES * node_floats, sizeof(float)), 0, node_floats};
+    delta.key_heads = KV_HEADS, delta.value_heads = HEADS, delta.key_dim = delta.value_dim = HEAD_DIM;
+    delta.weights = (float[]){-0.1f, -0.5f, -1, -2}, delta.bias = random_floats(HEADS);
+    dm_rows mixed = in_rows(QKV);
+    float *unit_length = random_floats(QKV);
+    for (int k = 0; k < QKV; k++) unit_length[k] /= 8;
+
+    dm_op ops[32], *op = ops;
     *op++ = (dm_op){DM_EMBED, hidden, hidden, random_weight(type, VOCABULARY)};
     *op++ = (dm_op){DM_NORM, hidden, normed, .scale = random_floats(WIDTH)};
     op = add_linear(op, DM_LINEAR, type, normed, qkv);
     for (dm_kind kind = DM_MOVE; kind <= DM_MERGE; kind++) *op++ = (dm_op){kind, qkv, attended, .attention = attention};
     op = add_linear(op, DM_LINEAR_ADD, type, attended, hidden);
+    for (dm_kind kind = DM_REPLAY_CONVOLUTION; kind <= DM_CONVOLVE; kind++) *op++ = (dm_op){kind, qkv, mixed, .recurrence = convolution};
+    *op++ = (dm_op){DM_NORM, mixed, mixed, .scale = unit_length, .group = HEAD_DIM};
+    for (dm_kind kind = DM_REPLAY_DELTA; kind <= DM_DELTA; kind++) *op++ = (dm_op){kind, mixed, normed, .gate = qkv, .recurrence = delta};
+    *op++ = (dm_op){DM_GATE, normed, normed, .gate = attended, .activation = {DM_GELU}};
+    *op++ = (dm_op){DM_NORM_ADD, normed, hidden, .scale = unit_length};
     op = add_linear(op, DM_LINEAR, type, hidden, out);
     op = add_linear(op, DM_LINEAR_GATED, type, hidden, out);
-    for (dm_op *each = ops; each < op; each++) each->sum_lanes = sum_lanes, each->epsilon = 1e-6f;
+    op[-1].activation.kind = DM_SILU;
+    for (dm_op *each = ops; each < op; each++) each->sum_lanes = sum_lanes, each->epsilon = 1e-6f, each->multiplier = 1;
 
     /* First the prompt, then behind it a binary tree of each size. */
     for (int nodes = -1; nodes <= MOST_NODES; nodes++) {
@@ -92,8 +109,10 @@ static void run_layer(dm_pool *pool, dm_type type, int sum_lanes) {
             positions[row] = parents[row] < 0 ? first + row : positions[parents[row]] + 1;
         }
         dm_step step = {{rows, 1, 0, nodes > 0, PAGES, tokens, positions, slots, parents, starts, pages, NULL, (int32_t[]){7, 3}}};
-        if (dm_make_plan(&step.plan, &step.batch, &attention, 2) || dm_run(pool, isa, ops, op - ops, &step)) abort();
-        dm_free_plan(&step.plan);
+        step.batch.states = step.batch.first_nodes = (int32_t[]){0};
+        step.batch.state_moves = (int32_t[]){0, 0, 0}, step.batch.state_move_count = nodes > 1;
+        if (dm_make_plan(step.plans, &step.batch, &attention, 2) || dm_run(pool, isa, ops, op - ops, &step)) abort();
+        dm_free_plan(step.plans);
         fwrite(out.data, sizeof(float), rows * WIDTH, stdout);
     }
 }

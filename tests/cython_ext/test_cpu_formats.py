@@ -6,7 +6,7 @@ import pytest
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, FORMATS, Matrix, Program, Rows, instruction_sets
 from draftmesh.services.worker.runners.batch import Batch
-from draftmesh.services.worker.runners.cpu_weights import Arena, pack
+from draftmesh.services.worker.runners.cpu.weights import Arena, pack
 from draftmesh.services.worker.weights.base import Weight
 from tests.harness.weights import random_weight
 
@@ -36,7 +36,7 @@ def embedded(instruction_set, weight):
 def product(instruction_set, weight, x):
     def record(program, matrix):
         source = Rows(np.ascontiguousarray(x.reshape(len(x), -1, COLUMNS).swapaxes(0, 1)).swapaxes(0, 1), INPUTS, False)
-        program.linear(source, matrix, out := Rows(np.zeros((len(x), 2, COLUMNS), np.float32), OUTPUTS, False), 0, None)
+        program.linear(source, matrix, out := Rows(np.zeros((len(x), 2, COLUMNS), np.float32), OUTPUTS, False))
         return out
 
     return run(instruction_set, weight, len(x), record)

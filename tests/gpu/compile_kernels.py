@@ -15,8 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftmesh.services.worker.models.llama import Llama
-from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.models.decoder import Decoder
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.cuda import attention, hardware
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
@@ -45,10 +45,10 @@ class _WeightlessKernels(CudaKernels):
 
 
 def _launch(shape, row_counts):
-    config = read_llama_config(shape | {"num_hidden_layers": 1})
+    config = read_config(shape | {"num_hidden_layers": 1})
     kernels = _WeightlessKernels(config, max(row_counts), META)
     kernels.allocate_cache(Capacity(pages=30_000, max_model_len=64), max_sequences=128)
-    llama = Llama(config, _Shapes(), kernels)
+    llama = Decoder(config, _Shapes(), kernels)
     for rows in row_counts:
         kernels.begin(rows)
         llama.forward()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_shapes import SHAPES, RandomWeights
-from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import Batch, pages_for, slot_of
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
@@ -28,7 +28,7 @@ def test_logits_are_right_and_the_same_however_they_are_computed(device, dtype, 
             parameter += 0.2 * torch.randn_like(parameter)
     length = 1026 if real else 10
     kernels = CudaKernels(weights.config, 2048 if real else 24, device, dtype)
-    llama = Llama(weights.config, weights, kernels)
+    llama = Decoder(weights.config, weights, kernels)
     pages = pages_for(length + 8)
     kernels.allocate_cache(Capacity(2 * pages, length), max_sequences=2)
     kernels.cache.fill_(torch.nan)

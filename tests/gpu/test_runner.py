@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.gpu import new_engine
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.speculator import Tree
-from draftmesh.services.worker.models.llama_config import read_llama_config
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners import generic
 from draftmesh.services.worker.runners.base import DeviceSamples, plan_capacity
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
@@ -43,7 +43,7 @@ def folder(tiny_model):
 
 def build(folder, device, dtype):
     files = open_model(str(folder))
-    return build_model(read_llama_config(files.config), open_checkpoint(files), SETTINGS, device, dtype)
+    return build_model(read_config(files.config), open_checkpoint(files), SETTINGS, device, dtype)
 
 
 @pytest.fixture

@@ -39,9 +39,13 @@ def tiny_model(tmp_path_factory):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(model_type, **_SIZES | overrides)
         network = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in network.parameters():
-            if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide their absence.
-                parameter.data += 0.2 * torch.randn_like(parameter)
+        for name, tensor in network.state_dict().items():
+            if name.endswith("A_log"):  # At its usual start, a state forgets within a token or two.
+                tensor -= 5
+            if (
+                tensor.ndim == 1 or tensor.std() == 0
+            ):  # Norms start at one and biases at zero, which hides their absence.
+                tensor += 0.2 * torch.randn_like(tensor)
         folder = tmp_path_factory.mktemp(model_type)
         network.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_bytes)
         return folder
@@ -89,7 +93,7 @@ def random_trees(model, rng):
     """Verifies a tree for each of several requests in one batch, on shuffled pages. Gives (path, logits) per row."""
     free = rng.sample(range(100), 100)
     batch, paths = Batch(40), []
-    for _ in range(rng.randint(1, 3)):
+    for state in range(rng.randint(1, 3)):
         # Lengths just short of a split or a page make trees straddle those boundaries.
         prompt = random_tokens(rng, rng.choice([1, 14, 125, 128, 254, rng.randint(2, 300)]))
         nodes = random_tokens(rng, rng.choice([0, 3, 40]))
@@ -98,9 +102,9 @@ def random_trees(model, rng):
         cached = max(0, len(prompt) - rng.choice([1, 1, 20]))
         if cached:
             prefill = Batch(40)
-            prefill.add(pages, 0, prompt[:cached], outputs=0)
+            prefill.add(pages, 0, prompt[:cached], outputs=0, state=state)
             model.forward(prefill)
-        batch.add(pages, cached, prompt[cached:], nodes, parents, outputs=len(nodes) + 1)
+        batch.add(pages, cached, prompt[cached:], nodes, parents, outputs=len(nodes) + 1, state=state)
         own = [prompt]
         for token, parent in zip(nodes, parents, strict=True):
             own.append([*own[parent + 1], token])

@@ -22,8 +22,7 @@ INLINE int slot_at(const sequence_view *view, int index) {
 }
 
 static TARGET sequence_view view_of(const dm_op *op, const dm_batch *batch, const dm_span *span) {
-    int start = batch->starts[span->sequence], end = batch->starts[span->sequence + 1], root = end - 1;
-    while (batch->parents[root] >= 0) root--;
+    int start = batch->starts[span->sequence], end = batch->starts[span->sequence + 1], root = dm_root(batch, span->sequence);
     int first_index = batch->positions[start];
     return (sequence_view){&op->attention, batch->pages + (size_t)span->sequence * batch->pages_stride, span->kv_head,
                            start, first_index, batch->positions[root] + 1, first_index + end - start};
@@ -50,7 +49,8 @@ INLINE void score_keys(int rows, int size, const sequence_view *view, const floa
     }
 }
 
-/* Starts each query's partial with the weighted values from `first`, a multiple of DM_PAGE, up to `end`. */
+/* Starts each query's partial with the weighted values from `first`, a multiple of DM_PAGE, up to `end`.
+ * `weights` starts at `first`. */
 INLINE void sum_values(int rows, int size, const sequence_view *view, const float *weights, int first, int end,
                        float *partials) {
     const dm_attention *layer = view->layer;
@@ -116,7 +116,7 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
                                int count, int split, float *partials) {
     const dm_attention *layer = view->layer;
     int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer), start = split * DM_SPLIT;
-    int rows[TILE_ROWS], ends[TILE_ROWS], least_end = start + DM_SPLIT, most_end = start, any_visible = 0;
+    int rows[TILE_ROWS], ends[TILE_ROWS], least_end = start + DM_SPLIT, most_end = start, earliest = INT32_MAX;
     _Alignas(64) float queries[TILE_ROWS * QUERY_STRIDE];
     for (int q = 0; q < count; q++) {
         rows[q] = view->first_row + (first_query + q) / group;
@@ -126,14 +126,16 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
         ends[q] = dm_max(start, dm_min(seen, start + DM_SPLIT));
         least_end = dm_min(least_end, ends[q]);
         most_end = dm_max(most_end, ends[q]);
-        any_visible |= dm_max(start, seen - layer->window) < ends[q];
+        if (dm_max(start, seen - layer->window) < ends[q]) earliest = dm_min(earliest, dm_max(start, seen - layer->window));
         partials[q * width + layer->value_dim + 1] = 0;
     }
-    if (!any_visible) return;
+    if (earliest == INT32_MAX) return;
+    /* Pages behind the window may belong to another sequence by now. Their scores are masked, and their values skipped. */
+    int first_key = earliest / PANEL * PANEL, first_value = earliest / DM_PAGE * DM_PAGE;
 
     _Alignas(64) float scores[TILE_ROWS][DM_SPLIT], node_scores[TILE_ROWS][DM_MAX_NODES + 1 + 2 * PANEL];
     int stored_at[TILE_ROWS][DM_SPLIT], nodes_from = view->trunk / PANEL * PANEL;
-    score_tile(count, view, queries, start, dm_min(most_end, view->trunk), scores[0], DM_SPLIT);
+    score_tile(count, view, queries, first_key, dm_min(most_end, view->trunk), scores[0] + first_key - start, DM_SPLIT);
     if (most_end > view->trunk)
         score_tile(count, view, queries, nodes_from, view->length, node_scores[0], sizeof node_scores[0] / sizeof(float));
     for (int q = 0; q < count; q++) {
@@ -147,8 +149,8 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
         softmax_scores(scores[q], visible_from - start, ends[q] - start, op->sum_lanes, partials + q * width + layer->value_dim);
     }
 
-    int shared_end = dm_max(start, dm_min(least_end, view->trunk));
-    WITH_CONSTANT_SHAPE(count, sum_values, view, scores[0], start, shared_end, partials)
+    int shared_end = dm_max(first_value, dm_min(least_end, view->trunk));
+    WITH_CONSTANT_SHAPE(count, sum_values, view, scores[0] + first_value - start, first_value, shared_end, partials)
     for (int q = 0; q < count; q++) {
         for (int position = shared_end; position < ends[q]; position++) {
             int index = position < view->trunk ? position : stored_at[q][position - start];
@@ -195,14 +197,16 @@ static TARGET void finish_block(const dm_op *op, const dm_batch *batch, const dm
     int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer);
     _Alignas(64) float totals[DM_QUERY_BLOCK * MOST_PARTIAL], partials[DM_QUERY_BLOCK * MOST_PARTIAL];
     for (int q = 0; q < block->queries; q++) totals[q * width + layer->value_dim + 1] = 0;
-    for (int split = 0; split < block->split_end; split++) {
+    for (int split = block->split; split < block->split_end; split++) {
         if (!ready) attend_split(op, batch, &view, block, split, partials);
-        fold(layer, block->queries, ready ? ready + (size_t)split * DM_QUERY_BLOCK * width : partials, totals);
+        fold(layer, block->queries, ready ? ready + (size_t)(split - block->split) * DM_QUERY_BLOCK * width : partials, totals);
     }
     for (int q = 0; q < block->queries; q++) {
         int query = block->query + q, head = block->kv_head * group + query % group;
         int row = view.first_row + query / group;
-        float factor = 1.0f / totals[q * width + layer->value_dim + 1];
+        float most = totals[q * width + layer->value_dim], sum = totals[q * width + layer->value_dim + 1];
+        if (layer->sinks) sum += scalar_exponential(fminf(layer->sinks[head] - most, 80.0f));
+        float factor = 1.0f / sum;
         for (int k = 0; k < layer->head_dim; k += LANES)
             store(cell(&op->out, row, head * layer->head_dim + k), load(totals + q * width + k) * factor);
     }
@@ -212,16 +216,16 @@ INLINE float *part_results(const dm_op *op, const dm_plan *plan, int part) {
     return plan->partials + (size_t)part * DM_QUERY_BLOCK * dm_partial_width(&op->attention);
 }
 
-static TARGET void attend_task(const dm_op *op, const dm_step *step, int task) {
-    if (!step->plan.part_count) {
-        finish_block(op, &step->batch, &step->plan.blocks[task], NULL);
+static TARGET void attend_task(const dm_op *op, const dm_plan *plan, int task) {
+    if (!plan->part_count) {
+        finish_block(op, &plan->batch, &plan->blocks[task], NULL);
         return;
     }
-    const dm_span *part = &step->plan.parts[task];
-    sequence_view view = view_of(op, &step->batch, part);
-    attend_split(op, &step->batch, &view, part, part->split, part_results(op, &step->plan, task));
+    const dm_span *part = &plan->parts[task];
+    sequence_view view = view_of(op, &plan->batch, part);
+    attend_split(op, &plan->batch, &view, part, part->split, part_results(op, plan, task));
 }
 
-static TARGET void merge_task(const dm_op *op, const dm_step *step, int task) {
-    finish_block(op, &step->batch, &step->plan.blocks[task], part_results(op, &step->plan, step->plan.first_part[task]));
+static TARGET void merge_task(const dm_op *op, const dm_plan *plan, int task) {
+    finish_block(op, &plan->batch, &plan->blocks[task], part_results(op, plan, plan->first_part[task]));
 }

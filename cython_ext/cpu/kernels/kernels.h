@@ -11,38 +11,64 @@
 #include "program.h"
 #include "vector.h"
 
+#include "activations.h"
 #include "unpack.h"
 #include "quantize.h"
 #include "linear.h"
 #include "rows.h"
 #include "kv_cache.h"
 #include "attention.h"
+#include "experts.h"
+#include "convolution.h"
+#include "gated_delta.h"
+
+static inline int is_per_expert(const dm_op *op) { return op->routing.experts && op->kind < DM_ROUTE; }
 
 static TARGET int count_tasks(const dm_op *op, const dm_step *step) {
-    const dm_plan *plan = &step->plan;
+    const dm_plan *plan = &step->plans[op->attention.plan];
+    const dm_batch *batch = &step->batch;
     int rows = row_count(op, step);
+    if (is_per_expert(op)) return expert_slots(op, rows) * tasks_per_slot(op);
     switch (op->kind) {
-    case DM_QUANTIZE: return dm_ceil_div(rows, INTEGER_TILE_ROWS) * quantize_chunks(op);
+    case DM_ROUTE: return 1;
+    case DM_QUANTIZE: return quantize_tasks(op, rows);
     case DM_LINEAR: case DM_LINEAR_ADD: case DM_LINEAR_GATED: return row_blocks(op, rows) * op->weight.count;
-    case DM_MOVE: return step->batch.moves ? op->attention.kv_heads : 0;
+    case DM_MOVE: return plan->batch.moves && !op->attention.reads_only ? op->attention.kv_heads : 0;
     case DM_ROTATE: return op->attention.kv_heads * dm_ceil_div(rows, ROTATE_ROWS);
     case DM_ATTEND: return plan->part_count ? plan->part_count : plan->block_count;
     case DM_MERGE: return plan->part_count ? plan->block_count : 0;
+    case DM_REPLAY_CONVOLUTION: return batch->state_move_count ? channel_chunks(op) : 0;
+    case DM_CONVOLVE: return batch->sequences * channel_chunks(op);
+    case DM_REPLAY_DELTA: return batch->state_move_count ? op->recurrence.value_heads : 0;
+    case DM_DELTA: return batch->sequences * op->recurrence.value_heads;
     default: return rows;
     }
 }
 
 static TARGET void run_task(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming) {
+    if (is_per_expert(op)) {
+        expert_task(op, row_count(op, step), task);
+        return;
+    }
+    const dm_plan *plan = &step->plans[op->attention.plan];
     switch (op->kind) {
     case DM_EMBED: embed_row(op, step->batch.tokens[task], task); break;
     case DM_SELECT: select_row(op, step->batch.output_rows[task], task); break;
-    case DM_NORM: normalize_row(op, task); break;
+    case DM_NORM: case DM_NORM_ADD: normalize_row(op, task); break;
+    case DM_GATE: gate_row(op, task); break;
     case DM_QUANTIZE: quantize_task(op, row_count(op, step), task); break;
     case DM_LINEAR: case DM_LINEAR_ADD: case DM_LINEAR_GATED: linear_task(op, row_count(op, step), task, upcoming); break;
-    case DM_MOVE: move_task(&op->attention, &step->batch, task); break;
-    case DM_ROTATE: rotate_task(op, &step->batch, task); break;
-    case DM_ATTEND: attend_task(op, step, task); break;
-    case DM_MERGE: merge_task(op, step, task); break;
+    case DM_MOVE: move_task(&op->attention, &plan->batch, task); break;
+    case DM_ROTATE: rotate_task(op, &plan->batch, task); break;
+    case DM_ATTEND: attend_task(op, plan, task); break;
+    case DM_MERGE: merge_task(op, plan, task); break;
+    case DM_REPLAY_CONVOLUTION: replay_convolution(op, &step->batch, task); break;
+    case DM_CONVOLVE: convolve_task(op, &step->batch, task); break;
+    case DM_REPLAY_DELTA: replay_delta(op, &step->batch, task); break;
+    case DM_DELTA: delta_task(op, &step->batch, task); break;
+    case DM_ROUTE: route_task(op, row_count(op, step)); break;
+    case DM_DISPATCH: dispatch_row(op, task); break;
+    case DM_COMBINE: case DM_COMBINE_ADD: combine_row(op, task); break;
     }
 }
 

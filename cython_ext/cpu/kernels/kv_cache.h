@@ -73,11 +73,14 @@ static TARGET void rotate_task(const dm_op *op, const dm_batch *batch, int task)
         float *heads = cell(&op->in, row, 0), *key = heads + (layer->heads + kv_head) * dim;
         int position = batch->positions[row], slot = batch->slots[row];
         for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate_head(op, heads + head * dim, layer->query_norm, position, 1.0f / sqrtf(dim));
+            rotate_head(op, heads + head * dim, layer->query_norm, position, layer->query_scales[position]);
+        if (layer->reads_only) continue;
+        float *value = key + layer->kv_heads * dim;
+        if (layer->value_norm) normalize_head(value, layer->value_norm, dim, op->epsilon);
         rotate_head(op, key, layer->key_norm, position, 1.0f);
         float converted[DM_MAX_HEAD_DIM];
         store_head(layer, converted, key);
         copy_key(layer, slot_key(layer, slot, kv_head), (const char *)converted, 1);
-        store_head(layer, slot_value(layer, slot, kv_head), key + layer->kv_heads * dim);
+        store_head(layer, slot_value(layer, slot, kv_head), value);
     }
 }

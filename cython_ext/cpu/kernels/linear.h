@@ -53,13 +53,12 @@ static TARGET int row_blocks(const dm_op *op, int rows) {
     return dm_ceil_div(rows, tiles * tile_rows(op));
 }
 
-INLINE vec silu(vec x) { return x / (splat(1.0f) + exponential(-VECTOR_MAX(x, splat(-80.0f)))); }
-
 INLINE void finish(const dm_op *op, int row, int column, vec result) {
     float *out = cell(&op->out, row, column);
     if (op->weight.bias) result += load(op->weight.bias + column);
-    if (op->kind == DM_LINEAR_ADD) result += load(out);
-    if (op->kind == DM_LINEAR_GATED) result *= silu(load(out));
+    if (op->kind == DM_LINEAR_ADD) result = result * splat(op->multiplier) + load(out);
+    if (op->kind == DM_LINEAR_GATED) result = gated(&op->activation, load(out), result);
+    if (op->cap) result = soft_cap(result, op->cap);
     store(out, result);
 }
 

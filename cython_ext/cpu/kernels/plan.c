@@ -1,19 +1,24 @@
-/* Cuts a batch's attention into tasks. One plan serves every layer. */
+/* Cuts a batch's attention into tasks. One plan serves every layer of a kind. */
 #include <stdlib.h>
 
 #include "program.h"
 
 #define BLOCKS_PER_THREAD 4 /* with fewer, threads would idle at the end of each layer */
 
-static int splits_seen(const dm_batch *batch, int first_row, int last_row) {
-    int position = 0;
-    for (int row = first_row; row <= last_row; row++) position = dm_max(position, batch->positions[row]);
-    return position / DM_SPLIT + 1;
+/* Sets the splits that the rows from `first_row` to `last_row` see. */
+static void find_splits(dm_span *span, const dm_batch *batch, int first_row, int last_row, int window) {
+    int least = batch->positions[first_row], most = least;
+    for (int row = first_row; row <= last_row; row++) {
+        least = dm_min(least, batch->positions[row]);
+        most = dm_max(most, batch->positions[row]);
+    }
+    span->split = dm_max(0, least + 1 - window) / DM_SPLIT;
+    span->split_end = most / DM_SPLIT + 1;
 }
 
 static int plan_parts(dm_plan *plan, const dm_attention *shape) {
     int count = 0;
-    for (int block = 0; block < plan->block_count; block++) count += plan->blocks[block].split_end;
+    for (int block = 0; block < plan->block_count; block++) count += plan->blocks[block].split_end - plan->blocks[block].split;
     if (count == plan->block_count) return 0;
     plan->parts = malloc(count * sizeof(dm_span));
     plan->first_part = malloc(plan->block_count * sizeof(int));
@@ -21,7 +26,7 @@ static int plan_parts(dm_plan *plan, const dm_attention *shape) {
     if (!plan->parts || !plan->first_part || !plan->partials) return -1;
     for (int block = 0; block < plan->block_count; block++) {
         plan->first_part[block] = plan->part_count;
-        for (int split = 0; split < plan->blocks[block].split_end; split++) {
+        for (int split = plan->blocks[block].split; split < plan->blocks[block].split_end; split++) {
             dm_span *part = &plan->parts[plan->part_count++];
             *part = plan->blocks[block];
             part->split = split;
@@ -34,15 +39,16 @@ static int plan_parts(dm_plan *plan, const dm_attention *shape) {
 int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads) {
     int group = shape->heads / shape->kv_heads;
     size_t most = (size_t)shape->kv_heads * (batch->rows * group / DM_QUERY_BLOCK + batch->sequences);
-    *plan = (dm_plan){.blocks = malloc(most * sizeof(dm_span))};
+    *plan = (dm_plan){*batch, malloc((most + 1) * sizeof(dm_span))};
     if (!plan->blocks) return -1;
     for (int kv_head = 0; kv_head < shape->kv_heads; kv_head++) {
         for (int sequence = 0; sequence < batch->sequences; sequence++) {
             int start = batch->starts[sequence], queries = (batch->starts[sequence + 1] - start) * group;
             for (int query = 0; query < queries; query += DM_QUERY_BLOCK) {
                 int count = dm_min(DM_QUERY_BLOCK, queries - query);
-                int splits = splits_seen(batch, start + query / group, start + (query + count - 1) / group);
-                plan->blocks[plan->block_count++] = (dm_span){sequence, kv_head, query, count, 0, splits};
+                dm_span *block = &plan->blocks[plan->block_count++];
+                *block = (dm_span){sequence, kv_head, query, count};
+                find_splits(block, batch, start + query / group, start + (query + count - 1) / group, shape->window);
             }
         }
     }

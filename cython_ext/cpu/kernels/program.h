@@ -16,9 +16,13 @@
 #define DM_PAGE 16          /* tokens in a KV page */
 #define DM_SPLIT 128        /* attention sums its keys in splits with these fixed boundaries */
 #define DM_QUERY_BLOCK 48   /* queries that share one reading of a split */
-#define DM_MAX_HEAD_DIM 256
+#define DM_MAX_HEAD_DIM 512
+#define DM_MAX_STATE_DIM 128 /* of a gated-delta head's keys, and of its values */
+#define DM_MAX_TAPS 8        /* of a convolution */
+#define DM_MAX_PLANS 8       /* kinds of attention layer in one model */
 #define DM_MOST_LANES 16
 #define DM_MOST_GROUP_BYTES 84 /* of DM_GROUP quantized activations */
+#define DM_MAX_EXPERTS 1024
 #define DM_MAX_NODES 255    /* drafted nodes of one sequence */
 
 /* Activations, in blocks of DM_COLUMNS columns; padding holds zeros. A linear layer writes plain rows. It reads
@@ -48,16 +52,57 @@ typedef struct {
     int element_bytes; /* 4 for float32, 2 for float16 */
     int heads, kv_heads, head_dim, value_dim, window;
     const float *rotations; /* [position][cos, sin][head_dim / 2] */
-    const float *query_norm, *key_norm;
+    const float *query_scales; /* [position] */
+    const float *query_norm, *key_norm, *value_norm;
+    const float *sinks; /* [head]: a score that takes a share of the softmax and has no value */
+    int reads_only;     /* another layer has written the cache, and a row holds only queries */
+    int plan;           /* its index in dm_step */
 } dm_attention;
+
+/* One recurrent layer's part of each state, and of what each drafted node leaves behind so that it can be replayed. */
+typedef struct {
+    float *states, *nodes;
+    size_t state_stride, node_stride;
+    int taps; /* a convolution's; `weights` is [tap][padded channel], oldest tap first */
+    int key_heads, value_heads, key_dim, value_dim;
+    int tiled; /* value head h reads key head h % key_heads, where otherwise neighbouring heads share one */
+    const float *weights, *bias; /* of a gated delta rule, [value head]: the rate of decay, and its step's bias */
+} dm_recurrence;
+
+typedef struct {
+    enum { DM_IDENTITY, DM_SIGMOID, DM_SILU, DM_GELU, DM_CLAMPED_SILU } kind;
+    float alpha, limit; /* of DM_CLAMPED_SILU */
+} dm_activation;
+
+/* The rows, in a buffer of (row, expert) pairs, that go to one expert. */
+typedef struct {
+    int32_t expert, first, rows;
+} dm_expert_group;
+
+/* Which experts each row goes to. DM_ROUTE writes the arrays, and the operations after it read them. */
+typedef struct {
+    int experts, active, renormalize;
+    int32_t *group_count;
+    dm_expert_group *groups;
+    int32_t *pairs; /* [row][active]: its rows in the buffer of pairs, in the order of the experts' ids */
+    float *weights; /* [row][active] */
+    const float *scales; /* [expert]: multiplies its weight; may be NULL */
+} dm_routing;
 
 typedef enum {
     DM_EMBED, DM_SELECT, DM_NORM,
+    DM_NORM_ADD,     /* out = (out + norm(in)) * multiplier */
+    DM_GATE,         /* out = in * activation(gate) */
     DM_QUANTIZE,     /* `in` to `quantized`, for the type of `weight` */
     DM_LINEAR,
     DM_LINEAR_ADD,   /* out += product */
-    DM_LINEAR_GATED, /* out = silu(out) * product */
-    DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE
+    DM_LINEAR_GATED, /* out = activation(out) * product */
+    DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE,
+    DM_REPLAY_CONVOLUTION, DM_CONVOLVE, DM_REPLAY_DELTA, DM_DELTA,
+    DM_ROUTE,    /* reads the router's logits */
+    DM_DISPATCH, /* copies each row to its pairs */
+    DM_COMBINE,  /* out = the weighted sum of its pairs */
+    DM_COMBINE_ADD
 } dm_kind;
 
 typedef struct {
@@ -65,9 +110,17 @@ typedef struct {
     dm_rows in, out;
     dm_weight weight;
     char *quantized; /* the input, if the weight is quantized */
+    dm_rows gate; /* DM_GATE spreads one of width 1 over the row; for DM_DELTA, [strength, step][value head] */
+    dm_activation activation;
     dm_attention attention;
+    dm_recurrence recurrence;
+    dm_routing routing;       /* with it, DM_QUANTIZE and the linear kinds work on pairs, and `weight` is only a shape */
+    const dm_weight *experts; /* [expert] */
     const float *scale;
     float epsilon;
+    int group;        /* a norm treats each run of this many columns alone */
+    float cap;        /* if not 0, DM_LINEAR gives cap * tanh(product / cap) */
+    float multiplier; /* of an embedding, and of what is added to the residual */
     int sum_lanes; /* a sum along a row has this many interleaved parts; DM_MOST_LANES suits every instruction set */
 } dm_op;
 
@@ -75,6 +128,8 @@ typedef struct {
 typedef struct {
     int rows, sequences, outputs, moves, pages_stride;
     const int32_t *tokens, *positions, *slots, *parents, *starts, *pages, *output_rows, *move_slots;
+    int state_move_count;
+    const int32_t *states, *first_nodes, *state_moves;
 } dm_batch;
 
 /* Up to DM_QUERY_BLOCK queries of one sequence and KV head, against the splits from `split` up to `split_end`. */
@@ -82,9 +137,11 @@ typedef struct {
     int sequence, kv_head, query, queries, split, split_end;
 } dm_span;
 
-/* How attention is shared out in this batch. With too few blocks to occupy the threads, `parts` gives each split its
- * own task, and DM_MERGE folds their results in the order that a single task would. */
+/* How one kind of attention layer is shared out in this batch, as that kind sees it.
+ * With too few blocks to occupy the threads, `parts` gives each split its own task,
+ * and DM_MERGE folds their results in the order that a single task would. */
 typedef struct {
+    dm_batch batch;
     dm_span *blocks, *parts;
     int *first_part;
     int block_count, part_count;
@@ -93,7 +150,7 @@ typedef struct {
 
 typedef struct {
     dm_batch batch;
-    dm_plan plan;
+    dm_plan plans[DM_MAX_PLANS];
 } dm_step;
 
 /* A place in the first stream of a matrix, and the distance to the same place in the next one. */
@@ -150,6 +207,16 @@ static inline dm_streams dm_panel_start(const dm_weight *weight, int lanes, int 
     size_t slab = (size_t)panel * (weight->inputs / dm_slab_inputs(weight->type));
     return (dm_streams){weight->panels + slab / DM_STREAMS * dm_slab_bytes(weight->type, lanes), dm_stream_bytes(weight, lanes)};
 }
+
+/* The last row of a sequence's trunk. Its drafted nodes follow. */
+static inline int dm_root(const dm_batch *batch, int sequence) {
+    int root = batch->starts[sequence + 1] - 1;
+    while (batch->parents[root] >= 0) root--;
+    return root;
+}
+
+/* What a node leaves for one gated-delta head: its key, its correction and its decay. */
+static inline int dm_delta_node_floats(int key_dim, int value_dim) { return key_dim + value_dim + 16; }
 
 /* A query's running result: `value_dim` sums, then the largest score and the sum of the exponentials. */
 static inline int dm_partial_width(const dm_attention *shape) { return shape->value_dim + 16; }

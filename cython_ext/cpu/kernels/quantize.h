@@ -76,6 +76,7 @@ INLINE void quantize_group(dm_type type, const float *x, input_group *out) {
 }
 
 static inline int quantize_chunks(const dm_op *op) { return dm_ceil_div(op->weight.inputs / DM_GROUP, QUANTIZE_GROUPS); }
+static inline int quantize_tasks(const dm_op *op, int rows) { return dm_ceil_div(rows, INTEGER_TILE_ROWS) * quantize_chunks(op); }
 
 static TARGET void quantize_task(const dm_op *op, int rows, int task) {
     dm_type type = op->weight.type;

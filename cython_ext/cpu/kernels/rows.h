@@ -10,7 +10,8 @@ static TARGET void embed_row(const dm_op *op, int token, int row) {
         float values[256];
         if (DM_FORMATS[table->type].span) dequantize_column(table->type, slab, column, values);
         else for (int k = 0; k < inputs; k++) values[k] = float_weights(table->type, slab, column / LANES, k)[column % LANES];
-        for (int k = 0; k < inputs; k += LANES) store(cell(&op->out, row, index * inputs + k), load(values + k));
+        for (int k = 0; k < inputs; k += LANES)
+            store(cell(&op->out, row, index * inputs + k), load(values + k) * splat(op->multiplier));
     }
 }
 
@@ -18,18 +19,33 @@ static TARGET void select_row(const dm_op *op, int from, int to) {
     for (int k = 0; k < op->in.width; k += LANES) store(cell(&op->out, to, k), load(cell(&op->in, from, k)));
 }
 
-static TARGET void normalize_row(const dm_op *op, int row) {
-    int width = op->in.width;
+/* The `width` columns from `base`. */
+INLINE void normalize_run(const dm_op *op, int row, int base, int width) {
     float lanes[DM_MOST_LANES];
     for (int first = 0; first < op->sum_lanes; first += LANES) {
         vec squares = splat(0);
-        for (int k = first; k < width; k += op->sum_lanes) {
+        for (int k = base + first; k < base + width; k += op->sum_lanes) {
             vec x = load(cell(&op->in, row, k));
             squares = VECTOR_FMA(x, x, squares);
         }
         store(lanes + first, squares);
     }
     vec factor = splat(1.0f / sqrtf(sum_of_lanes(lanes, op->sum_lanes) / width + op->epsilon));
-    for (int k = 0; k < width; k += LANES)
-        store(cell(&op->out, row, k), load(cell(&op->in, row, k)) * factor * load(op->scale + k));
+    for (int k = base; k < base + width; k += LANES) {
+        vec result = load(cell(&op->in, row, k)) * factor * load(op->scale + k);
+        if (op->kind == DM_NORM_ADD) result = (load(cell(&op->out, row, k)) + result) * splat(op->multiplier);
+        store(cell(&op->out, row, k), result);
+    }
+}
+
+static TARGET void normalize_row(const dm_op *op, int row) {
+    int width = op->group ? op->group : op->in.width;
+    for (int base = 0; base < op->in.width; base += width) normalize_run(op, row, base, width);
+}
+
+static TARGET void gate_row(const dm_op *op, int row) {
+    for (int k = 0; k < op->in.width; k += LANES) {
+        vec gate = op->gate.width == 1 ? splat(*cell(&op->gate, row, 0)) : load(cell(&op->gate, row, k));
+        store(cell(&op->out, row, k), gated(&op->activation, gate, load(cell(&op->in, row, k))));
+    }
 }

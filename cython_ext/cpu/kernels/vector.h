@@ -8,6 +8,7 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 16")
 #define PANEL (2 * LANES)
+#define EACH_VECTOR UNROLLED for (int part = 0; part < DM_COLUMNS / LANES; part++) /* of a block of columns */
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -55,6 +56,8 @@ INLINE vec exponential(vec x) {
     UNROLLED for (int term = 0; term < 7; term++) series = VECTOR_FMA(series, r, splat(terms[term]));
     return choose(vanishes, splat(0), (vec)((uvec)series + ((uvec)shifted << 23)));
 }
+
+INLINE float scalar_exponential(float x) { return exponential(splat(x))[0]; }
 
 /* The one inner step of every matrix product here: sums[row] += x[row * stride] * (low, high). Each lane of each row is
  * its own chain of steps, so the result does not depend on how many rows there are. */

@@ -1,6 +1,7 @@
 """What a step costs on this device: measured at start, and corrected by every step after."""
 
 import bisect
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -60,12 +61,15 @@ class StepCost:
 
 def measure_step_cost(model: Model, max_rows: int) -> StepCost:
     """Times the model on made-up trees. It overwrites pages, so it runs before the first request."""
-    max_rows = min(max_rows, model.capacity.max_model_len // 2)
+    half = min(model.capacity.max_model_len, (model.capacity.window_pages or model.capacity.pages) * PAGE_SIZE) // 2
+    max_rows, tokens = min(max_rows, half), itertools.count(step=101)
 
     def seconds(rows: int, context: int = 0) -> float:
         pages = range(pages_for(context + rows))
         batch = Batch(len(pages))
-        batch.add(pages, context, [0], [0] * (rows - 1), [-1] * (rows - 1), outputs=rows)
+        # Different tokens, because each further one reads more experts of an MoE model.
+        root, *nodes = (next(tokens) % model.vocab_size for _ in range(rows))
+        batch.add(pages, context, [root], nodes, [-1] * (rows - 1), outputs=rows)
         start = time.perf_counter()
         share = 1.0
         if model.forward_part:  # Whole passes of a large model would delay its start by many seconds.
@@ -90,6 +94,6 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
     curve = {rows: sorted(own)[len(own) // 4] for rows, own in times.items()}
     curve = {rows: min(cost for larger, cost in curve.items() if larger >= rows) for rows in curve}
 
-    rows, context = max(n for n in curve if n <= 16), min(64 * PAGE_SIZE, model.capacity.max_model_len // 2)
+    rows, context = max(n for n in curve if n <= 16), min(64 * PAGE_SIZE, half)
     attention_s = min(seconds(rows, context) for _ in range(3)) - curve[rows]
     return StepCost(curve, max(attention_s, 0.01 * curve[1]) / (rows * context))

@@ -10,13 +10,14 @@ import structlog
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.worker.draft.speculator import Speculator, Tree
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.engine.checkpoint_pool import CheckpointPool
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
 from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.runners.base import DeviceSamples, Floats, Model
-from draftmesh.services.worker.runners.batch import Batch, slot_of
+from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.sampling.processors import load_processors
@@ -44,7 +45,11 @@ class Engine:
     ) -> None:
         self.model = model
         self.speculator = speculator
-        self.pool = PagePool(model.capacity.pages)
+        capacity = model.capacity
+        needs_checkpoints = capacity.states or capacity.window
+        self.pool = (
+            CheckpointPool(capacity, settings.max_batch_tokens) if needs_checkpoints else PagePool(capacity.pages)
+        )
         self.scheduler = Scheduler(
             self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running, budget=budget
         )
@@ -57,8 +62,6 @@ class Engine:
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
         self._max_batch_tokens = settings.max_batch_tokens
-        # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
-        self._moves: list[int] = []
 
     @property
     def idle(self) -> bool:
@@ -109,7 +112,7 @@ class Engine:
             log.exception("step failed")
             self.counts.failures += 1
             self.in_forward = False
-            self._moves = []
+            self.pool.new_batch(0)  # Drops the moves that are due.
             self.pool.flush()  # Its newest pages may be half written.
             for sequence in list(self.scheduler.running):
                 self.end(sequence)
@@ -135,9 +138,9 @@ class Engine:
         self.in_forward = False
         counts.lap("forward", time.perf_counter())
 
-        for chunk, logits in zip(chunks, results, strict=True):
+        for chunk, logits, first_node in zip(chunks, results, batch.first_nodes, strict=True):
             # Emit now: if a later chunk raises, only the running requests get a failure.
-            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits):
+            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits, first_node):
                 chunk.sequence.emit(frame)
         if rows == len(generating):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
@@ -157,14 +160,22 @@ class Engine:
         return tree
 
     def _batch(self, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> Batch:
-        batch = Batch(max(len(chunk.sequence.pages) for chunk in chunks), self._moves)
-        self._moves = []
+        batch = self.pool.new_batch(max(len(chunk.sequence.pages) for chunk in chunks))
         for chunk in chunks:
             sequence = chunk.sequence
             trunk = sequence.tokens[sequence.cached : sequence.cached + chunk.size]
             tree = trees.get(sequence, Tree())
             outputs = chunk.outputs + len(tree)
-            batch.add(sequence.pages, sequence.cached, trunk, tree.tokens, tree.parents, outputs=outputs)
+            batch.add(
+                sequence.pages,
+                sequence.cached,
+                trunk,
+                tree.tokens,
+                tree.parents,
+                outputs=outputs,
+                window_pages=sequence.window_pages,
+                state=sequence.state or 0,
+            )
         return batch
 
     def _forward(self, batch: Batch, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> list[Floats | DeviceSamples]:
@@ -176,7 +187,7 @@ class Engine:
         sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
         return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
-    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples) -> list[Frame]:
+    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples, first_node: int) -> list[Frame]:
         """Verifies and commits one chunk. `logits` has its output rows, then its tree's nodes."""
         sequence = chunk.sequence
         sequence.cached += chunk.size
@@ -199,22 +210,12 @@ class Engine:
             self.sampling = None
             self.counts.lap("verify", time.perf_counter())
             self.counts.output_tokens += len(step.tokens)
-        self._commit(sequence, tree, logits, step, path)
-        self.counts.lap("commit", time.perf_counter())
-        return [step]
-
-    def _commit(
-        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, path: list[int]
-    ) -> None:
-        for depth, node in enumerate(path):
-            if node != depth:
-                self._moves += [slot_of(sequence.pages, sequence.cached + index) for index in (node, depth)]
-        sequence.cached += len(path)
-        self.pool.resize(sequence, sequence.cached)
-        self.pool.share(sequence)
+        self.pool.keep(sequence, path, first_node)
         self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
         if step.finish_reason:
             self.end(sequence)
+        self.counts.lap("commit", time.perf_counter())
+        return [step]
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:

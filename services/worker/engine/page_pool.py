@@ -4,7 +4,7 @@ import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from draftmesh.services.worker.runners.batch import PAGE_SIZE, pages_for
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for, slot_of
 from draftmesh.services.worker.sequence import Sequence
 
 PageKey = tuple[int | str, bytes]
@@ -12,8 +12,15 @@ PageKey = tuple[int | str, bytes]
 compares those tokens, so a hash collision can never serve another prompt's keys and values."""
 
 Change = tuple[int, PageKey] | int | None
-"""A change to the prefix cache: the serial number and key of a new page, the serial number of an evicted one, or None
-for a flush."""
+"""A change to the prefix cache: the serial number and key of a new block that can be reused, the serial number of
+an evicted one, or None for a flush. A block is a page, or all the pages from one checkpoint to the next."""
+
+
+def path_moves(pages: list[int], cached: int, path: list[int]) -> list[int]:
+    """The slots to copy from and to, so that a tree's accepted nodes follow the `cached` tokens."""
+    return [
+        slot_of(pages, cached + index) for depth, node in enumerate(path) if node != depth for index in (node, depth)
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +30,8 @@ class _Entry:
 
 
 class PagePool:
+    """For models whose layers all keep every token. `CheckpointPool` extends it for the others."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.changes: list[Change] | None = None
@@ -33,10 +42,17 @@ class PagePool:
         self._pages: dict[PageKey, int] = {}
         self._entries: dict[int, _Entry] = {}
         self._serials = itertools.count()
+        # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
+        self._moves: list[int] = []
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    def new_batch(self, pages_stride: int) -> Batch:
+        """An empty batch, with the moves that are due."""
+        moves, self._moves = self._moves, []
+        return Batch(pages_stride, moves)
 
     def take_prefix(self, sequence: Sequence) -> None:
         """Gives a sequence without pages its longest cached prefix, short of the tokens that must give logits."""
@@ -47,6 +63,20 @@ class PagePool:
             sequence.pages.append(page)
             sequence.shared_pages += 1
             sequence.cached += PAGE_SIZE
+
+    def expect_reuse(self, sequence: Sequence, tokens: int) -> None:
+        """Another sequence waits to continue from the first `tokens` of this running one."""
+
+    def next_chunk(self, sequence: Sequence) -> int:
+        """The most of its tokens that the next pass may compute."""
+        return sequence.uncached
+
+    def keep(self, sequence: Sequence, path: list[int], first_node: int) -> None:
+        """Adds a tree's accepted nodes to the sequence. `first_node` counts the batch's nodes before this tree."""
+        self._moves += path_moves(sequence.pages, sequence.cached, path)
+        sequence.cached += len(path)
+        self.resize(sequence, sequence.cached)
+        self.share(sequence)
 
     def room(self, sequence: Sequence) -> int:
         """The most tokens that the sequence could be resized to."""
@@ -74,7 +104,7 @@ class PagePool:
             page = self._pages.setdefault(key, own)
             if page == own:
                 self._entries[own] = entry = _Entry(key, next(self._serials))
-                self._note((entry.serial, key))
+                self._entered(entry.serial, key)
             else:  # Another request has cached the same page, so use that copy.
                 self._hold(page)
                 self._drop(own)
@@ -88,6 +118,12 @@ class PagePool:
         self._pages.clear()
         self._entries.clear()
         self._note(None)
+
+    def _entered(self, serial: int, key: PageKey) -> None:
+        self._note((serial, key))
+
+    def _evicted(self, serial: int) -> None:
+        self._note(serial)
 
     def _note(self, change: Change) -> None:
         if self.changes is not None:
@@ -115,5 +151,5 @@ class PagePool:
         page, _ = self._idle.popitem(last=False)
         entry = self._entries.pop(page)
         del self._pages[entry.key]
-        self._note(entry.serial)
+        self._evicted(entry.serial)
         return page

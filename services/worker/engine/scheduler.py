@@ -67,7 +67,7 @@ class Scheduler:
         allowed_s = self._budget.seconds([len(sequence.tokens) for sequence in decoding]) if self._budget else math.inf
         self.planned_prefill_s = 0.0
         for sequence in prefilling:
-            size = min(sequence.uncached, rows)
+            size = min(self._pool.next_chunk(sequence), rows)
             if self._budget:
                 row_s = self._budget.row_s(sequence.cached)
                 size = min(size, max(int((allowed_s - self.planned_prefill_s) / row_s), sequence is prefilling[0]))
@@ -153,6 +153,7 @@ class Scheduler:
             least = PAGE_SIZE if common == len(sequence.tokens) else 2 * PAGE_SIZE
             if other.cached < end and end - sequence.cached >= least:
                 sequence.follows = other, end
+                self._pool.expect_reuse(other, end)
                 return True
         return False
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.wire import GenerateRequest
 
@@ -18,6 +18,7 @@ ForwardPart = Callable[[Batch], float]
 """For timing: runs a few layers, other ones at each call, and gives their share of a whole pass's work."""
 
 _KV_CACHE_GB = 4.0
+_NAMED_CONTEXTS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,11 @@ ForwardAndSample = Callable[[Batch, list[GenerateRequest | None]], list[Floats |
 class Capacity:
     pages: int
     max_model_len: int
+    window: int = 0
+    """If not 0, sliding layers have `window_pages` of their own, and look back over at most this many tokens."""
+    window_pages: int = 0
+    states: int = 0
+    """Of the recurrent layers: one for each running sequence, and the rest for checkpoints."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,15 +56,22 @@ class Model:
     forward_part: ForwardPart | None = None
 
 
+def cache_bytes(settings: EngineSettings) -> int:
+    """On a CPU."""
+    return int((settings.kv_cache_gb or _KV_CACHE_GB) * 2**30)
+
+
 def plan_capacity(
-    settings: EngineSettings, token_bytes: int, model_limit: int, spare_gb: float | None = None
+    settings: EngineSettings, token_bytes: int, model_limit: int, spare_gb: float | None = None, taken_bytes: int = 0
 ) -> Capacity:
     """Sizes the KV cache, which must hold at least one request of the greatest length.
 
-    `spare_gb` is what a GPU has left for it.
+    `spare_gb` is what a GPU has left for it. `taken_bytes` of it go to something else than pages.
     """
     size_gb = settings.kv_cache_gb or (_KV_CACHE_GB if spare_gb is None else spare_gb)
-    pages = int(size_gb * 2**30) // (token_bytes * PAGE_SIZE)
+    pages = max(0, int(size_gb * 2**30) - taken_bytes) // (token_bytes * PAGE_SIZE or 1)
+    if not token_bytes:  # No layer attends to everything, so pages only name the cached prefixes.
+        pages = min(pages, _NAMED_CONTEXTS * pages_for(model_limit))
     length = settings.max_model_len or min(model_limit, max(pages, 1) * PAGE_SIZE)
     if length > model_limit:
         raise DraftmeshError(f"--max-model-len is {length}, but this model can be served up to {model_limit} tokens.")

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 PAGE_SIZE = 16
 """Tokens in a page of the KV cache."""
@@ -22,9 +23,18 @@ class Batch:
     A sequence's rows are its trunk, which continues what is cached, and then any drafted nodes, which branch off the
     trunk's last row. Rows are stored in that order, so a node's index in its sequence can exceed its position. A row
     attends to the trunk up to itself and to its own ancestors.
+
+    Sliding layers may have pages of their own. Recurrent layers have a state for each sequence, which starts empty at
+    position 0, and which a pass leaves at the end of the trunk.
     """
 
-    def __init__(self, pages_stride: int, moves: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        pages_stride: int,
+        moves: Sequence[int] = (),
+        window_moves: Sequence[int] = (),
+        state_moves: Sequence[int] = (),
+    ) -> None:
         self.tokens = array("i")  # [row]
         self.positions = array("i")  # [row]
         self.slots = array("i")  # [row]: where its key and value go
@@ -34,6 +44,14 @@ class Batch:
         self.pages_stride = pages_stride
         self.output_rows = array("i")  # rows whose logits are wanted
         self.moves = array("i", moves)  # [move, (from, to)]: slots to copy, in order, before anything else
+        self.states = array("i")  # [sequence]
+        self.first_nodes = array("i")  # [sequence]: how many nodes the sequences before it have
+        # [move, (from, to, node)], in order, before anything else: states to copy, after advancing them by a node of
+        # the previous batch unless that is -1
+        self.state_moves = array("i", state_moves)
+        self.nodes = 0
+        self._window_moves = window_moves
+        self._added: list[tuple[Any, ...]] = []
 
     def add(
         self,
@@ -44,8 +62,14 @@ class Batch:
         parents: Sequence[int] = (),
         *,
         outputs: int,
+        window_pages: Sequence[int] = (),
+        state: int = 0,
     ) -> None:
         """Adds a sequence. `parents` index `nodes`, with -1 for the trunk. The last `outputs` rows get logits."""
+        self._added.append((pages, window_pages or pages, cached, trunk, nodes, parents, outputs))
+        self.states.append(state)
+        self.first_nodes.append(self.nodes)
+        self.nodes += len(nodes)
         self.tokens.extend(trunk)
         self.positions.extend(range(cached, cached + len(trunk)))
         self.parents.extend([-1] * len(trunk))
@@ -60,3 +84,21 @@ class Batch:
         self.pages.extend(pages)
         self.pages.extend([0] * (self.pages_stride - len(pages)))
         self.output_rows.extend(range(end - outputs, end))
+
+    def view(self, *, window: bool, outputs_only: bool) -> "Batch":
+        """As an attention layer sees it that has the sliding layers' pages, or that runs on the output rows alone."""
+        if not window and not (outputs_only and len(self.output_rows) < len(self.tokens)):
+            return self
+        view = Batch(self.pages_stride, self._window_moves if window else self.moves)
+        for pages, window_pages, cached, trunk, nodes, parents, outputs in self._added:
+            skipped = len(trunk) + len(nodes) - outputs if outputs_only else 0
+            if skipped < len(trunk):
+                view.add(
+                    window_pages if window else pages,
+                    cached + skipped,
+                    trunk[skipped:],
+                    nodes,
+                    parents,
+                    outputs=outputs,
+                )
+        return view

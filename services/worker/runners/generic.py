@@ -26,6 +26,18 @@ transformers.AttentionInterface.register(_ATTENTION, windowed(paged_attention))
 
 def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
     """With `kernel`, attention is the Triton kernel in place of plain torch."""
+    try:
+        return _load(folder, settings, device_name, kernel)
+    except DraftmeshError:
+        raise
+    except Exception as error:  # A model class that our attention or cache does not fit can fail in any way.
+        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
+        raise UnsupportedModelError(
+            f"The generic path cannot run the layers of the model in {folder} ({cause})."
+        ) from None
+
+
+def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool) -> Model:
     device = usable_device(device_name)
     torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)

@@ -8,7 +8,7 @@ import structlog
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.runners.base import Model
-from draftmesh.services.worker.runners.cpu import load_cpu_model
+from draftmesh.services.worker.runners.cpu.loading import load_cpu_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files.base import ModelFiles
 

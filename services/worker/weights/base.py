@@ -15,7 +15,7 @@ FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Buffers that old versions of transformers saved, and the parts of a model that text generation does not use.
 _UNUSED = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$|(^|\.)"
-    r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
+    r"(vision_tower|vision_model|vision_embedder|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
 )
 
 
@@ -49,6 +49,11 @@ class Weight:
     def is_quantized(self) -> bool:
         return self.format not in FLOAT_TYPES
 
+    def take(self, index: int | slice | NDArray[np.intp]) -> "Weight":
+        """Along the first axis. No quantization mixes rows."""
+        blocks = self.blocks[index]
+        return Weight(self.format, blocks.shape if blocks.ndim == 1 else (*blocks.shape[:-1], self.shape[-1]), blocks)
+
     def values(self) -> NDArray[Any]:
         if not self.is_quantized:
             return self.blocks
@@ -62,6 +67,9 @@ class Checkpoint(ABC):
     """Tensors under transformers' names and in its row order. None stays resident after its `Weight` is dropped."""
 
     quantized_formats: frozenset[str] = frozenset()
+    is_converted = False
+    """llama.cpp's converter has been at its values: norms include their offset, `A_log` is the rate of decay itself,
+    and gated-delta heads are in another order. That cannot be undone without loss."""
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...
@@ -70,8 +78,11 @@ class Checkpoint(ABC):
     def read(self, name: str, *shape: int) -> Weight:
         """Raises `DraftmeshError` if the tensor is missing or has another shape."""
 
-    def rope_divisors(self, count: int) -> NDArray[Any] | None:
-        """What to divide RoPE's `count` frequencies by, if the scaling is stored as a tensor."""
+    def discard(self, name: str) -> None:  # noqa: B027
+        """Notes that the model rightly has no use for this tensor, if it is there."""
+
+    def rope_divisors(self, count: int, *, long: bool) -> NDArray[Any] | None:
+        """The divisors of RoPE's `count` frequencies, if they are stored as a tensor. `long` is longrope's choice."""
         return None
 
     def check_all_read(self) -> None:  # noqa: B027

@@ -9,67 +9,66 @@ from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import FLOAT_TYPES, Checkpoint, Weight, storage_dtype
+from draftmesh.services.worker.weights.gguf_names import gguf_names
 from draftmesh.shared.model_files.base import ModelFiles
 
-_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_ROPE_DIVISORS = "rope_freqs.weight"
+_WITH_PAIRED_ROWS = ("llama", "ministral3", "smollm3", "granite", "granitemoe")
 _ROTATED = re.compile(r"\.attn_[qk]\.")
-
-
-def gguf_name(name: str) -> str:
-    """The GGUF name of one of transformers' tensors."""
-    module, _, parameter = name.rpartition(".")
-    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
-        return f"blk.{layer[1]}.{_MODULES[layer[2]]}.{parameter}"
-    return f"{_MODULES[module]}.{parameter}"
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class GgufCheckpoint(Checkpoint):
+    is_converted = True
+
     def __init__(self, files: ModelFiles) -> None:
+        config = files.config
         self._path = files.path
         self._tensors = files.gguf_tensors or {}
-        self._unread = set(self._tensors)
-        self._head_dim: int = files.config["head_dim"]
-        self._has_paired_rows = files.config["model_type"] in ("llama", "mistral")
-        self.quantized_formats = frozenset(tensor.type for tensor in self._tensors.values()).difference(FLOAT_TYPES)
+        layers = config["num_hidden_layers"]
+        mtp_head = range(layers, layers + config.get("mtp_num_hidden_layers", 0))
+        self._unread = {
+            name for name in self._tensors if not ((block := _BLOCK.match(name)) and int(block[1]) in mtp_head)
+        }
+        self._head_dim: int = config["head_dim"]
+        self._has_paired_rows = config["model_type"] in _WITH_PAIRED_ROWS
+        self._has_fused_mlp = config["model_type"] == "phi3"
+        self.quantized_formats = frozenset(self._tensors[name].type for name in self._unread).difference(FLOAT_TYPES)
 
     def __contains__(self, name: str) -> bool:
-        return gguf_name(name) in self._tensors
+        if ".mlp.gate_up_proj." in name and not self._has_fused_mlp:  # Its name is that of a plain up projection.
+            return False
+        return self._find(name) in self._tensors and not (self._has_paired_rows and ".qkv_proj." in name)
 
     def read(self, name: str, *shape: int) -> Weight:
-        weight = self._map(name := gguf_name(name), shape)
+        weight = self._map(name := self._find(name), shape)
         if not (self._has_paired_rows and _ROTATED.search(name)):
             return weight
         # llama.cpp rotates neighbouring elements of a head together, and transformers those half a head apart.
         pairs = weight.blocks.reshape(-1, self._head_dim // 2, 2, *weight.blocks.shape[1:])
         return replace(weight, blocks=pairs.swapaxes(1, 2).reshape(weight.blocks.shape))
 
-    def rope_divisors(self, count: int) -> NDArray[Any] | None:
-        return self._map(_ROPE_DIVISORS, (count,)).values() if _ROPE_DIVISORS in self._tensors else None
+    def discard(self, name: str) -> None:
+        self._unread.discard(self._find(name))
+
+    def rope_divisors(self, count: int, *, long: bool) -> NDArray[Any] | None:
+        self._unread.discard(f"rope_factors_{'short' if long else 'long'}.weight")
+        names = "rope_freqs.weight", f"rope_factors_{'long' if long else 'short'}.weight"
+        return next((self._map(name, (count,)).values() for name in names if name in self._tensors), None)
 
     def check_all_read(self) -> None:
         if self._unread:
             raise DraftmeshError(f"{self._path} has the tensor {min(self._unread)}, which the fast path would not use.")
 
+    def _find(self, name: str) -> str:
+        names = gguf_names(name)
+        return next((each for each in names if each in self._tensors), names[-1])
+
     def _map(self, name: str, shape: tuple[int, ...]) -> Weight:
         if not (tensor := self._tensors.get(name)):
             raise DraftmeshError(f"{self._path} lacks the tensor {name}.")
-        if tensor.shape != shape:
+        if [size for size in tensor.shape if size != 1] != [
+            size for size in shape if size != 1
+        ]:  # The converter squeezes.
             raise DraftmeshError(
                 f"{self._path} has {name} in the shape {tensor.shape}, but its header implies {shape}."
             )

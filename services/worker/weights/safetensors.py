@@ -1,5 +1,6 @@
 """The tensors of a model folder."""
 
+import re
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -7,20 +8,26 @@ from safetensors import SafetensorError, safe_open
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import Checkpoint, Weight, refuse_left_over, storage_dtype
 
+_TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_MXFP4_PARTS = ("_proj_blocks", "_proj_scales")
 _READABLE = ("F64", "F32", "F16", "BF16")
 
 
 class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, paths: list[Path]) -> None:
         storage_dtype("BF16")  # safetensors asks numpy for it by name.
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}
+        """By the name in a text-only model: the file, and the name there."""
         self._read: set[str] = set()
         for path in paths:
             try:
                 with safe_open(path, "np") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
+                self._files |= {_TEXT_MODEL.sub("", name): (path, name) for name in names}
             except (OSError, SafetensorError) as error:
                 raise DraftmeshError(f"Cannot read the weights in {path}: {error}.") from None
+        if any(name.endswith(_MXFP4_PARTS) for name in self._files):
+            self.quantized_formats = frozenset({"MXFP4"})
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -28,14 +35,19 @@ class SafetensorsCheckpoint(Checkpoint):
     def read(self, name: str, *shape: int) -> Weight:
         if name not in self._files:
             raise DraftmeshError(f"The model's weights lack {name}.")
-        with safe_open(self._files[name], "np") as file:  # Mapped anew, so that what was read does not stay resident.
-            if (dtype := file.get_slice(name).get_dtype()) not in _READABLE:
+        is_mxfp4 = name.endswith(_MXFP4_PARTS)
+        path, stored_name = self._files[name]
+        with safe_open(path, "np") as file:  # Mapped anew, so that what was read does not stay resident.
+            if (dtype := file.get_slice(stored_name).get_dtype()) not in (["U8"] if is_mxfp4 else _READABLE):
                 raise DraftmeshError(f"The weight {name} is stored as {dtype}, but config.json names no quantization.")
-            tensor = file.get_tensor(name)
+            tensor = file.get_tensor(stored_name)
         self._read.add(name)
         if tensor.shape != shape:
             raise DraftmeshError(f"The weight {name} has the shape {tensor.shape}, but config.json implies {shape}.")
-        return Weight.of(tensor)
+        return Weight("U8", shape, tensor) if is_mxfp4 else Weight.of(tensor)
+
+    def discard(self, name: str) -> None:
+        self._read.add(name)
 
     def check_all_read(self) -> None:
         refuse_left_over(self._files.keys() - self._read)

@@ -70,7 +70,7 @@ def test_a_token_has_the_same_bits_however_it_is_computed(tiny_model, name, inst
 @pytest.mark.parametrize("model_type", GENERIC)
 def test_generic_path_verifies_trees_as_transformers_would(tiny_model, model_type):
     folder = tiny_model(model_type, **GENERIC[model_type])
-    model = load(folder)
+    model = load(folder, implementation="generic")
     paths, logits = random_trees(model, random.Random(5))
     assert model.fingerprint.startswith("generic")
     assert len(paths) > 40
@@ -88,16 +88,11 @@ def test_a_config_from_transformers_4_means_the_same(tiny_model):
     assert np.array_equal(prefilled_logits(load(folder, implementation="fast"), tokens), expected)
 
 
-def test_longrope_is_served_only_up_to_its_original_length(tiny_model):
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    folder = tiny_model("phi3", hidden_size=96, rope_parameters=rope, original_max_position_embeddings=256)
-    assert load(folder).capacity.max_model_len == 256
-
-
 @pytest.mark.parametrize(
     ("model_type", "overrides", "settings", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "type conv"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {"implementation": "generic"}, "type conv"),
+        ("deepseek_v3", {"num_key_value_heads": 6}, {}, "generic path"),
         ("bloom", {}, {}, "another attention function"),
         ("llama", {"hidden_act": "gelu"}, {"implementation": "fast"}, "hidden_act"),
         ("llama", {}, {"max_model_len": 2000}, "up to 1024 tokens"),

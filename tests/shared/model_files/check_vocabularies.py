@@ -10,12 +10,13 @@ from pathlib import Path
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 
-NEEDED = {f"ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "qwen2")}
+SEPARATOR = "\n__ggml_vocab_test__\n"
+NEEDED = {f"ggml-vocab-{name}.gguf" for name in ("llama-bpe", "llama-spm", "qwen2", "qwen35", "phi-3", "gemma-4")}
 
 
 def mismatches(path):
     tokenizer = open_model(str(path)).tokenizer(control_tokens=False)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     wanted = [list(map(int, line.split())) for line in lines]
     cases = zip(texts, wanted, strict=True)

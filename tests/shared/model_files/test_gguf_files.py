@@ -103,7 +103,8 @@ def test_a_missing_file_is_not_looked_for_on_the_hub():
     [
         ({"general.architecture": "mamba"}, "the architecture 'mamba'"),
         ({"llama.expert_count": 8}, "a mixture of experts"),
-        ({"llama.rope.scaling.type": "yarn"}, "the RoPE scaling 'yarn'"),
+        ({"llama.rope.scaling.type": "dynamic"}, "the RoPE scaling 'dynamic'"),
+        ({"llama.block_count": 2**30}, f"{2**30} layers"),
         ({"llama.feed_forward_length": [100, 200]}, "layers of different sizes"),
         ({"llama.block_count": None}, "lacks the metadata 'llama.block_count'"),
         ({"llama.block_count": "two"}, "invalid value for 'llama.block_count'"),

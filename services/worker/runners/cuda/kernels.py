@@ -1,4 +1,4 @@
-"""`llama.Kernels` on Triton: the weights, the buffers, and which kernel runs on them."""
+"""`Kernels` on Triton: the weights, the buffers, and which kernel runs on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +10,11 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from torch import Tensor
 
+from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.errors import UnsupportedModelError
-from draftmesh.services.worker.models.llama_config import LlamaConfig
+from draftmesh.services.worker.models.kernels import HeadWeights, Kernels
+from draftmesh.services.worker.models.rope import identity_table
+from draftmesh.services.worker.models.specs import SILU, AttentionSpec, Multipliers
 from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, rowwise
@@ -34,11 +37,28 @@ class Matrix:
     bias: Tensor | None = None
 
 
-class CudaKernels:
-    """Implements `llama.Kernels`. Make it, load a `Llama` with it, and then call `allocate_cache`.
+def require_supported(config: DecoderConfig) -> None:
+    """These kernels have only what `Kernels` demands, and none of the options."""
+    mixers = config.mixers()
+    attentions = [spec for spec in mixers if isinstance(spec, AttentionSpec)]
+    for feature, is_used in {
+        "recurrent layers": attentions != mixers,
+        "experts": any(map(config.experts, range(config.num_hidden_layers))),
+        "norms after attention": config.sandwich(),
+        "multipliers": config.multipliers() != Multipliers() or config.activation() != SILU,
+        "gates or sinks": any(spec.has_gate or spec.has_sinks for spec in attentions),
+        "scaling of queries by position": any(spec.temperature_beta for spec in attentions),
+        "longrope": config.rope.rope_type == "longrope",
+    }.items():
+        if is_used:
+            raise UnsupportedModelError(f"The GPU kernels have no {feature}.")
 
-    For a step, put what `layout.fill` wrote into `inputs`, and call `begin` and `Llama.forward`, whose `values` are the
-    float32 logits. Neither allocates nor waits, and their launches depend on the padded row count alone, so a CUDA
+
+class CudaKernels(Kernels[Rows, Matrix, Tensor]):
+    """Make it, load a `Decoder` with it, and then call `allocate_cache`.
+
+    For a step, put what `layout.fill` wrote into `inputs`, and call `begin` and `Decoder.forward`, whose `values` are
+    the float32 logits. Neither allocates nor waits, and their launches depend on the padded row count alone, so a CUDA
     graph of them serves every batch of at most that many rows. Run them once before capturing, to compile.
     """
 
@@ -48,7 +68,7 @@ class CudaKernels:
     cache: Tensor  # [layer, (keys, values), slot, KV head, dim]
 
     def __init__(
-        self, config: LlamaConfig, max_rows: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
+        self, config: DecoderConfig, max_rows: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
     ) -> None:
         heads, dim, hidden = config.num_attention_heads, config.head_dim, config.hidden_size
         self._group = heads // config.num_key_value_heads
@@ -80,7 +100,13 @@ class CudaKernels:
         )
         self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=self._device)
         self.batch = self.layout.view(self.inputs)
-        self._rotations = torch.from_numpy(config.rotations(length)).to(self._device)
+        tables = {
+            rope: rope.table(config.head_dim, range(length), length)
+            if rope
+            else identity_table(config.head_dim, length)
+            for rope in {spec.rope for spec in config.mixers() if isinstance(spec, AttentionSpec)}
+        }
+        self._rotations = {rope: torch.from_numpy(table).to(self._device) for rope, table in tables.items()}
         shape = config.num_hidden_layers, 2, capacity.pages * PAGE_SIZE, config.num_key_value_heads, config.head_dim
         self.cache = torch.empty(shape, dtype=self._dtype, device=self._device)
 
@@ -132,16 +158,24 @@ class CudaKernels:
         linear.linear(x.values, weight.weight, None, x.count, out[None], gated=True)
         return Rows(out, x.count)
 
-    def attention(self, qkv: Rows, layer: int, query_norm: Tensor | None, key_norm: Tensor | None) -> Rows:
+    def attention(self, qkv: Rows, layer: int, spec: AttentionSpec, heads: HeadWeights[Tensor]) -> Rows:
         config, batch, (keys, values) = self._config, self.batch, self.cache[layer]
         if layer == 0:
             kv_cache.move(self.cache.flatten(0, 1), batch)
         queries = self._queries[: self._rows].view(self._rows, -1, config.head_dim)
         kv_cache.rotate_and_store(
-            qkv.values, self._rotations, query_norm, key_norm, config.rms_norm_eps, batch, queries, keys, values
+            qkv.values,
+            self._rotations[spec.rope],
+            heads.query_norm,
+            heads.key_norm,
+            config.rms_norm_eps,
+            batch,
+            queries,
+            keys,
+            values,
         )
         out = self._attended[: self._rows]
-        attention.attend(queries, keys, values, batch, self._partials, out, window=config.window(layer))
+        attention.attend(queries, keys, values, batch, self._partials, out, scale=spec.scale, window=spec.window)
         return Rows(out, qkv.count)
 
     def output_rows(self, *xs: Rows) -> tuple[Rows, ...]:

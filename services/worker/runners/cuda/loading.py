@@ -8,11 +8,12 @@ import torch
 import triton
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.config import DecoderConfig
+from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import UnsupportedModelError
-from draftmesh.services.worker.models.llama import Llama
-from draftmesh.services.worker.models.llama_config import LlamaConfig, read_llama_config
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model, plan_capacity
-from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels
+from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
 from draftmesh.services.worker.runners.cuda.runner import Runner
 from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.runners.torch_device import spare_gb, usable_device
@@ -30,7 +31,8 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
         name = torch.cuda.get_device_name(device)
         raise UnsupportedModelError(f"The CUDA kernels need compute capability 8.0, which the {name} lacks.")
     try:
-        config = read_llama_config(files.config)
+        config = read_config(files.config)
+        require_supported(config)
     except UnsupportedModelError as error:
         log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
         from draftmesh.services.worker.runners.generic import load_generic_model
@@ -40,12 +42,12 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
 
 
 def build_model(
-    config: LlamaConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
+    config: DecoderConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
 ) -> Model:
     with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
         kernels = CudaKernels(config, settings.max_batch_tokens, device, dtype)
     with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
-        network = Llama(config, checkpoint, kernels)
+        network = Decoder(config, checkpoint, kernels)
     capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
     size_gb = settings.kv_cache_gb
     setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftmesh.cython_ext.sampling.logits import noise_key
-from draftmesh.services.worker.models.llama import Llama
+from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.runners.base import DeviceSamples, Floats
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.cuda import sampling
@@ -27,7 +27,7 @@ def padded_sizes(max_rows: int) -> list[int]:
 class Runner:
     """Every step ends by waiting for the device, so the next may overwrite the staging buffers."""
 
-    def __init__(self, network: Llama[Rows, Matrix, Tensor], kernels: CudaKernels, stream: Stream) -> None:
+    def __init__(self, network: Decoder[Rows, Matrix, Tensor], kernels: CudaKernels, stream: Stream) -> None:
         self._kernels, self._stream = kernels, stream
         max_rows = len(kernels.logits)
         self._rules = torch.zeros(max_rows, sampling.RULE_WIDTH, dtype=torch.float64, device=stream.device)

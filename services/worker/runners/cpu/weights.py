@@ -69,7 +69,7 @@ def pack(weights: Sequence[Weight], bias: NDArray[Any] | None, arena: Arena, lan
     first = 0
     for weight in weights:
         blocks = np.pad(weight.blocks, ((0, 0), (0, -inputs % COLUMNS))) if inputs % COLUMNS else weight.blocks
-        for share in np.array_split(blocks.view(np.uint8), min(threads, len(blocks))):
+        for share in np.array_split(np.ascontiguousarray(blocks).view(np.uint8), min(threads, len(blocks))):
             firsts.append(first)
             shares.append(share)
             first += len(share)

@@ -1,0 +1,33 @@
+/* Functions of one value. All are built from `exponential`, so they have the same bits on every instruction set. */
+
+INLINE vec at_most(vec x, float limit) { return choose(x > splat(limit), splat(limit), x); }
+
+/* value * sigmoid(x) */
+INLINE vec times_sigmoid(vec value, vec x) { return value / (splat(1.0f) + exponential(-VECTOR_MAX(x, splat(-80.0f)))); }
+
+/* value * activation(gate) */
+INLINE vec gated(const dm_activation *activation, vec gate, vec value) {
+    switch (activation->kind) {
+    case DM_SILU: return value * times_sigmoid(gate, gate);
+    case DM_SIGMOID: return times_sigmoid(value, gate);
+    case DM_GELU: /* The usual approximation, since (1 + tanh(x)) / 2 is sigmoid(2x). */
+        return value * times_sigmoid(gate, gate * splat(1.5957691216f) * (splat(1.0f) + splat(0.044715f) * gate * gate));
+    case DM_CLAMPED_SILU:
+        gate = at_most(gate, activation->limit);
+        value = -at_most(-at_most(value, activation->limit), activation->limit);
+        return (value + splat(1.0f)) * times_sigmoid(gate, gate * splat(activation->alpha));
+    default: return value * gate;
+    }
+}
+
+INLINE vec soft_cap(vec x, float cap) {
+    vec grown = exponential(at_most(x * splat(2 / cap), 80.0f));
+    return splat(cap) * ((grown - splat(1.0f)) / (grown + splat(1.0f)));
+}
+
+/* log(1 + e^x), by the series log(1 + u) = 2 atanh(u / (2 + u)). */
+INLINE float softplus(float x) {
+    float u = scalar_exponential(-fabsf(x)), z = u / (2 + u), series = 0;
+    UNROLLED for (int power = 15; power > 0; power -= 2) series = series * (z * z) + 1.0f / power;
+    return (x > 0 ? x : 0) + 2 * z * series;
+}

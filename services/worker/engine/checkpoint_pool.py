@@ -1,0 +1,172 @@
+"""The page pool of a model with recurrent or sliding layers.
+
+Those layers do not keep every token, so cached pages can be reused only up to a checkpoint: a copy of the recurrent
+state, and the sliding layers' pages of one window. Checkpoints are taken where a later prompt is likely to branch off.
+"""
+
+from dataclasses import dataclass
+
+from draftmesh.services.worker.engine.checkpoints import Checkpoint, Checkpoints
+from draftmesh.services.worker.engine.page_pool import PageKey, PagePool, path_moves
+from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
+from draftmesh.services.worker.sequence import Sequence
+
+# Before a prompt's end. The first is for the next turn, in which a template may spell the last few tokens otherwise.
+_DISTANCES = (8, 256, 1024, 4096, 16384, 65536)
+_LEAST_GAIN = 32  # A checkpoint must save this many tokens over the one that its sequence started from.
+_OUTPUT_INTERVAL = 64  # A state is copied this often during output. Sliding pages need no copy, so theirs is a page.
+_NO_NODE = -1
+
+
+@dataclass
+class _Progress:
+    stops: set[int]
+    """The lengths at which it takes a checkpoint."""
+    restores: int | None
+    """The state that it starts from."""
+    window_start: int
+    """The first of its sliding pages that it still holds."""
+    latest: int | None = None
+    """The checkpoint in its output, which the next one replaces."""
+
+
+class CheckpointPool(PagePool):
+    def __init__(self, capacity: Capacity, max_batch_tokens: int) -> None:
+        super().__init__(capacity.pages)
+        self._window, self._is_recurrent = capacity.window, bool(capacity.states)
+        self._max_batch_tokens = max_batch_tokens
+        self._checkpoints = Checkpoints(capacity.states, capacity.window_pages, self._note)
+        self._states, self._window_pages = self._checkpoints.states, self._checkpoints.window_pages
+        self._progress: dict[Sequence, _Progress] = {}
+        self._window_moves: list[int] = []
+        # These run in order, so a state can be given away while a copy from or to it is still due.
+        self._state_moves: list[int] = []
+
+    def new_batch(self, pages_stride: int) -> Batch:
+        batch = Batch(pages_stride, self._moves, self._window_moves, self._state_moves)
+        self._moves, self._window_moves, self._state_moves = [], [], []
+        return batch
+
+    def take_prefix(self, sequence: Sequence) -> None:
+        super().take_prefix(sequence)
+        matched, pages = sequence.cached, self._last_checkpoint(sequence, sequence.shared_pages)
+        sequence.shared_pages, sequence.cached = pages, pages * PAGE_SIZE
+        super().resize(sequence, sequence.cached)
+        stops = {matched, *((len(sequence.tokens) - distance) // PAGE_SIZE * PAGE_SIZE for distance in _DISTANCES)}
+        stops = {stop for stop in stops if stop >= sequence.cached + _LEAST_GAIN}
+        progress = self._progress[sequence] = _Progress(stops, None, self._first_visible(sequence.cached))
+        if pages:
+            checkpoint = self._checkpoints.use(self._serial(sequence, pages))
+            progress.restores = checkpoint.state
+            sequence.window_pages = [0] * progress.window_start + checkpoint.window_pages
+            for page in checkpoint.window_pages:
+                self._window_pages.use(page)
+
+    def expect_reuse(self, sequence: Sequence, tokens: int) -> None:
+        self._progress[sequence].stops.add(tokens)
+
+    def next_chunk(self, sequence: Sequence) -> int:
+        """A state can be copied only between passes."""
+        stops = self._progress[sequence].stops if self._is_recurrent else ()
+        return min([sequence.uncached, *(stop - sequence.cached for stop in stops if stop > sequence.cached)])
+
+    def room(self, sequence: Sequence) -> int:
+        if self._is_recurrent and sequence.state is None and not self._states.available:
+            return 0
+        reach = (len(sequence.window_pages) + self._window_pages.available) * PAGE_SIZE
+        if self._window and reach < sequence.cached + self._max_batch_tokens:
+            return min(super().room(sequence), reach)
+        return super().room(sequence)
+
+    def resize(self, sequence: Sequence, tokens: int) -> None:
+        """Sliding layers get pages for one pass at a time."""
+        if self._is_recurrent and tokens and sequence.state is None:
+            sequence.state = self._states.take()
+            if (source := self._progress[sequence].restores) is not None:
+                self._state_moves += source, sequence.state, _NO_NODE
+        super().resize(sequence, tokens)
+        if self._window:
+            pages, wanted = sequence.window_pages, pages_for(min(tokens, sequence.cached + self._max_batch_tokens))
+            while len(pages) < wanted:
+                pages.append(self._window_pages.take())
+            while len(pages) > max(wanted, self._progress[sequence].window_start):
+                self._window_pages.leave(pages.pop())
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        if sequence.state is not None:
+            self._states.leave(sequence.state)
+        sequence.state, sequence.window_pages = None, []
+        del self._progress[sequence]
+
+    def keep(self, sequence: Sequence, path: list[int], first_node: int) -> None:
+        self._moves += path_moves(sequence.pages, sequence.cached, path)
+        if self._window:
+            self._window_moves += path_moves(sequence.window_pages, sequence.cached, path)
+        self.share(sequence)
+        for node in path:
+            if sequence.state is not None:
+                self._state_moves += sequence.state, sequence.state, first_node + node
+            sequence.cached += 1
+            self.share(sequence)
+        self.resize(sequence, sequence.cached)
+
+    def share(self, sequence: Sequence) -> None:
+        before, progress = sequence.shared_pages, self._progress[sequence]
+        super().share(sequence)
+        interval = _OUTPUT_INTERVAL if self._is_recurrent else PAGE_SIZE
+        for pages in range(before + 1, sequence.shared_pages + 1):
+            length = pages * PAGE_SIZE
+            if self._is_recurrent and length != sequence.cached:
+                continue
+            if length in progress.stops:
+                self._add_checkpoint(sequence, pages)
+            elif length > len(sequence.request.prompt_ids) and length % interval == 0:
+                if progress.latest is not None:
+                    self._checkpoints.remove(progress.latest)
+                progress.latest = self._add_checkpoint(sequence, pages)
+        while progress.window_start < self._first_visible(sequence.cached):
+            self._window_pages.leave(sequence.window_pages[progress.window_start])
+            progress.window_start += 1
+
+    def flush(self) -> None:
+        self._checkpoints.clear()
+        super().flush()
+
+    def _entered(self, serial: int, key: PageKey) -> None:
+        """A page is of no use without a checkpoint, so it is not announced."""
+
+    def _evicted(self, serial: int) -> None:
+        self._checkpoints.remove(serial)
+
+    def _add_checkpoint(self, sequence: Sequence, pages: int) -> int | None:
+        """At the end of the sequence's first `pages`. Gives its serial number, unless it was there or has no room."""
+        if (serial := self._serial(sequence, pages)) in self._checkpoints:
+            self._checkpoints.use(serial)
+            return None
+        state = None
+        if sequence.state is not None:
+            if not self._states.available:
+                return None
+            state = self._states.take()
+            self._state_moves += sequence.state, state, _NO_NODE
+        start = self._last_checkpoint(sequence, pages)
+        before = self._serial(sequence, start) if start else sequence.request.scope
+        key = before, sequence.tokens[start * PAGE_SIZE : pages * PAGE_SIZE].tobytes()
+        window_pages = sequence.window_pages[self._first_visible(pages * PAGE_SIZE) : pages]
+        self._checkpoints.add(Checkpoint(serial=serial, key=key, state=state, window_pages=window_pages))
+        if state is not None:
+            self._states.leave(state)
+        return serial
+
+    def _serial(self, sequence: Sequence, pages: int) -> int:
+        return self._entries[sequence.pages[pages - 1]].serial
+
+    def _last_checkpoint(self, sequence: Sequence, pages: int) -> int:
+        """How many of the sequence's first `pages` end at a checkpoint."""
+        return next((count for count in range(pages, 0, -1) if self._serial(sequence, count) in self._checkpoints), 0)
+
+    def _first_visible(self, position: int) -> int:
+        """The first page that a sliding layer reads for a token at `position`."""
+        return max(0, position + 1 - self._window) // PAGE_SIZE if self._window else 0

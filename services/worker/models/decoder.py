@@ -1,0 +1,72 @@
+"""The decoder that all families share."""
+
+from typing import Generic
+
+import numpy as np
+
+from draftmesh.services.worker.models.config import DecoderConfig
+from draftmesh.services.worker.models.kernels import (
+    Kernels,
+    Matrix,
+    Rows,
+    Vector,
+)
+from draftmesh.services.worker.models.layers.blocks import PerLayerEmbedding, PreNormBlock, SandwichBlock
+from draftmesh.services.worker.models.loader import Loader
+from draftmesh.services.worker.models.specs import (
+    AttentionSpec,
+)
+from draftmesh.services.worker.weights.base import Checkpoint
+
+
+class Decoder(Generic[Rows, Matrix, Vector]):
+    def __init__(
+        self,
+        config: DecoderConfig,
+        checkpoint: Checkpoint,
+        kernels: Kernels[Rows, Matrix, Vector],
+        quantize: str | None = None,
+    ) -> None:
+        load, sandwich = Loader(config, checkpoint, kernels, quantize), config.sandwich()
+        self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
+        # The largest tensors come first, since each is in memory twice while it is packed.
+        size = sandwich.per_layer_size if sandwich else 0
+        self._per_layer = PerLayerEmbedding(load.within("model"), size) if size else None
+        self._embedding, self._head = _load_tables(load)
+        self._blocks: list[PreNormBlock[Rows, Matrix, Vector] | SandwichBlock[Rows, Matrix, Vector]] = []
+        for index in range(config.num_hidden_layers):
+            layer = load.within(f"model.layers.{index}")
+            self._blocks.append(SandwichBlock(layer, index, sandwich) if sandwich else PreNormBlock(layer, index))
+        self._norm = kernels.load_vector(load.norm_values("model.norm") * np.float32(config.multipliers().logits))
+        self._last_to_store = max(
+            index
+            for index, spec in enumerate(config.mixers())
+            if not isinstance(spec, AttentionSpec) or spec.reads_layer is None
+        )
+        checkpoint.check_all_read()
+
+    def forward(self) -> Rows:
+        kernels = self._kernels
+        hidden = kernels.embed(self._embedding)
+        extra = [self._per_layer(hidden)] if self._per_layer else []
+        for index, block in enumerate(self._blocks):
+            mixed = block.mix(hidden)
+            if index == self._last_to_store:  # Later tokens need nothing more of the rows without logits.
+                hidden, mixed, *extra = kernels.output_rows(hidden, mixed, *extra)
+            block.finish(hidden, mixed, *extra)
+        normed = kernels.rms_norm(hidden, self._norm)
+        if self._logit_cap:
+            return kernels.capped_linear(normed, self._head, self._logit_cap)
+        return kernels.linear(normed, self._head)
+
+
+def _load_tables(load: Loader[Rows, Matrix, Vector]) -> tuple[Matrix, Matrix]:
+    """The embedding and the output matrix. As in transformers, two that differ are never tied."""
+    config, names = load.config, ["model.embed_tokens.weight", "lm_head.weight"]
+    if config.tie_word_embeddings:
+        names = [name for name in names if name in load] or names
+    weights = [load.read(name, config.vocab_size, config.hidden_size) for name in names]
+    if config.tie_word_embeddings and len(weights) == 2 and np.array_equal(weights[0].blocks, weights[1].blocks):
+        weights.pop()
+    embedding = load.vocabulary_matrix(weights.pop(0))
+    return embedding, load.vocabulary_matrix(weights[0]) if weights else embedding

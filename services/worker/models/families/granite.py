@@ -1,0 +1,46 @@
+"""Granite 3, dense and MoE: a Llama with four multipliers."""
+
+from typing import Annotated, ClassVar
+
+import msgspec
+
+from draftmesh.services.worker.models.config import DecoderConfig
+from draftmesh.services.worker.models.specs import (
+    AttentionSpec,
+    ExpertsSpec,
+    Multipliers,
+)
+from draftmesh.shared.settings import Positive
+
+
+class GraniteConfig(DecoderConfig, kw_only=True):
+    attention_bias: bool = False
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    logits_scaling: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+
+    def mixer(self, layer: int) -> AttentionSpec:
+        bias = self.attention_bias
+        return self.attention(scale=self.attention_multiplier, has_qkv_bias=bias, has_output_bias=bias)
+
+    def multipliers(self) -> Multipliers:
+        return Multipliers(
+            embedding=self.embedding_multiplier, residual=self.residual_multiplier, logits=1 / self.logits_scaling
+        )
+
+
+class GraniteMoeConfig(GraniteConfig, kw_only=True):
+    renamed: ClassVar = {
+        "mlp.gate.": "block_sparse_moe.router.layer.",
+        "mlp.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
+        "mlp.experts.down_proj": "block_sparse_moe.output_linear.weight",
+    }
+
+    num_local_experts: Positive = 8
+    num_experts_per_tok: Positive = 2
+
+    def experts(self, layer: int) -> ExpertsSpec:
+        return ExpertsSpec(
+            count=self.num_local_experts, active=self.num_experts_per_tok, intermediate_size=self.intermediate_size
+        )

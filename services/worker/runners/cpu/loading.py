@@ -1,0 +1,90 @@
+"""Checking that the CPU kernels can run a model, and loading it."""
+
+from draftmesh.cython_ext.cpu.program import (
+    COLUMNS,
+    FORMATS,
+    MAX_EXPERTS,
+    MAX_HEAD_DIM,
+    MAX_STATE_DIM,
+    MAX_TAPS,
+    instruction_sets,
+)
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.config import DecoderConfig
+from draftmesh.services.worker.models.decoder import Decoder
+from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.models.families import read_config
+from draftmesh.services.worker.models.specs import AttentionSpec, GatedDeltaSpec
+from draftmesh.services.worker.runners.base import Floats, Model
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.shared.model_files.base import ModelFiles
+
+_KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
+_HEAD_DIM_STEP = 16  # A whole number of the widest vectors.
+
+
+def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
+    config = read_config(files.config)
+    _require_shapes(config)
+    available = instruction_sets()
+    instruction_set = settings.instruction_set or available[0]
+    if instruction_set not in available:
+        raise DraftmeshError(
+            f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
+        )
+    if settings.quantize and files.gguf_tensors is not None:
+        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
+    for name, tensor in (files.gguf_tensors or {}).items():
+        if tensor.type not in FORMATS:
+            raise DraftmeshError(
+                f"{files.path} stores {name} as {tensor.type}, which is not supported; "
+                f"choose a file that has only {', '.join(FORMATS)}."
+            )
+    checkpoint, quantize = open_checkpoint(files), settings.quantize and settings.quantize.upper()
+    formats = checkpoint.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
+    kernels = CpuKernels(config, checkpoint, settings, instruction_set, quantized=bool(formats))
+    blocks = Decoder(config, checkpoint, kernels, quantize).forward().array
+    logits = blocks.reshape(len(blocks), -1)[:, : config.vocab_size]
+
+    def forward(batch: Batch) -> Floats:
+        kernels.run(batch)
+        return logits[: len(batch.output_rows)]
+
+    rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
+    return Model(
+        forward=forward,
+        forward_part=kernels.forward_part(),
+        capacity=kernels.capacity,
+        vocab_size=config.vocab_size,
+        fingerprint=f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}",
+    )
+
+
+def _require_shapes(config: DecoderConfig) -> None:
+    def require(what: str, size: int, step: int, most: int) -> None:
+        if size > most or size % step:
+            raise UnsupportedModelError(
+                f"The fast path needs {what} that is a multiple of {step} up to {most}, not {size}."
+            )
+
+    for layer, spec in enumerate(config.mixers()):
+        if isinstance(spec, AttentionSpec):
+            require("a head size", spec.head_dim, _HEAD_DIM_STEP, MAX_HEAD_DIM)
+        elif not 2 <= spec.taps <= MAX_TAPS:
+            raise UnsupportedModelError(f"The fast path convolves over 2 to {MAX_TAPS} tokens, not {spec.taps}.")
+        if isinstance(spec, GatedDeltaSpec):
+            for size in (spec.key_dim, spec.value_dim):
+                require("a gated-delta head size", size, COLUMNS, MAX_STATE_DIM)
+            require("a number of value heads", spec.value_heads, spec.key_heads, spec.key_heads * MAX_STATE_DIM)
+        if (experts := config.experts(layer)) and not 0 < experts.active <= experts.count <= MAX_EXPERTS:
+            raise UnsupportedModelError(f"The fast path cannot choose {experts.active} of {experts.count} experts.")
+
+
+def _arithmetic(instruction_set: str, quantized_formats: frozenset[str]) -> str:
+    """What decides the bits. Quantized weights give the same ones wherever multiplications can be fused."""
+    if quantized_formats:
+        return f"{'portable' if instruction_set == 'portable' else 'fma'}/{'+'.join(sorted(quantized_formats))}"
+    return f"{instruction_set.partition('-')[0]}/float32"

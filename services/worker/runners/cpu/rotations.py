@@ -1,0 +1,40 @@
+"""The tables that attention reads by position."""
+
+import numpy as np
+
+from draftmesh.services.worker.models.rope import Rope, identity_table
+from draftmesh.services.worker.models.specs import AttentionSpec
+from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.cpu.weights import Arena
+from draftmesh.services.worker.weights.base import Checkpoint
+
+_BLOCK = 1024
+
+
+class Rotations:
+    """Filled as contexts grow, since the whole table of a long-context model takes hundreds of megabytes."""
+
+    def __init__(self, rope: Rope | None, head_dim: int, length: int, checkpoint: Checkpoint | None) -> None:
+        self._rope, self._length, self._filled = rope, length, 0
+        self._divisors = None
+        if rope and checkpoint:
+            self._divisors = checkpoint.rope_divisors(rope.rotated(head_dim) // 2, long=rope.is_long(length))
+        self.table: Floats = Arena().zeros((length, head_dim), np.float32)
+
+    def reach(self, length: int) -> None:
+        while self._filled < min(length, self._length):
+            rows = self.table[self._filled : self._filled + _BLOCK]
+            positions, head_dim = range(self._filled, self._filled + len(rows)), rows.shape[1]
+            rope = self._rope
+            rows[:] = (
+                rope.table(head_dim, positions, self._length, self._divisors) if rope else identity_table(head_dim, 1)
+            )
+            self._filled = positions.stop
+
+
+def query_scales(spec: AttentionSpec, length: int) -> Floats:
+    """[position]"""
+    scale = 1 / np.sqrt(np.float32(spec.head_dim)) if spec.scale is None else spec.scale
+    steps = np.arange(length) // (spec.rope.original_max_position_embeddings if spec.rope else length)
+    scales: Floats = (scale * (1 + spec.temperature_beta * np.log1p(steps))).astype(np.float32)
+    return scales
