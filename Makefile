@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/sampling/*.h cython_ext/cpu/kernels/*)
 
-.PHONY: run test lint
+.PHONY: run test lint agents
 
 run: .venv/installed$(EXTRA:%=-%)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
@@ -17,6 +17,16 @@ run: .venv/installed$(EXTRA:%=-%)
 test: lint
 	$(BIN)/python -m compileall -q src/draftmesh services shared cython_ext  # The tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+# Real coding agents against a scripted model. It needs npm.
+agents: .venv/installed-dev .venv/agents
+	PATH="$(CURDIR)/.venv/agents/node_modules/.bin:$$PATH:$(CURDIR)/.venv/agents/bin" \
+	    $(BIN)/pytest tests/services/gateway/check_agents.py $(ARGS)
+
+.venv/agents: | $(BIN)/pip
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet aider-chat==0.86.2
+	npm install --silent --prefix $@ @openai/codex@0.177.3 opencode-ai@1.19.5
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

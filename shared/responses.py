@@ -1,10 +1,15 @@
 """JSON answers, and the one form that every service gives to an error."""
 
+from collections.abc import Callable, Mapping
+
 import msgspec
 import structlog
 from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
+
+ERROR_SHAPES = web.AppKey[Mapping[str, Callable[[DraftmeshError], object]]]("error_shapes")
+"""By the start of a path, for routes whose clients expect another API's errors."""
 
 log = structlog.get_logger()
 
@@ -13,8 +18,13 @@ def json_response(body: object, *, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
-def error_response(error: DraftmeshError) -> web.Response:
-    response = json_response(error.envelope(), status=error.status)
+def error_response(error: DraftmeshError, request: web.Request | None = None) -> web.Response:
+    shapes = request.app.get(ERROR_SHAPES, {}) if request is not None else {}
+    shape = next(
+        (shape for prefix, shape in shapes.items() if request is not None and request.path.startswith(prefix)),
+        DraftmeshError.envelope,
+    )
+    response = json_response(shape(error), status=error.status)
     if error.status in (429, 503):
         response.headers["Retry-After"] = "1"
     if error.status == 401:

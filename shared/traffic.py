@@ -68,7 +68,7 @@ class _Exchange:
             if isinstance(failure, ConnectionError) and self.transport.is_closing():
                 raise  # The client has gone, so there is nobody to answer.
             self.error = self.error or to_client_error(request, failure)
-            response = self.response or error_response(self.error)
+            response = self.response or error_response(self.error, request)
             if self.cut or self.error.code == DRAINING:
                 response.force_close()
             if self.response:

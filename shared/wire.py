@@ -61,6 +61,8 @@ class Grammar(msgspec.Struct, frozen=True):
     """The request field to name if it cannot be enforced."""
     fallbacks: dict[str, list[str]] = {}
     """For rules that may be loosened rather than refused, looser definitions to try in turn. Each rule is one line."""
+    optional: bool = False
+    """Nothing was promised, so a back end that cannot enforce it may do without."""
 
 
 class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +85,8 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     speculation: bool = True
     prediction_ids: list[int] = []
+    quoted_ids: list[int] = []
+    """Parts of the prompt as a tool call would spell them. They are drafted from, like the prompt."""
     tenant: str = ""
     group: str = ""
     """The same for all choices of one API request, which share their turn at a worker."""

@@ -6,9 +6,11 @@ from functools import partial
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
 from draftmesh.services.gateway import playground
-from draftmesh.services.gateway.api import auth, chat, completions, corpora, models, openapi, tokenize
+from draftmesh.services.gateway.api import auth, chat, completions, corpora, infill, models, openapi, tokenize
+from draftmesh.services.gateway.api.anthropic import routes as anthropic
 from draftmesh.services.gateway.api.body import MAX_BODY_BYTES
 from draftmesh.services.gateway.api.browsers import BrowserPolicy
+from draftmesh.services.gateway.api.responses import routes as responses
 from draftmesh.services.gateway.api.state import (
     CLIENT,
     GENERATOR,
@@ -28,7 +30,7 @@ from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.responses import json_response
+from draftmesh.shared.responses import ERROR_SHAPES, json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
@@ -54,6 +56,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
         max_requests=settings.max_requests,
     )
     app[SETTINGS], app[POOL] = settings, pool
+    app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body}
     if settings.ingest_url:
         app[INGEST] = IngestClient(settings.ingest_url, secret)
     app[GENERATOR] = Generator(
@@ -75,7 +78,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
             metrics.count_response(response.status)
 
     app.on_response_prepare.append(count_response)
-    for module in chat, completions, models, corpora, tokenize, playground:
+    for module in chat, completions, responses, anthropic, infill, models, corpora, tokenize, playground:
         app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_post("/flush_cache", _flush_cache)

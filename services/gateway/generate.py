@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 from aiohttp import ClientSession
 
 from draftmesh.services.gateway.backends.failover import Failover, RetryBudget
 from draftmesh.services.gateway.backends.pool import Placement, Pool
-from draftmesh.services.gateway.formats.call_parser import CallParser
+from draftmesh.services.gateway.formats.parser import AnswerParser
 from draftmesh.services.gateway.formats.tools import plan_tool_use
-from draftmesh.services.gateway.generation.events import Admitted, Event, Output, ScoredToken
-from draftmesh.services.gateway.generation.request import Chat, Generation, RawPrompts
+from draftmesh.services.gateway.generation.events import Admitted, Event, Output, ScoredToken, Text
+from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import ChoiceMeter, Metrics
 from draftmesh.services.gateway.output.choice import Choice
@@ -84,16 +84,25 @@ class Generator:
 
     async def _encode(self, generation: Generation) -> list[Prompt]:
         if isinstance(source := generation.input, Chat):
-            return [await self._encode_chat(source)]
+            return [await self.encode_chat(source, generation.speculation)]
+        if isinstance(source, Infill):
+            ids = await self.encoder.gap(source, self.pool.max_model_len())
+            return [Prompt(ids, source.param, continued=ids, stop_token_ids=self.encoder.infill.stop_ids)]
         return [await self._encode_raw(given, source, generation.logprobs is not None) for given in source.prompts]
 
-    async def _encode_chat(self, chat: Chat) -> Prompt:
+    async def encode_chat(self, chat: Chat, speculation: bool) -> Prompt:
         encoder = self.encoder
-        use = plan_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls, encoder.template.convention)
+        use = plan_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         ids = await encoder.chat(chat.messages, self.pool.max_model_len(), use.in_prompt if use else (), chat.options)
         continued = chat.messages[-1].text if chat.options.continue_final_message else ""
-        use = use and replace(use, starts_in_reasoning=encoder.opens_reasoning(ids, continued))
-        return Prompt(ids, "messages", continued=ids if continued else (), tools=use)
+        return Prompt(
+            ids,
+            "messages",
+            continued=ids if continued else (),
+            tools=use,
+            reasoning=encoder.reasoning_after(ids, continued),
+            quoted_ids=await encoder.quotes(chat.messages) if use and speculation else (),
+        )
 
     async def _encode_raw(self, given: str | list[int], source: RawPrompts, with_logprobs: bool) -> Prompt:
         max_model_len = self.pool.max_model_len()
@@ -105,13 +114,17 @@ class Generator:
         return Prompt(ids, "prompt", continued=ids, echo=text, echo_offsets=offsets if with_logprobs else ())
 
     def _new_choice(self, index: int, generation: Generation, prompt: Prompt) -> Choice:
+        encoder, parser, shown = self.encoder, None, frozenset[int]()
+        if isinstance(generation.input, Chat) and (prompt.tools or encoder.format.reasoning):
+            parser = AnswerParser(encoder.format, prompt.tools, in_reasoning=prompt.reasoning == "open")
+            shown = encoder.text_tags | encoder.call_tags if prompt.tools else encoder.text_tags
         return Choice(
             index,
-            Detokenizer(self.token_bytes, prompt.continued, self.encoder.parsed_tags if prompt.tools else ()),
+            Detokenizer(self.token_bytes, prompt.continued, shown),
             generation.stops,
             min_tokens=generation.min_tokens,
             offset=len(prompt.echo),
-            call_parser=CallParser(prompt.tools) if prompt.tools else None,
+            parser=parser,
             with_sources=generation.with_sources,
         )
 
@@ -158,6 +171,6 @@ def _decode(run: _Run, step: Step) -> Output:
             entries = zip(prompt.ids, prompt.echo_offsets, [None, *step.prompt_logprobs], strict=True)
             group.prompt_scored = list(map(ScoredToken._make, entries))
             group.prefilled.set()
-        output.text = prompt.echo + output.text
+        output.parts[:0] = [Text(prompt.echo)] if prompt.echo else []
         output.scored[:0] = group.prompt_scored
     return output

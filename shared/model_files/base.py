@@ -61,6 +61,11 @@ class ModelFiles(ABC):
         """Ties corpora to the vocabulary. A GGUF has that of the tokenizer.json it was converted from."""
 
     @property
+    def response_template(self) -> object:
+        """How to parse its answers, in transformers' declarative format, if it says."""
+        return None
+
+    @property
     def chat_bos_id(self) -> int | None:
         """The token that must start a chat even if the template leaves it out."""
         return None

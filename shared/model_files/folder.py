@@ -89,6 +89,10 @@ class FolderFiles(ModelFiles):
             self._load_tokenizer()
         return self._fingerprint
 
+    @property
+    def response_template(self) -> object:
+        return self._tokenizer_config.get("response_template")
+
     def chat_template(self, name: str = "default") -> str | None:
         file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
         if (path := self.path / file).exists():

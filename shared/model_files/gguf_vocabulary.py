@@ -27,7 +27,7 @@ _END_TOKENS = [
 # In a vocabulary that has the first of a pair, the second ends nothing: gpt-oss's ends a message within its turn.
 _NOT_END_TOKENS = {"<|return|>": "<|end|>", "<|tool_response>": "</s>"}
 # The tokens for filling in the middle, by role. Their spelling counts only if the file gives no id for the role.
-_FIM_TOKENS = {
+FIM_TOKENS = {
     "fim_pre": ["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<PRE>", "\u2581<PRE>"],
     "fim_suf": ["<|fim_suffix|>", "<fim-suffix>", "<fim_suffix>", "<SUF>", "\u2581<SUF>"],
     "fim_mid": ["<|fim_middle|>", "<fim-middle>", "<fim_middle>", "<MID>", "\u2581<MID>"],
@@ -78,7 +78,7 @@ class GgufVocabulary:
         end_ids = {self.ids[token] for token in _END_TOKENS if token in self.ids and self.ids[token] not in others}
         self._guessed_ids = {
             role: self.ids[token]
-            for role, spellings in _FIM_TOKENS.items()
+            for role, spellings in FIM_TOKENS.items()
             for token in spellings
             if token in self.ids and f"tokenizer.ggml.{role}_token_id" not in header.metadata
         }

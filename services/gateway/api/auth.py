@@ -55,10 +55,11 @@ def _ask_for_password() -> web.Response:
 
 def _authenticate(request: web.Request, keys: Keys) -> str:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        problem = "This server needs an API key, sent as `Authorization: Bearer KEY`."
-    elif (tenant := keys.tenant(key.strip())) is None:
-        problem = "The API key is not valid."
-    else:
-        return tenant
+    given = [key] * (scheme.lower() == "bearer") + request.headers.getall("x-api-key", [])[:1]
+    for each in given:  # Anthropic's clients may send both, one of them a placeholder.
+        if (tenant := keys.tenant(each.strip())) is not None:
+            return tenant
+    problem = (
+        "The API key is not valid." if given else "This server needs an API key, sent as `Authorization: Bearer KEY`."
+    )
     raise DraftmeshError(problem, status=401, code="invalid_api_key")

@@ -11,9 +11,9 @@ from aiohttp import web
 from msgspec import Raw
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest
 from draftmesh.services.gateway.api.foreign_fields import translate
 from draftmesh.services.gateway.api.models import require_model
-from draftmesh.services.gateway.api.requests import MAX_PROCESSOR_BYTES, ModelRequest
 
 Request = TypeVar("Request", bound=ModelRequest)
 
@@ -52,7 +52,7 @@ def parse_request(body: bytes, kind: type[Request]) -> Request:
     try:
         fields = msgspec.json.decode(body, type=dict[str, Raw])
         fields = {name: value for name, value in fields.items() if value != Raw(b"null")}
-        translate(fields, kind.__struct_fields__)
+        translate(fields, kind.__struct_fields__, kind.refused)
         if len(fields.get("logits_processors", b"")) > MAX_PROCESSOR_BYTES:
             message = f"`logits_processors` may take at most {MAX_PROCESSOR_BYTES} bytes."
             raise DraftmeshError(message, param="logits_processors")

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from aiohttp import web
 from msgspec import UNSET
 
-from draftmesh.services.gateway.api.body import read_request
-from draftmesh.services.gateway.api.logprobs import chat_logprobs
-from draftmesh.services.gateway.api.reply import Reply
-from draftmesh.services.gateway.api.requests import ChatRequest, chat_options
-from draftmesh.services.gateway.api.responses import (
+from draftmesh.services.gateway.api.answers import (
     AssistantMessage,
     CallPiece,
     ChatChoice,
@@ -21,6 +17,10 @@ from draftmesh.services.gateway.api.responses import (
     Delta,
     FunctionPiece,
 )
+from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.logprobs import chat_logprobs
+from draftmesh.services.gateway.api.reply import Reply
+from draftmesh.services.gateway.api.requests import ChatRequest
 from draftmesh.services.gateway.api.state import tenant_of
 from draftmesh.services.gateway.generation.events import Output
 from draftmesh.services.gateway.generation.messages import CalledFunction, ToolCall
@@ -35,7 +35,7 @@ async def complete_chat(request: web.Request) -> web.StreamResponse:
     body = await read_request(request, ChatRequest)
     chat = Chat(
         messages=body.conversation,
-        options=chat_options(body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs),
+        options=body.options,
         tools=body.tools,
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
@@ -59,7 +59,10 @@ class _ChatReply(Reply):
 
     def _whole_choice(self, output: Output) -> ChatChoice:
         calls = [ToolCall(CalledFunction(call.name, call.arguments), call.id, "function") for call in output.tool_calls]
-        message = AssistantMessage(content=self._content(output), tool_calls=calls or UNSET)
+        reasoning = output.reasoning or UNSET
+        message = AssistantMessage(
+            content=self._content(output), reasoning_content=reasoning, reasoning=reasoning, tool_calls=calls or UNSET
+        )
         return ChatChoice(output.choice, message, self._logprobs(output), output.finish_reason)
 
     def _chunk_choice(self, output: Output) -> ChatChunkChoice:
@@ -67,8 +70,13 @@ class _ChatReply(Reply):
             CallPiece(call.index, FunctionPiece(call.arguments, call.name), call.id, "function" if call.id else UNSET)
             for call in output.tool_calls
         ]
+        reasoning = output.reasoning or UNSET
         delta = Delta(
-            role="assistant" if output.is_first else UNSET, content=self._content(output), tool_calls=calls or UNSET
+            role="assistant" if output.is_first else UNSET,
+            content=self._content(output),
+            reasoning_content=reasoning,
+            reasoning=reasoning,
+            tool_calls=calls or UNSET,
         )
         sources = UNSET if output.sources is None else output.sources
         return ChatChunkChoice(output.choice, delta, self._logprobs(output), output.finish_reason, sources)

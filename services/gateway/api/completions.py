@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from aiohttp import web
 from msgspec import UNSET
 
+from draftmesh.services.gateway.api.answers import Completion, CompletionChoice
 from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.logprobs import completion_logprobs
 from draftmesh.services.gateway.api.reply import Reply
 from draftmesh.services.gateway.api.requests import CompletionRequest
-from draftmesh.services.gateway.api.responses import Completion, CompletionChoice
 from draftmesh.services.gateway.api.state import tenant_of
 from draftmesh.services.gateway.generation.events import Output
-from draftmesh.services.gateway.generation.request import RawPrompts
+from draftmesh.services.gateway.generation.request import Infill, RawPrompts
 
 routes = web.RouteTableDef()
 
@@ -22,7 +22,8 @@ routes = web.RouteTableDef()
 async def complete(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
     body = await read_request(request, CompletionRequest)
-    generation = body.to_generation(RawPrompts(body.prompts, body.echo), body.logprobs, tenant_of(request))
+    gap = Infill(prefix=str(body.prompt), suffix=body.suffix, param="suffix") if body.suffix else None
+    generation = body.to_generation(gap or RawPrompts(body.prompts, body.echo), body.logprobs, tenant_of(request))
     return await _CompletionReply(request, generation).send(body, arrived_s)
 
 

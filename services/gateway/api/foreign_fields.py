@@ -10,6 +10,8 @@ from msgspec import Raw
 from draftmesh.errors import DraftmeshError
 
 Fields = dict[str, Raw]
+Refusals = dict[str, tuple[object, ...]]
+"""For each field: what to use instead, and then the values at which it changes nothing."""
 
 MAX_FIELDS = 256
 _MISSPELLING_RATIO = 0.84  # For long names, which may have two typos. Any name may have one.
@@ -17,12 +19,11 @@ _SHORTEST_CHECKED, _LONG_NAME, _LONGEST_CHECKED = 4, 10, 32
 
 _LIMIT, _SAMPLERS = "`max_tokens`", "`top_p`, `top_k`, `min_p` or `top_n_sigma`"
 _PENALTIES = "`repetition_penalty` or `frequency_penalty`"
-# For each field: what to use instead, and then the values at which it changes nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+_UNSUPPORTED: Refusals = {
     # OpenAI's, on a route that lacks them.
     "top_logprobs": ("`logprobs`", 0),
     "echo": ("/v1/completions", False),
-    "suffix": ("", ""),
+    "suffix": ("/v1/completions", ""),
     "response_format": ("", {"type": "text"}),
     "tools": ("/v1/chat/completions", []),
     "tool_choice": ("/v1/chat/completions", "auto", "none"),
@@ -115,7 +116,24 @@ _ALIASES = {"repeat_penalty": ("repetition_penalty", 1), "nsigma": ("top_n_sigma
 _PENALTY_FIELDS = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
-def translate(fields: Fields, declared: Collection[str]) -> None:
+def completion_fields(limit: str, stop: str = "", schema: str = "") -> Refusals:
+    """Those of the completion routes, for a dialect that calls them by these names, or lacks them."""
+    limits = dict.fromkeys([name for name, (instead, *_) in _UNSUPPORTED.items() if instead == _LIMIT], (limit,))
+    return limits | {
+        "max_tokens": (limit,),
+        "max_completion_tokens": (limit,),
+        "min_tokens": ("", 0),
+        "n": ("", 1),
+        "best_of": ("", 1),
+        "logprobs": ("/v1/chat/completions", False),
+        "stop": (stop, []),
+        "stop_token_ids": ("", []),
+        "ignore_eos": ("", False),
+        "response_format": (schema, {"type": "text"}),
+    }
+
+
+def translate(fields: Fields, declared: Collection[str], refused: Refusals) -> None:
     """Renames the aliases in `fields`, and raises if an undeclared field would change the output."""
     if len(fields) > MAX_FIELDS:
         raise DraftmeshError(f"The body has {len(fields)} fields; the limit is {MAX_FIELDS}.")
@@ -135,7 +153,7 @@ def translate(fields: Fields, declared: Collection[str]) -> None:
             raise DraftmeshError(f"`{name}` is not supported; use {_LIMIT}.", param=name, code="unsupported_parameter")
     for name, value in fields.items():
         if name not in declared:
-            _refuse_unless_harmless(name, value, declared)
+            _refuse_unless_harmless(name, value, declared, refused)
 
 
 def _translate_schema(fields: Fields) -> None:
@@ -168,8 +186,12 @@ def _put(fields: Fields, name: str, value: Raw, alias: str) -> None:
         raise DraftmeshError(f"`{alias}` stands for `{name}`, and the two differ; send one of them.", param=alias)
 
 
-def _refuse_unless_harmless(name: str, value: Raw, declared: Collection[str]) -> None:
-    if entry := _UNSUPPORTED.get(name) or (("`response_format`",) if name.startswith("guided_") else None):
+def _refuse_unless_harmless(name: str, value: Raw, declared: Collection[str], refused: Refusals) -> None:
+    if (
+        entry := refused.get(name)
+        or _UNSUPPORTED.get(name)
+        or (("`response_format`",) if name.startswith("guided_") else None)
+    ):
         instead, *neutral = entry
         if not _is_among(value, neutral):
             advice = f"use {instead}" if instead else "leave it out"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from draftmesh.services.gateway.api.responses import ChatLogprobs, CompletionLogprobs, TokenLogprob, TopLogprob
+from draftmesh.services.gateway.api.answers import ChatLogprobs, CompletionLogprobs, TokenLogprob, TopLogprob
 from draftmesh.services.gateway.generation.events import ScoredToken
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.shared.wire import Logprobs

@@ -26,6 +26,8 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
 class ModelList(msgspec.Struct, frozen=True, kw_only=True):
     object: str = "list"
     data: list[ModelCard]
+    models: tuple[()] = ()
+    """Codex fails to read a list without it."""
 
 
 def require_model(app: web.Application, name: str | None) -> None:

@@ -11,10 +11,16 @@ from aiohttp.typedefs import Handler
 
 from draftmesh.errors import ErrorEnvelope
 from draftmesh.services.gateway.api import tokenize
+from draftmesh.services.gateway.api.answers import ChatCompletion, ChatCompletionChunk, Completion
+from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
+from draftmesh.services.gateway.api.anthropic.routes import AnthropicMessage, TokenCount
 from draftmesh.services.gateway.api.auth import ADMIN_PATHS, OPEN_PATHS, PAGE_PATHS
+from draftmesh.services.gateway.api.fields import ModelRequest
+from draftmesh.services.gateway.api.infill import Filling, InfillRequest
 from draftmesh.services.gateway.api.models import ModelCard, ModelList
-from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest, ModelRequest
-from draftmesh.services.gateway.api.responses import ChatCompletion, ChatCompletionChunk, Completion
+from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest
+from draftmesh.services.gateway.api.responses.request import ResponsesRequest
+from draftmesh.services.gateway.api.responses.routes import Response
 from draftmesh.shared import corpus_api
 from draftmesh.shared.service import Status
 
@@ -53,6 +59,21 @@ _OPERATIONS = {
         "Answer a conversation", _streamed(ChatCompletion, ChatCompletionChunk), _json(ChatRequest)
     ),
     "POST /v1/completions": _Operation("Continue text", _streamed(Completion, Completion), _json(CompletionRequest)),
+    "POST /v1/responses": _Operation(
+        "Answer a conversation of items", _streamed(Response, Json), _json(ResponsesRequest)
+    ),
+    "POST /v1/messages": _Operation(
+        "Answer a conversation, as Anthropic does",
+        _streamed(AnthropicMessage, Json),
+        _json(MessagesRequest),
+        error=Json,
+    ),
+    "POST /v1/messages/count_tokens": _Operation(
+        "Count a conversation's tokens", _json(TokenCount), _json(CountTokensRequest), error=Json
+    ),
+    "POST /infill": _Operation(
+        "Fill a gap in a file, as llama.cpp does", _streamed(Filling, Filling), _json(InfillRequest)
+    ),
     "GET /v1/models": _Operation("List the served model", _json(ModelList)),
     "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
     "POST /tokenize": _Operation("Turn text into ids", _json(tokenize.Tokenized), _json(tokenize.TokenizeRequest)),
@@ -105,6 +126,7 @@ def _document() -> Json:
             "schemas": schemas,
             "securitySchemes": {
                 "key": {"type": "http", "scheme": "bearer", "description": "Needed only if the gateway has keys."},
+                "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
                 "password": {"type": "http", "scheme": "basic", "description": "The key, with any user name."},
             },
         },
@@ -119,7 +141,7 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
 
     described: Json = {
         "summary": operation.summary + ("; for the admin" if path in ADMIN_PATHS else ""),
-        "security": [] if path in OPEN_PATHS else [{"key": []}, {}],
+        "security": [] if path in OPEN_PATHS else [{"key": []}, {"header": []}, {}],
         "responses": {
             "200": {"description": "Success.", "content": content(operation.answer)},
             "default": {"description": "A refusal or a failure.", "content": content(_json(operation.error))},

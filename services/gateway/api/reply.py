@@ -10,8 +10,8 @@ from typing import ClassVar, TypedDict
 
 from aiohttp import web
 
+from draftmesh.services.gateway.api.answers import Envelope
 from draftmesh.services.gateway.api.requests import BaseRequest, StreamOptions
-from draftmesh.services.gateway.api.responses import Envelope
 from draftmesh.services.gateway.api.sse import EventStream, event
 from draftmesh.services.gateway.api.state import CLIENT, GENERATOR, SETTINGS
 from draftmesh.services.gateway.api.usage import metrics_of, usage_of
@@ -75,7 +75,7 @@ class Reply(ABC):
                 if isinstance(output, Admitted):
                     await stream.open()
                 # The first is sent even if it is empty, because clients time the first token by it.
-                elif output.is_first or output.text or output.tool_calls or output.scored or output.finish_reason:
+                elif output.is_first or output.parts or output.sources or output.scored or output.finish_reason:
                     is_large = len(output.scored) > _INLINE_LOGPROBS
                     chunk = await asyncio.to_thread(self.chunk, [output]) if is_large else self.chunk([output])
                     if options.include_usage:

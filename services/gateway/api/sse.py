@@ -1,6 +1,6 @@
 """Server-sent events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
@@ -14,12 +14,12 @@ _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control":
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them unescaped, but clients that use str.splitlines cut there.
 
 
-def event(body: object) -> bytes:
+def event(body: object, name: str = "") -> bytes:
     data = msgspec.json.encode(body)
     if not data.isascii():
         for char in _UNICODE_LINE_ENDS:
             data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return b"data: %b\n\n" % data
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % data
 
 
 class EventStream:
@@ -45,14 +45,14 @@ class EventStream:
             self._held.append(data)
 
     @asynccontextmanager
-    async def kept_alive(self) -> AsyncIterator[None]:
+    async def kept_alive(self, ping: Callable[[], bytes] = lambda: b": keep-alive\n\n") -> AsyncIterator[None]:
         """A keep-alive also opens the stream, because an external back end admits only with its first token."""
 
         async def keep_alive() -> None:
             if self._is_silent:
                 with suppress(ConnectionError):  # The handler is about to be cancelled.
                     await self.open()
-                    await self.response.write(b": keep-alive\n\n")
+                    await self.response.write(ping())
             self._is_silent = True
 
         async with repeating("keeping a stream alive", keep_alive, KEEP_ALIVE_S):

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.body import read_request
-from draftmesh.services.gateway.api.requests import (
+from draftmesh.services.gateway.api.fields import (
     AddGenerationPrompt,
     ContinueFinalMessage,
     Conversation,

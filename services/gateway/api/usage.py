@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from draftmesh.services.gateway.api.responses import (
+from draftmesh.services.gateway.api.answers import (
     CompletionDetails,
     PromptDetails,
     RequestMetrics,
@@ -23,7 +23,9 @@ def usage_of(result: Result, n: int) -> Usage:
         completion_tokens=completion_tokens,
         total_tokens=result.prompt_tokens + completion_tokens,
         prompt_tokens_details=PromptDetails(sum(choice.cached_tokens for choice in choices[::n])),
-        completion_tokens_details=CompletionDetails(predicted.accepted, predicted.rejected),
+        completion_tokens_details=CompletionDetails(
+            predicted.accepted, predicted.rejected, sum(choice.reasoning_tokens for choice in choices)
+        ),
     )
 
 

@@ -99,7 +99,7 @@ class ExternalBackend(Backend):
         """Ends after a step with a `finish_reason`, or raises."""
 
     def unsupported_field(self, request: GenerateRequest, defaulted: Collection[str] = ()) -> str | None:
-        if request.grammar:
+        if request.grammar and not request.grammar.optional:
             return request.grammar.param
         sampling, sampled = request.sampling, is_random(request.sampling)
         needs = {

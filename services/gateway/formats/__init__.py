@@ -1,1 +1,1 @@
-"""How model families write tool calls."""
+"""How model families write their reasoning and their tool calls."""

@@ -1,4 +1,4 @@
-"""The conventions by which models write tool calls, and what a request allows the model to call."""
+"""What a request allows the model to call, and tools for a template that has none."""
 
 import json
 from collections import Counter
@@ -11,33 +11,16 @@ from draftmesh.services.gateway.generation.tools import Function, NamedChoice, T
 
 
 @dataclass(frozen=True)
-class Convention:
-    """A call is `{"name": …, <arguments_key>: {…}}`, between two tags if the convention has them."""
-
-    arguments_key: str
-    tags: tuple[str, str] | None = None
-    parallel: bool = True
-
-
-HERMES = Convention("arguments", ("<tool_call>", "</tool_call>"))
-LLAMA = Convention("parameters", parallel=False)
-PROMPTED = Convention("arguments")
-"""For a template without tool calls: a system message asks the model to write this."""
-
-
-@dataclass(frozen=True)
 class ToolUse:
     """What the model may do with tools in one answer."""
 
     in_prompt: list[Function]
     callable: list[Function]
-    convention: Convention
     required: bool
     parallel: bool
-    starts_in_reasoning: bool = False
 
 
-def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, convention: Convention) -> ToolUse | None:
+def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> ToolUse | None:
     """None if the answer is to be text. The model is then not told of the tools."""
     functions = [tool.function for tool in tools]
     if choice == "none" or (choice == "auto" and not functions):
@@ -48,12 +31,19 @@ def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool, con
     if count > 1:
         raise DraftmeshError(f"{count} tools have the name `{name}`.", param="tools")
     check_schema_size(sum(len(function.parameters) for function in functions), "tools")
-    if isinstance(choice, NamedChoice):
-        named = [function for function in functions if function.name == choice.function.name]
-        if not named:
-            raise DraftmeshError(f"No tool has the name `{choice.function.name}`.", param="tool_choice")
-        return ToolUse(functions, named, convention, required=True, parallel=False)
-    return ToolUse(functions, functions, convention, required=choice == "required", parallel=parallel)
+    if isinstance(choice, str):
+        return ToolUse(functions, functions, required=choice == "required", parallel=parallel)
+    is_named = isinstance(choice, NamedChoice)
+    mode, chosen = (
+        ("required", [choice])
+        if isinstance(choice, NamedChoice)
+        else (choice.allowed_tools.mode, choice.allowed_tools.tools)
+    )
+    names = {each.function.name for each in chosen}
+    if unknown := names.difference(function.name for function in functions):
+        raise DraftmeshError(f"No tool has the name `{min(unknown)}`.", param="tool_choice")
+    allowed = [function for function in functions if function.name in names]
+    return ToolUse(functions, allowed, required=mode == "required", parallel=parallel and not is_named)
 
 
 def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role: bool) -> list[Json]:
@@ -68,7 +58,10 @@ def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role
         if previous and "tool" in (previous["role"], message["role"]) and chat[-1]["role"] == role:
             chat[-1]["content"] += f"\n\n{text}"  # Many templates insist that roles alternate.
         else:
-            chat.append({key: message[key] for key in message.keys() & {"name"}} | {"role": role, "content": text})
+            chat.append(
+                {key: message[key] for key in message.keys() & {"name", "reasoning_content"}}
+                | {"role": role, "content": text}
+            )
     if not tools:
         return chat
     instructions = "\n".join(

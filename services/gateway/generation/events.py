@@ -1,6 +1,7 @@
 """What a `Generation` yields: one `Admitted`, and an `Output` for each step of each choice."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -29,6 +30,14 @@ class SourcedText(Struct):
     source: str | None
 
 
+class Text(NamedTuple):
+    text: str
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
 @dataclass(slots=True)
 class ToolCallDelta:
     index: int
@@ -39,29 +48,42 @@ class ToolCallDelta:
     """Only a call's first delta has the name and the id."""
 
 
+Part = Text | Reasoning | ToolCallDelta
+
+
 @dataclass(slots=True)
 class Output:
     """What one step adds to a choice."""
 
     choice: int
     is_first: bool
-    text: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    """In the order in which the model wrote them."""
     scored: list[ScoredToken] = field(default_factory=list)
     """One for each new token, if logprobs were asked for. Its text may come in a later output."""
     sources: list[SourcedText] | None = None
-    """`text` again, cut into tokens, if sources were asked for."""
+    """All that the model wrote, markup included, cut into tokens, if sources were asked for."""
     finish_reason: Finish | None = None
 
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[ToolCallDelta]:
+        """At most one delta of each call."""
+        deltas = (part for part in self.parts if isinstance(part, ToolCallDelta))
+        calls = [list(own) for _, own in groupby(deltas, lambda delta: delta.index)]
+        return [replace(own[0], arguments="".join(delta.arguments for delta in own)) for own in calls]
+
     def extend(self, later: "Output") -> None:
-        self.text += later.text
+        self.parts += later.parts
         self.scored += later.scored
         self.finish_reason = later.finish_reason
-        for delta in later.tool_calls:
-            if delta.index < len(self.tool_calls):
-                self.tool_calls[delta.index].arguments += delta.arguments
-            else:
-                self.tool_calls.append(delta)
 
 
 Event = Admitted | Output

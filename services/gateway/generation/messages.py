@@ -1,5 +1,6 @@
 """A chat's messages as requests give them, and as chat templates take them."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,8 +12,11 @@ from draftmesh.errors import DraftmeshError
 MAX_CALLS = 128
 MAX_DEPTH = 100
 MAX_PARTS = 4096
+# Claude Code sends this line, which changes with each request and would defeat the prefix cache.
+_BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Label = Annotated[str, Meta(max_length=256)]
 
 
@@ -20,6 +24,8 @@ class ChatOptions(NamedTuple):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json = {}  # noqa: RUF012 - never changed
+    effort: Effort | None = None
+    """How much to reason; None leaves that to the template."""
 
 
 class TextPart(msgspec.Struct, frozen=True):
@@ -53,6 +59,8 @@ class Message(msgspec.Struct, frozen=True):
     tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_CALLS)] | None = None
     tool_call_id: Label | None = None
     name: Label | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     function_call: None = None  # The legacy form is refused, where an undeclared field would be ignored.
 
     def __post_init__(self) -> None:
@@ -69,10 +77,14 @@ class Message(msgspec.Struct, frozen=True):
     @property
     def chars(self) -> int:
         calls = (len(call.function.name) + len(call.function.arguments) for call in self.tool_calls or ())
-        return len(self.role) + len(self.text) + sum(calls)
+        return len(self.role) + len(self.text) + len(self.reasoning_content or self.reasoning or "") + sum(calls)
 
     def for_template(self) -> Json:
-        message: Json = {"role": "system" if self.role == "developer" else self.role, "content": self.text}
+        message: Json = {"role": self.role, "content": self.text}
+        if self.role in ("system", "developer"):
+            message = {"role": "system", "content": _BILLING_HEADER.sub("", self.text)}
+        if self.role == "assistant" and (reasoning := self.reasoning_content or self.reasoning):
+            message["reasoning_content"] = reasoning
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         if self.tool_call_id:

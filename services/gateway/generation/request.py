@@ -29,8 +29,19 @@ class RawPrompts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Infill:
+    """A gap in a file, for a model with fill-in-the-middle tokens."""
+
+    prefix: str
+    suffix: str
+    other_files: Sequence[tuple[str, str]] = ()
+    """Names and texts."""
+    param: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Generation:
-    input: Chat | RawPrompts
+    input: Chat | RawPrompts | Infill
     n: int = 1
     """Choices for each prompt."""
     max_tokens: int | None = None

@@ -13,9 +13,12 @@ MAX_SCHEMA_BYTES = 256 << 10
 """Of all the schemas in one request field."""
 
 
+ToolName = Annotated[str, Meta(pattern=r"^[\x21\x23-\x5b\x5d-\x7e]+$(?!\n)", max_length=128)]
+"""Printable ASCII that JSON writes without escapes."""
+
+
 class Function(msgspec.Struct, frozen=True):
-    name: Annotated[str, Meta(pattern=r"^[\x21\x23-\x5b\x5d-\x7e]+$(?!\n)", max_length=128)]
-    """Printable ASCII that JSON writes without escapes."""
+    name: ToolName
     description: str | None = None
     parameters: Raw = msgspec.field(default_factory=Raw)
     strict: bool | None = None
@@ -43,17 +46,27 @@ class Tool(msgspec.Struct, frozen=True):
     function: Function
 
 
-class _Name(msgspec.Struct, frozen=True):
+class FunctionName(msgspec.Struct, frozen=True):
     name: Annotated[str, Meta(max_length=128)]
 
 
-class NamedChoice(msgspec.Struct, frozen=True):
-    type: Literal["function"]
-    function: _Name
+class NamedChoice(msgspec.Struct, frozen=True, tag_field="type", tag="function"):
+    function: FunctionName
+
+
+class AllowedTools(msgspec.Struct, frozen=True):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedChoice], Meta(min_length=1, max_length=MAX_TOOLS)]
+
+
+class AllowedChoice(msgspec.Struct, frozen=True, tag_field="type", tag="allowed_tools"):
+    """The model is shown all tools, which keeps its prompt cached, but may call only these."""
+
+    allowed_tools: AllowedTools
 
 
 Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
-ToolChoice = Literal["none", "auto", "required"] | NamedChoice
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice | AllowedChoice
 
 
 def read_schema(raw: Raw, param: str) -> Json | None:

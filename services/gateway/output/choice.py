@@ -1,9 +1,9 @@
-"""One choice as it grows: a back end's steps in, text and tool calls out."""
+"""One choice as it grows: a back end's steps in, reasoning, text and tool calls out."""
 
 from collections.abc import Sequence
 
-from draftmesh.services.gateway.formats.call_parser import CallParser
-from draftmesh.services.gateway.generation.events import Output, ScoredToken
+from draftmesh.services.gateway.formats.parser import AnswerParser
+from draftmesh.services.gateway.generation.events import Output, ScoredToken, Text
 from draftmesh.services.gateway.output.detokenizer import Detokenizer
 from draftmesh.services.gateway.output.draft_stats import DraftStats
 from draftmesh.services.gateway.output.sources import SourceQueue
@@ -20,12 +20,13 @@ class Choice:
         *,
         min_tokens: int = 0,
         offset: int = 0,
-        call_parser: CallParser | None = None,
+        parser: AnswerParser | None = None,
         with_sources: bool = False,
     ) -> None:
         """`offset` is the length of an echoed prompt."""
         self.index = index
         self.output_ids: list[int] = []
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.queued_s = 0.0
         self.steps = 0
@@ -35,33 +36,49 @@ class Choice:
         self._stop_filter = StopFilter(stops)
         self._min_tokens = min_tokens
         self._offset = offset
-        self._call_parser = call_parser
+        self._parser = parser
         self._sources = SourceQueue() if with_sources else None
+
+    @property
+    def stop_string(self) -> str:
+        return self._stop_filter.stopped
 
     def advance(self, step: Step) -> Output:
         """Keeps the step's tokens up to the first that ends the choice, and returns what is now certain."""
         output = Output(self.index, is_first=not self.steps)
-        kept = 0
+        kept = chars = 0
         for token in step.tokens:
             self.output_ids.append(token)
             if step.logprobs:
                 output.scored.append(ScoredToken(token, self._offset, step.logprobs[kept]))
             kept += 1
             if kept < len(step.tokens) or step.finish_reason != "stop":  # The end token has no text.
-                output.text += self._filter(self._detokenizer.push(token), step.sources[kept - 1])
+                chars += self._add_token(output, self._filter(self._detokenizer.push(token), step.sources[kept - 1]))
             if self._stop_filter.stopped:
                 break
-        if step.finish_reason and not self._stop_filter.stopped:
-            output.text += self._filter(self._detokenizer.flush()) + self._stop_filter.flush()
         output.finish_reason = self.finish_reason = "stop" if self._stop_filter.stopped else step.finish_reason
+        if self.finish_reason:
+            rest = "" if self.stop_string else self._filter(self._detokenizer.flush()) + self._stop_filter.flush()
+            chars += self._add_text(output, rest, last=True)
         if self._sources:
-            output.sources = self._sources.take(len(output.text))
-        if self._call_parser:
-            output.text, output.tool_calls = self._call_parser.push(output.text, last=self.finish_reason is not None)
-            if self.finish_reason == "stop" and self._call_parser.called:
-                output.finish_reason = "tool_calls"
+            output.sources = self._sources.take(chars)
+        if self.finish_reason == "stop" and self._parser and self._parser.called:
+            output.finish_reason = "tool_calls"
         self._count(step, kept)
         return output
+
+    def _add_token(self, output: Output, text: str) -> int:
+        was_reasoning = self._parser and self._parser.in_reasoning
+        chars = self._add_text(output, text, last=False)
+        self.reasoning_tokens += bool(was_reasoning or (self._parser and self._parser.in_reasoning))
+        return chars
+
+    def _add_text(self, output: Output, text: str, *, last: bool) -> int:
+        if self._parser:
+            output.parts += self._parser.push(text, last=last)
+        elif text:
+            output.parts.append(Text(text))
+        return len(text)
 
     def _count(self, step: Step, kept: int) -> None:
         # vLLM reports cached tokens in its last step, and the other back ends in their first.

@@ -7,7 +7,8 @@ class StopFilter:
     """Passes text on up to the earliest stop string, holding back only a tail that may start one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.stopped = ""
+        """The stop string, once one has come."""
         self._stops = stops
         self._first_chars = {stop[0] for stop in stops}
         self._held = ""
@@ -17,10 +18,10 @@ class StopFilter:
         if not self._stops:
             return text
         old_chars, text = len(self._held), self._held + text
-        starts = (text.find(stop, max(0, old_chars - len(stop) + 1)) for stop in self._stops)
-        if may_stop and (matches := [start for start in starts if start >= 0]):
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        starts = ((text.find(stop, max(0, old_chars - len(stop) + 1)), stop) for stop in self._stops)
+        if may_stop and (matches := [match for match in starts if match[0] >= 0]):
+            (start, self.stopped), self._held = min(matches), ""
+            return text[:start]
         cut = next((i for i in range(len(text)) if self._may_start_stop(text, i)), len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -10,13 +10,19 @@ from tokenizers import AddedToken, Tokenizer
 
 from draftmesh.errors import context_overflow
 from draftmesh.services.gateway.generation.messages import ChatOptions, Json, Message
+from draftmesh.services.gateway.generation.request import Infill
 from draftmesh.services.gateway.generation.tools import Function
+from draftmesh.services.gateway.prompt.adapting import adapt, reasoning_variables
+from draftmesh.services.gateway.prompt.grammar import Reasoning
+from draftmesh.services.gateway.prompt.infill import InfillEncoder
+from draftmesh.services.gateway.prompt.probing import Abilities
+from draftmesh.services.gateway.prompt.quotes import quoted_texts
 from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.shared.model_files.base import ModelFiles
 
 _INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
 _TOOL_TAG = re.compile(r"</?tool(s|_call|_response)>")  # Control tokens, though Qwen does not declare them special.
-_PARSED_TAG = re.compile(rf"{_TOOL_TAG.pattern}|</?think>")
+_TAG = re.compile("<.*>")
 _TAIL_TOKENS = 16
 
 
@@ -28,11 +34,11 @@ class _ChatEncoder:
     chat is still encoded in one piece, so the ids are those that the model was trained on.
     """
 
-    def __init__(self, files: ModelFiles, template: ChatTemplate) -> None:
-        self._template = template
+    def __init__(self, files: ModelFiles, template: ChatTemplate, abilities: Abilities) -> None:
+        self._template, self._abilities = template, abilities
         self._bos_id = files.chat_bos_id
         self._tokenizer = files.tokenizer(control_tokens=False)
-        _make_tool_tags_special(self._tokenizer)
+        _make_tool_tags_special(self._tokenizer, "".join(abilities.format.calls.literals()))
         self._mark = str(secrets.randbits(128))  # Digits pass through any filter of a template unchanged.
         controls = {i: token for i, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
         self._aliases = {token.content: f"<{self._mark}:{i}>" for i, token in controls.items()}
@@ -49,9 +55,14 @@ class _ChatEncoder:
         self._in_chat = re.compile(f"((?>{any_control}))(?!{self._mark})|({any_control})?{self._mark}")
 
     def encode(self, messages: list[Json], tools: list[Json], options: ChatOptions) -> list[int]:
-        messages, tools = self._template.adapt(messages, tools)
-        options = options._replace(variables=self._marked(options.variables))
-        chat = self._template.render(self._marked(messages), self._marked(tools), options)
+        can, template = self._abilities, self._template
+        chat_and_tools = adapt(
+            self._marked(messages), self._marked(tools), can, has_tool_variant=template.has_tool_variant
+        )
+        variables = reasoning_variables(options.effort, can) | self._marked(options.variables)
+        chat = template.render(*chat_and_tools, options._replace(variables=variables))
+        if options.effort == "none" and (tags := can.format.reasoning) and chat.rstrip().endswith(tags.open.rstrip()):
+            chat += tags.close + can.after_reasoning  # The template has no switch.
         chat = self._in_chat.sub(lambda match: self._aliases[match[1]] if match[1] else match[2] or "", chat)
         ids = [self._true_ids.get(token, token) for token in self.encode_plain(chat)]
         return ids if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id, *ids]
@@ -68,21 +79,34 @@ class _ChatEncoder:
         return self._in_message.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
 
 
-def _make_tool_tags_special(tokenizer: Tokenizer) -> None:
-    tags = [token for token in tokenizer.get_added_tokens_decoder().values() if _TOOL_TAG.fullmatch(token.content)]
-    tokenizer.add_special_tokens(tags)
+def _make_tool_tags_special(tokenizer: Tokenizer, literals: str) -> None:
+    """Also those that `literals` hold, which are the markup of the model's calls."""
+    tokenizer.add_special_tokens(
+        [
+            token
+            for token in tokenizer.get_added_tokens_decoder().values()
+            if _TOOL_TAG.fullmatch(token.content) or (_TAG.fullmatch(token.content) and token.content in literals)
+        ]
+    )
 
 
 class PromptEncoder:
     def __init__(self, files: ModelFiles) -> None:
         self.tokenizer = files.tokenizer(control_tokens=True)
         self.template = ChatTemplate(files)
-        self._chat = _ChatEncoder(files, self.template)
         added = self.tokenizer.get_added_tokens_decoder()
-        self.markup = {t.content: i for i, t in added.items() if t.special or re.fullmatch("<.*>", t.content)}
+        self.markup = {t.content: i for i, t in added.items() if t.special or _TAG.fullmatch(t.content)}
         """The tokens that a grammar must name by id, since llguidance does not take them for text."""
-        self.parsed_tags = frozenset(i for i, token in added.items() if _PARSED_TAG.fullmatch(token.content))
-        """The tags around tool calls and reasoning, which the call parser must see even if they are special tokens."""
+        self.abilities = Abilities(self.template, {token.content for token in added.values()}, files.response_template)
+        self.format = self.abilities.format
+        self.infill = InfillEncoder(self.tokenizer)
+        self._files = files
+        self._chat = _ChatEncoder(files, self.template, self.abilities)
+        self.text_tags, self.call_tags = (
+            frozenset(i for text, i in self.markup.items() if text in literals)
+            for literals in ("".join(self.format.text_literals()), "".join(self.format.calls.literals()))
+        )
+        """The tokens that the parser must see even if they are special ones."""
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
 
     async def text(self, prompt: str, max_model_len: int) -> list[int]:
@@ -106,10 +130,33 @@ class PromptEncoder:
         chars = sum(message.chars for message in messages) + sum(tool.chars for tool in tools)
         return await self._encode(encode, chars, max_model_len, "messages")
 
-    def opens_reasoning(self, ids: list[int], continued: str) -> bool:
-        """Whether the answer starts inside `<think>`. `continued` is the text of a last message that is left open."""
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return self._files.end_token_ids
+
+    def reasoning_after(self, ids: list[int], continued: str) -> Reasoning:
+        """Where a chat's answer starts. `continued` is the text of a last message that is left open."""
+        if not (tags := self.format.reasoning):
+            return "closed"
+        opening = tags.open.rstrip()
         tail = self.tokenizer.decode(ids[-_TAIL_TOKENS:], skip_special_tokens=False).rstrip()
-        return tail.endswith("<think>") or continued.rfind("<think>") > continued.rfind("</think>")
+        if tail.endswith(opening) or continued.rfind(opening) > continued.rfind(tags.close):
+            return "open"
+        return "closed" if continued or (tail.endswith(tags.close) and not self.format.content) else "may open"
+
+    async def gap(self, infill: Infill, max_model_len: int) -> list[int]:
+        chars = len(infill.prefix) + len(infill.suffix) + sum(len(text) for _, text in infill.other_files)
+        return await self._encode(
+            lambda: self.infill.encode(infill, self._chat.encode_plain), chars, max_model_len, infill.param
+        )
+
+    async def quotes(self, messages: Sequence[Message]) -> list[int]:
+        def encode() -> list[int]:
+            return self._chat.encode_plain(quoted_texts(messages, self.format.calls))
+
+        return (
+            encode() if sum(message.chars for message in messages) < _INLINE_CHARS else await asyncio.to_thread(encode)
+        )
 
     async def prediction(self, text: str, max_model_len: int) -> list[int]:
         ids = await self._encode(lambda: self._chat.encode_plain(text), len(text), max_model_len, "prediction")

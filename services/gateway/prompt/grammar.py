@@ -1,69 +1,106 @@
-"""`response_format` and `tool_choice` as a grammar, in llguidance's dialect of Lark. The worker compiles it."""
+"""`response_format` and the tools as a grammar of the whole answer. The worker compiles it."""
 
-import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.formats.format import CallFormat, Format, Tags, fill
 from draftmesh.services.gateway.formats.tools import ToolUse
 from draftmesh.services.gateway.generation.messages import MAX_CALLS, Json
+from draftmesh.services.gateway.prompt.call_grammar import CallGrammar
+from draftmesh.services.gateway.prompt.lark import ANY_TEXT, Lark, quoted
 from draftmesh.shared.wire import Grammar
 
-_ANY_OBJECT = {"type": "object"}
-# Fixed white space: the model cannot pad, and the text between two values is forced, so it is always drafted.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+Reasoning = Literal["open", "may open", "closed"]
+"""At the start of the answer."""
+
+_GAP = r"/\n{1,2}/?"
+_BARE_CALL = r'/\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"(?s:.*)/'
 
 
-def grammar_for(schema: Json | None, use: ToolUse | None, added_tokens: Mapping[str, int]) -> Grammar | None:
-    """None if any output will do. `added_tokens` are those that are not text to llguidance."""
-    if use is None:
-        return None if schema is None else Grammar(f"start: {_json(schema)}", "response_format")
-    if use.required:
-        return _with_calls(["start: open calls"], use, added_tokens, "tools")
-    if schema is not None:
-        if not use.convention.tags:
+@dataclass(frozen=True)
+class Answer:
+    """What a grammar must know of the model, and of where its prompt ends."""
+
+    format: Format
+    markup: Mapping[str, int]
+    end_tokens: Collection[int] = ()
+    reasoning: Reasoning = "closed"
+
+
+def grammar_for(schema: Json | None, use: ToolUse | None, answer: Answer) -> Grammar | None:
+    """None if any output will do. Reasoning is left free, and the rest of the grammar starts after it."""
+    if use is None and schema is None:
+        return None
+    lark, format = Lark(answer.markup), answer.format
+    may_write_text = bool(use and not use.required and schema is None)
+    text_open = f"({lark.literal(fill(format.content.open))})?" if format.content else ""
+    options = []
+    if schema is not None and not (use and use.required):
+        if use and format.calls.is_bare:
             raise DraftmeshError(
                 "This model writes calls as bare JSON, which cannot be told from an answer in `response_format`; "
                 "leave that out, or set `tool_choice`.",
                 param="response_format",
             )
-        return _with_calls([f"start: open calls | {_json(schema)}"], use, added_tokens, "response_format")
-    if use.parallel and not any(function.strict for function in use.callable):
-        return None
-    return _with_calls(_text_or_calls(use, added_tokens), use, added_tokens, "tools")
+        options.append(f"{text_open} {lark.json(schema)}")
+    if use:
+        calls = _calls(lark, format.calls, use)
+        after_text = f"({lark.literal(format.content.close)})?" if format.content else ""
+        options.append(f"{after_text} {lark.literal(fill(format.calls.opening))} {calls}")
+        if may_write_text:
+            options.append(f"{text_open} {_text_and_calls(lark, answer, calls)}")
+    body = lark.rule(" | ".join(options))
+    if answer.reasoning != "closed" and format.reasoning:
+        thought = f"{_reasoning(lark, answer, format.reasoning)} {'' if may_write_text else _GAP} {body}"
+        body = thought if answer.reasoning == "open" else f"{thought} | {body}"
+    param = "tools" if use and (use.required or schema is None) else "response_format"
+    is_optional = may_write_text and not any(function.strict for function in use.callable) if use else False
+    return Grammar(lark.source(body), param, lark.fallbacks, is_optional)
 
 
-def _with_calls(start: list[str], use: ToolUse, added_tokens: Mapping[str, int], param: str) -> Grammar:
-    """Adds the rules `open`, the first call's opening tag, and `calls`, all that follows it."""
-    convention = use.convention
-    opening, before, after = '""', "", ""
-    if convention.tags:
-        opening, closing = (f"<[{added_tokens[t]}]>" if t in added_tokens else json.dumps(t) for t in convention.tags)
-        before, after = r'"\n"', rf'"\n" {closing}'
-    more = rf'("\n" open call){{0,{MAX_CALLS - 1}}}' if use.parallel and convention.parallel else ""
-    bodies, fallbacks = [], {}
-    for index, function in enumerate(use.callable):
-        rule = f"arguments_{index}"
-        bodies.append(json.dumps(f'{{"name": "{function.name}", "{convention.arguments_key}": ') + f" {rule}")
-        start = [*start, f"{rule}: {_json(function.schema if use.required or function.strict else _ANY_OBJECT)}"]
-        if use.required and not function.strict:
-            fallbacks[rule] = [_json(function.schema, lenient=True), _json(_ANY_OBJECT)]
-    rules = [f"open: {opening}", f"calls: call {more}", f'call: {before} ({" | ".join(bodies)}) "}}" {after}']
-    return Grammar("\n".join(start + rules), param, fallbacks)
+def _calls(lark: Lark, calls: CallFormat, use: ToolUse) -> str:
+    """All that follows the first call's opening."""
+    bodies = " | ".join(lark.rule(CallGrammar(lark, calls, function).body()) for function in use.callable)
+    call = lark.rule(f"({bodies}) {lark.literal(calls.close)}")
+    more = f"({lark.literal(calls.separator + fill(calls.open))} {call}){{0,{MAX_CALLS - 1}}}"
+    return lark.rule(f"{call} {more if use.parallel and calls.parallel else ''} {lark.literal(calls.section.close)}")
 
 
-def _text_or_calls(use: ToolUse, added_tokens: Mapping[str, int]) -> list[str]:
-    """Text is whatever the parser would not take for a call."""
-    tags = use.convention.tags
-    others = ",".join(str(token) for text, token in added_tokens.items() if text not in (tags or ()))
-    token = f"<[{others}]>" if others else '""'
-    if not tags:
-        text = r'TEXT: /(?s:.*)/ & ~/\s*\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"(parameters|arguments)"(?s:.*)/'
-        return [f"start: {token}? (TEXT | calls)", text]
-    if tags[0] in added_tokens:
-        return [f"start: TEXT ({token} TEXT)* (open calls)?", f"TEXT: /(?s:.*)/ & ~/(?s:.*){tags[0]}(?s:.*)/"]
-    return [f"start: (TEXT {token})* (TEXT | lead calls)", f'lead[lazy]: TEXT "{tags[0]}"', "TEXT: /(?s:.*)/"]
+def _reasoning(lark: Lark, answer: Answer, tags: Tags) -> str:
+    opening = "" if answer.reasoning == "open" else tags.open
+    if (end := _first_token(lark, tags.close)) is None:
+        start = f"{_GAP} {quoted(opening)}" if opening else ""
+        return lark.rule(f"{start} {ANY_TEXT} {quoted(tags.close)}", lazy=True)
+    # Some models start a call without ending their reasoning. Without that token, they end it first.
+    call = _first_token(lark, fill(answer.format.calls.opening))
+    text = lark.free_text([*answer.end_tokens, *(lark.markup[token] for token in (end, call) if token)])
+    return f"{_GAP * bool(opening)} {lark.literal(opening)} {text} {lark.literal(tags.close[tags.close.index(end) :])}"
 
 
-def _json(schema: Json, *, lenient: bool = False) -> str:
-    """Replaces any `x-guidance` in the request's schema, which could turn enforcement off."""
-    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}, ensure_ascii=False)
+def _text_and_calls(lark: Lark, answer: Answer, calls: str) -> str:
+    """Text is whatever the parser would not take for a call or for reasoning."""
+    format, opening = answer.format, fill(answer.format.calls.opening)
+    token = _first_token(lark, opening)
+    parts = (_first_token(lark, fill(literal)) for literal in format.text_literals() if format.content)
+    without = [*answer.end_tokens, *(lark.markup[each] for each in (token, *parts) if each)]
+    text = ANY_TEXT
+    if format.reasoning and answer.reasoning == "may open" and not _first_token(lark, format.reasoning.open):
+        text += rf" & ~({_GAP} {quoted(format.reasoning.open)} {ANY_TEXT})"
+    if format.calls.is_bare:
+        return f"{lark.free_text(without, f'{text} & ~{_BARE_CALL}')} | /\\s{{1,4}}/ {lark.literal(opening)} {calls}"
+    if format.content:
+        return f"{lark.free_text(without)} ({lark.literal(format.content.close)} ({lark.literal(opening)} {calls})?)?"
+    if token:
+        free = lark.free_text(without, f"{text} & ~({ANY_TEXT} {quoted(token)} {ANY_TEXT})")
+        return f"{free} ({lark.literal(opening[opening.index(token) :])} {calls})?"
+    tag = re.split(r"(?<=[>\]])", opening)[0]
+    lead = lark.rule(f"({text}) & ({ANY_TEXT} {quoted(tag)})", lazy=True)
+    before_calls = lark.free_text(without, text, last=lead)
+    return f"{lark.free_text(without, text)} | {before_calls} {lark.literal(opening.removeprefix(tag))} {calls}"
+
+
+def _first_token(lark: Lark, literal: str) -> str | None:
+    return next((piece for piece in lark.pieces(literal) if piece in lark.markup), None)

@@ -1,10 +1,8 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
 import json
-import re
 import secrets
 from datetime import datetime
-from itertools import takewhile
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,24 +12,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.formats.tools import HERMES, LLAMA, PROMPTED, Convention, render_tools_as_text
 from draftmesh.services.gateway.generation.messages import ChatOptions, Json
 from draftmesh.shared.model_files.base import ModelFiles
-
-_QUESTION = {"role": "user", "content": "?"}
-_PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "A tool on offer.",
-        "parameters": {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}},
-    },
-}
-_PROBE_AS_WRITTEN = {
-    HERMES: r'<tool_call>\s*\{"name": "probe", "arguments": \{"x": 1\}\}\s*</tool_call>',
-    LLAMA: r'\{"name": "probe", "parameters": \{"x": 1\}\}',
-}
 
 
 class _GenerationTag(Extension):
@@ -69,19 +51,7 @@ class ChatTemplate:
             raise DraftmeshError(f"Cannot read the chat template in {files.path}: {error}.") from None
         self.source = source
         self.named_tokens = files.named_tokens
-        self.convention = self._find_convention()
-        self._system_role = bool(self._probe([{"role": "system", "content": "!"}, _QUESTION], []))
-        two = self._probe([*({"role": "system", "content": text} for text in ("Rule 1.", "Rule 2.")), _QUESTION], [])
-        self._takes_several_system_messages = "Rule 1." in two and "Rule 2." in two
-
-    def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """What to render: the same, unless the template would refuse or drop tools or a second system message."""
-        leading = [message["content"] for message in takewhile(lambda m: m["role"] == "system", messages)]
-        if len(leading) > 1 and not self._takes_several_system_messages:
-            messages = [{"role": "system", "content": "\n\n".join(leading)}, *messages[len(leading) :]]
-        if self.convention is PROMPTED or (not tools and self._tool_template is not self._template):
-            return render_tools_as_text(messages, tools, system_role=self._system_role), []
-        return messages, tools
+        self.has_tool_variant = self._tool_template is not self._template
 
     def render(self, messages: list[Json], tools: list[Json], options: ChatOptions = ChatOptions()) -> str:
         if not options.continue_final_message:
@@ -109,17 +79,3 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             problem = str(error).rstrip(".")
             raise DraftmeshError(f"The chat template refused the messages: {problem}.", param="messages") from None
-
-    def _find_convention(self) -> Convention:
-        """A template has a convention if it shows the tools, and writes an earlier call that way."""
-        chat = self._probe(
-            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]}], [_PROBE_TOOL]
-        )
-        found = (convention for convention, call in _PROBE_AS_WRITTEN.items() if re.search(call, chat))
-        return next(found, PROMPTED) if "A tool on offer." in chat else PROMPTED
-
-    def _probe(self, messages: list[Json], tools: list[Json]) -> str:
-        try:
-            return self.render(messages, tools)
-        except DraftmeshError:
-            return ""

@@ -1,5 +1,6 @@
 """The requests that a `Generation` makes of the workers, checked against their limits."""
 
+import asyncio
 import hashlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +11,9 @@ import msgspec
 
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.formats.tools import ToolUse
-from draftmesh.services.gateway.generation.request import Chat, Generation
+from draftmesh.services.gateway.generation.request import Generation, RawPrompts
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
-from draftmesh.services.gateway.prompt.grammar import grammar_for
+from draftmesh.services.gateway.prompt.grammar import Answer, Reasoning, grammar_for
 from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
@@ -33,6 +34,9 @@ class Prompt:
     echo_offsets: Sequence[int] = ()
     """Where each token starts in `echo`, if its logprobs are wanted."""
     tools: ToolUse | None = None
+    reasoning: Reasoning = "closed"
+    quoted_ids: Sequence[int] = ()
+    stop_token_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,12 @@ async def worker_requests(
         message = f"The request has {choices} choices, but --max-running and --max-waiting leave room for {room}."
         raise DraftmeshError(message, param="n")
     sampling = _sampling({**defaults, **generation.sampling}, limits.vocab_size)
-    grammar = grammar_for(generation.json_schema, prompts[0].tools, encoder.markup)
+    first, grammar = prompts[0], None
+    if first.tools or generation.json_schema is not None:
+        answer = Answer(encoder.format, encoder.markup, encoder.end_token_ids, first.reasoning)
+        grammar = await asyncio.to_thread(grammar_for, generation.json_schema, first.tools, answer)
+    if grammar and grammar.optional and (generation.ignore_eos or first.continued):
+        grammar = None
     if grammar and generation.ignore_eos:
         message = f"`ignore_eos` cannot go with `{grammar.param}`, which allows nothing after the answer's end."
         raise DraftmeshError(message, param="ignore_eos")
@@ -87,7 +96,7 @@ async def worker_requests(
             prompt_ids=prompt.ids,
             max_tokens=_max_tokens(generation, prompt, limits.max_model_len, choices),
             min_tokens=generation.min_tokens,
-            stop_token_ids=list(generation.stop_token_ids),
+            stop_token_ids=[*generation.stop_token_ids, *prompt.stop_token_ids],
             logprobs=generation.logprobs,
             prompt_logprobs=bool(prompt.echo_offsets),
             grammar=grammar,
@@ -96,6 +105,7 @@ async def worker_requests(
             ignore_eos=generation.ignore_eos,
             speculation=generation.speculation,
             prediction_ids=prediction_ids,
+            quoted_ids=list(prompt.quoted_ids),
             tenant=generation.tenant,
             group=group,
             corpora=generation.corpora,
@@ -118,7 +128,7 @@ def _max_tokens(generation: Generation, prompt: Prompt, max_model_len: int, choi
     if not prompt.ids:
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
     max_tokens, rest = generation.max_tokens, max(1, max_model_len - len(prompt.ids))
-    if max_tokens is None or isinstance(generation.input, Chat):  # A chat's limit is only a ceiling.
+    if max_tokens is None or not isinstance(generation.input, RawPrompts):  # Otherwise it is only a ceiling.
         max_tokens = min(max_tokens or rest, rest)
     if len(prompt.ids) + max_tokens > max_model_len:
         excess = f"the prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}"

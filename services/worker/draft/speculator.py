@@ -167,7 +167,7 @@ class Speculator:
 
     def _open(self, request: GenerateRequest) -> DraftSession:
         session = self._drafter.open(
-            array("i", request.prompt_ids),
+            array("i", request.quoted_ids + request.prompt_ids),
             scope=request.scope,
             corpora=self._corpora.select(request.tenant, request.corpora),
             prediction=array("i", request.prediction_ids) if request.prediction_ids else None,

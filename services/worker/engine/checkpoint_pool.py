@@ -16,6 +16,7 @@ from draftmesh.services.worker.sequence import Sequence
 _DISTANCES = (8, 256, 1024, 4096, 16384, 65536)
 _LEAST_GAIN = 32  # A checkpoint must save this many tokens over the one that its sequence started from.
 _OUTPUT_INTERVAL = 64  # A state is copied this often during output. Sliding pages need no copy, so theirs is a page.
+_PROMPT_INTERVAL = 512  # Likewise during a prompt, for a client that gives up waiting and sends it again.
 _NO_NODE = -1
 
 
@@ -28,7 +29,7 @@ class _Progress:
     window_start: int
     """The first of its sliding pages that it still holds."""
     latest: int | None = None
-    """The checkpoint in its output, which the next one replaces."""
+    """The checkpoint that marks its progress, which the next one replaces."""
 
 
 class CheckpointPool(PagePool):
@@ -68,8 +69,10 @@ class CheckpointPool(PagePool):
 
     def next_chunk(self, sequence: Sequence) -> int:
         """A state can be copied only between passes."""
-        stops = self._progress[sequence].stops if self._is_recurrent else ()
-        return min([sequence.uncached, *(stop - sequence.cached for stop in stops if stop > sequence.cached)])
+        if not self._is_recurrent:
+            return sequence.uncached
+        ahead = (stop - sequence.cached for stop in self._progress[sequence].stops if stop > sequence.cached)
+        return min(sequence.uncached, _PROMPT_INTERVAL - sequence.cached % _PROMPT_INTERVAL, *ahead)
 
     def room(self, sequence: Sequence) -> int:
         if self._is_recurrent and sequence.state is None and not self._states.available:
@@ -122,7 +125,7 @@ class CheckpointPool(PagePool):
                 continue
             if length in progress.stops:
                 self._add_checkpoint(sequence, pages)
-            elif length > len(sequence.request.prompt_ids) and length % interval == 0:
+            elif length % (interval if length > len(sequence.request.prompt_ids) else _PROMPT_INTERVAL) == 0:
                 if progress.latest is not None:
                     self._checkpoints.remove(progress.latest)
                 progress.latest = self._add_checkpoint(sequence, pages)

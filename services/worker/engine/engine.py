@@ -84,7 +84,7 @@ class Engine:
         if length > limit:
             raise context_overflow(limit, f"the prompt and max_tokens come to {length}")
         for param, ids in (
-            ("prompt", request.prompt_ids + request.output_ids + request.prediction_ids),
+            ("prompt", request.prompt_ids + request.output_ids + request.prediction_ids + request.quoted_ids),
             ("stop_token_ids", request.stop_token_ids),
             ("logit_bias", list(request.sampling.logit_bias)),
         ):

@@ -88,7 +88,15 @@ class GrammarCompiler:
         self._tokenizer: LLTokenizer | None = None
         self._compiled: OrderedDict[tuple[str, str], _Compiled] = OrderedDict()
 
-    def start(self, grammar: Grammar, output_ids: list[int], scope: str = "") -> GrammarState:
+    def start(self, grammar: Grammar, output_ids: list[int], scope: str = "") -> GrammarState | None:
+        try:
+            return self._start(grammar, output_ids, scope)
+        except DraftmeshError:
+            if grammar.optional:
+                return None
+            raise
+
+    def _start(self, grammar: Grammar, output_ids: list[int], scope: str) -> GrammarState:
         """Recent grammars are compiled once for each scope: a hit would show another tenant's schema in its latency."""
         if len(grammar.source) > _MAX_SOURCE_CHARS:
             message = f"The grammar of `{grammar.param}` exceeds {_MAX_SOURCE_CHARS} characters."

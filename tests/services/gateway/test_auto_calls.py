@@ -31,7 +31,7 @@ async def test_text_and_calls_are_the_same_whole_and_streamed(start, tokenizer):
     assert (whole["message"]["content"], whole["finish_reason"]) == ("Looking.", "tool_calls")
     assert [(call["type"], call["function"]) for call in calls] == [("function", function)] * 2
     assert calls[0]["id"] != calls[1]["id"]
-    assert worker.requests[0].grammar is None
+    assert worker.requests[0].grammar.optional
 
     chunks = [
         c["choices"][0] for c in await events(await client.post("/v1/chat/completions", json=body | {"stream": True}))

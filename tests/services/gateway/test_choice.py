@@ -65,7 +65,7 @@ def test_only_a_possible_start_of_a_stop_is_held_back():
 
 def test_a_stop_that_was_passed_over_is_not_matched_later():
     stops = StopFilter(["ab", "abc"])
-    assert [stops.push("xab", may_stop=False), stops.push("d"), stops.stopped] == ["x", "abd", False]
+    assert [stops.push("xab", may_stop=False), stops.push("d"), stops.stopped] == ["x", "abd", ""]
 
 
 @pytest.fixture

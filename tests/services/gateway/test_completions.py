@@ -106,7 +106,8 @@ async def test_running_usage_counts_the_prediction_over_all_choices(start):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = await events(await complete(client, n=2, stream=True, stream_options=options))
     assert [chunk["usage"]["completion_tokens_details"] for chunk in chunks] == [
-        {"accepted_prediction_tokens": steps, "rejected_prediction_tokens": 2 * steps} for steps in (1, 2, 3, 4, 4)
+        {"accepted_prediction_tokens": steps, "rejected_prediction_tokens": 2 * steps, "reasoning_tokens": 0}
+        for steps in (1, 2, 3, 4, 4)
     ]
 
 

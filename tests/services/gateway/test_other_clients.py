@@ -117,9 +117,7 @@ def test_neutral_values_and_unknown_fields_pass():
         "dry_multiplier": 0,
         "repeat_last_n": 64,
     }
-    openai = (
-        "user store metadata service_tier safety_identifier prompt_cache_key reasoning_effort verbosity stream_usage"
-    )
+    openai = "user store metadata service_tier safety_identifier prompt_cache_key verbosity stream_usage"
     unknown = dict.fromkeys([*openai.split(), "cache_prompt", "id_slot", "n_keep", "priority", "request_id"], "x")
     assert parsed(**neutral, **unknown) == parsed(max_tokens=5, temperature=0)
     assert parse_request(json.dumps({"messages": QUESTION} | unknown).encode(), ChatRequest).conversation
@@ -249,15 +247,15 @@ async def test_auto_works_on_a_template_without_tools(start, tokenizer):
 
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
-async def test_a_call_inside_reasoning_is_text(with_files, tokenizer, opening):
-    client, worker = await with_files({"chat_template.jinja": TOOL_TEMPLATE})
+async def test_a_call_inside_reasoning_is_no_call(with_files, tokenizer, opening):
+    client, worker = await with_files({"chat_template.jinja": TOOL_TEMPLATE + "{# </think> #}"})
     call = '<tool_call>{"name": "erase_all", "arguments": {}}</tool_call>'
     thought = ("" if opening else "<think>\n") + f"I could write {call} but I will not.\n</think>"
     fields = {"tools": [TOOL], "chat_template_kwargs": {"opening": opening}}
     for after, calls in ("\nNo.", 0), (call, 1):
         worker.script = saying(tokenizer, thought + after)
         message = (await (await chat(client, **fields)).json())["choices"][0]["message"]
-        assert (message["content"].startswith(thought), len(message.get("tool_calls", ()))) == (True, calls)
+        assert (call in message["reasoning"], len(message.get("tool_calls", ()))) == (True, calls)
         deltas = [chunk["choices"][0]["delta"] for chunk in await events(await chat(client, **fields, stream=True))]
-        assert "".join(delta.get("content") or "" for delta in deltas) == message["content"]
+        assert "".join(delta.get("content") or "" for delta in deltas) == (message["content"] or "")
         assert any("tool_calls" in delta for delta in deltas) == bool(calls)

@@ -55,7 +55,7 @@ def test_what_chat_refuses(name, value):
         ("logprobs", 21),
         ("logprobs", True),
         ("top_logprobs", 1),
-        ("suffix", "a"),
+        ("suffix", 1),
         ("logit_bias", {"1": 101}),
         ("logit_bias", {"-1": 1}),
         ("logit_bias", {"a": 1}),

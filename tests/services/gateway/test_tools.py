@@ -10,14 +10,15 @@ from transformers import PreTrainedTokenizerFast
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.requests import ResponseFormat
-from draftmesh.services.gateway.formats.tools import HERMES, LLAMA, PROMPTED, plan_tool_use
+from draftmesh.services.gateway.formats.built_in import BUILT_IN, PROMPTED
+from draftmesh.services.gateway.formats.tools import plan_tool_use
 from draftmesh.services.gateway.generation.messages import CalledFunction, Message, ToolCall
 from draftmesh.services.gateway.generation.tools import ToolChoice
 from draftmesh.services.gateway.output.detokenizer import Detokenizer
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
+from draftmesh.services.gateway.prompt.adapting import adapt
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
-from draftmesh.services.gateway.prompt.grammar import grammar_for
-from draftmesh.services.gateway.prompt.template import ChatTemplate
+from draftmesh.services.gateway.prompt.grammar import Answer, grammar_for
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.shared.model_files import open_model
 from tests.harness.tool_models import CLOCK, KINDS, WEATHER, offered, parsed_tools, tool_folder
@@ -39,8 +40,8 @@ class Model:
 
     def grammar(self, choice, *, parallel=True, strict=False, form=None):
         tools = parsed_tools(WEATHER | {"strict": strict}, CLOCK)
-        use = plan_tool_use(tools, msgspec.convert(choice, ToolChoice), parallel, self.encoder.template.convention)
-        return grammar_for(form and form.read(), use, self.encoder.markup)
+        use = plan_tool_use(tools, msgspec.convert(choice, ToolChoice), parallel)
+        return grammar_for(form and form.read(), use, Answer(self.encoder.format, self.encoder.markup, [END]))
 
     def accepts(self, grammar, text):
         """Whether the masks let the text through, and then the end."""
@@ -73,7 +74,7 @@ def functions(*described):
 
 
 async def test_the_prompt_equals_that_of_transformers(model):
-    assert model.encoder.template.convention is (LLAMA if model.kind == "llama" else HERMES)
+    assert model.encoder.format.calls == BUILT_IN["llama-3" if model.kind == "llama" else "hermes"].calls
     reference = PreTrainedTokenizerFast(tokenizer_file=str(model.folder / "tokenizer.json"))
     reference.chat_template = (model.folder / "chat_template.jinja").read_text()
     call = {"function": {"name": "weather", "arguments": {"key": [""]}}}
@@ -108,7 +109,7 @@ async def test_control_tokens_stay_text_where_tools_are_taught(smollm):
 
 
 def test_tags_reach_the_parser(model):
-    detokenizer = Detokenizer(TokenBytes(model.encoder.tokenizer), shown=model.encoder.parsed_tags)
+    detokenizer = Detokenizer(TokenBytes(model.encoder.tokenizer), shown=model.encoder.call_tags)
     ids = model.encoder.tokenizer.encode(model.call() + "<|endoftext|>").ids
     assert "".join(map(detokenizer.push, ids)) == model.call()
 
@@ -128,14 +129,14 @@ def test_a_named_function_is_the_only_one(model):
     assert not model.accepts(grammar, model.call())
 
 
-def test_auto_is_masked_only_to_keep_a_promise(model):
-    assert model.grammar("auto") is None
+def test_auto_allows_any_text_and_only_valid_calls(model):
     strict, single = model.grammar("auto", strict=True), model.grammar("auto", parallel=False)
+    assert (strict.optional, single.optional) == (False, True)
     wrong = model.call(arguments='{"city": "Rome"}')
     for text in ("", "a < b {é}", "<think>Hm", '{"name": "Ann"}', model.call()):
         assert model.accepts(strict, text), text
     assert not model.accepts(strict, wrong)
-    assert model.accepts(single, wrong)
+    assert not model.accepts(single, wrong)
     assert not model.accepts(single, model.call() + "\n" + model.call())
     if model.kind != "llama":
         assert model.accepts(strict, "<think>Hm.\n\n" + model.call() + "\n" + model.call())
@@ -159,12 +160,49 @@ def test_tools_are_taught_to_a_template_without_a_system_role(smollm, tmp_path):
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('No.') }}"
         "{% endif %}[{{ m.content }}]{% endfor %}"
     )
-    template = ChatTemplate(open_model(str(tmp_path)))
-    assert template.convention is PROMPTED
+    encoder = PromptEncoder(open_model(str(tmp_path)))
+    assert encoder.format == PROMPTED
     messages = [m.for_template() for m in [*history(""), Message("tool", "Wind"), Message("user", "So?")]]
-    chat = template.render(*template.adapt(messages, offered(CLOCK)))
+    chat = encoder.template.render(*adapt(messages, offered(CLOCK), encoder.abilities, has_tool_variant=False))
     assert chat.startswith('[You can call these functions:\n{"name": "clock"')
     assert chat.endswith(
         'Weather?][{"name": "weather", "arguments": {"key": [""]}}]'
         "[The function returned:\nRain\n\nThe function returned:\nWind\n\nSo?]"
     )
+
+
+def encoder_with(smollm, folder, template, **settings):
+    shutil.copy(smollm / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template} | settings))
+    return PromptEncoder(open_model(str(folder)))
+
+
+async def rendered(encoder, messages):
+    return encoder.tokenizer.decode(await encoder.chat(messages, 8192, functions(CLOCK)))
+
+
+SHOWS_TOOLS = "{{ tools | tojson }}{% for m in messages %}[{{ m.content }}CALLS]{% endfor %}"
+TURN = [
+    Message("user", "?"),
+    Message("assistant", "So.", [ToolCall(CalledFunction("clock", "{}"), "call_1")], reasoning="Hm."),
+]
+
+
+async def test_calls_and_reasoning_are_written_for_a_template_that_drops_them(smollm, tmp_path):
+    encoder = encoder_with(smollm, tmp_path, "Use <tool_call>.{{ '</think>\\n' }}" + SHOWS_TOOLS.replace("CALLS", ""))
+    call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    assert (await rendered(encoder, TURN)).endswith(f"[<think>\nHm.\n</think>\nSo.\n{call}]")
+
+
+async def test_a_models_own_response_template_is_used_if_it_reads_what_the_chat_template_writes(smollm, tmp_path):
+    calls = (
+        "{% for c in m.tool_calls or [] %}{% if c.id | length != 9 %}{{ raise_exception('Id.') }}{% endif %}"
+        "<use {{ c.function.name }}>{{ c.function.arguments | tojson }}</use>{% endfor %}"
+    )
+    field = {"open_pattern": r"<use (?P<name>\w+)>", "close": "</use>", "content": "json"}
+    template = SHOWS_TOOLS.replace("CALLS", calls)
+    encoder = encoder_with(smollm, tmp_path, template, response_template={"fields": {"tool_calls": field}})
+    assert encoder.format.calls.open == "<use "
+    assert (await rendered(encoder, TURN)).endswith("[So.<use clock>{}</use>]")
+    wrong = {"fields": {"tool_calls": field | {"open_pattern": r"<do (?P<name>\w+)>"}}}
+    assert encoder_with(smollm, tmp_path, template, response_template=wrong).format == PROMPTED

@@ -145,3 +145,12 @@ def test_a_long_context_holds_one_window_of_sliding_pages(tiny_model):
         engine.step()
         most = max(most, engine.model.capacity.window_pages - len(pages._free))
     assert most <= 4 * 3  # Of its own, and of three checkpoints, where a full layer has 63.
+
+
+def test_a_request_that_was_given_up_leaves_what_it_had_read(folder):
+    engine, prompt = engine_for(folder), random_tokens(random.Random(0), 700)
+    engine.add(sequence := engine.admit(GenerateRequest(prompt_ids=prompt, max_tokens=1), print))
+    while sequence.cached < 560:
+        engine.step()
+    engine.end(sequence)
+    assert answer(engine, prompt)[1] == 512

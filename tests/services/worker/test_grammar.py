@@ -7,9 +7,10 @@ from tokenizers import Tokenizer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.requests import ResponseFormat
-from draftmesh.services.gateway.formats.tools import PROMPTED, plan_tool_use
+from draftmesh.services.gateway.formats.built_in import PROMPTED
+from draftmesh.services.gateway.formats.tools import plan_tool_use
 from draftmesh.services.gateway.generation.tools import Tool
-from draftmesh.services.gateway.prompt.grammar import grammar_for
+from draftmesh.services.gateway.prompt.grammar import Answer, grammar_for
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.sampling import grammar as grammar_module
 from draftmesh.services.worker.settings import EngineSettings
@@ -32,7 +33,7 @@ SCHEMA = {
 
 def grammar_of(schema):
     form = json.dumps({"type": "json_schema", "json_schema": {"schema": schema}})
-    return grammar_for(msgspec.json.decode(form, type=ResponseFormat).read(), None, {})
+    return grammar_for(msgspec.json.decode(form, type=ResponseFormat).read(), None, Answer(PROMPTED, {}))
 
 
 def request(schema=SCHEMA, **fields):
@@ -147,7 +148,7 @@ def test_what_cannot_be_enforced_fails_only_a_strict_tool(compiler, tiny_chat_mo
         tools = msgspec.json.decode(
             json.dumps([{"type": "function", "function": f} for f in functions]), type=list[Tool]
         )
-        return compiler.start(grammar_for(None, plan_tool_use(tools, "required", True, PROMPTED), {}), [])
+        return compiler.start(grammar_for(None, plan_tool_use(tools, "required", True), Answer(PROMPTED, {})), [])
 
     encode = open_model(str(tiny_chat_model)).tokenizer(control_tokens=False).encode
     calls = {("a", '{"x": 1}'): True, ("a", "{}"): False, ("b", "{}"): True}

@@ -17,10 +17,11 @@ class PromptDetails(Struct):
 
 
 class CompletionDetails(Struct):
-    """Verified nodes that `prediction` proposed. Rejected ones are not part of `completion_tokens`."""
+    """Prediction tokens are verified nodes that `prediction` proposed; rejected ones are no output."""
 
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
+    reasoning_tokens: int
 
 
 class Usage(Struct):
@@ -90,6 +91,8 @@ class CompletionChoice(Struct):
 class AssistantMessage(Struct, kw_only=True):
     role: Literal["assistant"] = "assistant"
     content: str | None
+    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
 
 
@@ -119,6 +122,8 @@ class Delta(Struct, kw_only=True):
 
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | None
+    reasoning_content: str | UnsetType = UNSET
+    reasoning: str | UnsetType = UNSET
     tool_calls: list[CallPiece] | UnsetType = UNSET
 
 

@@ -1,0 +1,190 @@
+"""The request fields that all dialects share. One that changes the output is honoured or refused, never dropped."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.foreign_fields import Refusals
+from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, Message, TextPart, read_object
+from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
+from draftmesh.shared.wire import MAX_TOP_LOGPROBS, ProcessorCall, Sampling
+
+MAX_STOPS = 32
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKENS = 256
+MAX_CORPORA = 256
+MAX_SAMPLES = 128
+MAX_CHOICES = 256
+MAX_BIASES = 16384
+MAX_MESSAGES = 4096
+MAX_PREDICTION_PARTS = 4096
+MAX_NAME_CHARS = 128
+MAX_SALT_CHARS = 1024
+MAX_PROCESSORS = 8
+MAX_PROCESSOR_BYTES = 64 << 10
+MAX_PROCESSOR_DEPTH = 16
+MAX_TEMPLATE_KWARGS_BYTES = 256 << 10
+NO_LIMIT = RANDOM_SEED = -1
+_INT64 = range(-(2**63), 2**63)
+
+Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
+ChatStop = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Count = Annotated[int, Meta(ge=0, le=_INT64[-1])]
+TokenLimit = Annotated[int, Meta(ge=NO_LIMIT, le=_INT64[-1])]
+TokenIdKey = Annotated[str, Meta(pattern="^(0|[1-9][0-9]{0,9})$")]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+PromptText = Annotated[str, Meta(min_length=1)]
+PromptIds = Annotated[list[Count], Meta(min_length=1)]
+
+
+class Prediction(msgspec.Struct, frozen=True):
+    """The expected answer. It is drafted from, and never shown to the model."""
+
+    type: Literal["content"]
+    content: str | Annotated[list[TextPart], Meta(max_length=MAX_PREDICTION_PARTS)]
+
+    @property
+    def text(self) -> str:
+        """Parts are pieces of one expected output, so nothing is put between them."""
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
+class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A processor that the operator allows, and its arguments."""
+
+    name: Name
+    args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        _check_argument(self.args, MAX_PROCESSOR_DEPTH)
+
+
+def _check_argument(value: object, depth_left: int) -> None:
+    """msgpack, which carries it to the worker, limits depth and integers."""
+    if isinstance(value, int) and value not in _INT64:
+        raise ValueError("An integer in `args` must fit in 64 bits")
+    if isinstance(value, dict | list):
+        if not depth_left:
+            raise ValueError(f"`args` may nest at most {MAX_PROCESSOR_DEPTH} deep")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_argument(item, depth_left - 1)
+
+
+Conversation = Annotated[
+    Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
+    Meta(description="One message alone counts as a list of one."),
+]
+AddGenerationPrompt = Annotated[bool | None, Meta(description="Open the assistant's turn, unless one is continued.")]
+ContinueFinalMessage = Annotated[bool, Meta(description="Leave the last message open, and answer with its rest.")]
+TemplateKwargs = Annotated[Raw, Meta(description="An object of further variables for the chat template.")]
+
+
+class ReasoningOptions(msgspec.Struct, frozen=True):
+    effort: Effort | None = None
+
+
+class Thinking(msgspec.Struct, frozen=True):
+    """As in Anthropic's API. The budget picks an effort, and is no limit."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
+
+
+def effort_of(stated: Effort | None, thinking: Thinking | bool | None) -> Effort | None:
+    if thinking is False or (isinstance(thinking, Thinking) and thinking.type == "disabled"):
+        return "none"
+    if stated or not thinking:
+        return stated
+    budget = thinking.budget_tokens if isinstance(thinking, Thinking) else None
+    return "medium" if not budget else "low" if budget <= 2048 else "medium" if budget <= 16384 else "high"
+
+
+def chat_options(
+    add_generation_prompt: bool | None, continue_final_message: bool, kwargs: Raw, effort: Effort | None = None
+) -> ChatOptions:
+    if add_generation_prompt and continue_final_message:
+        message = "`continue_final_message` cannot go with `add_generation_prompt`."
+        raise DraftmeshError(message, param="continue_final_message")
+    param = "chat_template_kwargs"
+    if len(kwargs) > MAX_TEMPLATE_KWARGS_BYTES:
+        raise DraftmeshError(f"`{param}` may take at most {MAX_TEMPLATE_KWARGS_BYTES} bytes.", param=param)
+    variables = read_object(kwargs, f"`{param}`", param) if len(kwargs) else {}
+    if taken := variables.keys() & {"messages", "tools", "add_generation_prompt", "continue_final_message"}:
+        raise DraftmeshError(f"`{min(taken)}` is a field of the request, not of `{param}`.", param=param)
+    return ChatOptions(
+        add_generation_prompt is not False and not continue_final_message, continue_final_message, variables, effort
+    )
+
+
+class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
+    refused: ClassVar[Refusals] = {}
+    """Fields that would change this route's output, beyond those that `foreign_fields` knows."""
+
+    model: Annotated[str | None, Meta(description="The served model, if given.")] = None
+
+
+class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
+    """The fields that every dialect has."""
+
+    temperature: Annotated[
+        Annotated[float, Meta(ge=0)] | None, Meta(description="Below 1e-5 is greedy. By default the model's, or 1.")
+    ] = None
+    top_n_sigma: Annotated[
+        float, Meta(description="Keeps logits within this many deviations of the largest; 0 or less is off.")
+    ] = 0.0
+    top_k: Annotated[
+        Annotated[int, Meta(ge=-1)] | None,
+        Meta(description="Keeps this many of the likeliest tokens; 0 or -1 is off. By default the model's, or off."),
+    ] = None
+    top_p: Annotated[
+        Share | None,
+        Meta(description="Keeps the likeliest tokens up to this mass; 0 is greedy. By default the model's, or 1."),
+    ] = None
+    min_p: Annotated[
+        Share | None,
+        Meta(description="Keeps tokens with this share of the top probability. By default the model's, or 0."),
+    ] = None
+    frequency_penalty: Annotated[Penalty, Meta(description="Subtracted for each time that a token was output.")] = 0.0
+    presence_penalty: Annotated[Penalty, Meta(description="Subtracted once from a token that was output.")] = 0.0
+    repetition_penalty: Annotated[
+        Annotated[float, Meta(gt=0)] | None,
+        Meta(description="Scales the tokens of prompt and output. By default the model's, or 1."),
+    ] = None
+    logit_bias: Annotated[
+        dict[TokenIdKey, Annotated[float, Meta(ge=-100, le=100)]],
+        Meta(max_length=MAX_BIASES, description="Added to the logits, by token id; -100 bans a token."),
+    ] = {}
+    logits_processors: Annotated[
+        list[LogitsProcessor], Meta(max_length=MAX_PROCESSORS, description="Applied in order.")
+    ] = []
+    seed: Annotated[int, Meta(ge=_INT64[0], le=_INT64[-1], description="Random if absent or -1.")] | None = None
+    speculation: Annotated[bool, Meta(description="False drafts nothing; the output is the same.")] = True
+    prediction: Prediction | None = None
+    corpora: Annotated[list[Name], Meta(max_length=MAX_CORPORA, description="Draft from these alone.")] | None = None
+    stream: Annotated[bool, Meta(description="Send server-sent events.")] = False
+    cache_salt: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=MAX_SALT_CHARS)] | None,
+        Meta(description="Subdivides the tenant's prefix cache and draft history."),
+    ] = None
+
+    def generation(self, input: Chat | RawPrompts | Infill, tenant: str, **fields: Any) -> Generation:
+        """`fields` are those of `Generation` that the dialect has its own names for."""
+        sampling = {name: value for name in Sampling.__struct_fields__ if (value := getattr(self, name)) is not None}
+        sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        sampling["logits_processors"] = [ProcessorCall(call.name, call.args or {}) for call in self.logits_processors]
+        return Generation(
+            input=input,
+            sampling=sampling,
+            seed=None if self.seed == RANDOM_SEED else self.seed,
+            speculation=self.speculation,
+            prediction=self.prediction.text if self.prediction else "",
+            corpora=self.corpora,
+            tenant=tenant,
+            cache_salt=self.cache_salt,
+            **fields,
+        )

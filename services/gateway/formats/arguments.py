@@ -1,0 +1,153 @@
+"""Readers of a call's arguments. Each passes them on as JSON while they arrive, and says whether they were complete."""
+
+import json
+import math
+from contextlib import suppress
+
+import msgspec
+import regex
+
+from draftmesh.services.gateway.formats.format import GEMMA_QUOTE, CallFormat
+from draftmesh.services.gateway.formats.scanner import AT_END, SPACE, Marker, Reader, Scanner, Sink, pattern_of
+from draftmesh.services.gateway.formats.schemas import as_schema, types_of
+from draftmesh.services.gateway.generation.messages import MAX_DEPTH, Json
+
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|[^u])"
+
+
+def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reader[bool]:
+    """An object as it is written. With a `depth`, the rest of one."""
+    in_string = is_escaped = False
+    while char := (yield from scanner.take()):
+        sink(char)
+        if is_escaped:
+            is_escaped = False
+        elif char == '"':
+            in_string = not in_string
+        elif in_string:
+            is_escaped = char == "\\"
+        elif not (depth := depth + (char == "{") - (char == "}")):
+            return True
+    return False
+
+
+def read_tags(scanner: Scanner, sink: Sink, calls: CallFormat, schema: Json) -> Reader[bool]:
+    """Values are bare text, so the schema says which are strings. Only the line breaks of the tags are dropped."""
+    before_key, before_value, after_value = calls.parameter
+    opening, closing = pattern_of(before_key), pattern_of(calls.close)
+    line_break = "\n?" if after_value.startswith("\n") else ""
+    # A value may quote its closing tag, so that counts only before the next tag. Models also forget the last one.
+    ending = (
+        rf"{line_break}(?:{pattern_of(after_value)}(?={SPACE}(?:{opening}|{closing}))|(?={closing}{SPACE}{AT_END}))"
+    )
+    ends = [Marker(first, ending) for first in {after_value[0], after_value.lstrip()[0], calls.close.lstrip()[0]}]
+    separator = "{"
+    while key := (yield from scanner.accept(rf"{SPACE}{opening}([^\n<>]{{1,256}}?){pattern_of(before_value)}")):
+        name = key[1].strip()
+        sink(f"{separator}{_dumped(name)}: ")
+        separator = ", "
+        if before_value.endswith("\n"):
+            yield from scanner.accept("\n")
+        types = types_of(as_schema(schema.get("properties")).get(name), schema)
+        if types - {"null"} == {"string"} and not (
+            "null" in types and (yield from scanner.peek(f"(?:null|None){ending}"))
+        ):
+            sink('"')
+            if (yield from scanner.until(ends, lambda text: sink(_escaped(text)))) is None:
+                return False
+            sink('"')
+        else:
+            pieces: list[str] = []
+            if (yield from scanner.until(ends, pieces.append)) is None:
+                return False
+            sink(_dumped(_typed("".join(pieces), types)))
+        yield from scanner.accept(ending)
+    if not (yield from scanner.peek(SPACE + closing)):
+        return False
+    sink("{}" if separator == "{" else "}")
+    return True
+
+
+class LiteralReader:
+    """Python's keyword arguments, and Gemma's objects with their bare keys and their own quotation mark."""
+
+    def __init__(self, scanner: Scanner, sink: Sink) -> None:
+        self._scanner, self._sink = scanner, sink
+
+    def read(self) -> Reader[bool]:
+        if (yield from self._scanner.accept(rf"{SPACE}\(")):
+            return (yield from self._items(")", "=", 1))
+        return (yield from self._value(0))
+
+    def _value(self, depth: int) -> Reader[bool]:
+        accept = self._scanner.accept
+        if quote := (yield from self._quote()):
+            return (yield from self._string(quote))
+        if bracket := (yield from accept(rf"{SPACE}([\[{{])")):
+            return depth < MAX_DEPTH and (
+                yield from self._items(*(("]", "") if bracket[1] == "[" else ("}", ":")), depth + 1)
+            )
+        if not (atom := (yield from accept(r"[^,\]})]{1,256}(?=[,\]})])"))):
+            return False
+        self._sink(_dumped(_typed(atom[0].strip(), set())))
+        return True
+
+    def _items(self, closing: str, assignment: str, depth: int) -> Reader[bool]:
+        accept, separator = self._scanner.accept, ""
+        self._sink("{" if assignment else "[")
+        while not (yield from accept(rf"{SPACE}(?:,{SPACE})?\{closing}")):
+            if separator and not (yield from accept(f"{SPACE},")):
+                return False
+            self._sink(separator)
+            separator = ", "
+            if (assignment and not (yield from self._key(assignment))) or not (yield from self._value(depth)):
+                return False
+        self._sink("}" if assignment else "]")
+        return True
+
+    def _key(self, assignment: str) -> Reader[bool]:
+        if quote := (yield from self._quote()):
+            if not (yield from self._string(quote)):
+                return False
+        elif bare := (yield from self._scanner.accept(rf"[^{assignment},{{}}()]{{1,256}}(?={assignment})")):
+            self._sink(_dumped(bare[0].strip()))
+        else:
+            return False
+        self._sink(": ")
+        return bool((yield from self._scanner.accept(SPACE + assignment)))
+
+    def _quote(self) -> Reader[str | None]:
+        found = yield from self._scanner.accept(f"""{SPACE}({regex.escape(GEMMA_QUOTE)}|"|')""")
+        return found[1] if found else None
+
+    def _string(self, quote: str) -> Reader[bool]:
+        markers = [Marker(quote[0], regex.escape(quote)), *([] if quote == GEMMA_QUOTE else [Marker("\\", _ESCAPE)])]
+        self._sink('"')
+        while (index := (yield from self._scanner.until(markers, lambda text: self._sink(_escaped(text))))) is not None:
+            found = yield from self._scanner.accept(markers[index].pattern)
+            if not index or not found:
+                self._sink('"')
+                return True
+            # Python keeps a backslash that starts no escape.
+            self._sink("'" if found[0] == "\\'" else found[0] if found[0][1] in '"\\bfnrtu' else _escaped(found[0]))
+        return False
+
+
+def _typed(text: str, types: set[str]) -> object:
+    """What `text` stands for, or else the text itself."""
+    if text.strip().lower() in _CONSTANTS and ("string" not in types or types & {"boolean", "null"}):
+        return _CONSTANTS[text.strip().lower()]
+    with suppress(msgspec.DecodeError, RecursionError):
+        value = msgspec.json.decode(text)
+        if not isinstance(value, str) and (not isinstance(value, float) or math.isfinite(value)):
+            return value
+    return text
+
+
+def _dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _escaped(text: str) -> str:
+    return _dumped(text)[1:-1]

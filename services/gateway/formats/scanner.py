@@ -1,0 +1,129 @@
+"""Reading text that arrives in pieces.
+
+A reader is a generator, which yields whenever it needs more text. It never decides on a match that more text could
+change, so its result cannot depend on where the pieces end.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import regex
+
+from draftmesh.services.gateway.formats.format import ANY
+
+Result = TypeVar("Result")
+Reader = Generator[None, None, Result]
+Sink = Callable[[str], object]
+
+SPACE = r"\s{0,64}"
+AT_END = "\uffff"
+"""In a pattern, the end of the whole text. Until that comes, it is a character to wait for."""
+_SLOTS = {"{index}": r"\d{1,9}", "{type}": r"\w{1,9}", "{string}": r"\w{1,9}"}
+_PARTS = regex.compile(rf"{ANY}|\{{(?:index|type|string)\}}|\s+|.", regex.DOTALL)
+
+
+class Marker(NamedTuple):
+    """A pattern that starts with one of `first`, and whose match cannot grow once it is complete."""
+
+    first: str
+    pattern: str
+
+
+@cache
+def pattern_of(literal: str) -> str:
+    """With any white space between tags, and wherever the literal has some, but for its ends."""
+    pattern, last = "", ""
+    for match in _PARTS.finditer(literal.strip()):
+        part = match[0]
+        if match[1] is not None:
+            pattern += r"(?s:.{0,64}?)"
+        else:
+            is_between_tags = last in (">", "]", "{index}") and part in "<[{"
+            pattern += SPACE if part.isspace() else SPACE * is_between_tags + _SLOTS.get(part, regex.escape(part))
+        last = part
+    return pattern
+
+
+def marker_of(literal: str) -> Marker:
+    return Marker(literal.lstrip()[0], pattern_of(literal))
+
+
+_compiled = cache(regex.compile)
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._mark: int | None = None
+        self._has_ended = False
+
+    def add(self, text: str, *, last: bool) -> None:
+        read = self._at if self._mark is None else self._mark
+        self._text, self._at, self._has_ended = self._text[read:] + text, self._at - read, last
+        self._mark = None if self._mark is None else 0
+
+    def mark(self) -> None:
+        self._mark = self._at
+
+    def unmark(self) -> None:
+        self._mark = None
+
+    def rewind(self) -> None:
+        self._at, self._mark = self._at if self._mark is None else self._mark, None
+
+    def take(self) -> Reader[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self._has_ended:
+            yield
+        char = self._text[self._at : self._at + 1]
+        self._at += len(char)
+        return char
+
+    def peek(self, pattern: str) -> Reader["regex.Match[str] | None"]:
+        while not self._has_ended:
+            if not (match := _compiled(pattern).match(self._text, self._at, partial=True)) or not match.partial:
+                return match
+            yield
+        return _compiled(pattern.replace(AT_END, r"\Z")).match(self._text, self._at)
+
+    def accept(self, pattern: str) -> Reader["regex.Match[str] | None"]:
+        if match := (yield from self.peek(pattern)):
+            self._at = match.end()
+        return match
+
+    def accept_tag(self, literal: str) -> Reader[bool]:
+        """After any white space."""
+        return not literal.strip() or bool((yield from self.accept(SPACE + pattern_of(literal))))
+
+    def accept_word(self, words: Sequence[str]) -> Reader[str | None]:
+        """The first of `words` that is next, and does not run on."""
+        for word in words:
+            while not self._has_ended and word.startswith(self._text[self._at : self._at + len(word) + 1]):
+                yield
+            after = self._text[self._at + len(word) : self._at + len(word) + 1]
+            if self._text.startswith(word, self._at) and not (after.isalnum() or after in ("_", "-", ".")):
+                self._at += len(word)
+                return word
+        return None
+
+    def until(self, markers: Sequence[Marker], sink: Sink) -> Reader[int | None]:
+        """Passes text on until a marker is next, and gives that one's index; None at the end."""
+        firsts = _compiled(
+            f"[{regex.escape(''.join(sorted({marker.first for marker in markers})))}]" if markers else "(?!)"
+        )
+        while True:
+            found = firsts.search(self._text, self._at)
+            start, self._at = self._at, found.start() if found else len(self._text)
+            if start < self._at:
+                sink(self._text[start : self._at])
+            if found:
+                for index, marker in enumerate(markers):
+                    if (yield from self.peek(marker.pattern)):
+                        return index
+                sink((yield from self.take()))
+            elif self._has_ended:
+                return None
+            else:
+                yield

@@ -1,0 +1,278 @@
+"""Every format's writer, parser and grammar against each other, and the parser against transformers'."""
+
+import json
+import random
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+from transformers.utils.chat_parsing import parse_response
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.formats.built_in import BUILT_IN, PROMPTED, THINK
+from draftmesh.services.gateway.formats.declared import declared_formats
+from draftmesh.services.gateway.formats.format import fill
+from draftmesh.services.gateway.formats.tools import plan_tool_use
+from draftmesh.services.gateway.prompt.grammar import Answer, grammar_for
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
+from draftmesh.shared.model_files import open_model
+from tests.harness.tool_models import CLOCK, WEATHER, parse, parsed_tools
+
+END = 2
+CODE = "\n    if a < b:  # \"é\" \\n }\n\treturn ['</x>']\n\n"
+EDIT = {
+    "name": "edit",
+    "parameters": {
+        "type": "object",
+        "properties": {
+            "code": {"type": "string"},
+            "digits": {"type": "string"},
+            "line": {"type": "integer"},
+            "mode": {"enum": ["a", "b"]},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "options": {"$ref": "#/$defs/options"},
+        },
+        "required": ["code", "line"],
+        "$defs": {"options": {"type": "object", "properties": {"all": {"type": "boolean"}, "tags": {"type": "array"}}}},
+    },
+}
+ARGUMENTS = {
+    "code": CODE,
+    "digits": "12",
+    "line": 3,
+    "mode": "b",
+    "note": None,
+    "options": {"all": True, "tags": [1.5, "x"]},
+}
+FUNCTIONS = (EDIT, CLOCK, WEATHER)
+FORMATS = {
+    name: replace(each, reasoning=each.reasoning or THINK) for name, each in (BUILT_IN | {"prompted": PROMPTED}).items()
+}
+HERMES, QWEN, LLAMA = FORMATS["hermes"], FORMATS["qwen-xml"], FORMATS["llama-3"]
+
+
+def at_every_split(format, text, **options):
+    whole = parse(format, [text], FUNCTIONS, **options)
+    assert parse(format, [*text, ""], FUNCTIONS, **options) == whole
+    for cut in range(len(text) + 1):
+        assert parse(format, [text[:cut], text[cut:]], FUNCTIONS, **options) == whole
+    return whole
+
+
+def calls_of(format):
+    return [("edit", ARGUMENTS), ("clock", {})][: 1 + format.calls.parallel]
+
+
+def answer_of(format, calls, text="Now."):
+    """Reasoning, then text where the format can have any before a call, then the calls."""
+    text = "" if format.calls.is_bare else text
+    if format.content and text:
+        text = fill(format.content.open) + text + format.content.close
+    return f"{format.reasoning.open}Hm, a < b.{format.reasoning.close}{text}{format.calls.write(calls)}"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_what_is_written_is_parsed_back_however_it_is_cut(name):
+    format = FORMATS[name]
+    reasoning, text, calls, is_complete = at_every_split(format, answer_of(format, calls_of(format)))
+    assert (reasoning, text, is_complete) == ("Hm, a < b.", "" if format.calls.is_bare else "Now.", True)
+    assert [(name, json.loads(arguments)) for name, arguments in calls] == calls_of(format)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_arguments_are_passed_on_before_they_are_complete(name):
+    format = FORMATS[name]
+    written = format.calls.write([("edit", {"code": "return 1 + 2"})])
+    _, text, [(name, arguments)], is_complete = parse(format, [written[: written.index(" + 2")]], FUNCTIONS)
+    assert (text, name, arguments.replace('": "', '":"'), is_complete) == ("", "edit", '{"code":"return 1', False)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_damaged_answers_are_parsed_alike_however_they_are_cut(name):
+    format, rng = FORMATS[name], random.Random(name)
+    pieces = re.findall(r"<[^<>]*>|\w+|\W", answer_of(format, calls_of(format)))
+    for _ in range(30):
+        text = "".join(rng.choice(["", rng.choice(pieces)]) if rng.random() < 0.03 else piece for piece in pieces)
+        assert parse(format, [*text, ""], FUNCTIONS) == parse(format, [text], FUNCTIONS), text
+
+
+CLOCK_CALL = HERMES.calls.write([("clock", {})])
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "content", "calls"),
+    [
+        (HERMES, f"a < b.\n\n<{CLOCK_CALL}\n", "a < b.\n\n<", [("clock", "{}")]),
+        (HERMES, f"Wait.\n{CLOCK_CALL}\n{CLOCK_CALL}\nDone", "Wait.\n\nDone", [("clock", "{}")] * 2),
+        (HERMES, '<tool_call>{"arguments": {"x": 1}, "name": "weather"}</tool_call>', "", [("weather", '{"x":1}')]),
+        (HERMES, '<tool_call>{"name":"clock"}', "", [("clock", "{}")]),
+        (LLAMA, 'So. <|python_tag|>{"type": "function", "name": "clock", "parameters": {}}', "So.", [("clock", "{}")]),
+        (
+            QWEN,
+            "<function=edit><parameter=code>a</parameter>b</function></tool_call>",
+            "",
+            [("edit", '{"code": "a</parameter>b"}')],
+        ),
+        (
+            FORMATS["glm"],
+            FORMATS["glm"].calls.write([("edit", {"code": "</tool_call>"})]),
+            "",
+            [("edit", '{"code": "</tool_call>"}')],
+        ),
+        (FORMATS["mistral"], "[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}", "", [("clock", "{}")]),
+        (FORMATS["harmony"], " to=functions.clock<|channel|>commentary json<|message|>{}", "", [("clock", "{}")]),
+    ],
+)
+def test_other_spellings_of_calls_are_found(format, text, content, calls):
+    assert at_every_split(format, text) == ("", content, calls, True)
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (HERMES, " Use <tool_call> or <tool_c, <think> {x} \n"),
+        (HERMES, HERMES.calls.write([("unknown", {})])),
+        (QWEN, QWEN.calls.write([("clock_2", {})])),
+        (HERMES, "<tool_call>{not json}</tool_call>"),
+        (HERMES, '{"name": "clock", "arguments": {}}'),
+        (HERMES, '<tool_call>\n{"name": "wea'),
+        (LLAMA, '{"name": "clock"} is JSON'),
+        (LLAMA, 'Write {"name": "clock", "parameters": {}}'),
+        (LLAMA, "\n"),
+    ],
+)
+def test_what_is_no_call_stays_text(format, text):
+    assert at_every_split(format, text) == ("", text, [], False)
+
+
+def test_a_call_inside_the_reasoning_is_reasoning():
+    assert at_every_split(HERMES, f"{CLOCK_CALL}\n</think>\n\n  No.", in_reasoning=True) == (
+        CLOCK_CALL,
+        "  No.",
+        [],
+        False,
+    )
+
+
+def test_without_parallel_calls_only_the_first_counts():
+    assert at_every_split(HERMES, f"{CLOCK_CALL}\n{CLOCK_CALL}", parallel=False) == ("", "", [("clock", "{}")], True)
+
+
+NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+DECLARED = [
+    {"open": "<act>", "close": "</act>", "content": "json", "transform": {"type": "function", "function": "{content}"}},
+    {"open_pattern": r"\s*<use (?P<name>\w+)>", "close": "</use>", "content": "json", "transform": NAMED},
+    {
+        "open_pattern": r"<run tool=(?P<name>[^>\n]+)>",
+        "close_pattern": r"</run>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"<arg (?P<key>\w+)>(?P<value>.*?)</arg>"},
+        "transform": NAMED,
+    },
+    {
+        "open_pattern": r"<\|do>call:(?P<name>\w+)",
+        "close": "<do|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "transform": NAMED,
+    },
+]
+
+
+@pytest.mark.parametrize("field", DECLARED)
+def test_a_response_template_is_parsed_as_transformers_parses_it(field):
+    fields = {
+        "reasoning_content": {"open": "<hm>", "close": "</hm>"},
+        "tool_calls": field | {"repeats": True},
+        "content": {},
+    }
+    template, format = {"start_anchor": "A:", "fields": fields}, declared_formats({"fields": fields})[-1]
+    text = answer_of(format, [("edit", {"code": CODE, "digits": "12", "line": 3}), ("clock", {})])
+    expected = parse_response(text, template, prefix="", tools=list(FUNCTIONS))
+    reasoning, content, calls, _ = at_every_split(format, text)
+    assert (reasoning, content) == (expected["reasoning_content"], expected["content"])
+    assert [{"name": name, "arguments": json.loads(own)} for name, own in calls] == [
+        call["function"] for call in expected["tool_calls"]
+    ]
+
+
+def test_a_response_template_that_says_more_than_we_read_is_left_alone():
+    assert declared_formats({"fields": {"tool_calls": {"open_pattern": "<(a|b)>"}}}) == declared_formats(None) == []
+
+
+@pytest.fixture(scope="module", params=["spelled", "tokens"])
+def vocabulary(request, tiny_chat_model, tmp_path_factory):
+    """Its markup, and whether a grammar lets a text through to its end."""
+    folder = shutil.copytree(tiny_chat_model, tmp_path_factory.mktemp("formats"), dirs_exist_ok=True)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if request.param == "tokens":
+        literals = "".join(
+            text for each in FORMATS.values() for text in (*each.calls.literals(), *each.text_literals())
+        )
+        tags = re.findall(r'</?\|?[\w:|"\u2581\uff5c]+>|\[[A-Z_]+\]', literals)
+        tokenizer.add_special_tokens(
+            sorted(
+                {"\uff5cDSML\uff5c", *(tag for tag in tags if not re.search("DSML|function>|parameter>|invoke", tag))}
+            )
+        )
+        tokenizer.save(str(folder / "tokenizer.json"))
+    compiler = GrammarCompiler(open_model(str(folder)), tokenizer.get_vocab_size(), frozenset([END]))
+
+    def accepts(grammar, text):
+        state = compiler.start(grammar, [])
+        for token in [*tokenizer.encode(text).ids, END]:
+            state.apply(logits := np.zeros(tokenizer.get_vocab_size(), np.float32))
+            if logits[token]:
+                return False
+            state.advance(token)
+        return True
+
+    return {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}, accepts
+
+
+def grammar(format, markup, choice, functions=FUNCTIONS, reasoning="may open", schema=None):
+    use = plan_tool_use(parsed_tools(*functions), choice, True)
+    return grammar_for(schema, use, Answer(format, markup, [END], reasoning))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_grammar_allows_what_is_written_and_no_invalid_call(name, vocabulary):
+    format, (markup, accepts) = FORMATS[name], vocabulary
+    if "<tool_call>" not in markup and (format.content or name.startswith("deepseek")):
+        format = FORMATS["granite-3"]  # No model spells such markup out.
+    auto, required = grammar(format, markup, "auto"), grammar(format, markup, "required")
+    assert (auto.optional, required.optional) == (True, False)
+    calls = calls_of(format)
+    assert accepts(auto, answer_of(format, calls))
+    assert accepts(auto, "a < b, {c} [d]\n")
+    assert accepts(required, answer_of(format, calls, ""))
+    assert accepts(required, format.calls.write(calls))
+    assert not accepts(required, "Hello")
+    for arguments in ({"code": "a"}, {"code": "a", "line": "three"}, ARGUMENTS | {"mode": "c"}):
+        assert not accepts(required, format.calls.write([("edit", arguments)]))
+        assert name == "llama-4" or not accepts(auto, answer_of(format, [("edit", arguments)]))
+    strict = grammar(format, markup, "required", [EDIT | {"strict": True}])
+    assert accepts(strict, format.calls.write(calls[:1]))
+    assert accepts(strict, format.calls.write([("edit", {"code": "a", "line": 1})]))
+
+
+def test_a_grammar_starts_after_the_reasoning(vocabulary):
+    markup, accepts = vocabulary
+    opened = grammar(QWEN, markup, "none", reasoning="open", schema={"type": "object"})
+    assert accepts(opened, 'Not JSON {.\n</think>\n\n{"a": 1}')
+    assert not accepts(opened, '{"a": 1}')
+    assert not accepts(opened, "Hm.</think>No")
+    assert not accepts(
+        grammar(QWEN, markup, "none", reasoning="closed", schema={"type": "object"}), "<think>a</think>{}"
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen-xml", "gemma-4", "lfm2"])
+def test_what_a_notation_cannot_enforce_fails_only_a_strict_function(name):
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "x"}}}}
+    assert grammar(FORMATS[name], {}, "required", [function])
+    with pytest.raises(DraftmeshError, match="strict `f` has pattern"):
+        grammar(FORMATS[name], {}, "auto", [function | {"strict": True}])
