@@ -68,7 +68,9 @@ _CALLS = {
     "gemma-4": CallFormat(arguments="gemma", open="<|tool_call>call:", close="<tool_call|>"),
     "mistral": CallFormat(arguments="json", open="[TOOL_CALLS]", after_name="{any}[ARGS]"),
     "mistral-list": CallFormat(arguments="object", section=Tags("[TOOL_CALLS][", "]"), separator=", "),
-    "granite-3": CallFormat(arguments="object", section=Tags("<|tool_call|>[", "]"), separator=", "),
+    "granite-3": CallFormat(
+        arguments="object", section=Tags("<|tool_call|>[", "]"), other_openings=("<tool_call>[",), separator=", "
+    ),
     "lfm2": CallFormat(arguments="python", section=Tags("<|tool_call_start|>[", "]<|tool_call_end|>"), separator=", "),
     "olmo-3": CallFormat(arguments="python", section=Tags("<function_calls>", "</function_calls>"), separator="\n"),
     "deepseek-v3": replace(

@@ -44,7 +44,7 @@ class CallFormat:
     section: Tags = Tags("", "")  # noqa: RUF009
     """Around all of an answer's calls."""
     other_openings: tuple[str, ...] = ()
-    """What the model may also write before a name, though a grammar never asks for it."""
+    """What the model may write in place of `opening`, though a grammar never asks for it."""
     parameter: ParameterTags = ParameterTags("", "", "")  # noqa: RUF009
     arguments_key: str = "arguments"
     is_compact: bool = False

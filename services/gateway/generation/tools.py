@@ -46,12 +46,16 @@ class Tool(msgspec.Struct, frozen=True):
     function: Function
 
 
-class FunctionName(msgspec.Struct, frozen=True):
+class _Name(msgspec.Struct, frozen=True):
     name: Annotated[str, Meta(max_length=128)]
 
 
 class NamedChoice(msgspec.Struct, frozen=True, tag_field="type", tag="function"):
-    function: FunctionName
+    function: _Name
+
+    @classmethod
+    def of(cls, name: str) -> "NamedChoice":
+        return cls(_Name(name))
 
 
 class AllowedTools(msgspec.Struct, frozen=True):

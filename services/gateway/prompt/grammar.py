@@ -93,13 +93,15 @@ def _text_and_calls(lark: Lark, answer: Answer, calls: str) -> str:
         return f"{lark.free_text(without, f'{text} & ~{_BARE_CALL}')} | /\\s{{1,4}}/ {lark.literal(opening)} {calls}"
     if format.content:
         return f"{lark.free_text(without)} ({lark.literal(format.content.close)} ({lark.literal(opening)} {calls})?)?"
+    options = [lark.free_text(without, text)]
     if token:
         free = lark.free_text(without, f"{text} & ~({ANY_TEXT} {quoted(token)} {ANY_TEXT})")
-        return f"{free} ({lark.literal(opening[opening.index(token) :])} {calls})?"
-    tag = re.split(r"(?<=[>\]])", opening)[0]
-    lead = lark.rule(f"({text}) & ({ANY_TEXT} {quoted(tag)})", lazy=True)
-    before_calls = lark.free_text(without, text, last=lead)
-    return f"{lark.free_text(without, text)} | {before_calls} {lark.literal(opening.removeprefix(tag))} {calls}"
+        options = [f"{free} ({lark.literal(opening[opening.index(token) :])} {calls})?"]
+    for spelled in (each for each in (opening, *format.calls.other_openings) if not _first_token(lark, each)):
+        tag = re.split(r"(?<=[>\]])", spelled)[0]
+        lead = lark.rule(f"({text}) & ({ANY_TEXT} {quoted(tag)})", lazy=True)
+        options.append(f"{lark.free_text(without, text, last=lead)} {lark.literal(spelled.removeprefix(tag))} {calls}")
+    return f"({' | '.join(options)})"
 
 
 def _first_token(lark: Lark, literal: str) -> str | None:

@@ -122,6 +122,7 @@ CLOCK_CALL = HERMES.calls.write([("clock", {})])
             "",
             [("edit", '{"code": "</tool_call>"}')],
         ),
+        (FORMATS["granite-3"], '<tool_call>[{"name": "clock", "arguments": {}}]', "", [("clock", "{}")]),
         (FORMATS["mistral"], "[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}", "", [("clock", "{}")]),
         (FORMATS["harmony"], " to=functions.clock<|channel|>commentary json<|message|>{}", "", [("clock", "{}")]),
     ],

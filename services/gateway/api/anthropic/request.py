@@ -32,7 +32,6 @@ from draftmesh.services.gateway.generation.request import Chat
 from draftmesh.services.gateway.generation.tools import (
     MAX_TOOLS,
     Function,
-    FunctionName,
     NamedChoice,
     Tool,
     ToolChoice,
@@ -102,7 +101,7 @@ class ChosenTool(msgspec.Struct, frozen=True):
 
     def as_choice(self) -> ToolChoice:
         if self.type == "tool":
-            return NamedChoice(FunctionName(self.name))
+            return NamedChoice.of(self.name)
         return "required" if self.type == "any" else self.type
 
 

@@ -13,7 +13,6 @@ from draftmesh.services.gateway.generation.tools import (
     AllowedChoice,
     AllowedTools,
     Function,
-    FunctionName,
     NamedChoice,
     Tool,
     ToolChoice,
@@ -60,7 +59,7 @@ class ResponsesChoice(msgspec.Struct, frozen=True):
     def _named(self) -> NamedChoice:
         if self.type not in ("function", "custom"):
             raise _hosted(self.type, "tool_choice")
-        return NamedChoice(FunctionName(flat_name(self.namespace, self.name)))
+        return NamedChoice.of(flat_name(self.namespace, self.name))
 
 
 class Origin(NamedTuple):
