@@ -8,7 +8,7 @@ from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
 from draftmesh.cython_ext.draft.sources.base cimport (
-    CORPUS, HISTORY, LEVELS, LISTED, PREDICTION, PROMPT, RECYCLED, Source
+    CORPUS, DRAFT_MODEL, HISTORY, LEVELS, LISTED, MTP, PREDICTION, PROMPT, RECYCLED, Source
 )
 
 cdef enum:
@@ -95,6 +95,8 @@ cdef class Mixture:
         self.coefficients.of[<int>CORPUS] = [-0.14, 1.86, 0.23, -0.11, 0, 0]
         self.coefficients.of[<int>PREDICTION] = [2.50, 2.00, -1.00, 2.50, 0, 0]
         self.coefficients.of[<int>RECYCLED] = [-2.00, 2.00, 0.50, -0.50, 0, 0]
+        self.coefficients.of[<int>DRAFT_MODEL] = [4.00, 0.50, 0.00, 0.00, 0, 0]
+        self.coefficients.of[<int>MTP] = [4.00, 0.50, 0.00, 0.00, 0, 0]
 
 
 @cython.final

@@ -9,6 +9,7 @@ from libc.stdint cimport int32_t, uint64_t
 
 from draftmesh.cython_ext.draft.blend cimport TREE_NODES, Blend, Mixture, Sources, Tree
 from draftmesh.cython_ext.draft.sources.corpus cimport Corpus
+from draftmesh.cython_ext.draft.sources.guesses cimport Guesses
 from draftmesh.cython_ext.draft.sources.history cimport History, HistoryTrie
 from draftmesh.cython_ext.draft.sources.prediction cimport Prediction
 from draftmesh.cython_ext.draft.sources.prompt_index cimport PromptIndex
@@ -24,7 +25,7 @@ cdef enum:
     MIXTURES = 4096  # Scopes whose coefficients are kept.
     LEAD_IN = 4      # Tokens of the prompt that enter history with an output, so that its opening can be found.
 
-cdef enum:  # Places in a session's list of sources. Those that it may lack come after.
+cdef enum:  # Places in a session's list of sources. Those that it may lack come after, and a model's last.
     OWN_TEXT
     OWN_SCOPE
     OWN_PREDICTION
@@ -66,9 +67,12 @@ cdef class Drafter:
         self._mixtures = {}
         self._learn = learn
 
-    def open(self, prompt_ids, *, scope="", corpora=(), prediction=None):
-        """Starts drafting for a request. Only requests of the same `scope` have a bearing on its drafts."""
-        return DraftSession(self, prompt_ids, scope, corpora, prediction)
+    def open(self, prompt_ids, *, scope="", corpora=(), prediction=None, model=None):
+        """Starts drafting for a request. Only requests of the same `scope` have a bearing on its drafts.
+
+        `model` is the number of the source that `guess` feeds.
+        """
+        return DraftSession(self, prompt_ids, scope, corpora, prediction, model)
 
     def flush(self):
         """Forgets all that requests have left, in all scopes. Open sessions go on without it."""
@@ -93,6 +97,7 @@ cdef class DraftSession:
     cdef History _history
     cdef Prediction _prediction
     cdef Recycled _recycled
+    cdef Guesses _guesses
     cdef Mixture _mixture
     cdef array.array _text
     cdef Py_ssize_t _prompt_length
@@ -101,7 +106,9 @@ cdef class DraftSession:
     cdef tuple _indexes      # These two own the memory that `_sources` points to.
     cdef bytearray _cursors
 
-    def __cinit__(self, Drafter drafter not None, const int32_t[::1] prompt_ids not None, scope, corpora, prediction):
+    def __cinit__(
+        self, Drafter drafter not None, const int32_t[::1] prompt_ids not None, scope, corpora, prediction, model
+    ):
         self._drafter = drafter
         self._history = History(drafter._trie, scope)
         self._mixture = drafter._mixture(scope)
@@ -109,6 +116,7 @@ cdef class DraftSession:
             self._prediction = Prediction(prediction)
         if drafter._fixed_budget is None:
             self._recycled = Recycled(drafter._table, scope)
+            self._guesses = None if model is None else Guesses(model)
         self._prompt = PromptIndex()
         self._prompt.extend(prompt_ids)
         self._prompt_length = prompt_ids.shape[0]
@@ -122,7 +130,8 @@ cdef class DraftSession:
         corpora = tuple(corpora)
         if not all([isinstance(corpus, Corpus) for corpus in corpora]):
             raise TypeError("corpora must hold Corpus objects.")
-        cdef tuple indexes = (self._prompt, self._history, *filter(None, (self._prediction, self._recycled)), *corpora)
+        optional = filter(None, (self._prediction, self._recycled))
+        cdef tuple indexes = (self._prompt, self._history, *optional, *corpora, *filter(None, [self._guesses]))
         cdef int i
         self._drafter._blend.reserve(len(indexes))
         self._cursors = bytearray(len(indexes) * sizeof(Cursor))
@@ -153,6 +162,15 @@ cdef class DraftSession:
                 if self._prediction is not None:
                     self._prediction.append(ids[position])
                     sources.cursors[<int>OWN_PREDICTION] = self._prediction.end
+        if self._guesses is not None and tokens.shape[0]:
+            self._guesses.clear()
+            self._seek(sources.count - 1)
+
+    def guess(self, list path not None, list tokens not None, list logits not None):
+        """Takes a model's likeliest `tokens` after the text and `path`, best first. They last until `extend`."""
+        self._require_open()
+        if self._guesses is not None:
+            self._guesses.add(path, tokens, logits)
 
     def recycle(
         self, list tokens not None, list parents not None, const float[:, :] logits not None,

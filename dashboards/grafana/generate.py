@@ -218,6 +218,17 @@ def speculation() -> list[Panel]:
             "percentunit",
             {"{{source}}": ratio(ACCEPTED, "draft_source_tokens_total", "source")},
         ),
+        graph(
+            "Draft model or MTP head",
+            "Its share of the output tokens, and of the workers' time. It is run only where it is expected to pay.",
+            "percentunit",
+            {
+                "output": per(
+                    'draft_source_tokens_total{source=~"draft_model|mtp",outcome="accepted"}', "generation_tokens_total"
+                ),
+                "time": per("worker_proposer_seconds_total", "worker_step_seconds_total"),
+            },
+        ),
         bars(
             "Acceptance by depth",
             "The share of drafts that were accepted at least this deep.",

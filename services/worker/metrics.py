@@ -17,7 +17,8 @@ class StepCounts:
     """Plain numbers that the engine's thread adds to and a scrape reads."""
 
     def __init__(self) -> None:
-        self.steps = self.failures = self.output_tokens = 0
+        self.steps = self.failures = self.output_tokens = self.proposer_passes = 0
+        self.proposer_s = 0.0
         self.seconds = dict.fromkeys(("schedule", "draft", "forward", "verify", "commit"), 0.0)
         self.rows = dict.fromkeys(("prefill", "decode", "draft"), 0)
         self.budgets = [0] * len(_BUDGET_BOUNDS)
@@ -46,6 +47,7 @@ class WorkerMetrics:
         self._counts = counts
 
     def collect(self) -> Iterator[Metric]:
+        value: float
         info, counts = self._info(), self._counts
         for name, meaning, value in (
             ("requests_running", "Requests in the batch.", info.running),
@@ -60,6 +62,8 @@ class WorkerMetrics:
             ("steps", "Steps, each with one forward pass.", counts.steps),
             ("step_failures", "Steps that raised an error and failed their whole batch.", counts.failures),
             ("output_tokens", "Tokens that steps produced.", counts.output_tokens),
+            ("proposer_passes", "Forward passes of the draft model or MTP head.", counts.proposer_passes),
+            ("proposer_seconds", "Time in those passes, which is part of the draft phase.", counts.proposer_s),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)
         yield _by("phase", "step_seconds", "Time in steps.", counts.seconds)

@@ -2,7 +2,9 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
+from cyclopts import Parameter
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.cores import usable_cores
 from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettings, Port, Positive, ServiceStoreSettings
 
@@ -15,6 +17,10 @@ class EngineSettings(DraftSettings):
     """Our own kernels (fast) or transformers' classes (generic); auto takes fast on a CPU, generic on a GPU."""
     quantize: Literal["q8_0", "q4_0"] | None = None
     """Round safetensors weights to this type as they are loaded, on a CPU. It is faster, and changes the output."""
+    draft_model: str | None = None
+    """A smaller model with the same token ids, named like --model, whose guesses join the drafts where they pay."""
+    mtp: Annotated[bool, Parameter(negative="--no-mtp")] = True
+    """Draft with the model's own MTP head where that pays, if it has one and there is no --draft-model."""
     threads: Positive | None = None
     """Threads for the model; by default one for each core, within any CPU quota."""
     instruction_set: Literal["avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon", "portable"] | None = None
@@ -33,6 +39,16 @@ class EngineSettings(DraftSettings):
     """Exit if the engine makes no progress for this long, or for ten times as long within a forward pass."""
     allow_processor: tuple[str, ...] = ()
     """An installed logit processor that requests may name; repeat the flag for several."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draft_model and not self.takes_guesses:
+            raise DraftmeshError("--draft-model needs --policy blend, and --draft-tokens above 0.")
+
+    @property
+    def takes_guesses(self) -> bool:
+        """Whether a draft model or an MTP head would be of use."""
+        return self.policy == "blend" and self.draft_tokens > 0
 
     @property
     def thread_count(self) -> int:

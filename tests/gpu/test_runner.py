@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu import new_engine
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners import generic
 from draftmesh.services.worker.runners.base import DeviceSamples, plan_capacity

@@ -73,3 +73,37 @@ VARIANTS = {
 
 def family_model(tiny_model, name, **overrides):
     return tiny_model(name.partition("-")[0], **(FAMILIES | VARIANTS)[name] | overrides)
+
+
+def add_mtp_head(folder):
+    """Gives a Qwen3.5 folder a random head. Returns it as a plain torch function from a text and a path to logits."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    served = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = type(served.config).from_dict(
+        served.config.to_dict() | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    )
+    torch.manual_seed(1)
+    layer, size = transformers.AutoModel.from_config(config).float().eval(), config.hidden_size
+    norms = {name: type(layer.norm)(size, config.rms_norm_eps) for name in ("embedding", "hidden")}
+    fc = torch.nn.Linear(2 * size, size, bias=False)
+    tensors = {name: tensor for name, tensor in layer.state_dict().items() if "embed_tokens" not in name}
+    tensors |= {f"pre_fc_norm_{name}.weight": norm.weight.data for name, norm in norms.items()}
+    tensors["fc.weight"] = fc.weight.data
+    for tensor in tensors.values():
+        tensor.copy_((tensor + (0.2 * torch.randn_like(tensor) if tensor.ndim == 1 else 0)).bfloat16())
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {f"mtp.{name}": tensor.bfloat16() for name, tensor in tensors.items()}, path)
+
+    @torch.inference_mode()
+    def guess(tokens, path):
+        hidden = served.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for depth in range(len(path) + 1):
+            embedded = served.model.embed_tokens(torch.tensor([tokens[1:] + path[:depth]]))
+            both = torch.cat([norms["embedding"](embedded), norms["hidden"](hidden)], -1)
+            hidden = torch.cat([hidden, layer(inputs_embeds=fc(both)).last_hidden_state[:, -1:]], 1)
+        return served.lm_head(hidden[0, -1]).numpy()
+
+    return guess

@@ -12,6 +12,9 @@ cdef enum:  # In the order of `draftmesh.shared.wire.SOURCES`.
     CORPUS
     PREDICTION
     RECYCLED
+    GRAMMAR  # The worker drafts these itself.
+    DRAFT_MODEL
+    MTP
     KINDS
 
 cdef struct Cursor:

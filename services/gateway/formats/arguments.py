@@ -9,11 +9,11 @@ import regex
 
 from draftmesh.services.gateway.formats.format import GEMMA_QUOTE, CallFormat
 from draftmesh.services.gateway.formats.scanner import AT_END, SPACE, Marker, Reader, Scanner, Sink, pattern_of
-from draftmesh.services.gateway.formats.schemas import as_schema, types_of
+from draftmesh.services.gateway.formats.schemas import parameter_types, type_of
 from draftmesh.services.gateway.generation.messages import MAX_DEPTH, Json
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|[^u])"
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[0-7]{1,3}(?![0-7])|[0-7]{3}|[^u0-7])"
 
 
 def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reader[bool]:
@@ -49,7 +49,7 @@ def read_tags(scanner: Scanner, sink: Sink, calls: CallFormat, schema: Json) -> 
         separator = ", "
         if before_value.endswith("\n"):
             yield from scanner.accept("\n")
-        types = types_of(as_schema(schema.get("properties")).get(name), schema)
+        types = parameter_types(name, schema)
         if types - {"null"} == {"string"} and not (
             "null" in types and (yield from scanner.peek(f"(?:null|None){ending}"))
         ):
@@ -129,20 +129,28 @@ class LiteralReader:
             if not index or not found:
                 self._sink('"')
                 return True
-            # Python keeps a backslash that starts no escape.
-            self._sink("'" if found[0] == "\\'" else found[0] if found[0][1] in '"\\bfnrtu' else _escaped(found[0]))
+            self._sink(_json_escape(found[0]))
         return False
 
 
+def _json_escape(escape: str) -> str:
+    """Of one of Python's. Python keeps a backslash that starts no escape."""
+    if escape[1] in '"\\bfnrtu':
+        return escape
+    if escape[1] in "'av01234567" or len(escape) > 2:
+        return _escaped(escape.encode().decode("unicode_escape").encode(errors="replace").decode())
+    return _escaped(escape)
+
+
 def _typed(text: str, types: set[str]) -> object:
-    """What `text` stands for, or else the text itself."""
-    if text.strip().lower() in _CONSTANTS and ("string" not in types or types & {"boolean", "null"}):
-        return _CONSTANTS[text.strip().lower()]
+    """What `text` stands for, or else the text itself. That is also taken where the schema allows it and no other."""
+    value = _CONSTANTS.get(text.strip().lower(), text)
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(text)
-        if not isinstance(value, str) and (not isinstance(value, float) or math.isfinite(value)):
-            return value
-    return text
+    if isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value)):
+        return text
+    fits = type_of(value) in types or (type_of(value) == "integer" and "number" in types)
+    return value if fits or "string" not in types else text
 
 
 def _dumped(value: object) -> str:

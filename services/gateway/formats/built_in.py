@@ -120,12 +120,18 @@ BUILT_IN = {name: Format(calls=calls) for name, calls in _CALLS.items()} | {
             open="<|channel|>commentary to=functions.",
             other_openings=("<|channel|>analysis to=functions.", " to=functions."),
             after_name="{any: <|constrain|>json}<|message|>",
+            other_after_names=tuple(
+                f"{channel}{kind}<|message|>"
+                for channel in ("", "<|channel|>commentary")
+                for kind in ("", " json", "<|constrain|>json", " <|constrain|>json")
+            ),
             is_compact=True,
             parallel=False,
         ),
         reasoning=Tags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
         content=Tags("<|channel|>final{any}<|message|>", "<|end|><|start|>assistant"),
-        ignored=("<|channel|>commentary<|message|>", "<|start|>assistant", "<|end|>", "<|call|>"),
+        preamble="<|channel|>commentary<|message|>",
+        ignored=("<|start|>assistant", "<|end|>", "<|call|>"),
     ),
     "kimi-k3": Format(
         calls=CallFormat(

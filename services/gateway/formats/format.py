@@ -45,6 +45,8 @@ class CallFormat:
     """Around all of an answer's calls."""
     other_openings: tuple[str, ...] = ()
     """What the model may write in place of `opening`, though a grammar never asks for it."""
+    other_after_names: tuple[str, ...] = ()
+    """Further spellings of `after_name` that a grammar allows."""
     parameter: ParameterTags = ParameterTags("", "", "")  # noqa: RUF009
     arguments_key: str = "arguments"
     is_compact: bool = False
@@ -103,11 +105,13 @@ class Format:
     reasoning: Tags | None = None
     content: Tags | None = None
     """For a format in which the text is a part like the others."""
+    preamble: str = ""
+    """What opens, in place of `content.open`, a text that a call follows."""
     ignored: tuple[str, ...] = ()
     """Further markup that is no part of the text."""
 
     def text_literals(self) -> list[str]:
-        return [*(self.reasoning or ()), *(self.content or ()), *self.ignored]
+        return [*(self.reasoning or ()), *(self.content or ()), *filter(None, [self.preamble]), *self.ignored]
 
 
 def fill(literal: str, *, index: int | str = 0, kind: str = "string") -> str:
@@ -119,7 +123,13 @@ def fill(literal: str, *, index: int | str = 0, kind: str = "string") -> str:
 
 def _gemma(value: object) -> str:
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_gemma(member)}" for key, member in sorted(value.items())) + "}"
+        return (
+            "{"
+            + ",".join(
+                f"{key}:{_gemma(member)}" for key, member in sorted(value.items(), key=lambda item: item[0].lower())
+            )
+            + "}"
+        )
     if isinstance(value, list):
         return f"[{','.join(map(_gemma, value))}]"
     return f"{GEMMA_QUOTE}{value}{GEMMA_QUOTE}" if isinstance(value, str) else json.dumps(value)

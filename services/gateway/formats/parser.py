@@ -13,6 +13,7 @@ from draftmesh.services.gateway.generation.events import Part, Reasoning, Text, 
 from draftmesh.services.gateway.generation.messages import Json
 
 _OBJECT_HEAD = r'\{\s*"name"\s*:\s*"([^"]{0,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+_MOST_FALSE_STARTS = 16  # Each may be read to the end of the answer, and then again as text.
 _ARGUMENTS_START = {"json": r"(?=\{)", "gemma": r"(?=\{)", "python": r"(?=\()"}
 
 
@@ -60,7 +61,7 @@ class AnswerParser:
         self._scanner = Scanner()
         self._parts: list[Part] = []
         self._text = _Trimmed(lambda text: self._parts.append(Text(text)))
-        self._complete_calls = 0
+        self._complete_calls = self._held_objects = 0
         self._reader = self._read_answer()
 
     @property
@@ -85,7 +86,11 @@ class AnswerParser:
         call_markers = list(map(marker_of, [*openings, *calls.other_openings])) if self._use else []
         # Where the text is a part of its own, more reasoning may follow it.
         later_reasoning = [marker_of(format.reasoning.open)] if format.reasoning and format.content else []
-        markers = [*later_reasoning, *call_markers, *map(marker_of, (*(format.content or ()), *format.ignored))]
+        markers = [
+            *later_reasoning,
+            *call_markers,
+            *map(marker_of, (*(format.content or ()), *filter(None, [format.preamble]), *format.ignored)),
+        ]
         while (index := (yield from scanner.until(markers, self._text.add))) is not None:
             if markers[index] not in call_markers:
                 yield from scanner.accept(markers[index].pattern)
@@ -165,7 +170,10 @@ class AnswerParser:
             yield from read_json(scanner, len, depth=1)
             return is_complete
         chars: list[str] = []
-        if not (yield from scanner.peek(r"\{")) or not (yield from read_json(scanner, chars.append)):
+        if self._held_objects - self.calls >= _MOST_FALSE_STARTS or not (yield from scanner.peek(r"\{")):
+            return False
+        self._held_objects += 1
+        if not (yield from read_json(scanner, chars.append)):
             return False
         try:
             call = msgspec.json.decode("".join(chars), type=_WholeCall)

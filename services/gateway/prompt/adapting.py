@@ -18,7 +18,7 @@ def adapt(
     messages = _place_system_messages(messages, can)
     if not can.shows_tools or (not tools and has_tool_variant):
         messages, tools = render_tools_as_text(messages, tools, system_role=can.system_role), []
-    return [_adapt_message(dict(message), can) for message in messages], tools
+    return [_adapt_message(dict(message), can) for message in _alternating(messages, can)], tools
 
 
 def reasoning_variables(effort: Effort | None, can: Abilities) -> Json:
@@ -47,9 +47,32 @@ def _place_system_messages(messages: list[Json], can: Abilities) -> list[Json]:
     return chat
 
 
+def _alternating(messages: list[Json], can: Abilities) -> list[Json]:
+    """A message that may not follow the one before it joins that one."""
+    turns: list[list[Json]] = []
+    for message in messages:
+        before, role = turns[-1][0]["role"] if turns else None, message["role"]
+        repeats = before == role and role in ("user", "assistant") and not can.repeated_roles
+        if repeats or (before == "tool" and role == "user" and not can.user_after_result):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [turn[0] if len(turn) == 1 else _joined(turn) for turn in turns]
+
+
+def _joined(turn: list[Json]) -> Json:
+    parts = {
+        key: "\n\n".join(filter(None, (message.get(key) for message in turn)))
+        for key in ("content", "reasoning_content")
+    }
+    calls = [call for message in turn for call in message.get("tool_calls", ())]
+    return turn[0] | parts | ({"tool_calls": calls} if calls else {})
+
+
 def _adapt_message(message: Json, can: Abilities) -> Json:
     calls = message.get("tool_calls", [])
-    if calls and (not can.writes_calls or (len(calls) > 1 and not can.several_calls)):
+    would_lose = (len(calls) > 1 and not can.several_calls) or (message["content"] and can.needs_calls_as_text)
+    if calls and (would_lose or not can.writes_calls):
         written = can.format.calls.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
         message["content"] = "\n".join(filter(None, [message["content"], written]))
         del message["tool_calls"]

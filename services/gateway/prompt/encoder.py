@@ -23,6 +23,8 @@ from draftmesh.shared.model_files.base import ModelFiles
 _INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
 _TOOL_TAG = re.compile(r"</?tool(s|_call|_response)>")  # Control tokens, though Qwen does not declare them special.
 _TAG = re.compile("<.*>")
+_BRACKETED = re.compile(r"[<\[].*[>\]]")
+_UP_TO_BRACKET = re.compile(r"[^>\]]{1,256}[>\]]")
 _TAIL_TOKENS = 16
 
 
@@ -50,6 +52,9 @@ class _ChatEncoder:
         )
         self._true_ids = {self._tokenizer.token_to_id(self._aliases[token.content]): i for i, token in controls.items()}
         any_control = "|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))) or "(?!)"
+        bracketed = [token for token in self._aliases if _BRACKETED.fullmatch(token)]
+        self._heads = {token[:cut] for token in bracketed for cut in range(1, len(token))}
+        self._tails = {token[cut:] for token in bracketed for cut in range(1, len(token) - 1)}
         self._in_message = re.compile(any_control)
         # A mark stands alone where the template has escaped or cut the string before it.
         self._in_chat = re.compile(f"((?>{any_control}))(?!{self._mark})|({any_control})?{self._mark}")
@@ -76,7 +81,15 @@ class _ChatEncoder:
             return {self._marked(key): self._marked(member) for key, member in value.items()}
         if isinstance(value, list):
             return [self._marked(member) for member in value]
-        return self._in_message.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        text = self._in_message.sub(rf"\g<0>{self._mark}", value)
+        # A template's own bracket, as in <parameter=KEY>, could complete a control token that the string cuts short.
+        if text[max(text.rfind("<"), text.rfind("["), 0) :] in self._heads:
+            text += self._mark
+        if (start := _UP_TO_BRACKET.match(text)) and start[0] in self._tails:
+            text = text[0] + self._mark + text[1:]
+        return text
 
 
 def _make_tool_tags_special(tokenizer: Tokenizer, literals: str) -> None:

@@ -49,9 +49,11 @@ def grammar_for(schema: Json | None, use: ToolUse | None, answer: Answer) -> Gra
     if use:
         calls = _calls(lark, format.calls, use)
         after_text = f"({lark.literal(format.content.close)})?" if format.content else ""
-        options.append(f"{after_text} {lark.literal(fill(format.calls.opening))} {calls}")
+        options.append(f"{after_text} {_openings(lark, format)} {calls}")
         if may_write_text:
             options.append(f"{text_open} {_text_and_calls(lark, answer, calls)}")
+        if may_write_text and format.preamble:
+            options.append(f"{lark.literal(format.preamble)} {_text_and_calls(lark, answer, calls)}")
     body = lark.rule(" | ".join(options))
     if answer.reasoning != "closed" and format.reasoning:
         thought = f"{_reasoning(lark, answer, format.reasoning)} {'' if may_write_text else _GAP} {body}"
@@ -67,6 +69,12 @@ def _calls(lark: Lark, calls: CallFormat, use: ToolUse) -> str:
     call = lark.rule(f"({bodies}) {lark.literal(calls.close)}")
     more = f"({lark.literal(calls.separator + fill(calls.open))} {call}){{0,{MAX_CALLS - 1}}}"
     return lark.rule(f"{call} {more if use.parallel and calls.parallel else ''} {lark.literal(calls.section.close)}")
+
+
+def _openings(lark: Lark, format: Format) -> str:
+    """Where text is a part of its own, no text can turn into a call, so every opening is listed here."""
+    openings = [format.calls.opening, *(format.calls.other_openings if format.content else ())]
+    return f"({' | '.join(lark.literal(fill(opening)) for opening in openings)})"
 
 
 def _reasoning(lark: Lark, answer: Answer, tags: Tags) -> str:
@@ -92,7 +100,9 @@ def _text_and_calls(lark: Lark, answer: Answer, calls: str) -> str:
     if format.calls.is_bare:
         return f"{lark.free_text(without, f'{text} & ~{_BARE_CALL}')} | /\\s{{1,4}}/ {lark.literal(opening)} {calls}"
     if format.content:
-        return f"{lark.free_text(without)} ({lark.literal(format.content.close)} ({lark.literal(opening)} {calls})?)?"
+        spelled_out = (each for each in format.calls.other_openings if not _first_token(lark, each))
+        free = lark.free_text(without, ANY_TEXT + "".join(f" & ~({quoted(each)} {ANY_TEXT})" for each in spelled_out))
+        return f"{free} ({lark.literal(format.content.close)} ({_openings(lark, format)} {calls})?)?"
     options = [lark.free_text(without, text)]
     if token:
         free = lark.free_text(without, f"{text} & ~({ANY_TEXT} {quoted(token)} {ANY_TEXT})")

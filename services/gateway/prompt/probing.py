@@ -50,10 +50,18 @@ class Abilities:
         later = self._render([_QUESTION, _said("assistant", "Yes."), _said("system", "Rule 1."), _QUESTION])
         self.later_system_messages = 0 <= later.find("Yes.") < later.find("Rule 1.")
 
+        self.repeated_roles = bool(self._render([_QUESTION, _QUESTION, *[_said("assistant", "Yes.")] * 2, _QUESTION]))
+
         prompt, chat = self._render([_QUESTION], _TOOLS), self._render(_call(), _TOOLS)
         self.writes_calls = "probe" in chat.rpartition(_QUESTION["content"])[2].partition("A result.")[0]
         self.several_calls = bool(self._render(_call(count=2), _TOOLS))
         self.any_call_id = bool(self._render(_call("call_1"), _TOOLS))
+        self.user_after_result = bool(self._render([*_call(), _QUESTION], _TOOLS))
+        plain_call = [_QUESTION, _said("assistant", "Yes."), _call()[-1], _said("assistant", "No."), _QUESTION]
+        self.needs_calls_as_text = "Yes." not in self._render(_call(content="Yes."), _TOOLS) and bool(
+            self._render(plain_call, _TOOLS)
+        )
+        """It would drop the text beside a call, and takes a result after an answer without calls."""
         declared = declared_formats(response_template)
         found = self._find_format(prompt, chat, tokens, declared) if "A tool on offer." in prompt and chat else None
         self.shows_tools = found is not None

@@ -1,60 +1,29 @@
 """Drafting for a step's requests, and deciding how many of the drafted nodes are worth verifying."""
 
+import time
 from array import array
-from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from draftmesh.cython_ext.draft.drafter import Drafter, DraftSession
 from draftmesh.services.worker.corpora import CorpusSet
+from draftmesh.services.worker.draft.model_budget import ModelBudget
 from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.tree import Tree, prepend_grammar_tokens
 from draftmesh.services.worker.runners.base import DeviceSamples, Floats
-from draftmesh.services.worker.sampling.grammar import GrammarState
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import SOURCES, GenerateRequest
+from draftmesh.shared.wire import GenerateRequest
 
 _LEAST_SCORE = 0.005
 _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logits costs more than it gains.
-_GRAMMAR = SOURCES.index("grammar")
-
-
-@dataclass(frozen=True, slots=True)
-class Tree:
-    """Drafted nodes, best first, so that every prefix is a tree too. A parent of -1 is the root."""
-
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)
-    scores: list[float] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    @property
-    def forced(self) -> int:
-        """How many of the first nodes are a chain that the grammar forces."""
-        return self.sources.count(_GRAMMAR)
-
-    def best(self, count: int) -> "Tree":
-        return Tree(self.tokens[:count], self.parents[:count], self.sources[:count], self.scores[:count])
-
-
-def prepend_grammar_tokens(forced: list[int], guesses: Tree, grammar: GrammarState) -> Tree:
-    """A chain of the tokens that the grammar forces, followed by the guesses that it allows after them."""
-    count = len(forced)
-    tree = Tree(list(forced), list(range(-1, count - 1)), [_GRAMMAR] * count, [1.0] * count)
-    kept = {-1: (count - 1, forced)}  # For each guess that stays: its new index, and the tokens up to it.
-    for node, (parent, token) in enumerate(zip(guesses.parents, guesses.tokens, strict=True)):
-        if parent in kept and grammar.allows(path := [*kept[parent][1], token]):
-            kept[node] = len(tree), path
-            tree.tokens.append(token)
-            tree.parents.append(kept[parent][0])
-            tree.sources.append(guesses.sources[node])
-            tree.scores.append(guesses.scores[node])
-    return tree
 
 
 def choose_node_counts(
-    chances: list[list[float]], contexts: list[int], cost: StepCost, other_rows: int, spare_rows: int
+    chances: list[list[float]],
+    contexts: list[int],
+    cost: StepCost,
+    other_rows: int,
+    spare_rows: int,
+    drafting_s: float = 0.0,
 ) -> list[int]:
     """How many nodes of each request give the highest geometric mean of the requests' expected tokens per second.
 
@@ -62,7 +31,7 @@ def choose_node_counts(
     `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
     """
     rows = len(chances) + other_rows
-    fixed_s = cost.rows_s(len(chances)) + cost.reading_s(sum(contexts)) - cost.rows_s(rows)
+    fixed_s = drafting_s + cost.rows_s(len(chances)) + cost.reading_s(sum(contexts)) - cost.rows_s(rows)
     mean_tokens = 1.0
     best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows)), 0
     nodes = sorted(
@@ -84,7 +53,12 @@ def choose_node_counts(
 class Speculator:
     """Without a `cost`, every request gets `max_nodes` nodes."""
 
-    def __init__(self, drafter: Drafter, max_nodes: int, cost: StepCost | None) -> None:
+    def __init__(
+        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, model: ModelBudget | None = None
+    ) -> None:
+        self.model = model
+        self.model_s = 0.0
+        """How long the last `draft` ran the model."""
         self._drafter = drafter
         self._max_nodes = max_nodes
         self._cost = cost
@@ -101,22 +75,23 @@ class Speculator:
                 session.set_corpora(corpora.select(sequence.request.tenant, sequence.request.corpora))
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
+        self.model_s = 0.0
         if not sequences:
             return []
         if not self._cost:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
-            return [self._propose(sequence, max_nodes, 0) for sequence in sequences]
+            return self._trees(sequences, max_nodes, 0, 0)
         contexts = [len(sequence.tokens) for sequence in sequences]
         # The break-even score: a node below it lowers tokens per second, so the drafter can stop there.
         plain_rate = len(sequences) / (self._cost.rows_s(len(sequences)) + self._cost.reading_s(sum(contexts)))
         least = max(_LEAST_SCORE, plain_rate * self._cost.cheapest_row_s(len(sequences) + other_rows))
         self._recycling = least < _RECYCLING_BELOW
-        trees = [self._propose(sequence, self._max_nodes, least / sequence.acceptance_ratio) for sequence in sequences]
+        trees = self._trees(sequences, self._max_nodes, least, plain_rate)
         chances = [
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
         ]
-        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows)
+        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.model_s)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(
@@ -130,24 +105,53 @@ class Speculator:
                     session.recycle(tree.tokens, parents, logits.top_logits.data, logits.top_ids.data)
                 else:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
+            if self.model:
+                self.model.accept(sequence, tokens)
             session.extend(array("i", tokens[ahead:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
+
+    def note_rows(self, sequence: Sequence, rows: list[int]) -> None:
+        """These rows of the last pass are about to count as the sequence's next cached tokens."""
+        if self.model:
+            self.model.proposer.note(sequence, sequence.cached, rows)
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
         if self._cost:
             pairs = sum(context * len(tree) for context, tree in zip(contexts, trees, strict=True))
             attention_s = self._cost.reading_s(sum(contexts)) + pairs * self._cost.pair_s
-            self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds)
+            self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds - self.model_s)
+            if self.model:
+                self.model.observe(seconds, self._cost.rows_s(len(trees)) + self._cost.reading_s(sum(contexts)))
 
     def close(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)
+        if self.model:
+            self.model.close(sequence)
         if session := self._sessions.pop(sequence, None):
             session.close()
 
     def flush(self) -> None:
         self._drafter.flush()
+
+    def _trees(self, sequences: list[Sequence], max_nodes: int, least: float, plain_rate: float) -> list[Tree]:
+        """Drafts from text, and again after each pass of the model that is worth its time."""
+
+        def propose(sequence: Sequence) -> Tree:
+            return self._propose(sequence, max_nodes, least / sequence.acceptance_ratio)
+
+        trees = {sequence: propose(sequence) for sequence in sequences}
+        if self.model and max_nodes:
+            started = time.perf_counter()
+            # Tokens that a grammar forces are a good step already.
+            unsure = [each for each in sequences if each in self._sessions and not self._ahead.get(each)]
+            while guesses := self.model.run({sequence: trees[sequence] for sequence in unsure}, least, plain_rate):
+                for sequence, guess in guesses.items():
+                    self._sessions[sequence].guess(guess.path, guess.tokens, guess.logits)
+                    trees[sequence] = propose(sequence)
+                unsure, self.model_s = list(guesses), time.perf_counter() - started
+        return list(trees.values())
 
     def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:
         request = sequence.request
@@ -171,6 +175,7 @@ class Speculator:
             scope=request.scope,
             corpora=self._corpora.select(request.tenant, request.corpora),
             prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
+            model=self.model.proposer.source if self.model else None,
         )
         session.extend(array("i", request.output_ids))
         return session

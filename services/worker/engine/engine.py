@@ -2,21 +2,26 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import msgspec
 import structlog
 
 from draftmesh.errors import DraftmeshError, context_overflow
-from draftmesh.services.worker.draft.speculator import Speculator, Tree
+from draftmesh.services.worker.draft.draft_model import open_draft_model
+from draftmesh.services.worker.draft.model_budget import ModelBudget
+from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
+from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.checkpoint_pool import CheckpointPool
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
 from draftmesh.services.worker.metrics import StepCounts
-from draftmesh.services.worker.runners.base import DeviceSamples, Floats, Model
+from draftmesh.services.worker.runners.base import PROPOSER_ROWS, DeviceSamples, Floats, Model, proposer_settings
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
@@ -129,6 +134,8 @@ class Engine:
         counts.lap("schedule", time.perf_counter())
         drafted = self.speculator.draft(generating, rows - len(generating), self._max_batch_tokens - rows)
         counts.lap("draft", time.perf_counter())
+        if model := self.speculator.model:
+            counts.proposer_passes, counts.proposer_s = model.passes, counts.proposer_s + self.speculator.model_s
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
@@ -138,9 +145,11 @@ class Engine:
         self.in_forward = False
         counts.lap("forward", time.perf_counter())
 
-        for chunk, logits, first_node in zip(chunks, results, batch.first_nodes, strict=True):
+        for chunk, logits, first_row, first_node in zip(
+            chunks, results, batch.starts[:-1], batch.first_nodes, strict=True
+        ):
             # Emit now: if a later chunk raises, only the running requests get a failure.
-            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits, first_node):
+            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits, first_row, first_node):
                 chunk.sequence.emit(frame)
         if rows == len(generating):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
@@ -187,9 +196,13 @@ class Engine:
         sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
         return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
 
-    def _advance(self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples, first_node: int) -> list[Frame]:
+    def _advance(
+        self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples, first_row: int, first_node: int
+    ) -> list[Frame]:
         """Verifies and commits one chunk. `logits` has its output rows, then its tree's nodes."""
         sequence = chunk.sequence
+        first_node_row = first_row + chunk.size
+        self.speculator.note_rows(sequence, list(range(first_row, first_node_row)))
         sequence.cached += chunk.size
         step = Step(tokens=[], sources=[], drafted=tree.sources)
         self.sampling = sequence
@@ -210,6 +223,7 @@ class Engine:
             self.sampling = None
             self.counts.lap("verify", time.perf_counter())
             self.counts.output_tokens += len(step.tokens)
+        self.speculator.note_rows(sequence, [first_node_row + node for node in path])
         self.pool.keep(sequence, path, first_node)
         self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
         if step.finish_reason:
@@ -219,9 +233,17 @@ class Engine:
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
+    proposer: Proposer | None = None
+    if settings.draft_model:  # First, because on a GPU the served model's cache takes what memory is left.
+        draft = open_draft_model(settings.draft_model, files)
+        quantize = settings.quantize if draft.gguf_tensors is None else None
+        proposer = DraftModel(load_model(draft, replace(proposer_settings(settings), quantize=quantize)))
     model = load_model(files, settings)
+    if model.mtp:
+        proposer = MtpProposer(model.mtp)
     cost = None if settings.fixed_draft else measure_step_cost(model, settings.max_batch_tokens)
-    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost)
+    budget = ModelBudget(proposer, cost and measure_step_cost(proposer.model, PROPOSER_ROWS)) if proposer else None
+    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, budget)
     end_tokens = files.end_token_ids
     grammars = GrammarCompiler(files, model.vocab_size, end_tokens)
     return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None)

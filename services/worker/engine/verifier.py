@@ -1,7 +1,7 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.runners.base import DeviceSamples, Floats
 from draftmesh.services.worker.sampling.logprobs import logprobs_of
 from draftmesh.services.worker.sequence import Sequence

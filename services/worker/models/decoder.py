@@ -26,13 +26,17 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         checkpoint: Checkpoint,
         kernels: Kernels[Rows, Matrix, Vector],
         quantize: str | None = None,
+        *,
+        keeps_hidden: bool = False,
     ) -> None:
+        """With `keeps_hidden`, `forward` leaves the last hidden state of every row in `hidden`."""
+        self._keeps_hidden = keeps_hidden
         load, sandwich = Loader(config, checkpoint, kernels, quantize), config.sandwich()
         self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
         # The largest tensors come first, since each is in memory twice while it is packed.
         size = sandwich.per_layer_size if sandwich else 0
         self._per_layer = PerLayerEmbedding(load.within("model"), size) if size else None
-        self._embedding, self._head = _load_tables(load)
+        self.embedding, self._head = _load_tables(load)
         self._blocks: list[PreNormBlock[Rows, Matrix, Vector] | SandwichBlock[Rows, Matrix, Vector]] = []
         for index in range(config.num_hidden_layers):
             layer = load.within(f"model.layers.{index}")
@@ -47,14 +51,17 @@ class Decoder(Generic[Rows, Matrix, Vector]):
 
     def forward(self) -> Rows:
         kernels = self._kernels
-        hidden = kernels.embed(self._embedding)
+        hidden = kernels.embed(self.embedding)
         extra = [self._per_layer(hidden)] if self._per_layer else []
         for index, block in enumerate(self._blocks):
             mixed = block.mix(hidden)
-            if index == self._last_to_store:  # Later tokens need nothing more of the rows without logits.
+            # Later tokens need nothing more of the rows without logits.
+            if index == self._last_to_store and not self._keeps_hidden:
                 hidden, mixed, *extra = kernels.output_rows(hidden, mixed, *extra)
             block.finish(hidden, mixed, *extra)
-        normed = kernels.rms_norm(hidden, self._norm)
+        normed = self.hidden = kernels.rms_norm(hidden, self._norm)
+        if self._keeps_hidden:
+            [normed] = kernels.output_rows(normed)
         if self._logit_cap:
             return kernels.capped_linear(normed, self._head, self._logit_cap)
         return kernels.linear(normed, self._head)

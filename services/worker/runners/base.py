@@ -1,7 +1,7 @@
 """What the engine needs of a model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ Forward = Callable[[Batch], Floats]
 ForwardPart = Callable[[Batch], float]
 """For timing: runs a few layers, other ones at each call, and gives their share of a whole pass's work."""
 
+PROPOSER_ROWS = 384
+"""The most in one pass of a draft model or an MTP head."""
+_PROPOSER_CACHE_GB = 1.0
 _KV_CACHE_GB = 4.0
 _NAMED_CONTEXTS = 16
 
@@ -54,6 +57,33 @@ class Model:
     fingerprint: str
     forward_and_sample: ForwardAndSample | None = None
     forward_part: ForwardPart | None = None
+    mtp: "MtpHead | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpHead:
+    """The arrays hold one hidden state for each row, and last until the next pass."""
+
+    model: Model
+    """Its logits are those of the first `model.vocab_size` tokens."""
+    embedded_tokens: int
+    served_hidden: Floats
+    """Of every row of the served model's pass."""
+    inputs: Floats
+    """To be filled before a pass of the head."""
+    outputs: Floats
+    """Of that pass's output rows."""
+
+
+def proposer_settings(settings: EngineSettings) -> EngineSettings:
+    return replace(
+        settings,
+        max_batch_tokens=PROPOSER_ROWS,
+        kv_cache_gb=_PROPOSER_CACHE_GB,
+        max_model_len=None,
+        draft_model=None,
+        mtp=False,
+    )
 
 
 def cache_bytes(settings: EngineSettings) -> int:

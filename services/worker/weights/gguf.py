@@ -24,7 +24,7 @@ class GgufCheckpoint(Checkpoint):
         config = files.config
         self._path = files.path
         self._tensors = files.gguf_tensors or {}
-        layers = config["num_hidden_layers"]
+        layers = self._layers = config["num_hidden_layers"]
         mtp_head = range(layers, layers + config.get("mtp_num_hidden_layers", 0))
         self._unread = {
             name for name in self._tensors if not ((block := _BLOCK.match(name)) and int(block[1]) in mtp_head)
@@ -60,7 +60,7 @@ class GgufCheckpoint(Checkpoint):
             raise DraftmeshError(f"{self._path} has the tensor {min(self._unread)}, which the fast path would not use.")
 
     def _find(self, name: str) -> str:
-        names = gguf_names(name)
+        names = gguf_names(name, self._layers)
         return next((each for each in names if each in self._tensors), names[-1])
 
     def _map(self, name: str, shape: tuple[int, ...]) -> Weight:

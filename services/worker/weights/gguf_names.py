@@ -10,6 +10,10 @@ _MODULES = {
     "model.per_layer_projection_norm": "per_layer_proj_norm",
     "model.norm": "token_embd_norm output_norm",
     "lm_head": "output",
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "post_attention_norm ffn_norm",
     "pre_feedforward_layernorm": "ffn_norm",
@@ -49,9 +53,11 @@ _PARAMETERS = {
 }
 
 
-def gguf_names(name: str) -> list[str]:
+def gguf_names(name: str, layers: int) -> list[str]:
     """The names that one of transformers' tensors can have in a GGUF, the most usual last."""
     block = ""
+    if name.startswith("mtp."):  # The head is the block after the model's `layers`.
+        block, name = f"blk.{layers}.", name.removeprefix("mtp.layers.0.")
     if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name):
         block, name = f"blk.{layer[1]}.", layer[2]
     if name in _PARAMETERS:

@@ -24,6 +24,7 @@ from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, Le
 from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
+from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.model_files import open_model
@@ -66,6 +67,8 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
         secret = asyncio.run(_check_store(settings))
         _publish_corpora(settings)
         files = open_model(settings.model, weights=settings.workers > 0)
+        if settings.draft_model and settings.workers:
+            settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files).path))
         weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
     settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
     children = [Child(*child) for child in child_settings(settings, *ports, weights=weights)]

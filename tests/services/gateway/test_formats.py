@@ -277,3 +277,58 @@ def test_what_a_notation_cannot_enforce_fails_only_a_strict_function(name):
     assert grammar(FORMATS[name], {}, "required", [function])
     with pytest.raises(DraftmeshError, match="strict `f` has pattern"):
         grammar(FORMATS[name], {}, "auto", [function | {"strict": True}])
+
+
+def takes(required=None, **properties):
+    return {"type": "object", "properties": properties, "required": list(properties) if required is None else required}
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+NOTATIONS = ["hermes", "qwen-xml", "glm", "gemma-4", "lfm2"]
+VALID_CALLS = [
+    (takes(["a"], a=STRING, b=STRING, c=INTEGER) | {"additionalProperties": False}, {"a": "x", "c": 1, "b": "y"}),
+    (takes(a={"type": "object"}), {"a": {"$gt": 1, "src/a.py": "x", "Which one?": None}}),
+    (takes(a={"type": "float"}, b={"type": "any"}, c={"type": "STRING"}), {"a": 1.5, "b": "hi", "c": "1"}),
+    (takes(a={"anyOf": [STRING, {"type": "array"}]}), {"a": "123"}),
+    (takes(a={"allOf": [{"$ref": "#/$defs/A"}]}) | {"$defs": {"A": {"enum": ["1", "2"]}}}, {"a": "1"}),
+    (takes(["a"], a=STRING, b={"type": "array", "items": {"$ref": "#"}}), {"a": "x", "b": [{"a": "y"}]}),
+    ({"$ref": "#/$defs/A", "$defs": {"A": takes(a=INTEGER, b=STRING)}}, {"a": 1, "b": "12"}),
+    ({"type": "object", "anyOf": [takes(a=STRING), takes(b=INTEGER)]}, {"a": "12"}),
+    (takes(a=STRING) | {"additionalProperties": True}, {"a": "x", "b": "y"}),
+    (takes(a={"type": "array", "prefixItems": [STRING], "items": INTEGER}), {"a": ["x", 1]}),
+    (takes(body=INTEGER, URL=INTEGER), {"body": 1, "URL": 2}),
+    (takes(a={"type": "array"}), {"a": ["\x1b[0m \U000e0001"]}),
+]
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_valid_call_passes_the_grammar_and_keeps_its_values(name, vocabulary):
+    format, (markup, accepts) = FORMATS[name], vocabulary
+    for schema, arguments in VALID_CALLS:
+        functions, text = [{"name": "f", "parameters": schema}], format.calls.write([("f", arguments)])
+        assert accepts(grammar(format, markup, "required", functions), text), text
+        assert json.loads(parse(format, text, functions)[2][0][1]) == arguments
+
+
+@pytest.mark.parametrize("name", NOTATIONS)
+def test_a_strict_function_is_enforced_behind_references_and_alternatives(name, vocabulary):
+    format, (markup, accepts) = FORMATS[name], vocabulary
+    inner = takes(a={"anyOf": [{"type": "string", "enum": ["x"]}, {"type": "null"}]})
+    function = {"name": "f", "strict": True, "parameters": {"$ref": "#/$defs/A", "$defs": {"A": inner}}}
+    strict = grammar(format, markup, "required", [function])
+    calls = [{"a": "x"}, {"a": None}, {"a": "y"}, {"b": "x"}]
+    assert [accepts(strict, format.calls.write([("f", each)])) for each in calls] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("vocabulary", ["tokens"], indirect=True)
+def test_gpt_oss_may_call_as_its_template_does_and_after_a_preamble(vocabulary):
+    format, (markup, accepts) = FORMATS["harmony"], vocabulary
+    functions = [{"name": "f", "parameters": takes(a=INTEGER)}]
+    auto, call = (
+        grammar(format, markup, "auto", functions),
+        ' to=functions.f<|channel|>commentary json<|message|>{"a":1}',
+    )
+    for before, content in (("", ""), ("<|channel|>commentary<|message|>Plan<|end|><|start|>assistant", "Plan")):
+        assert accepts(auto, before + call)
+        assert not accepts(auto, before + call.replace("1", "[]"))
+        assert parse(format, before + call, functions)[1:] == (content, [("f", '{"a":1}')], True)

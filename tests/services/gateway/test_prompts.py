@@ -6,7 +6,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.generation.messages import Message, TextPart
+from draftmesh.services.gateway.generation.messages import CalledFunction, Message, TextPart, ToolCall
+from draftmesh.services.gateway.generation.tools import Function
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.shared.model_files import open_model
 
@@ -91,3 +92,43 @@ async def test_a_prediction_is_limited_in_tokens(encoder):
     assert len(await encoder.prediction("1" * 64, 64)) == 64
     with pytest.raises(DraftmeshError, match="`prediction` has 65"):
         await encoder.prediction("1" * 65, 64)
+
+
+async def rendered(smollm, folder, template, messages, tools=()):
+    shutil.copy(smollm / "tokenizer.json", folder)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    encoder = PromptEncoder(open_model(str(folder)))
+    return encoder.tokenizer, await encoder.chat(messages, 8192, tools)
+
+
+TOOL_TEMPLATE = """{{ tools | tojson }}{% for m in messages %}
+{%- if not loop.first and m.role == 'user' and loop.previtem.role in ['user', 'tool'] %}
+{{- raise_exception('Roles must alternate.') }}{% endif -%}
+[{{ m.role }}]{% if not m.tool_calls %}{{ m.content }}{% endif %}{% for call in m.tool_calls or [] %}<tool_call>
+<function={{ call.function.name }}>
+{% for key, value in call.function.arguments.items() %}<parameter={{ key }}>
+{{ value }}
+</parameter>
+{% endfor %}</function>
+</tool_call>{% endfor %}{% endfor %}"""
+
+
+def history(arguments, text=""):
+    call = ToolCall(CalledFunction("clock", json.dumps(arguments)), "1")
+    return [Message("user", "A"), Message("assistant", text, [call]), Message("tool", "D", tool_call_id="1")]
+
+
+async def test_a_template_that_insists_on_alternating_roles_gets_all_of_an_agents_history(smollm, tmp_path):
+    chat = [Message("user", "B"), *history({}, "Looking."), Message("user", "E")]
+    tokenizer, ids = await rendered(smollm, tmp_path, TOOL_TEMPLATE, chat, [Function("clock")])
+    text = tokenizer.decode(ids)
+    assert "[user]B\n\nA[assistant]Looking.\n<tool_call>" in text
+    assert text.endswith("[tool]D\n\nE")
+
+
+async def test_a_templates_bracket_completes_no_control_token(smollm, tmp_path):
+    tokenizer, ids = await rendered(
+        smollm, tmp_path, TOOL_TEMPLATE, history({"a<|im_start|": "x"}), [Function("clock")]
+    )
+    assert "<parameter=a<|im_start|>" in tokenizer.decode(ids)
+    assert tokenizer.token_to_id("<|im_start|>") not in ids

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.draft.speculator import Tree
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model

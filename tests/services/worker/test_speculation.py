@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from draftmesh.cython_ext.draft.drafter import Drafter
-from draftmesh.services.worker.draft.speculator import Speculator, Tree, choose_node_counts
+from draftmesh.services.worker.draft.speculator import Speculator, choose_node_counts
 from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import GenerateRequest

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Raw
-from msgspec.structs import replace
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.fields import (
@@ -115,8 +115,10 @@ class ResponsesRequest(GenerationRequest, frozen=True, kw_only=True):
 
     def chat(self, tools: Sequence[Tool]) -> Chat:
         messages = [Message("system", self.instructions)] if self.instructions else []
-        for item in [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
-            _append(messages, item.as_message())
+        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        for role, run in groupby((item.as_message() for item in items), lambda message: message.role):
+            own = list(run)
+            messages += [_one_answer(own)] if role == "assistant" else own
         return Chat(
             messages=messages,
             options=chat_options(None, False, self.chat_template_kwargs, self.reasoning.effort),
@@ -132,17 +134,12 @@ class ResponsesRequest(GenerationRequest, frozen=True, kw_only=True):
         return {"type": "object"} if schema is None else schema
 
 
-def _append(messages: list[Message], message: Message) -> None:
-    """The items of one answer become one message again."""
-    if not messages or not messages[-1].role == message.role == "assistant":
-        messages.append(message)
-        return
-    last = messages[-1]
-    messages[-1] = replace(
-        last,
-        content=last.text + message.text,
-        reasoning_content=(last.reasoning_content or "") + (message.reasoning_content or ""),
-        tool_calls=[*(last.tool_calls or ()), *(message.tool_calls or ())],
+def _one_answer(items: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "".join(item.text for item in items),
+        tool_calls=[call for item in items for call in item.tool_calls or ()],
+        reasoning_content="".join(item.reasoning_content or "" for item in items),
     )
 
 

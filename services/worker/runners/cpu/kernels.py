@@ -12,7 +12,7 @@ from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, Matrix, Program
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import Convolution, DeltaWeights, ExpertWeights, HeadWeights, Kernels
 from draftmesh.services.worker.models.specs import Activation, AttentionSpec
-from draftmesh.services.worker.runners.base import Floats, ForwardPart
+from draftmesh.services.worker.runners.base import Floats, ForwardPart, Model
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.cpu.cache import Cache
 from draftmesh.services.worker.runners.cpu.rotations import Rotations, query_scales
@@ -69,8 +69,24 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         for first, end in spans or [(0, len(self._program))]:
             self._program.run(batch, first, end, views)
 
-    def forward_part(self) -> ForwardPart | None:
-        """For a recorded program. Parts take every nth layer, because a file's types change with depth."""
+    def as_model(self, logits: Rows, fingerprint: str) -> Model:
+        """For a recorded program."""
+        rows = logits.array.reshape(len(logits.array), -1)[:, : logits.width]
+
+        def forward(batch: Batch) -> Floats:
+            self.run(batch)
+            return rows[: len(batch.output_rows)]
+
+        return Model(
+            forward=forward,
+            forward_part=self._forward_part(),
+            capacity=self.capacity,
+            vocab_size=logits.width,
+            fingerprint=fingerprint,
+        )
+
+    def _forward_part(self) -> ForwardPart | None:
+        """Parts take every nth layer, because a file's types change with depth."""
         layers = [
             (first, end, after - before) for (first, before), (end, after) in pairwise(self._layer_marks.values())
         ]
@@ -120,6 +136,14 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         epsilon = self._config.rms_norm_eps * self._config.hidden_size
         self._program.rms_norm(projected, scale, epsilon, out, group=size, add=True, multiplier=0.5**0.5)
         return out
+
+    def embed_with_hidden(self, table: Matrices, scale: Floats, weight: Matrices) -> tuple[Floats, Rows]:
+        """An MTP head's input: a place for hidden states, and the projection of each beside its token's embedding."""
+        size = self._config.hidden_size
+        both, out = self._buffer("embed", 2 * size, False), self._buffer("embed", size, False)
+        self._program.embed(table[0], both.columns(0, size))
+        self._multiply(self.group_norm(both, scale, size), weight[0], out)
+        return both.array[:, size // COLUMNS :], out
 
     def rms_norm(self, x: Rows, scale: Floats) -> Rows:
         return self.group_norm(x, scale, 0)

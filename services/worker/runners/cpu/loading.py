@@ -1,5 +1,9 @@
 """Checking that the CPU kernels can run a model, and loading it."""
 
+from dataclasses import replace
+
+import structlog
+
 from draftmesh.cython_ext.cpu.program import (
     COLUMNS,
     FORMATS,
@@ -14,13 +18,16 @@ from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
+from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.models.specs import AttentionSpec, GatedDeltaSpec
-from draftmesh.services.worker.runners.base import Floats, Model
-from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.base import Model
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
+from draftmesh.services.worker.runners.cpu.mtp import has_mtp_head, load_mtp_head
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.shared.model_files.base import ModelFiles
+
+log = structlog.get_logger()
 
 _KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
 _HEAD_DIM_STEP = 16  # A whole number of the widest vectors.
@@ -46,21 +53,19 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
     checkpoint, quantize = open_checkpoint(files), settings.quantize and settings.quantize.upper()
     formats = checkpoint.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
     kernels = CpuKernels(config, checkpoint, settings, instruction_set, quantized=bool(formats))
-    blocks = Decoder(config, checkpoint, kernels, quantize).forward().array
-    logits = blocks.reshape(len(blocks), -1)[:, : config.vocab_size]
-
-    def forward(batch: Batch) -> Floats:
-        kernels.run(batch)
-        return logits[: len(batch.output_rows)]
-
+    wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model
+    with_head = wants_head and has_mtp_head(config, checkpoint)
+    decoder = Decoder(config, checkpoint, kernels, quantize, keeps_hidden=with_head)
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
-    return Model(
-        forward=forward,
-        forward_part=kernels.forward_part(),
-        capacity=kernels.capacity,
-        vocab_size=config.vocab_size,
-        fingerprint=f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}",
-    )
+    fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
+    model = kernels.as_model(decoder.forward(), fingerprint)
+    if with_head:
+        try:
+            head = load_mtp_head(decoder, Loader(config, checkpoint, kernels, quantize), settings, instruction_set)
+            return replace(model, mtp=head)
+        except DraftmeshError as error:  # The output does not depend on the head.
+            log.warning("drafting without the model's MTP head", reason=str(error))
+    return model
 
 
 def _require_shapes(config: DecoderConfig) -> None:

@@ -1,0 +1,21 @@
+from libc.stdint cimport int32_t
+
+from draftmesh.cython_ext.draft.sources.base cimport LISTED, Source
+
+cdef enum:
+    GUESS_NODES = 256
+
+cdef struct GuessNode:
+    int32_t parent
+    int32_t token
+    int32_t listed  # 0 where the model was not asked.
+    int32_t tokens[LISTED]
+    float logits[LISTED]
+
+
+cdef class Guesses(Source):
+    cdef GuessNode _nodes[GUESS_NODES]
+    cdef int _size
+
+    cdef void clear(self) noexcept nogil
+    cdef int add(self, list path, list tokens, list logits) except -1

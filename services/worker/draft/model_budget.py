@@ -1,0 +1,166 @@
+"""Deciding at which nodes a draft model or an MTP head is worth its time. See docs/internals/drafting.md."""
+
+import math
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from draftmesh.cython_ext.sampling.logits import likeliest_tokens, noise, noise_key
+from draftmesh.services.worker.draft.proposers import MAX_PATH, Proposer
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.tree import Tree
+from draftmesh.services.worker.runners.base import PROPOSER_ROWS, Floats
+from draftmesh.services.worker.sampling.sampler import choose
+from draftmesh.services.worker.sequence import Sequence
+from draftmesh.shared.wire import GREEDY_BELOW
+
+_CANDIDATES = 8
+_FIXED_PASSES = 3
+_PRIOR_HIT_RATES = (0.2, 0.4, 0.55, 0.7, 0.95)  # By fifths of the model's confidence in its best guess.
+_PRIOR_GUESSES = (1.0, 3.0, 3.0, 3.0, 6.0)
+_DECAY = 0.995  # For each step. A model that was given up is thus tried again now and then.
+_SPEED_UP_RATE = 0.1
+_PAYBACK_STEPS = 4.0
+_MOST_SAVED = 0.5  # Tokens of gain that a request keeps toward its next catching up.
+
+
+class Guess(NamedTuple):
+    """The model's likeliest tokens after `path`, best first."""
+
+    path: list[int]
+    tokens: list[int]
+    logits: list[float]
+
+
+class _Offer(NamedTuple):
+    gain: float
+    """In expected tokens."""
+    path: list[int]
+
+
+@dataclass
+class _Account:
+    guesses: list[Guess] = field(default_factory=list)
+    """Of this step."""
+    missed: float = 0.0
+    """What the model would have gained lately, had it read the text that it is behind on."""
+
+
+class ModelBudget:
+    """Without a `cost`, the model runs a fixed number of times in each step."""
+
+    def __init__(self, proposer: Proposer, cost: StepCost | None) -> None:
+        self.proposer = proposer
+        self.passes = 0
+        self._cost = cost
+        self._accounts: dict[Sequence, _Account] = {}
+        self._guesses = np.zeros(len(_PRIOR_GUESSES))
+        self._hits = np.zeros(len(_PRIOR_GUESSES))
+        self._speed_up = 1.0
+        self._step_tokens = self._step_sequences = 0
+
+    def run(self, trees: dict[Sequence, Tree], least: float, plain_rate: float) -> dict[Sequence, Guess]:
+        """One pass, for the requests that gain from it, or none.
+
+        `least` is the break-even score of a node, and `plain_rate` the tokens per second, both without drafts.
+        """
+        price, rate = least * self._speed_up, plain_rate * self._speed_up
+        paths: dict[Sequence, list[int]] = {}
+        rows, gain = 0, 0.0
+        for sequence, tree in trees.items():
+            account = self._accounts.setdefault(sequence, _Account())
+            offer = self._best_offer(sequence, tree, account, price)
+            own_rows = self.proposer.rows(sequence, offer.path) if offer else 0
+            if (
+                offer
+                and 0 < own_rows <= PROPOSER_ROWS - rows
+                and self._pays(account, offer, own_rows, len(trees), rate)
+            ):
+                paths[sequence], rows, gain = offer.path, rows + own_rows, gain + offer.gain
+        if not paths or (self._cost and gain < rate * self._cost.rows_s(len(paths))):
+            return {}
+        started = time.perf_counter()
+        logits = self.proposer.logits(paths)
+        guesses = {}
+        for (sequence, path), row in zip(paths.items(), logits, strict=True):
+            guesses[sequence] = _as_sampled(sequence, path, row)
+            self._accounts[sequence].guesses.append(guesses[sequence])
+            self._accounts[sequence].missed = min(self._accounts[sequence].missed, _MOST_SAVED)
+        self.passes += 1
+        if self._cost:
+            self._cost.observe(rows, 0, time.perf_counter() - started)
+        return guesses
+
+    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Checks the step's guesses against the `tokens` that it gave."""
+        self._step_tokens += len(tokens)
+        self._step_sequences += 1
+        guesses = account.guesses if (account := self._accounts.get(sequence)) else []
+        for path, best, logits in guesses:
+            if best and tokens[: len(path)] == path and len(tokens) > len(path):
+                confidence = 1 / sum(math.exp(logit - logits[0]) for logit in logits)
+                band = min(int(confidence * len(self._hits)), len(self._hits) - 1)
+                self._guesses[band] += 1
+                self._hits[band] += best[0] == tokens[len(path)]
+        guesses.clear()
+
+    def observe(self, seconds: float, plain_s: float) -> None:
+        """Learns from a step that would have taken `plain_s` without drafts."""
+        if self._step_sequences:
+            speed_up = self._step_tokens / self._step_sequences * plain_s / seconds
+            self._speed_up += _SPEED_UP_RATE * (max(speed_up, 0.5) - self._speed_up)
+        self._step_tokens = self._step_sequences = 0
+        self._guesses *= _DECAY
+        self._hits *= _DECAY
+
+    def close(self, sequence: Sequence) -> None:
+        self._accounts.pop(sequence, None)
+        self.proposer.close(sequence)
+
+    def _best_offer(self, sequence: Sequence, tree: Tree, account: _Account, price: float) -> _Offer | None:
+        """The node at which the model would add most to what the text has drafted."""
+        asked = [guess.path for guess in account.guesses]
+        if not sequence.is_decoding or len(asked) == (MAX_PATH if self._cost else _FIXED_PASSES):
+            return None
+        depth = min(MAX_PATH, sequence.request.max_tokens - sequence.output_length - 1)
+        chances = [min(1.0, score * sequence.acceptance_ratio) for score in tree.scores]
+        best_child = dict(zip(reversed(tree.parents), reversed(chances), strict=True))
+        offers = []
+        for node, (path, reach) in enumerate(zip([[], *tree.paths()], [1.0, *chances], strict=True), -1):
+            is_next = path[:-1] == asked[-1] if asked else not path
+            if reach > price and len(path) < depth and path not in asked and (is_next or self.proposer.can_skip):
+                # The share of this node's worth that the text's best guess has earned already.
+                earned = max(0.0, best_child.get(node, 0.0) - price) / (reach - price)
+                offers.append(_Offer((1 - earned) * self._surplus(reach, price), path))
+        return max(offers, default=None)
+
+    def _surplus(self, reach: float, price: float) -> float:
+        """What the model's best guess is expected to yield beyond its row's price, at a node of this chance."""
+        guesses, hits = self._guesses + _PRIOR_GUESSES, self._hits + np.multiply(_PRIOR_GUESSES, _PRIOR_HIT_RATES)
+        return float(np.maximum(0, reach * hits - price * guesses).sum() / guesses.sum())
+
+    def _pays(self, account: _Account, offer: _Offer, rows: int, sequences: int, rate: float) -> bool:
+        """Text that the model has not read yet is read once a few steps' gains would cover that."""
+        if not self._cost:
+            return True
+        net = offer.gain - rate * self._cost.rows_s(sequences) / sequences
+        reading = rate * (self._cost.rows_s(rows) - self._cost.rows_s(1))
+        if not account.guesses:
+            account.missed = account.missed + net if net > 0 else account.missed / 2
+        return net > 0 and reading <= _PAYBACK_STEPS * max(net, account.missed)
+
+
+def _as_sampled(sequence: Sequence, path: list[int], logits: Floats) -> Guess:
+    """Ranks tokens with the noise that the sampler will use at that position, so that guesses follow its samples."""
+    request = sequence.request
+    ranked = {token: float(logits[token]) for token in likeliest_tokens(logits, _CANDIDATES)}
+    ranked = {token: logit for token, logit in ranked.items() if math.isfinite(logit)}
+    if ranked and (temperature := request.sampling.temperature) >= GREEDY_BELOW:
+        key = noise_key(request.seed, request.sample_index, sequence.output_length + len(path))
+        sample = choose(logits, next(iter(ranked)), request.sampling, key)
+        scores = {token: float(logits[token]) + temperature * noise(key, token) for token in (sample, *ranked)}
+        ranked = {token: score for token, score in scores.items() if score <= scores[sample]}  # Others were filtered.
+    tokens = sorted(ranked, key=ranked.__getitem__, reverse=True)
+    return Guess(path, tokens, [ranked[token] for token in tokens])
