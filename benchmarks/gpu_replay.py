@@ -10,10 +10,10 @@ import msgspec
 from benchmarks.drafter import column, encode
 from benchmarks.mesh import SMOLLM
 from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.services.worker.runners.base import Model
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 
 class Recording(msgspec.Struct, kw_only=True):

@@ -21,13 +21,13 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.publishing import publish_directly
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import CorpusKey
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 SUFFIXES = {".py", ".pyi", ".c", ".h", ".cc", ".cpp", ".hpp", ".cuh"}
 COLUMNS = "| Tokens | Wall, s | Peak above idle, MB | Peak, bytes/token | Snapshot, bytes/token | Map and validate, s |"

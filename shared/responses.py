@@ -7,6 +7,7 @@ import structlog
 from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.error_body import envelope_of
 
 ERROR_SHAPES = web.AppKey[Mapping[str, Callable[[DraftmeshError], object]]]("error_shapes")
 """By the start of a path, for routes whose clients expect another API's errors."""
@@ -22,7 +23,7 @@ def error_response(error: DraftmeshError, request: web.Request | None = None) ->
     shapes = request.app.get(ERROR_SHAPES, {}) if request is not None else {}
     shape = next(
         (shape for prefix, shape in shapes.items() if request is not None and request.path.startswith(prefix)),
-        DraftmeshError.envelope,
+        envelope_of,
     )
     response = json_response(shape(error), status=error.status)
     if error.status in (429, 503):

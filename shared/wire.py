@@ -20,10 +20,6 @@ if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the nam
 MSGPACK = "application/vnd.msgpack"
 PROTOCOL = 1
 
-SOURCES = ("prompt", "history", "corpus", "prediction", "recycled", "grammar", "draft_model", "mtp")
-"""Names of the draft sources, by the number that the drafter gives them."""
-PREDICTED = 64
-"""A bit that is added to a node's source if the prediction proposed it, whichever source got the credit."""
 UNDRAFTED = -1
 """The source of a token that the model produced without a matching draft."""
 

@@ -100,3 +100,18 @@ def test_threads_may_share_a_drafter():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(drafts_only_its_own_tokens, [0, 100, 200, 300]))
+
+
+def test_branching_chains_and_a_batchs_shared_budget():
+    drafter = Drafter()
+    unsure = drafter.open([1, 2, 5, 1, 2, 5, 1, 3, 1, 4, 1])
+    sure = drafter.open([*range(10, 40), *range(10, 25)])
+    widest = [
+        max(map(draft.parents.count, draft.parents))
+        for draft in (unsure.propose(20, max_children=n) for n in (1, 2, None))
+    ]
+    assert widest[:2] == [1, 2]
+    assert widest[2] > 2
+    assert (unsure.chain(3), sure.chain(3), unsure.chain(3, min_score=0.99)) == ([2, 5, 1], [25, 26, 27], [])
+    assert drafter.propose([unsure, sure], 4) == [unsure.propose(4), sure.propose(4)]
+    assert [len(draft.tokens) for draft in drafter.propose([unsure, sure], 4, total_nodes=5)] == [1, 4]

@@ -7,7 +7,7 @@ from draftmesh.cython_ext.draft.sources.base cimport KINDS, Cursor, Level
 cdef enum:
     TREE_NODES = 255
     FEATURES = 6
-    PREDICTED = 64  # As in `draftmesh.shared.wire`.
+    PREDICTED = 64  # As in `source_names`.
 
 cdef struct TreeNode:
     double score
@@ -20,6 +20,7 @@ cdef struct Tree:
     int size
     int max_nodes
     int max_depth
+    int max_children  # Only `Blend.grow` obeys it.
     double min_score
     TreeNode nodes[TREE_NODES]
 
@@ -40,6 +41,7 @@ cdef struct Term:  # One level's part in the mixture.
 cdef struct Candidate:
     int32_t token
     int32_t slot
+    double total
     double mass[KINDS]
 
 

@@ -65,6 +65,14 @@ cdef inline void enqueue(Tree* tree, TreeNode node) noexcept nogil:
     tree.nodes[place] = node
 
 
+cdef void move_best_first(Candidate* candidates, int count, int best) noexcept nogil:
+    cdef int place, i
+    for place in range(best):
+        for i in range(place + 1, count):
+            if candidates[i].total > candidates[place].total:
+                candidates[place], candidates[i] = candidates[i], candidates[place]
+
+
 cdef void sort_by_score(Tree* tree) noexcept nogil:
     """Also drops the nodes that score too little. Equals keep their order, so parents stay ahead of their children."""
     cdef Tree unsorted = tree[0]
@@ -243,15 +251,18 @@ cdef class Blend:
     cdef void _expand(self, Sources sources, const Cursor* cursors, Tree* tree, int parent) noexcept nogil:
         cdef double reach = 1 if parent < 0 else tree.nodes[parent].score
         cdef int depth = 1 if parent < 0 else tree.nodes[parent].depth + 1
-        cdef double scale = reach / self._weigh(sources, cursors), mass, score
+        cdef double scale = reach / self._weigh(sources, cursors), score
         cdef Candidate* candidate
-        cdef int count = self._merge(), i, kind, credited
+        cdef int found = self._merge(), count = found, i, kind, credited
+        for i in range(count):
+            for kind in range(KINDS):
+                self._candidates[i].total += self._candidates[i].mass[kind]
+        if count > tree.max_children:
+            count = tree.max_children
+            move_best_first(self._candidates, found, count)
         for i in range(count):
             candidate = &self._candidates[i]
-            mass = 0
-            for kind in range(KINDS):
-                mass += candidate.mass[kind]
-            score = min(mass * scale, reach)  # Rounding must not lift a child above its parent.
+            score = min(candidate.total * scale, reach)  # Rounding must not lift a child above its parent.
             if has_room(tree, score):
                 credited = 0
                 for kind in range(1, KINDS):

@@ -36,7 +36,7 @@ cdef class Draft:
     """A tree of guesses, best first, so that every prefix of it is a tree too.
 
     `parents[i]` is an earlier index, or -1 for a child of the root. `scores[i]` estimates the chance that node i is
-    accepted. `sources[i]` indexes `draftmesh.shared.wire.SOURCES`, plus `PREDICTED` if the prediction proposed it.
+    accepted. `sources[i]` indexes `source_names.SOURCES`, plus `PREDICTED` if the prediction proposed it.
     """
 
     cdef readonly list tokens, parents, sources, scores
@@ -203,7 +203,10 @@ cdef class DraftSession:
             for i in range(size, -1, -1):  # The likeliest contexts come last, and so count most.
                 self._recycled.add(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
 
-    def propose(self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0):
+    def propose(
+        self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0,
+        Py_ssize_t max_children=TREE_NODES
+    ):
         """The best tree of at most `max_nodes` nodes. Children of the root have depth 1."""
         if not 0 <= max_nodes <= TREE_NODES:
             raise DraftmeshError(f"A draft has from 0 to {MAX_NODES} nodes, not {max_nodes}.")
@@ -211,6 +214,7 @@ cdef class DraftSession:
         cdef Tree tree
         tree.max_nodes = max_nodes
         tree.max_depth = max(0, min(max_depth, max_nodes))
+        tree.max_children = max(0, min(max_children, <Py_ssize_t>TREE_NODES))
         tree.min_score = min_score
         with nogil:
             if self._drafter._fixed_budget is None:

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, suppress
 import msgspec
 from aiohttp import ClientSession
 
-from draftmesh.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.ingest_client import IngestClient
+from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.learning import LEARN_PATH, MAX_BATCH_TOKENS, Outputs, RecentOutputs
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK

@@ -8,11 +8,12 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
 from draftmesh.services.gateway.output.choice import Choice
-from draftmesh.shared.wire import SOURCES, FinishReason
+from draftmesh.shared.wire import FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _POSITIONS_FROM_START = 8

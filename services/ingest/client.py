@@ -6,7 +6,8 @@ from urllib.parse import quote
 import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
 
-from draftmesh.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.tenants import key_header
 
 Answer = TypeVar("Answer")

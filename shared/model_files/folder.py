@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import msgspec
 from tokenizers import Tokenizer
 
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import ModelFiles, SamplingDefaults
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 Shape = TypeVar("Shape")
 

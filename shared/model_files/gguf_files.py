@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
+from draftmesh.cython_ext.draft.fingerprint import vocabulary_fingerprint
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor, ModelFiles, SamplingDefaults
 from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
 from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
-from draftmesh.shared.tokenizer import vocabulary_fingerprint
 
 _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 

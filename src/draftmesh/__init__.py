@@ -1,7 +1,7 @@
 """Lossless speculative decoding, drafted from your own text.
 
 The names in `__all__` are the public Python API, which docs/guide/python-api.md describes. All submodules but
-`processors` and `transformers` are internal.
+`processors`, `transformers` and `engines` are internal.
 """
 
 from typing import TYPE_CHECKING

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import threading
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from os import PathLike
-from typing import Protocol, Self, SupportsIndex
+from typing import TYPE_CHECKING, Self, SupportsIndex
 
 from draftmesh.cython_ext.draft import drafter as native
 from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
+from draftmesh.cython_ext.draft.fingerprint import Vocabulary, tokenizer_fingerprint
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.cython_ext.draft.sources import corpus as native_corpus
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
-from draftmesh.shared.wire import PREDICTED, SOURCES
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 __all__ = ["Corpus", "Draft", "Drafter", "DraftmeshError", "Session"]
 
@@ -24,18 +28,12 @@ _ANY_VOCABULARY = 2**31 - 1
 _NO_FINGERPRINT = "0" * 64
 
 
-class Vocabulary(Protocol):
-    """A tokenizer of `tokenizers` or `transformers`, or anything else that lists its pieces."""
-
-    def get_vocab(self) -> dict[str, int]: ...
-
-
 class Corpus:
     """Documents to draft from, mapped from a snapshot file. Any number of drafters and processes can share one."""
 
     def __init__(self, path: str | PathLike[str], *, tokenizer: Vocabulary | None = None) -> None:
         """Opens a snapshot. Given a `tokenizer`, it refuses one that was not built with the same vocabulary."""
-        self._native = native_corpus.Corpus.open(path, None if tokenizer is None else _fingerprint(tokenizer))
+        self._native = native_corpus.Corpus.open(path, None if tokenizer is None else tokenizer_fingerprint(tokenizer))
 
     @classmethod
     def build(
@@ -45,7 +43,7 @@ class Corpus:
         if tokenizer is None:
             builder = CorpusBuilder(_NO_FINGERPRINT, _ANY_VOCABULARY)
         else:
-            builder = CorpusBuilder(_fingerprint(tokenizer), max(tokenizer.get_vocab().values()) + 1)
+            builder = CorpusBuilder(tokenizer_fingerprint(tokenizer), max(tokenizer.get_vocab().values()) + 1)
         for number, document in enumerate(documents):
             builder.extend(_token_array(document, f"documents[{number}]"))
             builder.end_document()
@@ -68,6 +66,15 @@ class Draft:
     """The estimated chance that the node is accepted; never rises along the list."""
     sources: list[str]
 
+    def best(self, count: int) -> Draft:
+        """The tree of the first `count` nodes."""
+        return Draft(
+            tokens=self.tokens[:count],
+            parents=self.parents[:count],
+            scores=self.scores[:count],
+            sources=self.sources[:count],
+        )
+
 
 class Drafter:
     """What an engine's requests share: the history of their outputs, and the weights that are learnt from them."""
@@ -81,13 +88,26 @@ class Drafter:
     ) -> Session:
         """Starts drafting for one request. It sees the outputs of closed sessions with the same `scope` alone."""
         prompt_ids, predicted_ids = _token_array(prompt, "prompt"), _token_array(prediction, "prediction")
-        chosen = list(corpora)
-        if not all(isinstance(corpus, Corpus) for corpus in chosen):
-            raise TypeError("corpora must hold Corpus objects.")
-        indexes = [corpus._native for corpus in chosen]
+        indexes = _indexes(corpora)
         with self._lock:
             session = self._native.open(prompt_ids, scope=scope, corpora=indexes, prediction=predicted_ids or None)
         return Session(session, self._lock)
+
+    def propose(
+        self,
+        sessions: Iterable[Session],
+        max_nodes: int,
+        *,
+        total_nodes: int | None = None,
+        max_children: int | None = None,
+    ) -> list[Draft]:
+        """A draft for each session of a batch. `total_nodes` caps them together, and goes to the likeliest nodes."""
+        drafts = [session.propose(max_nodes, max_children=max_children) for session in sessions]
+        if total_nodes is None:
+            return drafts
+        nodes = sorted((-score, number) for number, draft in enumerate(drafts) for score in draft.scores)
+        counts = Counter(number for _, number in nodes[: max(0, total_nodes)])
+        return [draft.best(counts[number]) for number, draft in enumerate(drafts)]
 
 
 class Session:
@@ -97,12 +117,29 @@ class Session:
         self._native = session
         self._lock = lock
 
-    def propose(self, max_nodes: int) -> Draft:
+    def propose(self, max_nodes: int, *, max_children: int | None = None) -> Draft:
         """The best tree of at most `max_nodes` guesses at what follows the text so far. It changes nothing."""
+        if max_children is not None and max_children < 1:
+            raise DraftmeshError(f"`max_children` must be at least 1, not {max_children}.")
         with self._lock:
-            draft = self._native.propose(max_nodes)
+            draft = self._native.propose(max_nodes, max_children=max_children or native.MAX_NODES)
         sources = [SOURCES[source & ~PREDICTED] for source in draft.sources]
         return Draft(tokens=draft.tokens, parents=draft.parents, scores=draft.scores, sources=sources)
+
+    def chain(self, max_tokens: int, *, min_score: float = 0.0) -> list[int]:
+        """One guess after another, for an engine that takes no trees. It ends before one that scores too little."""
+        with self._lock:
+            return self._native.propose(max_tokens, max_children=1, min_score=min_score).tokens
+
+    def recycle(self, draft: Draft, logits: Buffer) -> None:
+        """Before `extend`, takes float32 logits: a row for the text's last token, then one for each node."""
+        with self._lock:
+            self._native.recycle(draft.tokens, draft.parents, logits)
+
+    def set_corpora(self, corpora: Iterable[Corpus]) -> None:
+        indexes = _indexes(corpora)
+        with self._lock:
+            self._native.set_corpora(indexes)
 
     def extend(self, tokens: TokenIds) -> None:
         """Appends the tokens that the model emitted, drafted or not. If one is refused, none is added."""
@@ -122,8 +159,11 @@ class Session:
         self.close()
 
 
-def _fingerprint(tokenizer: Vocabulary) -> str:
-    return tokenizer_fingerprint(tokenizer)  # type: ignore[arg-type]  # It reads only the vocabulary.
+def _indexes(corpora: Iterable[Corpus]) -> list[native_corpus.Corpus]:
+    chosen = list(corpora)
+    if not all(isinstance(corpus, Corpus) for corpus in chosen):
+        raise TypeError("corpora must hold Corpus objects.")
+    return [corpus._native for corpus in chosen]
 
 
 def _token_array(ids: TokenIds, name: str) -> array[int]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from draftmesh.cython_ext.draft.drafter import Draft, Drafter
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
-from draftmesh.shared.wire import PREDICTED, SOURCES
 
 
 class Request(NamedTuple):

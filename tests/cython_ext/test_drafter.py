@@ -3,8 +3,8 @@ import random
 import pytest
 
 from draftmesh.cython_ext.draft.drafter import MAX_NODES, Drafter
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.wire import SOURCES
 from tests.cython_ext.drafting_reference import ReferenceBlend, build_corpus, ids, random_text
 
 PASSAGE = list(range(100, 140))

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.wire import PREDICTED, SOURCES
 from tests.cython_ext.drafting_reference import build_corpus, ids, random_text
 from tests.cython_ext.test_drafter import PASSAGE, paths_of
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from draftmesh.cython_ext.draft.drafter import Drafter
-from draftmesh.shared.wire import SOURCES
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from tests.cython_ext.drafting_reference import ids
 
 RECYCLED = SOURCES.index("recycled")

@@ -13,12 +13,13 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.services.gateway.output.choice import Choice
 from draftmesh.services.gateway.output.detokenizer import Detokenizer
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.tenants import key_header
-from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED, Step
+from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.processes import Service, until, until_healthy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu import new_engine
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.models.families import read_config
@@ -23,7 +24,7 @@ from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.wire import SOURCES, Failure, GenerateRequest, Sampling
+from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
 from tests.harness.models import accepted_in, output_of, run_engine
 
 SETTINGS = EngineSettings(kv_cache_gb=0.001, max_model_len=64, max_batch_tokens=12, draft_tokens=2, fixed_draft=True)

@@ -6,10 +6,11 @@ import json
 import msgspec
 from aiohttp import web
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.shared.responses import error_response
 from draftmesh.shared.secret import INGEST, MeshSecret
 from draftmesh.shared.settings import ServiceStoreSettings
-from draftmesh.shared.wire import SOURCES, GenerateRequest, encode_frame
+from draftmesh.shared.wire import GenerateRequest, encode_frame
 
 MODEL = "org/model"
 SECRET = "5" * 64

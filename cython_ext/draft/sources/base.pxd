@@ -6,7 +6,7 @@ cdef enum:
     LISTED = 8       # Continuations listed for one match.
     MAX_FOLLOWERS = 255
 
-cdef enum:  # In the order of `draftmesh.shared.wire.SOURCES`.
+cdef enum:  # In the order of `source_names.SOURCES`.
     PROMPT
     HISTORY
     CORPUS

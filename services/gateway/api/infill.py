@@ -18,6 +18,7 @@ from draftmesh.services.gateway.api.state import CLIENT, GENERATOR, tenant_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Output
 from draftmesh.services.gateway.generation.request import Infill
+from draftmesh.shared.error_body import envelope_of
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 
@@ -86,7 +87,7 @@ async def fill_in(request: web.Request) -> web.StreamResponse:
             fillings[-1].content = "".join(filling.content for filling in fillings)
             return json_response(fillings[-1])
         stream = EventStream(request)
-        request[ERROR_EVENT] = lambda error: event(error.envelope())
+        request[ERROR_EVENT] = lambda error: event(envelope_of(error))
         async with stream.kept_alive():
             async for filling in _fillings(body, result):
                 await stream.open()

@@ -9,7 +9,6 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from draftmesh.errors import ErrorEnvelope
 from draftmesh.services.gateway.api import tokenize
 from draftmesh.services.gateway.api.answers import ChatCompletion, ChatCompletionChunk, Completion
 from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
@@ -22,6 +21,7 @@ from draftmesh.services.gateway.api.requests import ChatRequest, CompletionReque
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
 from draftmesh.services.gateway.api.responses.routes import Response
 from draftmesh.shared import corpus_api
+from draftmesh.shared.error_body import ErrorEnvelope
 from draftmesh.shared.service import Status
 
 Json = dict[str, Any]

@@ -18,6 +18,7 @@ from draftmesh.services.gateway.api.usage import metrics_of, usage_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Output
 from draftmesh.services.gateway.generation.request import Generation
+from draftmesh.shared.error_body import envelope_of
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 
@@ -69,7 +70,7 @@ class Reply(ABC):
 
     async def _stream(self, result: Result, options: StreamOptions) -> web.StreamResponse:
         stream = EventStream(self._request)
-        self._request[ERROR_EVENT] = lambda error: event(error.envelope()) + _DONE
+        self._request[ERROR_EVENT] = lambda error: event(envelope_of(error)) + _DONE
         async with stream.kept_alive():
             async for output in result.events:
                 if isinstance(output, Admitted):

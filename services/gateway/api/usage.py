@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.services.gateway.api.answers import (
     CompletionDetails,
     PromptDetails,
@@ -11,7 +12,6 @@ from draftmesh.services.gateway.api.answers import (
 )
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.output.draft_stats import DraftStats, Outcome
-from draftmesh.shared.wire import SOURCES
 
 
 def usage_of(result: Result, n: int) -> Usage:

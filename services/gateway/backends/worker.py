@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager, suppress
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession
 
-from draftmesh.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
+from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.traffic import DRAINING
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, read_frames

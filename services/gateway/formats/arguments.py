@@ -13,7 +13,7 @@ from draftmesh.services.gateway.formats.schemas import parameter_types, type_of
 from draftmesh.services.gateway.generation.messages import MAX_DEPTH, Json
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[0-7]{1,3}(?![0-7])|[0-7]{3}|[^u0-7])"
+_ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[0-7]{3}|[0-7]{1,2}(?=[^0-7])|[^uxU0-7])"
 
 
 def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reader[bool]:

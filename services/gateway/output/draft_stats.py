@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
+from draftmesh.shared.wire import UNDRAFTED
 
 
 class Outcome(Struct, frozen=True):

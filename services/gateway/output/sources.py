@@ -2,8 +2,9 @@
 
 from collections import deque
 
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.services.gateway.generation.events import SourcedText
-from draftmesh.shared.wire import PREDICTED, SOURCES, UNDRAFTED
+from draftmesh.shared.wire import UNDRAFTED
 
 
 class SourceQueue:

@@ -9,10 +9,10 @@ from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.services.worker.runners.base import Floats, Model, MtpHead
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import SOURCES
 
 MAX_PATH = 16
 """The deepest node at which a proposer is run."""

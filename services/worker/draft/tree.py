@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.services.worker.sampling.grammar import GrammarState
-from draftmesh.shared.wire import SOURCES
 
 _GRAMMAR = SOURCES.index("grammar")
 

@@ -1,9 +1,10 @@
-"""`draftmesh corpora`: listing, sharing and deleting, straight in the store or through a server."""
+"""`draftmesh corpora`: listing, sharing, deleting and exporting, straight in the store or through a server."""
 
 import asyncio
 import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -19,9 +20,12 @@ from draftmesh.services.ingest.publishing import set_shared
 from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import OPERATOR, CorpusKey, not_found
+from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Store, not_found
+from draftmesh.shared.store.files import os_errors
 
-corpora = App(name="corpora", help="List, share or delete corpora.")
+_EXPORT_POLL_S = 1.0
+
+corpora = App(name="corpora", help="List, share, delete or export corpora.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +114,55 @@ def unshare(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name
     """Keep a corpus to the operator."""
     asyncio.run(_set_shared(settings, name, False))
     print(f"Only its owner now drafts from {name!r}.")
+
+
+@corpora.command
+def export(
+    folder: Path, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS, watch: bool = False
+) -> None:
+    """Keep the store's snapshots in a folder, for an engine's plug-in. Every user of that engine drafts from them.
+
+    Parameters
+    ----------
+    folder
+        What DRAFTMESH_CORPORA names for the engine.
+    watch
+        Go on following the store.
+    """
+    if settings.url:
+        raise DraftmeshError("`corpora export` reads the store itself; give --data-dir or --redis-url, not --url.")
+    asyncio.run(_export(settings, folder, watch))
+
+
+async def _export(settings: CorporaSettings, folder: Path, watch: bool) -> None:
+    last_report, model_name = None, settings.model_name
+    async with open_store(settings) as store:
+        while True:
+            try:
+                report = f"{folder} holds {await _mirror(store, model_name, settings.tenant, folder) or 'no corpora'}."
+            except DraftmeshError as error:
+                if not watch:
+                    raise
+                report = f"{folder} stays as it is. {error}"
+            if report != last_report:
+                print(last_report := report, flush=True)
+            if not watch:
+                return
+            await asyncio.sleep(_EXPORT_POLL_S)
+
+
+async def _mirror(store: Store, model_name: str, tenant: str, folder: Path) -> str:
+    """Gives the corpora's names. Files are named by version, and only files so named are ever removed."""
+    manifests = [each for each in await store.corpora(model_name, tenant) if each.active and each.key.name != LEARNED]
+    wanted = {folder / f"store-{manifest.version}.sam": manifest for manifest in manifests}
+    with os_errors(f"write to {folder}"):
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # noqa: ASYNC240
+        present = set(folder.glob(f"store-{'[0-9a-f]' * 32}.sam"))  # noqa: ASYNC240
+        for path in wanted.keys() - present:
+            await store.fetch(wanted[path], path)
+        for path in present - wanted.keys():
+            path.unlink()
+    return ", ".join(repr(manifest.key.name) for manifest in manifests)
 
 
 async def _set_shared(settings: CorporaSettings, name: str, shared: bool) -> None:

@@ -4,7 +4,8 @@ from http.client import HTTPException
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
-from draftmesh.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.error_body import error_from_response
 
 _TIMEOUT_S = 5
 

@@ -22,7 +22,8 @@ _DEFAULT_INPUT = InputSettings()
 
 def ingest(
     *paths: Annotated[str, Parameter(allow_leading_hyphen=True)],
-    name: str,
+    name: str | None = None,
+    output: Path | None = None,
     settings: Annotated[BuildSettings, Parameter(name="*")],
     reading: Annotated[InputSettings, Parameter(name="*")] = _DEFAULT_INPUT,
     append: bool = False,
@@ -41,6 +42,8 @@ def ingest(
         Files (JSON Lines, JSON, CSV, Parquet or text, gzipped or not), folders, globs, or - for standard input.
     name
         The corpus's name.
+    output
+        Write the snapshot to this file, for the Python API or an engine's plug-in, and publish nothing.
     append
         Add to the corpus of that name instead of replacing it.
     shared
@@ -65,14 +68,30 @@ def ingest(
         for source in find_and_report_sources(paths, reading, [settings.data_path], whole=True):
             print(os.fsencode(source.label).decode(errors="replace"))
         return
-    corpus = publish_corpus(
-        paths, name, checked(settings), reading, append=append, shared=shared, tenant=tenant, url=url, api_key=api_key
-    )
+    if output:
+        if append or shared or tenant or url:
+            raise DraftmeshError("--output writes a file, so --append, --shared, --tenant and --url do not apply.")
+        corpus = _write_corpus(paths, output, checked(settings), reading)
+    elif name is None:
+        raise DraftmeshError("Give the corpus a --name to publish it under, or an --output file.")
+    else:
+        corpus = publish_corpus(
+            paths,
+            name,
+            checked(settings),
+            reading,
+            append=append,
+            shared=shared,
+            tenant=tenant,
+            url=url,
+            api_key=api_key,
+        )
     if json:
         print(msgspec.json.encode(corpus).decode())
     else:
         documents = _counted(corpus.documents, "document")
-        print(f"Published {name!r}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.")
+        done = f"Wrote {output}" if output else f"Published {name!r}"
+        print(f"{done}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.")
     if corpus.pending_workers:
         print(f"Workers yet to load it: {corpus.pending_workers}. Their logs have the cause.", file=sys.stderr)
 
@@ -118,6 +137,23 @@ def publish_corpus(
         return CorpusInfo.of(
             publish_directly(sources, key, settings, progress, append=append, shared=shared, from_up=from_up)
         )
+
+
+def _write_corpus(paths: Iterable[str], output: Path, settings: BuildSettings, reading: InputSettings) -> CorpusInfo:
+    from draftmesh.services.ingest.building import BuildJob, build_snapshot
+    from draftmesh.shared.store.base import CorpusKey
+
+    sources = find_and_report_sources(paths, reading, [settings.data_path])
+    if not output.parent.is_dir() or output.is_dir():
+        raise DraftmeshError(f"--output must name a file in a folder that exists, not {output}.")
+    if output.exists() and any(not each.is_pipe and output.samefile(each.path) for each in sources):
+        raise DraftmeshError(f"--output would overwrite {output}, which is one of the inputs.")
+    key = CorpusKey(model_name=settings.model_name, name="snapshot")
+    job = BuildJob(
+        key=key, sources=sources, model_path=settings.model, max_tokens=settings.max_corpus_tokens, snapshot=str(output)
+    )
+    with _progress_bar(output.name, sources) as progress:
+        return CorpusInfo.of(build_snapshot(job, progress))
 
 
 def refuse_key_without_url(api_key: str | None, url: str | None) -> None:

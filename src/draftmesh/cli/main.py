@@ -14,7 +14,7 @@ _COMMANDS = {
     "up": ("up:up", "Run the whole mesh on this machine."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "replay": ("replay:replay", "Predict the gain from a log, without the model."),
-    "corpora": ("corpora:corpora", "List, share or delete corpora."),
+    "corpora": ("corpora:corpora", "List, share, delete or export corpora."),
     "bench": ("bench:bench", "Measure an OpenAI-compatible server."),
     "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
     "worker": ("serve:worker", "Draft, verify and sample on one device."),

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
 
-from draftmesh.errors import DraftmeshError, error_from_response
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.tenants import key_header
 
 _WARM_UP_PROMPT = "Count from one to twenty."

@@ -1,5 +1,6 @@
 import pytest
 
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.services.gateway import app as gateway_app
 from draftmesh.services.gateway.api.state import POOL
 from draftmesh.services.gateway.backends.pool import Pool
@@ -7,7 +8,6 @@ from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from draftmesh.shared.wire import UNDRAFTED, Step, WorkerInfo
 from tests.harness.processes import until
 from tests.harness.scripted import CORPUS, MODEL, PROMPT, ScriptedWorker

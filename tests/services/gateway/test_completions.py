@@ -6,11 +6,12 @@ from unittest import mock
 import msgspec
 import pytest
 
+from draftmesh.cython_ext.draft.source_names import PREDICTED
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.prompt import worker_requests as jobs
 from draftmesh.services.gateway.prompt.worker_requests import scope_of
 from draftmesh.shared.store.base import OPERATOR
-from draftmesh.shared.wire import PREDICTED, UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step
+from draftmesh.shared.wire import UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import complete, error_of, events
 

@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import building
@@ -15,7 +16,6 @@ from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import CorpusKey
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 
 KEY = CorpusKey(model_name="model", name="docs")
 TEXTS = ["A first document.", "", "Many words, and <|im_end|> as text. " * 1000, "The last."]

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from tokenizers import Tokenizer, models
 
+from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.learning import LearnedCorpora
@@ -14,7 +15,6 @@ from draftmesh.shared.learning import Outputs
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import LEARNED, CorpusKey
 from draftmesh.shared.tasks import repeating
-from draftmesh.shared.tokenizer import tokenizer_fingerprint
 from tests.harness.corpora import MODEL, publish, worker_info
 from tests.harness.processes import until
 

@@ -5,6 +5,7 @@ import msgspec
 import pytest
 from tokenizers import Tokenizer
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.requests import ResponseFormat
 from draftmesh.services.gateway.formats.built_in import PROMPTED
@@ -15,7 +16,7 @@ from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.sampling import grammar as grammar_module
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.wire import SOURCES, GenerateRequest, Grammar
+from draftmesh.shared.wire import GenerateRequest, Grammar
 from tests.harness.models import output_of, run_engine
 
 GRAMMAR = SOURCES.index("grammar")

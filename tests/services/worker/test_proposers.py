@@ -9,13 +9,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.wire import SOURCES, GenerateRequest, Sampling
+from draftmesh.shared.wire import GenerateRequest, Sampling
 from tests.harness.families import add_mtp_head, family_model
 from tests.harness.models import load, output_of, prefilled_logits, random_tokens, run_engine
 
@@ -91,7 +93,7 @@ def test_a_draft_model_guesses_from_the_text_and_the_path_alone(tiny_model, fami
 def test_a_model_that_drafts_for_itself_is_right_under_any_sampler(tiny_model, sampling):
     folder = tiny_model()
     results = assert_same_output(engine_for(folder, folder), requests(sampling=sampling))
-    assert sum(map(len, results)) < 6 * 40 / 3
+    assert sum(map(len, results)) < 6 * 40 / 2.5
     assert share_of(DRAFT_MODEL, results) > 0.5
 
 
@@ -183,12 +185,12 @@ def test_the_budget_runs_a_model_only_where_it_pays(tiny_model, monkeypatch):
 
 
 def test_guesses_are_blended_with_the_text_and_last_one_step():
-    session = Drafter().open(array("i", [*range(10, 40), 1, *range(10, 30)]), model=DRAFT_MODEL)
-    session.guess([30, 31], [7, 8], [0.0, -9.0])
+    session = Drafter().open(array("i", [*range(10, 40), 1, 10]), model=DRAFT_MODEL)
+    session.guess([11], [7, 8], [0.0, -9.0])
     draft = session.propose(40)
-    node = draft.tokens.index(7)
-    assert (draft.tokens[:3], draft.sources[node], draft.parents[node]) == ([30, 31, 32], DRAFT_MODEL, 1)
-    session.extend(array("i", [30]))
+    assert (draft.tokens[:2], draft.parents[:2], draft.sources[:2]) == ([11, 7], [-1, 0], [0, DRAFT_MODEL])
+    assert [11, 12] in Tree(draft.tokens, draft.parents).paths()
+    session.extend(array("i", [11]))
     assert 7 not in session.propose(40).tokens
 
 

@@ -1,0 +1,1 @@
+../../src/draftmesh/__init__.py

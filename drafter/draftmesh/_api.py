@@ -1,0 +1,1 @@
+../../src/draftmesh/_api.py

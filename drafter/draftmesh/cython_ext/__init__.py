@@ -1,0 +1,1 @@
+../../../cython_ext/__init__.py

@@ -1,0 +1,1 @@
+"""The drafter inside other engines, which docs/guide/engines.md describes."""

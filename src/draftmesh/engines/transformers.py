@@ -1,0 +1,201 @@
+"""A decoding loop for transformers' `generate`, which verifies drafts."""
+
+import time
+import weakref
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from draftmesh._api import Corpus, Drafter
+from draftmesh.errors import DraftmeshError
+
+_SIZES = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)
+_TIMING_RATE = 0.2
+_CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"  # It was renamed.
+_USUAL_INPUTS = {"attention_mask", "position_ids", "cache_position", _CACHE, "use_cache", "logits_to_keep"}
+
+
+class Speculate:
+    """Pass one as `custom_generate`. Keep it between calls, since it learns from their outputs and their timings."""
+
+    def __init__(self, corpora: Iterable[Corpus] = (), *, draft_tokens: int | None = None) -> None:
+        """`draft_tokens` fixes the size of a draft, which is otherwise chosen for the most tokens per second."""
+        self.steps = 0
+        self._corpora, self._draft_tokens = list(corpora), draft_tokens
+        self._drafter = Drafter()
+        self._targets: weakref.WeakKeyDictionary[Any, _Target] = weakref.WeakKeyDictionary()
+
+    def __call__(
+        self,
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        prediction: Iterable[int] = (),
+        scope: str = "",
+        stream_to: Any = None,
+        **model_kwargs: Any,
+    ) -> torch.Tensor | GenerateDecoderOnlyOutput:
+        config = generation_config
+        _refuse_unsupported(model, input_ids, config, model_kwargs)
+        cache, most_children = self._cache_for(model, model_kwargs.get(_CACHE))
+        target = self._targets.setdefault(model, _Target())
+        vocab_size = model.get_input_embeddings().num_embeddings
+        last_only = {"logits_to_keep": 1} if "logits_to_keep" in model_kwargs else {}
+        prompt = input_ids[0].tolist()
+        scores: list[torch.Tensor] = []
+        raw_logits: list[torch.Tensor] = []
+        if stream_to:
+            stream_to.put(input_ids.cpu())
+        with self._drafter.open(prompt, corpora=self._corpora, prediction=prediction, scope=scope) as session:
+            draft, is_done = session.propose(0), False
+            unread = input_ids[:, cache.get_seq_length() :]
+            logits = model(unread, use_cache=True, **{_CACHE: cache}, **last_only).logits[0, -1:].float()
+            while True:
+                children = {edge: node for node, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))}
+                path, emitted = [-1], []
+                while True:
+                    row = logits[path[-1] + 1, None].to(input_ids.device)
+                    own = logits_processor(input_ids, row.clone())
+                    token = torch.multinomial(own.softmax(-1), 1) if config.do_sample else own.argmax(-1, keepdim=True)
+                    scores += [own] if config.output_scores else []
+                    raw_logits += [row.clone()] if config.output_logits else []
+                    input_ids = torch.cat([input_ids, token], -1)
+                    emitted.append(int(token))
+                    if stream_to:
+                        stream_to.put(token[0].cpu())
+                    is_done = bool(stopping_criteria(input_ids, tuple(scores) or None))
+                    if is_done or (node := children.get((path[-1], emitted[-1]))) is None:
+                        break
+                    path.append(node)
+                self.steps += 1
+                _keep(cache, len(draft.tokens), path[1:])
+                session.recycle(draft, logits.cpu().numpy().data)
+                session.extend(emitted)
+                if is_done:
+                    break
+                room = config.max_length - input_ids.shape[1] - 1 if most_children else 0
+                most = min(_SIZES[-1] if self._draft_tokens is None else self._draft_tokens, max(0, room))
+                draft = session.propose(most, max_children=most_children or None)
+                draft = draft.best(next((n for n, each in enumerate(draft.tokens) if each >= vocab_size), most))
+                if self._draft_tokens is None:
+                    draft = draft.best(target.best_size(draft.scores))
+                started = time.perf_counter()
+                logits = _forward(model, cache, emitted[-1], draft.tokens, draft.parents)
+                if logits.is_cuda:
+                    torch.cuda.synchronize(logits.device)
+                target.observe(len(draft.tokens), time.perf_counter() - started)
+        if stream_to:
+            stream_to.end()
+        if not config.return_dict_in_generate:
+            return input_ids
+        outputs: Any = {"scores": tuple(scores) or None, "logits": tuple(raw_logits) or None, "sequences": input_ids}
+        return GenerateDecoderOnlyOutput(**outputs | {_CACHE: cache})
+
+    def _cache_for(self, model: Any, given: Any) -> tuple[Any, int]:
+        """A cache that can take drafts back if possible, and how many children a node may have: 0 for no drafts."""
+        cache = DynamicCache(config=model.config) if given is None else given
+        kinds = set(map(type, getattr(cache, "layers", [None])))
+        if kinds <= {DynamicLayer}:
+            target = self._targets.setdefault(model, _Target())
+            if target.takes_trees is None:
+                target.takes_trees = _takes_trees(model)
+            return cache, _SIZES[-1] if target.takes_trees else 1
+        if kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not cache.get_seq_length():
+            return DynamicCache(), 1  # It keeps every token, and the model's own mask slides.
+        return cache, 0
+
+
+class _Target:
+    """What is known of one model."""
+
+    def __init__(self) -> None:
+        self.takes_trees: bool | None = None
+        self._seconds: dict[int, float] = {}
+        self._timings = dict.fromkeys(_SIZES, 0)
+
+    def best_size(self, scores: list[float]) -> int:
+        """Each size is tried twice, since a first run is slow. Then the most tokens per second win."""
+        tokens = list(accumulate(scores, initial=1.0))
+        sizes = [size for size in _SIZES if size <= len(scores)]
+        untried = (size for size in sizes if self._timings[size] < 2)
+        return next(untried, None) or max(sizes, key=lambda size: tokens[size] / self._seconds.get(size, 1e-9))
+
+    def observe(self, size: int, seconds: float) -> None:
+        if size not in self._timings:
+            return
+        self._timings[size] += 1
+        if self._timings[size] <= 2:
+            self._seconds[size] = min(seconds, self._seconds.get(size, seconds))
+            return
+        # Half of an error is taken for the machine's or the context's, and so applies to every size.
+        error = (min(2.0, seconds / self._seconds[size])) ** (_TIMING_RATE / 2)
+        self._seconds = {each: cost * error ** (1 + (each == size)) for each, cost in self._seconds.items()}
+
+
+def _refuse_unsupported(model: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> None:
+    mask, others = (
+        inputs.get("attention_mask"),
+        [name for name in inputs.keys() - _USUAL_INPUTS if inputs[name] is not None],
+    )
+    for is_present, what in (
+        (config.num_beams not in (None, 1), "beam search"),
+        (input_ids.shape[0] != 1, "more than one sequence at a time"),
+        (model.config.is_encoder_decoder, "an encoder-decoder model"),
+        (mask is not None and not mask.all(), "a padded prompt"),
+        (config.output_attentions or config.output_hidden_states, "output_attentions or output_hidden_states"),
+        (others, f"the input {min(others, default='')}"),
+    ):
+        if is_present:
+            raise DraftmeshError(f"Speculate does not support {what}; leave custom_generate out.")
+
+
+def _forward(model: Any, cache: Any, root: int, tokens: list[int], parents: list[int]) -> torch.Tensor:
+    """[the root and each node, vocabulary]"""
+    inputs = {}
+    if parents != list(range(-1, len(parents) - 1)):
+        cached, sees = cache.get_seq_length(), torch.eye(len(tokens) + 1, dtype=torch.bool)
+        for row, parent in enumerate(parents, 1):
+            sees[row] |= sees[parent + 1]
+        mask = torch.zeros(1, 1, len(sees), cached + len(sees), dtype=model.dtype)
+        mask[..., cached:].masked_fill_(~sees, torch.finfo(model.dtype).min)
+        inputs = {
+            "attention_mask": mask.to(model.device),
+            "position_ids": (cached - 1 + sees.sum(1))[None].to(model.device),
+        }
+    ids = torch.tensor([[root, *tokens]], device=model.device)
+    logits: torch.Tensor = model(ids, use_cache=True, **{_CACHE: cache}, **inputs).logits[0].float()
+    return logits
+
+
+def _keep(cache: Any, nodes: int, path: list[int]) -> None:
+    """Of the cache's last `nodes` entries, only those of `path` stay."""
+    if path != list(range(len(path))):
+        for layer in cache.layers:
+            first = layer.keys.shape[-2] - nodes
+            for states in (layer.keys, layer.values):
+                states[..., first : first + len(path), :] = states[..., [first + node for node in path], :]
+    if nodes > len(path):
+        cache.crop(len(path) - nodes)
+
+
+def _takes_trees(model: Any) -> bool:
+    """Whether a node's logits are those that it has alone. Some attentions ignore or refuse a tree's mask."""
+    if hasattr(model.config, "window_size"):  # GPT-Neo's local layers count rows, which shows only in a long text.
+        return False
+
+    def last(tokens: list[int], parents: list[int]) -> torch.Tensor:
+        return _forward(model, DynamicCache(), 10, tokens, parents)[-1]
+
+    try:
+        in_tree = last([11, 12, 13, 14], [-1, 0, 1, -1])
+    except Exception:
+        return False
+    alone, in_chain = last([14], [-1]), last([11, 12, 13, 14], [-1, 0, 1, 2])
+    rounding = 16 * torch.finfo(model.dtype).eps * alone.abs().max() + 1e-3
+    return bool((in_tree - alone).abs().max() < min(rounding, (in_chain - alone).abs().max() / 4))
