@@ -51,7 +51,8 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         flags = ["--model", gguf, "--prompts", 12, "--save", result, *shlex.split(peer_flags.get(gguf.name, ""))]
         run(f"{result.stem}.txt", "serving", workloads, *GGUF_COMPARISONS, *flags)
         run(f"{result.stem}-starting.txt", "starting", gguf)
-    if results:
+    if ggufs:
+        run("corpus-gain.txt", "corpus_gain", workloads, "--model", ggufs[0])
         run("plot.txt", "plot", *results, "--out", PLOT)
     for model in MODELS:
         name = model.rpartition("/")[2].removesuffix("-Instruct")
@@ -61,6 +62,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         run(f"{name}-step.txt", "step", workloads / "spec-bench.jsonl", "--model", model)
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
+    run("in-transformers.txt", "in_transformers", workloads / "spec-bench.jsonl")
     run("rounding.txt", "rounding", workloads / "math/requests.jsonl")
     run("drafter.txt", "drafter", workloads, "--source", source)
     run("ingest.txt", "ingest", source)

@@ -48,6 +48,8 @@ class Options:
     """Other servers, as --peer.NAME URL. The first one must not speculate."""
     batching_peer: str | None = None
     """The URL of a server with 8 slots."""
+    draft_model: str | None = None
+    """Also run a second mesh, with this --draft-model."""
     transformers_tokens: int = 0
     """Also run transformers, for this many tokens of each Spec-Bench answer."""
 
@@ -56,9 +58,16 @@ class Suite:
     """Each public method runs the comparisons of one `Name`."""
 
     def __init__(
-        self, workloads: Path, options: Options, ours: Target, peers: dict[str, Target], batching: dict[str, Target]
+        self,
+        workloads: Path,
+        options: Options,
+        ours: Target,
+        with_draft_model: Target | None,
+        peers: dict[str, Target],
+        batching: dict[str, Target],
     ) -> None:
         self._options, self._ours, self._peers, self._batching = options, ours, peers, batching
+        self._with_draft_model = with_draft_model
         self._plain_peer = dict(islice(peers.items(), 1))
         self._tokenizer = open_model(options.model).tokenizer(control_tokens=False)
         self._spec_bench = read_prompts(workloads / "spec-bench.jsonl")
@@ -136,7 +145,10 @@ class Suite:
         print("\nLikeness of each answer to the edited file:", *(f"{ratio:.2f}" for ratio in likeness))
 
     def _on_and_off(self, **fields: object) -> dict[str, Target]:
-        return speculation_variants(self._ours.with_fields(corpora=[], **fields))
+        targets = speculation_variants(self._ours.with_fields(corpora=[], **fields))
+        if self._with_draft_model:
+            targets["draft model"] = speculation_variants(self._with_draft_model.with_fields(**fields))["on"]
+        return targets
 
     def _text(self, tokens: int) -> str:
         ids: list[int] = []
@@ -181,7 +193,9 @@ async def compare(workloads: Path, names: tuple[Name, ...], options: Options) ->
         ours = await target(stack.enter_context(running_mesh(options.model, *corpus)))
         peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
         batching = {f"peer:{CLIENTS} slots": await target(options.batching_peer)} if options.batching_peer else {}
-        suite = Suite(workloads, options, ours, peers, batching)
+        second = options.draft_model and running_mesh(options.model, "--draft-model", options.draft_model)
+        with_draft_model = await target(stack.enter_context(second)) if second else None
+        suite = Suite(workloads, options, ours, with_draft_model, peers, batching)
         for name in names:
             async for title, comparison in getattr(suite, name)():
                 report(title, comparison)

@@ -5,8 +5,8 @@ pytest --noconftest tests/engines/check_engines.py -k vllm
 
 import sys
 import time
-from importlib.machinery import ModuleSpec
 from array import array
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 

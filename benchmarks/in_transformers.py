@@ -1,0 +1,49 @@
+"""`Speculate` against transformers' own prompt lookup: python -m benchmarks.in_transformers PROMPTS"""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+import cyclopts
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.mesh import SMOLLM
+from draftmesh.cli.request_log import read_prompts
+from draftmesh.engines.transformers import Speculate
+
+
+def main(prompts: Path, *, model: str = SMOLLM, every: int = 20, max_tokens: int = 128) -> None:
+    """Times are those of whole calls, the prompt included."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    variants = [
+        ("plain", {}),
+        ("prompt lookup, 10", {"prompt_lookup_num_tokens": 10}),
+        ("prompt lookup, 2", {"prompt_lookup_num_tokens": 2}),
+        ("Speculate", {"custom_generate": Speculate()}),
+    ]
+    seconds, tokens, passes, equal = Counter(), Counter(), Counter(), Counter()
+    network.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4)
+    network.register_forward_hook(lambda *_: passes.update([name]))
+    for prompt in read_prompts(prompts)[::every]:
+        chat = [{"role": "user", "content": prompt}]
+        inputs, outputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt"), {}
+        for name, options in variants:
+            started_s = time.perf_counter()
+            outputs[name] = network.generate(**inputs, max_new_tokens=max_tokens, do_sample=False, **options)[
+                0
+            ].tolist()
+            seconds[name] += time.perf_counter() - started_s
+            tokens[name] += len(outputs[name]) - inputs["input_ids"].shape[1]
+        equal.update(name for name, output in outputs.items() if output == outputs["plain"])
+        variants.reverse()
+    print("| Variant | Tokens/s | Tokens per pass | Equal to plain |\n|---|---|---|---|")
+    for name, count in tokens.items():
+        print(
+            f"| {name} | {count / seconds[name]:.2f} | {count / passes[name]:.2f} | {equal[name]} of {equal['plain']} |"
+        )
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
