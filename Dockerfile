@@ -21,7 +21,7 @@ FROM base AS runtime
 # A new named volume takes its owner from the folder that it covers.
 RUN useradd --uid 10001 --user-group --home-dir /data --no-create-home draftmesh \
     && install -d -o draftmesh -g draftmesh /data /models
-ENV DRAFTMESH_DATA_DIR=/data HF_HOME=/models
+ENV DRAFTMESH_DATA_DIR=/data DRAFTMESH_LOG_FORMAT=json HF_HOME=/models
 WORKDIR /data
 ENTRYPOINT ["draftmesh"]
 

@@ -4,6 +4,26 @@ import msgspec
 
 from draftmesh.shared.store.base import Manifest
 
+JSON_LINES = "application/x-ndjson"
+UPLOAD_FORMATS = {
+    "application/json": "json",
+    JSON_LINES: "json",
+    "application/ndjson": "json",
+    "application/jsonl": "json",
+    "application/jsonlines": "json",
+    "application/x-jsonlines": "json",
+    "text/csv": "csv",
+    "text/tab-separated-values": "tsv",
+    "application/vnd.apache.parquet": "parquet",
+    "text/html": "html",
+    "application/xhtml+xml": "html",
+    "application/pdf": "pdf",
+    "application/vnd.openxmlformats-officedocument.wordprocessingml.document": "docx",
+    "text/plain": "text",
+    "text/markdown": "text",
+}
+"""For each `Content-Type`, the --input-format that reads it."""
+
 
 class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
     """A corpus as the API and `draftmesh ingest --json` show it."""

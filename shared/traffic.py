@@ -3,6 +3,8 @@
 One sweep checks every deadline, so that reading or writing a chunk sets no timer.
 """
 
+import msgspec
+from draftmesh.shared.tally import Tally
 import asyncio
 import re
 import secrets
@@ -29,6 +31,9 @@ PROBES = ("/health", "/metrics", "/info")
 """Never counted, refused or logged."""
 ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
 """Set by a handler whose stream can carry an error. Any other stream that fails has its connection cut."""
+
+TALLY = web.RequestKey("tally", Tally)
+"""Set by a handler that generates, for the request's log line."""
 
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
@@ -147,13 +152,13 @@ class Traffic:
         route = resource.canonical if (resource := request.match_info.route.resource) else None
         with structlog.contextvars.bound_contextvars(request_id=request_id):
             if route not in PROBES:
-                return await self._track(request, handler, route)
+                return await self._track(request, handler, route or _masked(request.path))
             try:
                 return await handler(request)
             except Exception as failure:
                 return error_response(to_client_error(request, failure))
 
-    async def _track(self, request: web.Request, handler: Handler, route: str | None) -> web.StreamResponse:
+    async def _track(self, request: web.Request, handler: Handler, route: str) -> web.StreamResponse:
         if (transport := request.transport) is None:
             return web.Response(status=_CLIENT_LEFT)
         exchange = request[_EXCHANGE] = _Exchange(request, transport)
@@ -181,7 +186,7 @@ class Traffic:
             if not self._open:
                 self._idle.set()
             # An error's sentence may quote the request, so only its code is logged.
-            error = exchange.error
+            error, tally = exchange.error, request.get(TALLY)
             log.info(
                 "request",
                 method=request.method,
@@ -189,6 +194,7 @@ class Traffic:
                 status=error.status if error else status,
                 seconds=round(time.monotonic() - exchange.started_s, 4),
                 **({"code": error.code} if error and error.code else {}),
+                **(msgspec.to_builtins(msgspec.structs.replace(tally, by_corpus={})) if tally and tally.steps else {}),
             )
 
     async def _sweeping(self, app: web.Application) -> AsyncIterator[None]:
@@ -211,6 +217,12 @@ class Traffic:
             exchange.end(cut, DraftmeshError(sentence, status=status, code=cut))
         elif cut == "stalled_reader":  # The client has not read the error either.
             exchange.transport.abort()
+
+
+def _masked(path: str) -> str:
+    """Of a path that no route has, only the short words: any other part may be a key."""
+    parts = path.split("/", 5)[:5]
+    return "/".join(part if re.fullmatch(r"[a-z_.-]{0,15}|v\d", part) else "*" for part in parts)
 
 
 async def _before_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -108,6 +108,8 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     """For each token, the source that drafted it, or `UNDRAFTED`."""
     drafted: list[int] = []
     """The source of every node that this step verified, kept or not."""
+    corpora: dict[int, str] = {}
+    """By their places in `tokens`, for those that a corpus drafted: the name of the one that matches longest."""
     logprobs: list[Logprobs] = []
     """For each token, if asked for."""
     prompt_logprobs: list[Logprobs] = []

@@ -166,6 +166,14 @@ cdef class DraftSession:
             self._guesses.clear()
             self._seek(sources.count - 1)
 
+    def corpus_matches(self):
+        """For each corpus in turn, how many of the text's last tokens it holds."""
+        self._require_open()
+        cdef int i
+        return [
+            self._sources.cursors[i].length for i in range(self._sources.count) if isinstance(self._indexes[i], Corpus)
+        ]
+
     def guess(self, list path not None, list tokens not None, list logits not None):
         """Takes a model's likeliest `tokens` after the text and `path`, best first. They last until `extend`."""
         self._require_open()

@@ -1,5 +1,7 @@
 """The gateway's application."""
 
+from draftmesh.services.gateway.stats import TenantStats
+from draftmesh.services.gateway.request_log import RequestLog
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -17,6 +19,7 @@ from draftmesh.services.gateway.api.state import (
     INGEST,
     POOL,
     SETTINGS,
+    tenant_of,
 )
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
@@ -67,6 +70,8 @@ def create_app(settings: GatewaySettings) -> web.Application:
         retries=retries,
         metrics=metrics,
         learner=Learner(app[INGEST] if settings.learn else None, fingerprint),
+        stats=TenantStats(),
+        request_log=RequestLog(settings.request_log, encoder.tokenizer, files.end_token_ids),
     )
     BrowserPolicy(settings).attach(app)
     if keys:
@@ -81,6 +86,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     for module in chat, completions, responses, anthropic, infill, models, corpora, tokenize, playground:
         app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
+    app.router.add_get("/v1/stats", _stats)
     app.router.add_post("/flush_cache", _flush_cache)
     app.router.add_post("/reset_prefix_cache", _flush_cache)
     return app
@@ -98,9 +104,14 @@ async def _connections(app: web.Application, secret: MeshSecret) -> AsyncIterato
         repeating("finding workers", partial(pool.discover, store), pool.poll_interval_s),
         pool.probing(),
         app[GENERATOR].learner.sending(client),
+        app[GENERATOR].request_log.writing(),
     ):
         app[CLIENT] = client
         yield
+
+
+async def _stats(request: web.Request) -> web.Response:
+    return json_response(request.app[GENERATOR].stats.of(tenant_of(request)))
 
 
 async def _flush_cache(request: web.Request) -> web.Response:

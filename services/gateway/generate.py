@@ -1,5 +1,8 @@
 """Running a `Generation`: encode its prompts, send each choice to a back end, and decode the steps."""
 
+from draftmesh.services.gateway.stats import TenantStats
+from draftmesh.services.gateway.request_log import RequestLog
+from draftmesh.shared.tally import Tally
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
@@ -33,6 +36,8 @@ class Result:
     choices: list[Choice]
     """As they stand, for usage and statistics."""
     prompt_tokens: int
+    tally: Tally
+    """Filled in when `events` end."""
 
 
 @dataclass
@@ -64,6 +69,8 @@ class Generator:
     retries: RetryBudget
     metrics: Metrics
     learner: Learner
+    stats: TenantStats
+    request_log: RequestLog
 
     async def generate(self, generation: Generation, client: ClientSession, arrived_s: float) -> Result:
         prompts = await self._encode(generation)
@@ -79,8 +86,9 @@ class Generator:
                 choice = self._new_choice(len(runs), generation, prompt)
                 meter = ChoiceMeter(self.metrics, choice, len(prompt.ids), arrived_s, first_sample=not sample_index)
                 runs.append(_Run(group, sample_index, choice, meter))
-        events = self._events(generation, runs, Failover(self.pool, client, self.retries))
-        return Result(events, [run.choice for run in runs], sum(len(prompt.ids) for prompt in prompts))
+        tally = Tally(requests=1, prompt_tokens=sum(len(prompt.ids) for prompt in prompts))
+        events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally)
+        return Result(events, [run.choice for run in runs], tally.prompt_tokens, tally)
 
     async def _encode(self, generation: Generation) -> list[Prompt]:
         if isinstance(source := generation.input, Chat):
@@ -129,17 +137,29 @@ class Generator:
         )
 
     async def _events(
-        self, generation: Generation, runs: list[_Run], failover: Failover
+        self, generation: Generation, runs: list[_Run], failover: Failover, tally: Tally
     ) -> AsyncGenerator[Event, None]:
         unadmitted = len(runs)
-        async with aclosing(merged([_dispatch(run, failover) for run in runs])) as steps:
-            async for run, step in steps:
-                if step is not None:
-                    yield _decode(run, step)
-                    if run.choice.finish_reason and not generation.cache_salt:
-                        self.learner.add(generation.tenant, run.choice.output_ids)
-                elif not (unadmitted := unadmitted - 1):
-                    yield Admitted()
+        try:
+            async with aclosing(merged([_dispatch(run, failover) for run in runs])) as steps:
+                async for run, step in steps:
+                    if step is not None:
+                        output = _decode(run, step)
+                        if run.choice.finish_reason:
+                            self._record(generation, run)
+                        yield output
+                    elif not (unadmitted := unadmitted - 1):
+                        yield Admitted()
+        finally:
+            if started := [run for run in runs if run.choice.steps]:
+                for run in started:
+                    tally.add(run.meter.tally())
+                self.stats.add(generation.tenant, tally)
+
+    def _record(self, generation: Generation, run: _Run) -> None:
+        self.request_log.add(generation.tenant, run.group.prompt.ids, run.choice.output_ids)
+        if not generation.cache_salt:
+            self.learner.add(generation.tenant, run.choice.output_ids)
 
 
 async def _dispatch(run: _Run, failover: Failover) -> AsyncGenerator[tuple[_Run, Step | None], None]:

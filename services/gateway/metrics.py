@@ -1,5 +1,6 @@
 """The gateway's Prometheus series, named as vLLM names them."""
 
+from draftmesh.shared.tally import Tally
 import time
 from collections.abc import Iterator
 from typing import get_args
@@ -109,12 +110,12 @@ class ChoiceMeter:
         self._prompt_tokens = prompt_tokens
         self._first_sample = first_sample
         self._arrived_s = self._first_s = self._latest_s = arrived_s
-        self._tokens = self._cached_tokens = 0
+        self._tokens = self._first_tokens = self._cached_tokens = 0
 
     def step(self) -> None:
         metrics, now_s = self._metrics, time.monotonic()
         if self._choice.steps == 1:
-            self._first_s = now_s
+            self._first_s, self._first_tokens = now_s, len(self._choice.output_ids)
             metrics.time_to_first_token.observe(now_s - self._arrived_s)
             metrics.queue_time.observe(self._choice.queued_s)
             metrics.prompt_tokens.inc(self._prompt_tokens if self._first_sample else 0)
@@ -126,6 +127,19 @@ class ChoiceMeter:
             self._cached_tokens = self._choice.cached_tokens
         metrics.generation_tokens.inc(len(self._choice.output_ids) - self._tokens)
         self._tokens, self._latest_s = len(self._choice.output_ids), now_s
+
+    def tally(self) -> Tally:
+        """Without the request and its prompt, which choices share."""
+        choice = self._choice
+        return Tally(
+            cached_tokens=choice.cached_tokens if self._first_sample else 0,
+            output_tokens=self._tokens,
+            steps=choice.steps,
+            decode_tokens=self._tokens - self._first_tokens,
+            decode_seconds=self._latest_s - self._first_s,
+            by_source={name: outcome.accepted for name, outcome in choice.drafts.by_source().items()},
+            by_corpus=choice.drafts.by_corpus,
+        )
 
     def close(self) -> None:
         self._metrics.count_answer(self._choice)

@@ -16,6 +16,8 @@ class ApiSettings:
     """What the names in the gateway's /metrics start with; "vllm:" suits dashboards made for vLLM."""
     learn: bool = False
     """Store finished outputs in the corpus "learned", so that all workers draft from each other's work."""
+    request_log: str | None = None
+    """Add every prompt and its answer to this file, for `draftmesh replay`. Only its owner can read it."""
     api_keys_file: str | None = None
     """A file with a tenant's name and an API key on each line. Every route but the probes then needs a key."""
     admin_key: str | None = field(default=None, repr=False)

@@ -1,5 +1,6 @@
 """The ingest service: `/v1/corpora`, and the route by which gateways hand in outputs."""
 
+from draftmesh.services.ingest.preconditions import Preconditions
 import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -9,12 +10,12 @@ from draftmesh.services.ingest import sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.settings import IngestSettings
-from draftmesh.shared.corpus_api import CorpusChange, CorpusList
+from draftmesh.shared.corpus_api import CorpusChange, CorpusInfo, CorpusList
 from draftmesh.shared.learning import LEARN_PATH, Outputs
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import INGEST
 from draftmesh.shared.service import service_app
-from draftmesh.shared.store.base import not_found
+from draftmesh.shared.store.base import not_found, stored_name
 from draftmesh.shared.wire import MSGPACK
 
 _CORPUS = "/v1/corpora/{name:[^/]+}"
@@ -30,21 +31,20 @@ async def list_corpora(request: web.Request) -> web.Response:
 
 @routes.get(_CORPUS)
 async def get(request: web.Request) -> web.Response:
-    name = request.match_info["name"]
-    for corpus in await request.app[CORPORA].readable(request):
-        if corpus.id == name:
-            return json_response(corpus)
-    raise not_found(name)
+    corpora = {corpus.id: corpus for corpus in await request.app[CORPORA].readable(request)}
+    if (name := stored_name(request.match_info["name"], corpora)) not in corpora:
+        raise not_found(name)
+    return _tagged(corpora[name])
 
 
 @routes.put(_CORPUS)
 async def put(request: web.Request) -> web.Response:
-    return json_response(await request.app[CORPORA].upload(request, request.match_info["name"], "replace"))
+    return _tagged(await request.app[CORPORA].upload(request, request.match_info["name"], "replace"))
 
 
 @routes.post(f"{_CORPUS}/append")
 async def append(request: web.Request) -> web.Response:
-    return json_response(await request.app[CORPORA].upload(request, request.match_info["name"], "append"))
+    return _tagged(await request.app[CORPORA].upload(request, request.match_info["name"], "append"))
 
 
 @routes.patch(_CORPUS)
@@ -54,13 +54,15 @@ async def change(request: web.Request) -> web.Response:
         body = msgspec.json.decode(await request.read(), type=CorpusChange)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DraftmeshError(f'Send {{"shared": true}} or false: {error}.') from None
-    return json_response(await corpora.share(corpora.key(request, request.match_info["name"]), body.shared))
+    key = await corpora.key(request, request.match_info["name"])
+    return _tagged(await corpora.share(key, body.shared, Preconditions.of(request.headers)))
 
 
 @routes.delete(_CORPUS)
 async def delete(request: web.Request) -> web.Response:
     corpora = request.app[CORPORA]
-    return json_response(await corpora.delete(corpora.key(request, request.match_info["name"])))
+    key = await corpora.key(request, request.match_info["name"])
+    return json_response(await corpora.delete(key, Preconditions.of(request.headers)))
 
 
 @routes.post(LEARN_PATH)
@@ -73,6 +75,12 @@ async def learn(request: web.Request) -> web.Response:
         raise DraftmeshError(f"Malformed outputs: {error}.") from None
     request.app[CORPORA].learned.add(outputs)
     return web.Response(status=202)
+
+
+def _tagged(corpus: CorpusInfo) -> web.Response:
+    response = json_response(corpus)
+    response.etag = corpus.version
+    return response
 
 
 def create_app(settings: IngestSettings) -> web.Application:

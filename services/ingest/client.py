@@ -1,5 +1,6 @@
 """The command line's calls to `/v1/corpora`, on a gateway or an ingest server."""
 
+from draftmesh.shared.corpus_api import JSON_LINES
 from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
@@ -12,7 +13,6 @@ from draftmesh.shared.tenants import key_header
 
 Answer = TypeVar("Answer")
 
-JSON_LINES = "application/x-ndjson"
 
 
 async def call(

@@ -1,5 +1,6 @@
 """What the ingest service does with corpora, whichever route asks for it."""
 
+from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -65,8 +66,9 @@ class Corpora:
         ):
             yield
 
-    def key(self, request: web.Request, name: str) -> CorpusKey:
-        return CorpusKey(model_name=self._settings.model_name, tenant=self._tenant(request), name=name)
+    async def key(self, request: web.Request, name: str) -> CorpusKey:
+        given = CorpusKey(model_name=self._settings.model_name, tenant=self._tenant(request), name=name)
+        return await self._store.resolved(given)
 
     async def readable(self, request: web.Request) -> list[CorpusInfo]:
         tenant = self._tenant(request)
@@ -74,27 +76,30 @@ class Corpora:
         return [CorpusInfo.of(await self._store.checked(manifest), tenant) for manifest in manifests]
 
     async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
-        """Answers once workers draft from it. `name` may be a function that finds the name in the body."""
+        """Answers once workers draft from it. `name` may be a function that finds the name in SGLang's body."""
         with self._metrics.upload():
-            shared = _asked_sharing(request)
+            shared, preconditions = _asked_sharing(request), Preconditions.of(request.headers)
             if isinstance(name, str):
-                key = self.key(request, name)  # A bad name is refused before the body is read.
+                key = await self.key(request, name)  # A bad name is refused before the body is read.
                 if shared:
                     require_shareable(key)
             async with self._upload_room() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
                 async with self._building:
-                    key = self.key(request, name if isinstance(name, str) else await asyncio.to_thread(name, source))
-                    manifest = await self._publish(
-                        Publication(key, mode, self._settings, scratch, shared=shared), source
+                    if not isinstance(name, str):
+                        source = msgspec.structs.replace(source, format="document_list")
+                        key = await self.key(request, await asyncio.to_thread(name, source))
+                    publication = Publication(
+                        key, mode, self._settings, scratch, shared=shared, preconditions=preconditions
                     )
+                    manifest = await self._publish(publication, source)
         self._metrics.tokens.inc(manifest.tokens)
         log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
         return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
 
-    async def share(self, key: CorpusKey, shared: bool) -> CorpusInfo:
+    async def share(self, key: CorpusKey, shared: bool, preconditions: Preconditions | None) -> CorpusInfo:
         """Returns once workers have applied the change."""
-        manifest = await set_shared(self._store, key, shared)
+        manifest = await set_shared(self._store, key, shared, preconditions)
 
         async def count_pending() -> int:
             workers = await self._store.workers(key.model_name)
@@ -104,17 +109,20 @@ class Corpora:
 
         return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _await_workers(count_pending))
 
-    async def delete(self, key: CorpusKey) -> Deletion:
+    async def delete(self, key: CorpusKey, preconditions: Preconditions | None = None) -> Deletion:
         """Answers once workers have dropped it."""
-        if key.name == LEARNED:
-            self.learned.forget(key.tenant)
         manifests = await self._store.manifests(key.model_name)
         require_own(key, manifests)
+        if preconditions:
+            preconditions.check(key, manifests.get(key))
+        if key.name == LEARNED:
+            self.learned.forget(key.tenant)
         if key not in manifests:
             await self._store.await_restoration(key)
-        if not await self._store.delete(key):
-            raise not_found(key.name)
         version = manifests[key].version if key in manifests else None
+        only = version if preconditions else None
+        if not await self._store.delete(key, only=only):
+            raise precondition_failed(key) if only else not_found(key.name)
         log.info("corpus deleted", corpus=key.name)
 
         async def holders() -> int:

@@ -1,5 +1,8 @@
 """Which text of a file makes its documents."""
 
+from contextlib import suppress
+from draftmesh.services.ingest import logs
+from draftmesh.services.ingest.prose import prose_of
 import codecs
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -18,7 +21,7 @@ from draftmesh.shared.chats import RecordedMessage
 Document = Iterable[str]
 """A document's text in blocks of any size, so that a long one is never held whole."""
 
-_DEFAULT_FIELDS = ("text", "messages", "conversations")
+_DEFAULT_COLUMNS = ("text", "output", "response", "messages", "conversations")
 
 
 class _DocumentList(msgspec.Struct):
@@ -29,6 +32,8 @@ def read_documents(sources: Iterable[Source], progress: Progress = lambda _: Non
     for source in sources:
         if source.format == "text":
             yield text_blocks(source, progress)
+        elif source.format in ("html", "pdf", "docx"):
+            yield _drained(_split(prose_of(source, progress)))
         elif source.format == "stream":
             yield from _read_stream(source, progress)
         elif source.format == "document_list":
@@ -65,7 +70,8 @@ def _read_document_list(source: Source, progress: Progress) -> Iterator[Document
 
 
 def _fields(source: Source) -> tuple[str, ...]:
-    return (source.field,) if source.field else _DEFAULT_FIELDS
+    """The columns to read of a table."""
+    return (source.field, source.field.partition(".")[0]) if source.field else _DEFAULT_COLUMNS
 
 
 def _documents(source: Source, records: Iterable[Record]) -> Iterator[Document]:
@@ -86,14 +92,26 @@ def _documents_of(source: Source, record: Record) -> list[Document]:
 
 def _texts(source: Source, record: Record) -> list[str]:
     value, subject = record.value, "a record"
-    if isinstance(value, dict):
-        field = next((field for field in _fields(source) if field in value), None)
-        if field is None:
-            keys = listed(value) or "it has none"
-            raise source.error(
-                record.line, f"the record has no {_fields(source)[0]!r}; name a key with --field: {keys}"
-            )
-        value, subject = value[field], repr(field)
+    if isinstance(row := value, dict):
+        if source.field:
+            value, subject = logs.at_path(row, source.field), repr(source.field)
+        elif "text" in row:
+            value, subject = row["text"], "'text'"
+        else:
+            value, subject = logs.MISSING, "'messages'"
+        if (value is logs.MISSING or value is None) and logs.has_failed(row):
+            return []
+        try:
+            if value is logs.MISSING and not source.field and (answers := _answers(source, row)) is not None:
+                return answers
+            if isinstance(value, dict):
+                with suppress(msgspec.ValidationError):
+                    value = logs.content_of(value)
+        except (msgspec.ValidationError, UnicodeEncodeError) as error:
+            raise source.error(record.line, f"the record is not one of chat messages or of a log ({error})") from None
+        if value is logs.MISSING:
+            problem = f"the record has no {source.field or 'text'!r}; name a key with {source.field_option}"
+            raise source.error(record.line, f"{problem}: {listed(row) or 'it has none'}")
     if isinstance(value, str):
         return [value]
     if not isinstance(value, list):
@@ -104,6 +122,24 @@ def _texts(source: Source, record: Record) -> list[str]:
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise source.error(record.line, f"{subject} is a list, but not of chat messages ({error})") from None
     return [message.text for message in messages if message.is_answer and message.text]
+
+
+def _answers(source: Source, row: logs.Row) -> list[str] | None:
+    """The texts in a row of a log, a chat or a list of documents. None if it is none of these."""
+    request = logs.request_of(row)
+    messages = msgspec.convert(request.get("messages"), list[RecordedMessage] | None)
+    is_log = request or source.format in ("csv", "tsv", "parquet") or not row.keys().isdisjoint({"custom_id", "object"})
+    if is_log and (answer := logs.answer_of(row, messages)) is not None:
+        return [msgspec.convert(logs.content_of(answer), str)]
+    if "custom_id" in row and "body" in row:  # A batch's input. Its answers are in the output.
+        return []
+    if messages is not None:
+        return [message.text for message in messages if message.is_answer and message.text]
+    for key in "messages", "conversations":
+        if isinstance(chat := row.get(key), str | list):
+            return [chat] if isinstance(chat, str) else []
+    documents: list[str] | None = msgspec.convert(row.get("documents"), list[str] | None)
+    return documents
 
 
 def _split(text: str) -> deque[str]:

@@ -1,5 +1,6 @@
 """From the paths that a user gives to the files to read."""
 
+from draftmesh.services.ingest.unreadable import all_unreadable, problems_of
 import codecs
 import glob
 import os
@@ -21,21 +22,14 @@ from draftmesh.services.ingest.sources import (
     BLOCK_CHARS,
     STDIN,
     UNKNOWN_SIZE,
-    Format,
+    FORMATS,
+    is_encoding,
     InputSettings,
     Source,
     open_bytes,
     unreadable,
 )
 
-_FORMATS: dict[str, Format] = {
-    "json": "json_lines",
-    "jsonl": "json_lines",
-    "ndjson": "json_lines",
-    "csv": "csv",
-    "tsv": "tsv",
-    "parquet": "parquet",
-}
 _ALSO_SOURCE_FILES = {"json", "csv", "tsv"}
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _DEFAULTS = InputSettings()
@@ -52,6 +46,8 @@ class Findings:
     skipped: defaultdict[str, dict[Path, None]] = field(default_factory=lambda: defaultdict(dict))
     """By reason, in order."""
     read_as_text: int = 0
+    unreadable: list[str] = field(default_factory=list)
+    """A sentence for each file or folder."""
 
     def skipped_lines(self, *, whole: bool = False) -> Iterator[str]:
         for reason, paths in self.skipped.items():
@@ -66,8 +62,12 @@ def find_sources(
     findings: Findings | None = None,
     *,
     private: Iterable[str | Path] | None = (),
+    check: bool = True,
 ) -> list[Source]:
-    """Checks every path before any is read. `private` paths are never read; None turns all `Exclusions` off."""
+    """Finds every path before any is read. `private` paths are never read; None turns all `Exclusions` off.
+
+    Without `check`, unreadable files are neither looked for nor refused.
+    """
     findings = findings or Findings()
     secrets = {Path(path).expanduser().resolve() for path in private or ()}
 
@@ -77,10 +77,8 @@ def find_sources(
         exclusions = Exclusions(root.resolve(), settings.exclude, secrets)
         return lambda path: exclusions.reason(root.resolve() / path.relative_to(root))
 
-    try:
-        "".encode(settings.encoding)
-    except (LookupError, UnicodeError):
-        raise DraftmeshError(f"Unknown --encoding {settings.encoding!r}; try cp1252, latin-1 or utf-16.") from None
+    if not is_encoding(settings.encoding):
+        raise DraftmeshError(f"Unknown --encoding {settings.encoding!r}; try cp1252, latin-1 or utf-16.")
     named = None if private is None else Exclusions(Path.cwd(), settings.exclude, secrets)
     sources = []
     seen: set[str] = set()
@@ -106,6 +104,14 @@ def find_sources(
                 sources.append(_stream(str(path), given, settings))
         except OSError as error:
             raise unreadable(error.filename or given, error) from None
+    if check and (settings.skip_unreadable or findings.unreadable):
+        problems = problems_of(sources)
+        findings.unreadable += problems.values()
+        sources = [source for source in sources if source not in problems]
+        if not settings.skip_unreadable:
+            raise all_unreadable(findings.unreadable)
+        if not sources and findings.unreadable:
+            raise DraftmeshError("\n  ".join(["No file can be read.", *findings.unreadable]))
     if not sources:
         skipped = "".join(f"{line}. " for line in findings.skipped_lines())
         raise DraftmeshError(f"{skipped}Name at least one file or folder, or - for standard input.")
@@ -117,16 +123,16 @@ def _suffix(path: Path) -> str:
 
 
 def _file(path: Path, label: str, settings: InputSettings) -> Source:
-    kind = _FORMATS.get(settings.input_format or _suffix(path), "text")
+    kind = FORMATS.get(settings.input_format or _suffix(path), "text")
     packed = path.suffix.lower() == ".gz"
     if kind == "parquet" and packed:
         raise DraftmeshError(f"{label} is Parquet inside gzip; unpack it first.")
-    size_bytes = UNKNOWN_SIZE if packed or kind == "parquet" else path.stat().st_size
+    size_bytes = UNKNOWN_SIZE if packed or kind in ("parquet", "pdf", "docx") else path.stat().st_size
     return Source(str(path.absolute()), kind, label, size_bytes, settings.field, settings.encoding, packed)
 
 
 def _stream(path: str, label: str, settings: InputSettings) -> Source:
-    kind = _FORMATS.get(settings.input_format or _suffix(Path(path)), "text" if settings.input_format else "stream")
+    kind = FORMATS.get(settings.input_format or _suffix(Path(path)), "stream")
     if kind == "parquet":
         raise DraftmeshError("Parquet cannot be read from a pipe; name its file.")
     return Source(path, kind, label, UNKNOWN_SIZE, settings.field, settings.encoding, gzip=True)
@@ -135,12 +141,15 @@ def _stream(path: str, label: str, settings: InputSettings) -> Source:
 def _walk(folder: Path, reason: Reason, findings: Findings) -> Iterator[Path]:
     """All that is not a folder. Links to folders are not followed."""
     for path in sorted(folder.iterdir()):
-        if why := reason(path):
-            findings.skipped[why][path] = None
-        elif path.is_dir() and not path.is_symlink():
-            yield from _walk(path, reason, findings)
-        else:
-            yield path
+        try:
+            if why := reason(path):
+                findings.skipped[why][path] = None
+            elif path.is_dir() and not path.is_symlink():
+                yield from _walk(path, reason, findings)
+            else:
+                yield path
+        except OSError as error:
+            findings.unreadable.append(str(unreadable(error.filename or str(path), error)))
 
 
 def _matches(pattern: Path, root: Path, reason: Reason, findings: Findings) -> Iterator[Path]:
@@ -170,7 +179,7 @@ def _chosen(
             source = replace(source, format="text")
             findings.read_as_text += 1
         sources.append(source)
-    if not sources and not repeats:
+    if not (sources or repeats or findings.unreadable):
         raise DraftmeshError(
             " ".join(f"{line}." for line in (f"Found no text file in {given}", *findings.skipped_lines()))
         )
@@ -181,8 +190,13 @@ def _is_binary(source: Source) -> bool:
     """Text in another encoding is not binary: reading it fails, and the message says what to do."""
     if source.format == "parquet":
         return Path(source.path).name.startswith((".", "_"))  # Checksums and markers of Spark and macOS.
-    with open_bytes(source, lambda _: None) as file:
-        head = file.read(BLOCK_CHARS)
+    if source.format in ("pdf", "docx"):
+        return Path(source.path).name.startswith("~$")  # Word's lock on an open document.
+    try:
+        with open_bytes(source, lambda _: None) as file:
+            head = file.read(BLOCK_CHARS)
+    except DraftmeshError:  # Reading it fails again, and it is then named with all others.
+        return False
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _CONTROL_BYTE.search(head):
         return False
     try:

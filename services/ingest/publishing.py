@@ -1,5 +1,6 @@
 """Building a corpus and making it current: what the command and the service have in common."""
 
+from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 import asyncio
 import shutil
 import tempfile
@@ -66,6 +67,7 @@ class Publication:
         *,
         shared: bool | None = None,
         from_up: bool = False,
+        preconditions: Preconditions | None = None,
     ) -> None:
         """Unless `shared` says otherwise, new text is unshared, but an append leaves the corpus as it was."""
         if shared:
@@ -73,7 +75,7 @@ class Publication:
         if key.name == LEARNED:
             raise DraftmeshError(f"The name {LEARNED!r} is kept for --learn; choose another.", param="name")
         self._key, self._mode, self._settings = key, mode, settings
-        self._shared, self._from_up = shared, from_up
+        self._shared, self._from_up, self._preconditions = shared, from_up, preconditions
         self._snapshot, self._base = scratch / "snapshot", scratch / "base"
         self._replaces: Manifest | None = None
         self._overtaken: tuple[str, int] | None = None
@@ -81,7 +83,7 @@ class Publication:
 
     async def plan(self, store: Store, sources: list[Source], model: Path) -> BuildJob:
         """Notes the current version: a slow build must not overwrite one that is published in the meantime."""
-        if self._mode != "replace" and not await store.await_restoration(self._key):
+        if (self._mode != "replace" or self._preconditions) and not await store.await_restoration(self._key):
             message = f"The store has lost the corpus {self._key.name!r}, and the workers have yet to put it back."
             raise DraftmeshError(f"{message} Their logs have the cause.", status=503)
         if self._mode == "append" and await store.has_damaged_pointer(self._key):
@@ -89,6 +91,8 @@ class Publication:
             raise DraftmeshError(message, status=409)
         manifests = await store.manifests(self._key.model_name)
         current = self._replaces = manifests.get(self._key)
+        if self._preconditions:
+            self._preconditions.check(self._key, current)
         max_tokens, flag = self._room(manifests)
         if current and self._mode == "create":
             raise DraftmeshError(f"The corpus {self._key.name!r} already exists; remove it first.", status=409)
@@ -133,6 +137,8 @@ class Publication:
                 # The next build replaces this file only when it has read it.
                 self._overtaken = str(self._snapshot), old.documents if old else 0
                 return None
+            if error.code == CORPUS_CHANGED and self._preconditions:
+                raise precondition_failed(self._key) from None
             raise
         return manifest
 
@@ -153,11 +159,13 @@ def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None
         raise DraftmeshError(f"The corpus {key.name!r} is the operator's, and only they may change it.", status=403)
 
 
-async def set_shared(store: Store, key: CorpusKey, shared: bool) -> Manifest:
+async def set_shared(store: Store, key: CorpusKey, shared: bool, preconditions: Preconditions | None = None) -> Manifest:
     manifests = await store.manifests(key.model_name)
     require_own(key, manifests)
     if key not in manifests:
         raise not_found(key.name)
+    if preconditions:
+        preconditions.check(key, manifests[key])
     if shared:
         require_shareable(key)
     if not (amended := await store.update_flags(manifests[key], shared=shared)):
@@ -181,7 +189,8 @@ def publish_directly(
         async with open_store(settings) as store:
             return await step(store)
 
-    model = open_model(settings.model).path
+    model, given = open_model(settings.model).path, key
+    key = asyncio.run(with_store(lambda store: store.resolved(given)))
     with scratch_folder(settings.data_path) as scratch:
         publication = Publication(
             key, "append" if append else "replace", settings, scratch, shared=shared, from_up=from_up

@@ -38,9 +38,9 @@ def csv_records(source: Source, blocks: Iterator[str], columns: Sequence[str]) -
             if any(cell.strip() for cell in row):
                 if any(row[len(header) :]):
                     raise source.error(line, f"the row has more cells than the header; quote text with {delimiter!r}")
-                if len(row) <= max(places.values()):
+                if len(row) <= next(iter(places.values())):
                     raise source.error(line, f"the row has only {len(row)} of the header's {len(header)} cells")
-                yield Record(line, {name: row[place] for name, place in places.items()})
+                yield Record(line, {name: row[place] for name, place in places.items() if place < len(row)})
             line = header_line + rows.line_num + 1
     except csv.Error as error:
         raise source.error(line, f"the quotes in this row do not match ({error})") from None
@@ -118,7 +118,7 @@ def _plain(name: str) -> str:
 
 
 def _no_column(source: Source, header: Iterable[str], columns: Sequence[str]) -> DraftmeshError:
-    return DraftmeshError(f"{source.label} has no column {columns[0]!r}; name one with --field: {listed(header)}.")
+    return DraftmeshError(f"{source.label} has no column {columns[0]!r}; name one with {source.field_option}: {listed(header)}.")
 
 
 def listed(names: Iterable[str]) -> str:

@@ -63,7 +63,7 @@ async def remove(request: web.Request) -> Fields:
     if not name:
         raise DraftmeshError("Name the corpus in `corpus_id`.")
     try:
-        await corpora.delete(corpora.key(request, name))
+        await corpora.delete(await corpora.key(request, name))
     except DraftmeshError as error:
         if error.code != "corpus_not_found":
             raise

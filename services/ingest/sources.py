@@ -1,5 +1,6 @@
 """One file of input, and its bytes as text."""
 
+import codecs
 import gzip
 import re
 import shutil
@@ -19,11 +20,26 @@ from draftmesh.errors import DraftmeshError
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "stream", "document_list"]
+Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "html", "pdf", "docx", "stream", "document_list"]
 """`json_lines` is any series of JSON values or arrays of them. A `stream` has no suffix to tell its format."""
 Progress = Callable[[int], None]
 """Is told the number of bytes read since its last call."""
 
+FORMATS: dict[str, Format] = {
+    "text": "text",
+    "json": "json_lines",
+    "jsonl": "json_lines",
+    "ndjson": "json_lines",
+    "csv": "csv",
+    "tsv": "tsv",
+    "parquet": "parquet",
+    "html": "html",
+    "htm": "html",
+    "xhtml": "html",
+    "pdf": "pdf",
+    "docx": "docx",
+}
+"""By suffix or --input-format."""
 STDIN = "-"
 UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
@@ -34,13 +50,15 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
     field: str | None = None
-    """The key or column that holds the text in corpus files. By default "text", "messages" or "conversations"."""
+    """The key, column or dotted path that holds the text in corpus files. By default "text", or a log's answers."""
     encoding: str = "utf-8"
     """The encoding of corpus files, such as cp1252 or utf-16."""
-    input_format: Literal["text", "json", "csv", "tsv", "parquet"] | None = None
+    input_format: Literal["text", "json", "csv", "tsv", "parquet", "html", "pdf", "docx"] | None = None
     """Read every corpus file as this, whatever its suffix."""
     exclude: tuple[str, ...] = ()
     """A pattern, as in .gitignore, of what to leave out of folders and globs. Repeat the flag for several."""
+    skip_unreadable: bool = False
+    """Name the corpus files that cannot be read, and build without them."""
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -54,6 +72,12 @@ class Source(msgspec.Struct, frozen=True):
     encoding: str = "utf-8"
     gzip: bool = False
     """Whether to unpack it, should it be compressed."""
+    is_upload: bool = False
+
+    @property
+    def field_option(self) -> str:
+        """What messages call the way to set `field`."""
+        return "`field`" if self.is_upload else "--field"
 
     @property
     def is_pipe(self) -> bool:
@@ -90,8 +114,15 @@ class _Counted(RawIOBase):
         return size
 
 
+def is_encoding(name: str) -> bool:
+    try:
+        return bool("a".encode(name)) and codecs.lookup(name).name not in ("punycode", "idna")  # Those two are slow.
+    except (LookupError, ValueError):
+        return False
+
+
 def unreadable(label: str, error: Exception) -> DraftmeshError:
-    cause = str(getattr(error, "strerror", None) or error).splitlines()[0].rstrip(".")
+    cause = (str(getattr(error, "strerror", None) or error) or repr(error)).splitlines()[0].rstrip(".")
     return DraftmeshError(f"Cannot read {label}: {cause[:1].lower()}{cause[1:]}.")
 
 
@@ -119,11 +150,15 @@ def saved(source: Source, path: Path) -> Source:
 
 def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
     """Without a byte order mark, and with every line end as a newline."""
-    problem = f"this is not {source.encoding.upper()} text, or has a NUL byte; name another encoding with --encoding"
+    remedy = "save it as UTF-8" if source.is_upload else "name another encoding with --encoding"
+    problem = f"this is not {source.encoding.upper()} text, or has a NUL byte; {remedy}"
     line = 1
     with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, "surrogateescape") as text:
         try:
             block = text.read(BLOCK_CHARS).removeprefix("\ufeff")
+            if re.match(r"%PDF-\d", block):
+                remedy = "send it as application/pdf" if source.is_upload else "give --input-format pdf"
+                raise DraftmeshError(f"{source.label} is a PDF; {remedy}.")
             while block:
                 if bad := _NOT_TEXT.search(block):
                     raise source.error(line + block.count("\n", 0, bad.start()), problem)

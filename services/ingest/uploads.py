@@ -1,5 +1,7 @@
 """Both ends of an upload: sending files as one body, and spooling a body to disk."""
 
+from draftmesh.shared.corpus_api import JSON_LINES
+from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, is_encoding
 import asyncio
 import gzip
 import tempfile
@@ -11,24 +13,14 @@ import msgspec
 from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.ingest.client import JSON_LINES, call
+from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.sources import Format, Progress, Source
-from draftmesh.shared.corpus_api import CorpusInfo
+from draftmesh.shared.corpus_api import UPLOAD_FORMATS, CorpusInfo
 from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.store.files import os_errors
 
 _INFLATE_BYTES = 1 << 20
-_FORMATS: dict[str, Format] = {
-    "application/json": "document_list",
-    JSON_LINES: "json_lines",
-    "application/ndjson": "json_lines",
-    "application/jsonl": "json_lines",
-    "application/jsonlines": "json_lines",
-    "application/x-jsonlines": "json_lines",
-    "text/plain": "text",
-    "text/markdown": "text",
-}
 
 
 async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
@@ -40,7 +32,9 @@ async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
         size = await _spool(lambda: _next_block(request), path, max_bytes)
         if _content_encoding(request) != "identity":
             size = await _inflate(path, max_bytes)
-    return Source(str(path), kind, "The upload", size)
+    most_text = size if kind in ("text", "json_lines", "csv", "tsv", "html") else UNKNOWN_SIZE
+    field, encoding = request.query.get("field") or None, request.charset or "utf-8"
+    return Source(str(path), kind, "The upload", most_text, field, encoding, is_upload=True)
 
 
 async def _spool(next_block: Callable[[], Awaitable[bytes]], path: Path, max_bytes: int) -> int:
@@ -69,14 +63,15 @@ def _too_large(max_bytes: int) -> DraftmeshError:
 
 
 def _body_format(request: web.Request) -> Format:
-    if request.content_type not in _FORMATS:
-        problem = f"Set Content-Type to application/json, {JSON_LINES} or text/plain, not {request.content_type}."
-    elif (request.charset or "utf-8").lower() not in ("utf-8", "utf8", "us-ascii"):
-        problem = f"Send the corpus as UTF-8, not {request.charset!r}."
+    if request.content_type not in UPLOAD_FORMATS:
+        common = f"text/plain, application/json, {JSON_LINES}, text/csv, text/html or application/pdf"
+        problem = f"Set Content-Type to the file's type, such as {common}, not {request.content_type}."
+    elif not is_encoding(request.charset or "utf-8"):
+        problem = f"The charset {request.charset!r} is unknown; send the corpus as UTF-8."
     elif (encoding := _content_encoding(request)) not in ("identity", "gzip", "x-gzip"):
         problem = f"Send the corpus uncompressed or as gzip, not with Content-Encoding {encoding!r}."
     else:
-        return _FORMATS[request.content_type]
+        return FORMATS[UPLOAD_FORMATS[request.content_type]]
     raise DraftmeshError(problem, status=415)
 
 

@@ -20,6 +20,7 @@ from draftmesh.shared.store.base import (
     not_found,
     readable,
     safe_id,
+    stored_name,
 )
 from draftmesh.shared.store.files import file_checksum, lock_folder, os_errors
 
@@ -54,15 +55,16 @@ class CorpusSet:
             key.name: loaded[key] for key, manifest in manifests.items() if is_shared_with_tenants(manifest)
         }
 
-    def select(self, tenant: str, names: Sequence[str] | None) -> Sequence[Corpus]:
+    def select(self, tenant: str, names: Sequence[str] | None) -> dict[str, Corpus]:
         """None selects all that the tenant may read. A corpus that was deleted since `check` is left out."""
         view = self._views.get(tenant, self._shared)
-        return tuple(corpus for name, corpus in view.items() if names is None or name in names)
+        wanted = view if names is None else {stored_name(name, view) for name in names}
+        return {name: corpus for name, corpus in view.items() if name in wanted}
 
     def check(self, tenant: str, names: Sequence[str] | None) -> None:
         view = self._views.get(tenant, self._shared)
         for name in names or ():
-            if name not in view:
+            if stored_name(name, view) not in view:
                 raise not_found(name, param="corpora")
 
 

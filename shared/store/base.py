@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import re
 import time
+import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -149,8 +150,12 @@ class Store(ABC):
         """Changes flags of the current version, provided that it is `manifest`'s; otherwise gives None."""
 
     @abstractmethod
-    async def delete(self, key: CorpusKey) -> bool:
-        """Removes a corpus and its snapshot. False if there was none."""
+    async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
+        """Removes a corpus and its snapshot. False if there was none, or if its version is not `only`."""
+
+    @abstractmethod
+    async def every_key(self) -> list[CorpusKey]:
+        """Of the corpora of all models."""
 
     @abstractmethod
     async def aclose(self) -> None:
@@ -172,6 +177,11 @@ class Store(ABC):
         """The current version of each corpus that a tenant may read, ordered by name."""
         manifests = await self.manifests(model_name)
         return [manifests[key] for key in readable(manifests, tenant).values()]
+
+    async def resolved(self, key: CorpusKey) -> CorpusKey:
+        """With the name under which the store has, or would put, this corpus."""
+        names = readable(await self.manifests(key.model_name), key.tenant)
+        return msgspec.structs.replace(key, name=stored_name(key.name, names))
 
     async def checked(self, manifest: Manifest) -> Manifest:
         """Verifies the snapshot's checksum and updates `damaged`, which makes workers restore it."""
@@ -268,6 +278,18 @@ class Store(ABC):
         if place not in self._logged:
             self._logged.add(place)
             log.warning("passing over a damaged record of the store; ingest its corpus again", record=place)
+
+
+def normal_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def stored_name(name: str, stored: Collection[str]) -> str:
+    """The one of `stored` that `name` spells, or else its normal form. A store may hold names that are not normal."""
+    if name in stored:
+        return name
+    normal = normal_name(name)
+    return normal if normal in stored else next((each for each in stored if normal_name(each) == normal), normal)
 
 
 def readable(manifests: Mapping[CorpusKey, Manifest], tenant: str) -> dict[str, CorpusKey]:

@@ -66,8 +66,12 @@ class FolderStore(Store):
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
         await self._run(lambda: self._publish(manifest, snapshot, replaces))
 
-    async def delete(self, key: CorpusKey) -> bool:
-        return await self._run(lambda: self._delete(key))
+    async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
+        return await self._run(lambda: self._delete(key, only))
+
+    async def every_key(self) -> list[CorpusKey]:
+        pointers = await self._run(lambda: list(map(self._read_pointer, self._root.glob("*/pointers/*.json"))))
+        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
 
     async def aclose(self) -> None:
         """No file stays open between operations."""
@@ -142,7 +146,10 @@ class FolderStore(Store):
     def _read_pointers(self, model_name: str) -> dict[str, Pointer | None]:
         """By `CorpusKey.id`, with None for a damaged one."""
         paths = self._folder(model_name).glob("pointers/*.json")
-        return {path.stem: self._decode_pointer(path.read_bytes(), path.stem, str(path)) for path in paths}
+        return {path.stem: self._read_pointer(path) for path in paths}
+
+    def _read_pointer(self, path: Path) -> Pointer | None:
+        return self._decode_pointer(path.read_bytes(), path.stem, str(path))
 
     def _current(self, key: CorpusKey) -> Manifest | None:
         pointer = self._read_pointers(key.model_name).get(key.id)
@@ -190,10 +197,12 @@ class FolderStore(Store):
                 self._move_pointer(Pointer(manifest.key, amended))
             return amended
 
-    def _delete(self, key: CorpusKey) -> bool:
+    def _delete(self, key: CorpusKey, only: str | None) -> bool:
         with lock_folder(self._folder(key.model_name), _LOCK_TIMEOUT_S):
             deleted = Pointer(key, None)
             if self._read_pointers(key.model_name).get(key.id, deleted) == deleted:
+                return False
+            if only and not ((current := self._current(key)) and current.version == only):
                 return False
             self._move_pointer(deleted)
             return True

@@ -213,18 +213,26 @@ class RedisStore(Store):
                 with suppress(exceptions.RedisError):  # Then the key expires instead.
                     await self._redis.unlink(staged)
 
-    async def delete(self, key: CorpusKey) -> bool:
+    async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
         pointer = base.encode_pointer(Pointer(key, None))
         async with self._operation():
-            if existed := await self._clear_if_damaged(key, Pointer(key, None)):
+            if existed := not only and await self._clear_if_damaged(key, Pointer(key, None)):
                 await self._remove_orphans(key.model_name)
         while version := await self.current_version(key):
+            if only and version != only:
+                return False
             existed = True
             keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version), _retired_key(key)
             async with self._operation():
                 if await self._redis.eval(_DELETE, 3, *keys, key.id, pointer, version):
                     break
         return existed
+
+    async def every_key(self) -> list[CorpusKey]:
+        async with self._operation():
+            names = {name.decode() async for name in self._redis.scan_iter("draftmesh:{*}:pointers", count=1000)}
+            pointers = [pointer for name in names for _, pointer in (await self._read_hash(name)).values()]
+        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
 
     async def aclose(self) -> None:
         await self._redis.aclose()
@@ -250,7 +258,9 @@ class RedisStore(Store):
 
     async def _read_pointers(self, model_name: str) -> dict[str, tuple[bytes, Pointer | None]]:
         """By `CorpusKey.id`: the record, and what it says unless it is damaged."""
-        key = _key(model_name, "pointers")
+        return await self._read_hash(_key(model_name, "pointers"))
+
+    async def _read_hash(self, key: str) -> dict[str, tuple[bytes, Pointer | None]]:
         records = {field.decode(errors="replace"): record for field, record in (await self._redis.hgetall(key)).items()}
         return {name: (record, self._decode_pointer(record, name, f"{key} {name}")) for name, record in records.items()}
 

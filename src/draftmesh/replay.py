@@ -49,7 +49,7 @@ def replay(requests: Iterable[Request], drafter: Drafter, budget: int, corpora: 
             started = time.perf_counter_ns()
             draft = session.propose(budget)
             proposed = time.perf_counter_ns()
-            path = _matching_path(draft, output[done : done + budget])
+            path = matching_path(draft, output[done : done + budget])
             kept = output[done : done + len(path) + 1]
             verified = time.perf_counter_ns()
             session.extend(kept)
@@ -63,7 +63,7 @@ def replay(requests: Iterable[Request], drafter: Drafter, budget: int, corpora: 
     return result
 
 
-def _matching_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
+def matching_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
     """One pass is enough, because a node comes after its parent."""
     path: list[int] = []
     tip = -1

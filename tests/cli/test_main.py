@@ -1,3 +1,5 @@
+import asyncio
+from draftmesh.cli.configuration import ENVIRONMENT, read_config
 import os
 import subprocess
 import sys
@@ -9,7 +11,8 @@ import pytest
 
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
-from draftmesh.cli.up import UpSettings, child_settings, corpus_name
+from draftmesh.cli.up import UpSettings, child_settings
+from draftmesh.cli.up_corpora import corpus_name, named_paths
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners import select as loading
 from tests.harness.models import load
@@ -63,3 +66,61 @@ def test_corpus_names_follow_the_path():
     assert corpus_name(Path("a/my notes.txt")) == corpus_name(Path("b/../a/my notes.txt").absolute())
     assert corpus_name(Path("a/my notes.txt")) != corpus_name(Path("b/my notes.txt"))
     assert corpus_name(Path("a/my notes.txt")).startswith("my-notes-")
+
+
+def test_a_corpus_is_named_unless_the_whole_flag_is_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("year=2025").mkdir()
+    Path("year=2025/a.txt").touch()
+    plain = [Path("year=2025"), Path("year=2025/*.txt"), Path("a/b=c")]
+    found = named_paths((*plain, Path("docs =x/y=z"), Path("docs=more")))
+    assert found == {corpus_name(path): [path] for path in plain} | {"docs": [Path("x/y=z"), Path("more")]}
+
+
+@pytest.fixture
+def parse(tmp_path, monkeypatch):
+    def parse(text, *tokens):
+        (path := tmp_path / "draftmesh.toml").write_text(text)
+        monkeypatch.setattr(app, "config", (ENVIRONMENT, read_config(path, app, tokens[0], app[tokens[0]])))
+        return app.parse_args(tokens, exit_on_error=False)[1].arguments["settings"]
+
+    return parse
+
+
+def test_flags_win_over_variables_and_those_over_the_file(parse, monkeypatch):
+    monkeypatch.setenv("DRAFTMESH_THREADS", "2")
+    text = '\ufeffmodel = "m"\nthreads = 1\nmax_tokens = 5\nport = 1\nlearn = true\ncorpus = ["a b", "c"]\n[up]\nport = 2'
+    found = parse(text, "serve")
+    assert (found.model, found.threads, found.port, found.learn) == ("m", 2, 2, True)
+    assert found.corpus == (Path("a b"), Path("c"))
+    found = parse(text, "up", "other", "--threads", "3")
+    assert (found.model, found.threads, parse(text, "worker").port) == ("other", 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "sentence"),
+    [("modle = 'm'", "Did you mean model"), ("[up]\nlimit = 1", "no flag of `up`"), ("[upp]", "no command"), ("=", "not TOML")],
+)
+def test_a_bad_config_is_named(parse, text, sentence):
+    with pytest.raises(DraftmeshError, match=sentence):
+        parse(text, "up")
+
+
+async def test_a_misspelt_variable_is_named_and_another_commands_is_not(tmp_path):
+    (config := tmp_path / "c.toml").write_text(f'data-dir = "{tmp_path}"')
+    result = await run_command("secret", "--config", config, DRAFTMESH_MODLE="hush", DRAFTMESH_WORKERS="2")
+    assert result.stderr == "Warning: DRAFTMESH_MODLE is no setting, and is ignored. Did you mean DRAFTMESH_MODEL?\n"
+    assert result.stdout.strip() == (tmp_path / "store/secret").read_text()
+
+
+async def test_help_has_the_everyday_flags_first():
+    text = (await run_command("up", "--help")).stdout
+    places = [text.index(word) for word in ("Everyday", " --corpus ", "Drafting", " --history-depth ", "Limits")]
+    assert places == sorted(places)
+
+
+async def test_bash_completes_a_flag():
+    script = (await run_command("completion", "bash")).stdout
+    words = "COMP_WORDS=(draftmesh up --draft-m); COMP_CWORD=2; _draftmesh; echo $COMPREPLY"
+    result = await asyncio.to_thread(subprocess.run, ["bash"], input=f"{script}\n{words}", capture_output=True, text=True)
+    assert result.stdout.strip() == "--draft-model"

@@ -1,3 +1,6 @@
+from draftmesh.cli.under_load import replay_under_load
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.shared.settings import DraftSettings
 import json
 import subprocess
 import sys
@@ -103,3 +106,26 @@ def test_a_log_without_output(run, tmp_path, content):
 def test_it_needs_neither_torch_nor_matplotlib():
     code = "import sys, draftmesh.cli.replay; print({'torch', 'transformers', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_under_load_drafts_shrink_to_nothing_unless_rows_are_free(run, tmp_path):
+    (tmp_path / "log.jsonl").write_text(f"{json.dumps({'prompt': PROMPT, 'output': OUTPUT[:40]})}\n" * 100)
+
+    def tokens_per_step(*flags):
+        return json.loads(run("--json", *flags))["tokens_per_step"]
+
+    assert tokens_per_step() > 8
+    assert tokens_per_step("--concurrency", "1") > 3
+    assert tokens_per_step("--concurrency", "100") == 1
+    assert tokens_per_step("--concurrency", "50", "--free-rows", "1000") > 1.5
+
+
+def test_the_speed_up_follows_the_costs():
+    def speedup(curve):
+        log, cost = [Request(PROMPT + OUTPUT + PROMPT, OUTPUT[:161])], StepCost(curve, 0)
+        settings = DraftSettings(draft_tokens=3)
+        return replay_under_load(log, (), settings, 1, cost, max_rows=64, is_measured=True).decode_speedup
+
+    assert speedup({1: 100, 4: 100}) == pytest.approx(4, rel=0.03)
+    assert speedup({1: 100, 4: 200}) == pytest.approx(2, rel=0.03)
+    assert speedup({1: 100, 4: 400}) == pytest.approx(1, rel=0.03)

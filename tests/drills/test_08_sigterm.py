@@ -86,9 +86,9 @@ async def test_up_keeps_its_workers_while_the_gateway_drains(tiny_chat_model, tm
         ):
             await up.until_metric(OPEN, 2)
             up.process.send_signal(signal.SIGINT)
-            await until(lambda: '"draining"' in up.log(), "the gateway to drain")
+            await until(lambda: "Waiting for open requests" in up.log(), "the gateway to drain")
             assert await status() == 200
-            assert up.log().count('"draining"') == 1
+            assert up.log().count("Waiting for open requests") == 1
             up.process.send_signal(signal.SIGINT)
             assert await up.exit_code() == 0
         assert "Traceback" not in up.log()

@@ -73,7 +73,7 @@ async def test_only_the_probes_are_open_and_only_the_admin_flushes(keyed, tiny_c
                     error = (await r.json())["error"]
                     assert error["type"] == "authentication_error"
                     assert path.startswith("/v1/messages") or error["code"] == "invalid_api_key"
-                    is_page = path in ("/", "/playground", "/playground/x")
+                    is_page = path in ("/", "/playground", "/playground/", "/playground/x")
                     assert r.headers["WWW-Authenticate"].split()[0] == ("Basic" if is_page else "Bearer")
         return found
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import re
 import shutil
@@ -20,11 +21,12 @@ from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.tenants import key_header
 from draftmesh.shared.wire import UNDRAFTED, Step
+from tests.harness.calls import call, listed
 from tests.harness.processes import Service, until, until_healthy
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-KEY = "ann-0123456789abcdef"
+KEY, ADMIN = "ann-0123456789abcdef", "admin-0123456789abcdef"
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 expect.set_options(timeout=60_000)
 
@@ -33,11 +35,12 @@ expect.set_options(timeout=60_000)
 async def served(tiny_chat_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("playground")
     (folder / "keys").write_text(f"ann {KEY}\n")
+    keys = ["--api-keys-file", folder / "keys", "--admin-key", ADMIN]
     flags = ["--model", tiny_chat_model, "--served-model-name", "tiny", "--data-dir", folder]
     with (
         Service(folder, "worker", *flags, "--fixed-draft", "--draft-tokens", 7, "--threads", 1) as worker,
         Service(folder, "ingest-server", *flags) as ingest,
-        Service(folder, "gateway", *flags, "--api-keys-file", folder / "keys", "--ingest-url", ingest.url) as gateway,
+        Service(folder, "gateway", *flags, *keys, "--ingest-url", ingest.url) as gateway,
     ):
         await until_healthy(worker, ingest, gateway)
         yield SimpleNamespace(url=gateway.url, gateway=gateway, worker=worker)
@@ -59,7 +62,13 @@ async def page(browser, served):
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(served.url) or faults.append(request.url))
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog))
+        page.questions, page.agrees = [], True
+
+        async def answer(dialog):
+            (page.questions if dialog.type == "confirm" else faults).append(dialog.message)
+            await (dialog.accept() if page.agrees else dialog.dismiss())
+
+        page.on("dialog", answer)
         await page.goto(served.url)
         # The browser now holds the password, and the API is still closed to it.
         await expect(page.locator("#model")).to_contain_text("Enter your API key")
@@ -115,6 +124,9 @@ async def test_a_raw_prompt_gets_the_text_of_the_api_coloured_by_source(page, se
     await page.press("#legend [data-source=history]", "Space")
     await expect(page.locator("#on [data-source=history]").first).to_have_css("opacity", "1")
     await expect(page.locator("#on [data-source=model]").first).to_have_css("opacity", "0.25")
+    await run(page)
+    await expect(page.locator("#on [data-source=model]").first).to_have_css("opacity", "1")
+    await expect(page.locator("#legend [aria-pressed=true]")).to_have_count(0)
 
 
 async def test_a_comparison_is_fair_and_tells_whether_the_texts_match(page):
@@ -167,8 +179,10 @@ async def test_escape_stops_the_run_and_its_work(page, served):
     served.worker.freeze()  # Or the answer could end while the browser is still busy drawing it.
     try:
         await expect(page.locator("#on pre span").first).to_be_attached()
+        await expect(page.locator("#legend [data-source=grammar]")).to_have_attribute("data-count", re.compile("[1-9]"))
+        await expect(page.locator("#on .per-step")).to_have_text(re.compile(r"\d"))
         await page.keyboard.press("Escape")
-        await expect(page.locator("#verdict")).to_have_text("Stopped.")
+        await expect(page.locator("#verdict")).to_have_text(re.compile(r"Stopped. \d+ of \d+ tokens were drafted."))
     finally:
         served.worker.thaw()
     await expect(page.locator(".state")).to_have_text(["stopped", "stopped"])
@@ -197,6 +211,7 @@ async def test_corpora_are_uploaded_listed_and_deleted_on_a_narrow_screen(page):
     await page.get_by_role("button", name="Delete").click()
     await expect(page.locator("#corpus-status")).to_have_text(f"Deleted {name}.")
     await expect(page.locator("#corpora li")).to_have_count(0)
+    await expect(page.locator("#file")).to_be_focused()
 
 
 async def test_the_legend_has_every_source_and_a_wrong_key_is_named(page):
@@ -209,13 +224,224 @@ async def test_the_legend_has_every_source_and_a_wrong_key_is_named(page):
     assert await run(page) == "The API key is not valid."
 
 
+async def choose(page, name, content=b"text"):
+    await page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": content})
+
+
+async def upload(page, outcome):
+    await page.get_by_role("button", name="Upload").click()
+    await expect(page.locator("#corpus-status")).to_contain_text(outcome)
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def corpora(served):
+    """Calls a corpus route, and afterwards deletes all corpora."""
+
+    async def corpora(method, name, key=KEY, **options):
+        return await call(served.gateway, method, f"/v1/corpora/{name}".rstrip("/"), key=key, **options)
+
+    yield corpora
+    for key in ADMIN, KEY:
+        for name in await listed(served.gateway, key=key):
+            await corpora("DELETE", name, key)
+
+
+async def test_the_key_in_the_field_is_in_use_and_the_last_ones_things_go(page, served, corpora):
+    await corpora("PUT", "private", ADMIN, data="text")
+    for key in "", "mistyped-0123456789", KEY:
+        await page.fill("#key", ADMIN)
+        await expect(page.locator("#whose")).to_have_text("Key of the operator")
+        await expect(page.locator("#corpora bdi")).to_have_text("private")
+        await fill(page, max_tokens=4)
+        await run(page)
+        await expect(page.locator("#on")).to_be_visible()
+        await page.fill("#key", key)
+        assert await page.locator("#corpora li, #answers *").count() == 0
+    await choose(page, "mine.txt")
+    await upload(page, "Uploaded mine.")
+    await expect(page.locator("#whose")).to_have_text("Key of ann")
+    assert [list(await listed(served.gateway, key=key)) for key in (KEY, ADMIN)] == [["mine"], ["private"]]
+
+
+async def test_a_changed_file_is_asked_for_again_and_a_name_follows_its_file(page, corpora, tmp_path):
+    (path := tmp_path / "notes.v2.jsonl").write_text("{")
+    await choose(page, "first.txt.gz")
+    await expect(page.locator("#name")).to_have_value("first")
+    await page.set_input_files("#file", path)
+    await expect(page.locator("#name")).to_have_value("notes.v2")
+    await upload(page, "not valid JSON")
+    path.write_text('"corrected"')
+    os.utime(path, (0, 0))
+    await upload(page, "Choose the file again")
+    await page.fill("#name", "typed")
+    await page.set_input_files("#file", path)
+    await upload(page, "Uploaded typed.")
+
+
+async def test_a_table_gives_its_column_and_the_outcome_is_in_view(page, corpora):
+    await page.set_viewport_size({"width": 390, "height": 500})
+    await choose(page, "tickets.csv", b"email,reply\na@b.c,one\nd@e.f,two\ng@h.i,six\n")
+    await upload(page, "name one with Field: 'email', 'reply'")
+    await expect(page.locator("#corpus-status")).to_be_in_viewport(ratio=0.99)
+    await page.fill("#field", "reply")
+    await upload(page, "Uploaded")
+    await expect(page.locator("#corpora small")).to_have_text("3 documents · 9 tokens")
+
+
+async def test_a_shared_corpus_says_so_and_hiding_it_asks(page, served, corpora):
+    await corpora("PUT", "common", ADMIN, data="text", params={"shared": "true"})
+    await page.reload()
+    await give_key(page, KEY)
+    await expect(page.locator("#corpora small")).to_contain_text("shared by the operator")
+    name, note = [await page.locator(f"#corpora {part}").bounding_box() for part in ("bdi", "small")]
+    assert (note["x"], note["y"] > name["y"]) == (name["x"], True)
+    page.agrees = False
+    await choose(page, "common.txt")
+    await page.get_by_role("button", name="Upload").click()
+    assert "Hide it" in (await until(lambda: page.questions, "the question"))[0]
+    await expect(page.get_by_role("button", name="Upload")).to_be_enabled()
+    assert (await listed(served.gateway, key=KEY))["common"]["read_only"]
+    page.agrees = True
+    await upload(page, "Uploaded common.")
+
+
+async def test_a_corpus_that_was_deleted_elsewhere_leaves_no_row(page, corpora):
+    for name in "abc":
+        await corpora("PUT", name, data="text")
+    await page.evaluate("dispatchEvent(new Event('focus'))")
+    await expect(page.locator("#corpora bdi")).to_have_text(["a", "b", "c"])
+    await corpora("DELETE", "a")
+    await page.get_by_role("button", name="Delete a").click()
+    await expect(page.locator("#corpora bdi")).to_have_text(["b", "c"])
+    await expect(page.get_by_role("button", name="Delete b")).to_be_focused()
+
+
+async def test_the_message_of_a_lost_gateway_goes_when_it_is_back(page):
+    await page.route("**/v1/**", lambda route: route.abort())
+    assert await run(page) == "The gateway does not answer."
+    await expect(page.locator("#corpus-status")).to_have_text("The gateway does not answer.")
+    await page.unroute("**/v1/**")
+    await expect(page.locator("body")).not_to_contain_text("does not answer")
+
+
+async def test_a_schema_is_sent_as_typed_and_unwrapped(page):
+    schema = '{"const": 12345678901234567890}'
+    wrapped = f'{{"name": "n", "strict": true, "schema": {schema}}}'
+    await unfold(page, "JSON schema", "")
+    for text in schema, wrapped, f'{{"type": "json_schema", "json_schema": {wrapped}}}':
+        await page.fill("#schema", text)
+        await run(page)
+        assert await page.text_content("#on pre") == "12345678901234567890"
+
+
+async def test_a_fault_names_its_field_and_leaves_the_last_answer(page):
+    await fill(page, max_tokens=8, top_p=0)
+    assert "drafted" in await run(page)
+    answer = await page.text_content("#on")
+    for name, value, sentence in [
+        ("seed", 1.5, "Seed takes a whole number of up to 15 digits."),
+        ("top_p", 2, "Top-p takes a number from 0 to 1."),
+        ("repetition_penalty", 0, "Repetition penalty takes a number above 0."),
+    ]:
+        await fill(page, **{name: value})
+        assert await run(page) == sentence
+        await expect(page.locator("[aria-invalid=true]")).to_have_attribute("name", name)
+        await fill(page, **{name: ""})
+    await unfold(page, "JSON schema", "")
+    for schema, cause in [
+        ("{", "not valid JSON"),
+        ('{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ('{"oneOf": [{"type": "number"}, {"type": "integer"}]}', "oneOf"),
+    ]:
+        await page.fill("#schema", schema)
+        assert re.fullmatch(f"JSON schema: [^`]*{cause}[^`]*", sentence := await run(page))
+        assert not re.search("coerce|guidance|response_format|option", sentence)
+    assert await page.text_content("#on") == answer
+
+
+async def test_an_answer_of_one_step_is_compared_by_whole_times(page):
+    await fill(page, max_tokens=1)
+    assert re.search(r"ran at \d+\.\d\d. the speed, by whole times", await run(page, "#compare"))
+
+
+async def test_a_phone_follows_the_stream_and_keeps_stop_in_view(page, served):
+    await page.set_viewport_size({"width": 390, "height": 600})
+    await fill(page, max_tokens=8000)
+    await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 5000}))
+    await page.click("#run")
+    await until(lambda: page.evaluate("document.querySelector('#on')?.offsetHeight > 900"), "a long answer")
+    served.worker.freeze()
+    try:
+        await expect(page.locator("#on pre span").last).to_be_in_viewport()
+        await expect(page.locator("#stop")).to_be_in_viewport(ratio=0.99)
+        await page.click("#stop")
+    finally:
+        served.worker.thaw()
+    assert min(await page.locator("button:visible").evaluate_all("all => all.map(b => b.offsetHeight)")) >= 44
+
+
+async def test_a_reload_keeps_what_was_typed_but_not_the_key(page, served):
+    height = (await page.locator("#prompt").bounding_box())["height"]
+    await page.fill("#prompt", text := "line\n" * 6)
+    await fill(page, top_k=7)
+    await page.get_by_label("Raw").check()
+    await page.goto(f"{served.url}/playground/")
+    await expect(page.locator("#prompt")).to_have_value(text)
+    await expect(page.locator("[name=top_k]")).to_have_value("7")
+    await expect(page.get_by_label("Raw")).to_be_checked()
+    await expect(page.locator("#key")).to_have_value("")
+    assert KEY not in await page.evaluate("JSON.stringify([{...sessionStorage}, {...localStorage}])")
+    assert (await page.locator("#prompt").bounding_box())["height"] > 2 * height
+
+
+async def test_a_conversation_sends_its_turns_back(page):
+    sent = []
+    page.on("request", lambda request: request.method == "POST" and sent.append(request.post_data_json["messages"]))
+    await page.get_by_label("Conversation").check()
+    await unfold(page, "JSON schema", '{"const": "Hi"}')
+    for question in "one", MARKUP:
+        await page.fill("#prompt", question)
+        await run(page)
+        await expect(page.locator("#prompt")).to_have_value("")
+    assert [message["content"] for message in sent[1]] == ["one", '"Hi"', MARKUP]
+    await expect(page.locator("#turns .question, #results pre")).to_have_text(["one", '"Hi"', MARKUP, '"Hi"'])
+    await page.get_by_role("button", name="New").click()
+    await page.fill("#prompt", "again")
+    await run(page)
+    assert sent[2] == [{"role": "user", "content": "again"}]
+
+
+async def test_reasoning_and_calls_are_shown_apart_and_results_are_sent(page):
+    def chunk(delta, *pieces):
+        choice = {"delta": delta, "sources": [{"text": text, "source": source} for text, source in pieces]}
+        return f"data: {json.dumps({'choices': [choice], 'usage': {'completion_tokens': 9}})}\n\n"
+
+    opened = {"index": 0, "id": "c1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    script = chunk({"reasoning_content": "Hm."}, ("<think>", None), ("Hm", "history"), (".</think>", None))
+    script += chunk({"content": "So", "tool_calls": [opened]}, ("So", None), ("<call>f", None), ('{"a": 1}', "grammar"))
+    await page.route("**/completions", lambda route: route.fulfill(body=script + "data: [DONE]\n\n"), times=1)
+    await page.get_by_label("Conversation").check()
+    await unfold(page, "Tools", '{"type": "function", "function": {"name": "f"}}')
+    await fill(page, max_tokens=4)
+    await run(page)
+    await expect(page.locator("#on .text")).to_have_text(["Hm.", "So", '{"a": 1}'])
+    await expect(page.locator("#on .reasoning [data-source=history]")).to_have_text("Hm")
+    await expect(page.locator("#on .call [data-source=grammar]")).to_have_text('{"a": 1}')
+    await page.get_by_label("Result of f").fill("42")
+    async with page.expect_request("**/completions") as request:
+        assert "drafted" in await run(page)  # The real gateway takes the turn.
+    _, answer, result = (await request.value).post_data_json["messages"]
+    assert (answer["reasoning_content"], answer["tool_calls"][0]["function"]) == ("Hm.", opened["function"])
+    assert result == {"role": "tool", "tool_call_id": "c1", "content": "42"}
+
+
 async def test_a_password_opens_the_page_and_nothing_else(served):
     async def status(path, credentials):
         headers = {"Authorization": f"Basic {b64encode(credentials).decode()}"}
         async with aiohttp.request("GET", served.url + path, headers=headers, allow_redirects=False) as response:
             return response.status
 
-    paths = {"/": 302, "/playground": 200, "/playground/main.js": 200, "/playground/__init__.py": 404}
+    paths = {"/": 302, "/playground": 200, "/playground/": 302, "/playground/main.js": 200, "/playground/__init__.py": 404}
     paths |= {"/v1/models": 401, "/v1/corpora": 401, "/openapi.json": 401}
     assert {path: await status(path, f":{KEY}".encode()) for path in paths} == paths
     for wrong in (f"{KEY}:".encode(), KEY.encode(), b"a:\xff", b""):
@@ -224,9 +450,8 @@ async def test_a_password_opens_the_page_and_nothing_else(served):
 
 async def test_sources_are_refused_where_they_would_not_join_to_the_text(served):
     options = {"stream": True, "stream_options": {"include_sources": True}}
-    chat = {"messages": {"role": "user", "content": "a"}, "tools": [{"type": "function", "function": {"name": "f"}}]}
-    for path, body in (("/v1/completions", {"prompt": "a", "echo": True}), ("/v1/chat/completions", chat)):
-        assert (await post(served, path, 400, **body, **options))["error"]["param"] == "stream_options"
+    refusal = await post(served, "/v1/completions", 400, prompt="a", echo=True, **options)
+    assert refusal["error"]["param"] == "stream_options"
 
 
 async def test_each_character_has_the_source_of_the_token_that_completed_it(tiny_chat_model):

@@ -1,5 +1,6 @@
 """The real engine on the Triton kernels, with samples made on the device."""
 
+from draftmesh.shared.wire import Step, UNDRAFTED
 import dataclasses
 
 import numpy as np
@@ -98,7 +99,7 @@ def test_top_tokens_are_recycled_as_whole_rows_are(model):
         sequence = engine.admit(replace(REQUESTS[0], max_tokens=20), print)
         for logits in steps:
             engine.speculator.draft([sequence], 0, 12)
-            engine.speculator.accept(sequence, tree, stand_in(logits), [9], 0)
+            engine.speculator.accept(sequence, tree, stand_in(logits), Step(tokens=[9], sources=[UNDRAFTED]), 0)
         return engine.speculator.draft([sequence], 0, 12)
 
     def top(logits):

@@ -13,7 +13,7 @@ from draftmesh.shared.store.base import OPERATOR
 
 OPEN_PATHS = ("/health", "/metrics")
 ADMIN_PATHS = ("/flush_cache", "/reset_prefix_cache")
-PAGE_PATHS = ("/", "/playground", "/playground/{name}")
+PAGE_PATHS = ("/", "/playground", "/playground/", "/playground/{name}")
 """A browser opens these and cannot add a bearer header, so they also take the key as an HTTP Basic password. No other
 route may: a browser repeats that password by itself, also in requests that another site makes it send."""
 

@@ -1,5 +1,6 @@
 """What /v1/responses and /v1/messages share: an answer as blocks, which events open, extend and close."""
 
+from draftmesh.services.gateway.api.state import generate
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
@@ -66,8 +67,7 @@ class BlockReply(ABC):
         return b"".join(event(each, each["type"]) for each in events)
 
     async def send(self, generation: Generation, arrived_s: float, *, stream: bool) -> web.StreamResponse:
-        app = self._request.app
-        self.result = await app[GENERATOR].generate(generation, app[CLIENT], arrived_s)
+        self.result = await generate(self._request, generation, arrived_s)
         async with aclosing(self.result.events) as outputs:
             if stream:
                 return await self._stream()

@@ -57,7 +57,7 @@ class BrowserPolicy:
         response.headers.add("Vary", "Origin")
         if (origin := request.headers.get("Origin")) and self._allows(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "x-request-id, x-should-retry, retry-after"
+            response.headers["Access-Control-Expose-Headers"] = "x-request-id, x-should-retry, retry-after, etag"
 
     def _allows(self, origin: str) -> bool:
         host = _host_of(origin)

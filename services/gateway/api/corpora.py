@@ -8,8 +8,8 @@ from draftmesh.shared.tenants import tenant_header
 from draftmesh.shared.traffic import request_id_header
 
 _CORPUS = "/v1/corpora/{name:[^/]+}"
-_REQUEST_HEADERS = ("Content-Type", "Content-Encoding", "Content-Length")
-_RESPONSE_HEADERS = ("Content-Type", "Retry-After")
+_REQUEST_HEADERS = ("Content-Type", "Content-Encoding", "Content-Length", "If-Match", "If-None-Match")
+_RESPONSE_HEADERS = ("Content-Type", "Retry-After", "ETag")
 
 routes = web.RouteTableDef()
 

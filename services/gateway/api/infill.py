@@ -1,5 +1,6 @@
 """llama.cpp's /infill, which editors call for completions."""
 
+from draftmesh.services.gateway.api.state import generate
 import re
 import time
 from collections.abc import AsyncIterator
@@ -80,7 +81,7 @@ async def fill_in(request: web.Request) -> web.StreamResponse:
     )
     limit = None if body.n_predict == NO_LIMIT else max(1, body.n_predict)
     generation = body.generation(gap, tenant_of(request), max_tokens=limit, stops=body.stop)
-    result = await request.app[GENERATOR].generate(generation, request.app[CLIENT], arrived_s)
+    result = await generate(request, generation, arrived_s)
     async with aclosing(result.events):
         if not body.stream:
             fillings = [filling async for filling in _fillings(body, result)]

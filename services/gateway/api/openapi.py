@@ -1,5 +1,6 @@
 """/openapi.json. The schemas come from the structs that read the requests and write the answers."""
 
+from draftmesh.shared.tally import Stats
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -45,7 +46,7 @@ def _streamed(whole: object, chunk: object) -> Content:
     return {"application/json": whole, "text/event-stream": chunk}
 
 
-_UPLOAD = {"application/json": corpus_api.Documents, "application/x-ndjson": str, "text/plain": str}
+_UPLOAD = dict.fromkeys(corpus_api.UPLOAD_FORMATS, str) | {"application/json": corpus_api.Documents | list[Any]}
 _CORPUS = _json(corpus_api.CorpusInfo)
 _FLUSH = _Operation("Empty the prefix cache and the draft history", _json(Status))
 
@@ -76,6 +77,7 @@ _OPERATIONS = {
     ),
     "GET /v1/models": _Operation("List the served model", _json(ModelList)),
     "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
+    "GET /v1/stats": _Operation("Show what drafts have earned since the start", _json(Stats)),
     "POST /tokenize": _Operation("Turn text into ids", _json(tokenize.Tokenized), _json(tokenize.TokenizeRequest)),
     "POST /detokenize": _Operation(
         "Turn ids into text", _json(tokenize.Detokenized), _json(tokenize.DetokenizeRequest)
@@ -99,6 +101,7 @@ _OPERATIONS = {
     "GET /openapi.json": _Operation("Describe this API", _json(Json)),
     "GET /": _Operation("Redirect to the playground", {"text/html": str}),
     "GET /playground": _Operation("Show the playground", {"text/html": str}),
+    "GET /playground/": _Operation("Redirect to the playground", {"text/html": str}),
     "GET /playground/{name}": _Operation("Fetch a file of the playground", {"*/*": str}),
 }
 
@@ -157,6 +160,7 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
         described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
     if operation.body is _UPLOAD:
         described["parameters"].append({"name": "shared", "in": "query", "schema": {"type": "boolean"}})
+        described["parameters"].append({"name": "field", "in": "query", "schema": {"type": "string"}})
     return described
 
 

@@ -1,5 +1,6 @@
 """What OpenAI's two routes share: sending a generation's events whole or as a stream."""
 
+from draftmesh.services.gateway.api.state import generate
 import asyncio
 import secrets
 import time
@@ -52,8 +53,7 @@ class Reply(ABC):
     def chunk(self, outputs: Sequence[Output]) -> Envelope: ...
 
     async def send(self, body: BaseRequest, arrived_s: float) -> web.StreamResponse:
-        app = self._request.app
-        result = await app[GENERATOR].generate(self.generation, app[CLIENT], arrived_s)
+        result = await generate(self._request, self.generation, arrived_s)
         async with aclosing(result.events):
             return await (
                 self._stream(result, body.stream_options or StreamOptions()) if body.stream else self._buffer(result)

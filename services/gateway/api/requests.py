@@ -182,8 +182,6 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
             raise DraftmeshError(message, param="add_special_tokens", code="unsupported_parameter")
         if self.top_logprobs and not self.logprobs:
             raise DraftmeshError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
-        if self.wants_sources and self.tools:
-            raise DraftmeshError("`include_sources` cannot go with `tools`.", param="stream_options")
 
     @property
     def options(self) -> ChatOptions:

@@ -1,5 +1,8 @@
 """What the gateway's handlers share."""
 
+from draftmesh.services.gateway.generate import Result
+from draftmesh.services.gateway.generation.request import Generation
+from draftmesh.shared.traffic import TALLY
 from aiohttp import ClientSession, web
 
 from draftmesh.services.gateway.backends.pool import Pool
@@ -20,3 +23,9 @@ def tenant_of(request: web.Request) -> str:
     """The API key decides, never a header or field. Without keys, every client is the operator."""
     tenant: str = request.get(TENANT, OPERATOR)
     return tenant
+
+
+async def generate(request: web.Request, generation: Generation, arrived_s: float) -> Result:
+    result = await request.app[GENERATOR].generate(generation, request.app[CLIENT], arrived_s)
+    request[TALLY] = result.tally
+    return result

@@ -88,6 +88,7 @@ class Choice:
         self.steps += 1
         if step.drafted:
             self.drafts.add(step.drafted, step.sources[:kept])
+            self.drafts.by_corpus.update(name for place, name in step.corpora.items() if place < kept)
 
     def _filter(self, text: str, source: int | None = None) -> str:
         if self._sources:

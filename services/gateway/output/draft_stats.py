@@ -22,6 +22,8 @@ class DraftStats:
         """Nodes verified, by source as the wire has it."""
         self.accepted: Counter[int] = Counter()
         """Nodes kept, likewise."""
+        self.by_corpus: Counter[str] = Counter()
+        """The nodes kept of the source `corpus`, by the corpus's name."""
         self.histogram: list[int] = []
         """Entry j counts the steps that had a draft and kept j tokens of it."""
         self._predicted: Outcome | None = None

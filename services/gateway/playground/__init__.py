@@ -30,6 +30,11 @@ async def lead_there(request: web.Request) -> web.Response:
     return web.Response(status=302, headers={"Location": "playground"})
 
 
+@routes.get("/playground/")
+async def drop_the_slash(request: web.Request) -> web.Response:
+    return web.Response(status=302, headers={"Location": "../playground"})
+
+
 @routes.get("/playground")
 async def page(request: web.Request) -> web.Response:
     return _respond(*_PAGE)

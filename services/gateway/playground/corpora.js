@@ -1,68 +1,136 @@
 // Listing, uploading and deleting corpora.
 
-import { call } from "./api.js";
+import { UNREACHABLE, call, keySignal } from "./api.js";
+import { $, fromTemplate, say } from "./dom.js";
 
 const MEDIA_TYPES = new Map([
   ["jsonl", "application/x-ndjson"],
   ["ndjson", "application/x-ndjson"],
   ["json", "application/json"],
+  ["csv", "text/csv"],
+  ["tsv", "text/tab-separated-values"],
+  ["parquet", "application/vnd.apache.parquet"],
+  ["html", "text/html"],
+  ["htm", "text/html"],
+  ["xhtml", "text/html"],
+  ["pdf", "application/pdf"],
+  ["docx", "application/vnd.openxmlformats-officedocument.wordprocessingml.document"],
 ]);
-const form = document.querySelector("#upload");
-const status = document.querySelector("#corpus-status");
-const { file: fileInput, name: nameInput } = form.elements;
+const form = $("#upload");
+const status = $("#corpus-status");
+const { file: fileInput, name: nameInput, field: fieldInput } = form.elements;
 const pathOf = (name) => `v1/corpora/${encodeURIComponent(name)}`;
+const normal = (name) => name.trim().normalize();
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+let suggestedName = "";
+let listed = "";
 
-/** Makes a change, which returns what to say of it, and lists the corpora again. */
-export async function refreshCorpora(change = async () => "") {
-  status.className = "";
+export function clearCorpora() {
+  listed = "";
+  $("#corpora").replaceChildren();
+  say(status, "");
+}
+
+/** Lists the corpora, and leaves an outcome that is being shown. */
+export async function refreshCorpora() {
+  const signal = keySignal();
   try {
-    const outcome = await change();
-    const { data } = await call("v1/corpora");
-    document.querySelector("#corpora").replaceChildren(...data.map(row));
-    status.textContent = outcome || (data.length ? "" : "None yet. Upload text that the model is likely to repeat.");
+    const { data } = await call("v1/corpora", { signal });
+    if (listed !== (listed = JSON.stringify(data))) $("#corpora").replaceChildren(...data.map(row));
+    if (!status.dataset.outcome || status.textContent === UNREACHABLE || !status.textContent) {
+      say(status, data.length ? "" : "None yet. Upload text that the model is likely to repeat.");
+      delete status.dataset.outcome;
+    }
   } catch (error) {
-    status.className = "error";
-    status.textContent = error.message;
+    if (signal.aborted || (status.dataset.outcome && status.textContent)) return;
+    say(status, error.message, "error");
+    delete status.dataset.outcome;
   }
 }
 
-function row({ id, documents, tokens, read_only }) {
-  const item = document.querySelector("#corpus").content.cloneNode(true);
-  item.querySelector("bdi").textContent = id;
-  item.querySelector("small").textContent = `${counted(documents, "document")} · ${counted(tokens, "token")}`;
-  const button = item.querySelector("button");
-  button.hidden = read_only;
-  button.setAttribute("aria-label", `Delete ${id}`);
-  button.addEventListener("click", () => confirm(`Delete the corpus ${id}?`) && refreshCorpora(() => remove(id)));
+/** Makes a change, which returns what to say of it. Whether it works or not, the list may be out of date. */
+async function change(action) {
+  const signal = keySignal();
+  const outcome = await action(signal).then((text) => [text], (error) => [error.message.replace("`field`", "Field"), "error"]);
+  await refreshCorpora();
+  if (signal.aborted) return;
+  say(status, ...outcome);
+  status.dataset.outcome = true;
+  status.scrollIntoView({ block: "nearest" });
+}
+
+function row({ id, version, documents, tokens, read_only, shared, active }) {
+  const item = fromTemplate("#corpus");
+  const notes = [read_only ? "shared by the operator" : shared && "shared with all", !active && "not in use"];
+  $("bdi", item).textContent = id;
+  $("small", item).textContent = [counted(documents, "document"), counted(tokens, "token"), ...notes].filter(Boolean).join(" · ");
+  const button = $("button", item);
+  if (read_only) button.remove();
+  button.ariaLabel = `Delete ${id}`;
+  button.addEventListener("click", async () => {
+    if (!confirm(`Delete the corpus ${id}?`)) return;
+    const place = [...$("#corpora").querySelectorAll("button")].indexOf(button);
+    await change((signal) => remove(id, version, signal));
+    const left = [...$("#corpora").querySelectorAll("button")];
+    (left[place] ?? left.at(-1) ?? fileInput).focus({ preventScroll: true });
+  });
   return item;
 }
 
-async function remove(name) {
-  await call(pathOf(name), { method: "DELETE" });
+async function remove(name, version, signal) {
+  try {
+    await call(pathOf(name), { method: "DELETE", headers: { "If-Match": `"${version}"` }, signal });
+  } catch (error) {
+    if (error.status !== 412) throw error;
+    return `${name} has been changed or deleted elsewhere, so nothing was done.`;
+  }
   return `Deleted ${name}.`;
 }
 
-async function upload(file, name) {
-  const { data } = await call("v1/corpora");
-  if (data.some(({ id, read_only }) => id === name && !read_only) && !confirm(`Replace the corpus ${name}?`)) return "";
+async function upload(file, name, signal) {
+  await requireUnchanged(file);
+  const { data } = await call("v1/corpora", { signal });
+  const taken = data.find(({ id }) => id === name) ?? data.find(({ id }) => normal(id) === name);
+  const question = taken?.read_only
+    ? `The operator shares a corpus named ${name}. Hide it behind your own?`
+    : `Replace the corpus ${name}?`;
+  if (taken && !confirm(question)) return "";
   const suffixes = file.name.toLowerCase().split(".");
-  const encoding = suffixes.at(-1) === "gz" && suffixes.pop() ? { "Content-Encoding": "gzip" } : {};
-  const headers = { "Content-Type": MEDIA_TYPES.get(suffixes.at(-1)) ?? "text/plain", ...encoding };
-  status.textContent = `Building ${name}…`;
-  await call(pathOf(name), { method: "PUT", headers, body: file });
+  const headers = {
+    ...(suffixes.at(-1) === "gz" && suffixes.pop() ? { "Content-Encoding": "gzip" } : {}),
+    "Content-Type": MEDIA_TYPES.get(suffixes.at(-1)) ?? "text/plain",
+    ...(taken && !taken.read_only ? { "If-Match": `"${taken.version}"` } : { "If-None-Match": "*" }),
+  };
+  const query = fieldInput.value.trim() ? `?${new URLSearchParams({ field: fieldInput.value.trim() })}` : "";
+  say(status, `Building ${name}…`);
+  status.dataset.outcome = true;
+  await call(pathOf(name) + query, { method: "PUT", headers, body: file, signal });
   form.reset();
   return `Uploaded ${name}.`;
 }
 
+/** A browser refuses to read a file that has changed since it was chosen. */
+async function requireUnchanged(file) {
+  try {
+    await file.stream().getReader().read();
+  } catch {
+    fileInput.value = "";
+    throw new Error(`${file.name} has changed on disk. Choose the file again.`);
+  }
+}
+
 fileInput.addEventListener("change", () => {
-  nameInput.value ||= fileInput.files[0]?.name.split(".")[0] ?? "";
+  if (nameInput.value && nameInput.value !== suggestedName) return;
+  nameInput.value = suggestedName = fileInput.files[0]?.name.replace(/(?<=.)\.[^.]+?(\.gz)?$/i, "") ?? "";
 });
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const button = form.querySelector("button");
-  button.disabled = true;
-  await refreshCorpora(() => upload(fileInput.files[0], nameInput.value));
-  button.disabled = false;
+  const button = $("button", form);
+  if (button.ariaDisabled) return;
+  button.ariaDisabled = true; // A disabled button would drop the focus.
+  await change((signal) => upload(fileInput.files[0], normal(nameInput.value), signal));
+  button.ariaDisabled = null;
 });
+
+addEventListener("focus", refreshCorpora);

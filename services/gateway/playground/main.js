@@ -1,68 +1,107 @@
-// The form, the runs that it starts, and the legend.
+// The key, the runs that the form starts, and the legend.
 
 import { Answer } from "./answer.js";
-import { call, useKey } from "./api.js";
-import { refreshCorpora } from "./corpora.js";
+import { ApiError, UNREACHABLE, abortForNewKey, call, keySignal } from "./api.js";
+import * as conversation from "./conversation.js";
+import { clearCorpora, refreshCorpora } from "./corpora.js";
+import { $, say } from "./dom.js";
+import { clearFaults, explain, mode, randomWords, readFields } from "./form.js";
 
-const $ = (selector) => document.querySelector(selector);
+const TYPING_MS = 300;
+const RECONNECT_MS = 2000;
+const INVITATION = $("#verdict").textContent;
 const legend = [...$("#legend").children];
-const randomWords = (count) => crypto.getRandomValues(new Uint32Array(count));
 let running = null;
-
-function say(element, text, kind = "") {
-  element.textContent = text;
-  element.className = kind;
-}
+let connecting = null;
+let keyInUse = "";
 
 async function connect() {
-  useKey($("#key").value);
+  const signal = keySignal();
   refreshCorpora();
   try {
-    say($("#model"), (await call("v1/models")).data[0].id);
+    const [{ data }, { tenant }] = await Promise.all([call("v1/models"), call("v1/stats")]);
+    say($("#model"), data[0].id);
+    say($("#whose"), !keyInUse ? "" : tenant ? `Key of ${tenant}` : "Key of the operator");
+    if ($("#verdict").textContent === UNREACHABLE) say($("#verdict"), "The gateway is back.");
   } catch (error) {
-    say($("#model"), error.message, "error");
+    if (!signal.aborted) say($("#model"), error.message, "error");
   }
 }
 
+function connectIn(delayMs) {
+  clearTimeout(connecting);
+  connecting = setTimeout(connect, delayMs);
+}
+
+/** Whatever the last key could see goes at once. */
+function followKey() {
+  if (keyInUse === (keyInUse = $("#key").value.trim())) return;
+  abortForNewKey();
+  clearCorpora();
+  clearResults();
+  say($("#whose"), "");
+  connectIn(TYPING_MS);
+}
+
+function clearResults() {
+  running?.abort("cleared");
+  conversation.forget();
+  $("#answers").replaceChildren();
+  showCounts({});
+  say($("#verdict"), INVITATION);
+}
+
+/** The route, the request, and what to do once the server has accepted it. */
 function readRequest() {
-  const body = { seed: randomWords(1)[0] % 1e6 };
-  for (const input of $("#samplers").querySelectorAll("input")) {
-    if (input.value) body[input.name] = input.valueAsNumber;
-  }
-  if ($("#prediction").value) body.prediction = { type: "content", content: $("#prediction").value };
-  if ($("#schema").value.trim()) {
-    try {
-      const schema = JSON.parse($("#schema").value);
-      body.response_format = { type: "json_schema", json_schema: { name: "answer", schema } };
-    } catch (error) {
-      throw new Error(`The JSON schema is not valid JSON: ${error.message}.`);
-    }
-  }
-  const prompt = $("#prompt").value;
-  if ($("#request").elements.mode.value === "raw") return ["v1/completions", { ...body, prompt }];
-  return ["v1/chat/completions", { ...body, messages: [{ role: "user", content: prompt }] }];
+  const { fields, verbatim } = readFields();
+  const [prompt, system] = [$("#prompt").value, $("#system").value];
+  const isTurn = mode() === "conversation";
+  if (!prompt && !(isTurn && conversation.awaitsResults())) throw new ApiError("Write one first.", 400, "prompt");
+  if (mode() === "raw") return ["v1/completions", { fields: { ...fields, prompt }, verbatim }, conversation.forget];
+  const turns = isTurn ? conversation.continued(prompt) : [{ role: "user", content: prompt }];
+  const messages = system ? [{ role: "system", content: system }, ...turns] : turns;
+  const accepted = isTurn ? (answer) => conversation.advance(turns, prompt, answer) : conversation.forget;
+  return ["v1/chat/completions", { fields: { ...fields, messages }, verbatim }, accepted];
 }
 
 async function run(comparing) {
   const { signal } = setRunning(new AbortController());
-  $("#answers").replaceChildren();
-  showCounts({});
-  say($("#verdict"), comparing ? "Running one after the other, with the same seed…" : "Running…");
   const answers = (comparing ? [true, false] : [true]).map((speculation) => new Answer(speculation));
+  clearFaults();
+  say($("#verdict"), comparing ? "Running one after the other, with the same seed…" : "Running…");
   try {
-    const [path, body] = readRequest();
+    const [path, { fields, verbatim }, accepted] = readRequest();
+    const draw = (answer, update) => {
+      const isNew = !answers[0].card.isConnected;
+      if (isNew) {
+        // Only now, so that a refused request leaves the last answer.
+        accepted(answers[0]);
+        $("#answers").replaceChildren(...answers.map(({ card }) => card));
+        filter(null);
+      }
+      const end = mode() === "conversation" ? $("#request") : answer.card;
+      const follows = isNew || !answer.text || end.getBoundingClientRect().bottom < innerHeight + 40;
+      update();
+      showCounts(answers[0].counts);
+      if (follows && end.getBoundingClientRect().bottom > innerHeight) end.scrollIntoView({ block: "end" });
+    };
     for (const answer of answers) {
       // With a salt of its own, a run gets no cached prefix and no drafts from the other, or from any before it.
       const cache_salt = comparing ? randomWords(4).join("-") : null;
-      await answer.run(path, { ...body, cache_salt }, signal);
-      showCounts(answers[0].counts);
+      await answer.run(path, { fields: { ...fields, cache_salt }, verbatim }, signal, draw);
     }
-    say($("#verdict"), ...(comparing ? compare(...answers) : summarise(answers[0].counts)));
+    say($("#verdict"), ...(comparing ? compare(...answers) : [summarise(answers[0].counts), "result"]));
   } catch (error) {
     for (const answer of answers) answer.abandon(signal.aborted ? "stopped" : "failed");
-    say($("#verdict"), ...(signal.aborted ? ["Stopped."] : [error.message, "error"]));
+    if (!signal.aborted) {
+      say($("#verdict"), explain(error), "error");
+      $("#verdict").scrollIntoView({ block: "nearest" });
+    } else if (signal.reason !== "cleared") {
+      say($("#verdict"), `Stopped. ${answers[0].text ? summarise(answers[0].counts) : ""}`.trim());
+    }
   } finally {
     setRunning(null);
+    refreshCorpora();
   }
 }
 
@@ -73,17 +112,22 @@ function compare(on, off) {
     return [`The texts differ from character ${(index < 0 ? ours.length : index) + 1} on.`, "error"];
   }
   const ratio = on.speed / off.speed;
-  const speed = Number.isFinite(ratio) ? `, and speculation ran at ${ratio.toFixed(2)}× the speed` : "";
-  return [`The texts are identical${speed}.`, "result"];
+  const [shown, basis] = Number.isFinite(ratio) ? [ratio, ""] : [off.seconds / on.seconds, ", by whole times"];
+  return [`The texts are identical, and speculation ran at ${shown.toFixed(2)}× the speed${basis}.`, "result"];
 }
 
 function summarise(counts) {
   const tokens = Object.values(counts).reduce((sum, count) => sum + count);
-  return [`${tokens - counts.model} of ${tokens} tokens were drafted.`, "result"];
+  return `${tokens - counts.model} of ${tokens} tokens were drafted.`;
 }
 
 function showCounts(counts) {
-  for (const button of legend) button.dataset.count = counts[button.dataset.source] ?? "";
+  for (const button of legend) button.dataset.count = "model" in counts ? (counts[button.dataset.source] ?? 0) : "";
+}
+
+function filter(pressed) {
+  for (const button of legend) button.ariaPressed = button === pressed;
+  $("#results").dataset.only = pressed?.dataset.source ?? "";
 }
 
 function setRunning(controller) {
@@ -95,17 +139,20 @@ function setRunning(controller) {
   return running;
 }
 
+$("#key").addEventListener("input", followKey);
 $("#access").addEventListener("submit", (event) => {
   event.preventDefault();
-  connect();
+  followKey();
+  connectIn(0);
 });
+document.addEventListener("unreachable", () => connectIn(RECONNECT_MS));
 
 $("#request").addEventListener("submit", (event) => {
   event.preventDefault();
   if (!running) run(event.submitter?.id === "compare");
 });
-
 $("#stop").addEventListener("click", () => running?.abort());
+$("#forget").addEventListener("click", clearResults);
 
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") running?.abort();
@@ -115,13 +162,7 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
-for (const button of legend) {
-  button.ariaPressed = false;
-  button.addEventListener("click", () => {
-    const pressed = button.ariaPressed !== "true";
-    for (const other of legend) other.ariaPressed = pressed && other === button;
-    $("#answers").dataset.only = pressed ? button.dataset.source : "";
-  });
-}
-
+for (const button of legend) button.addEventListener("click", () => filter(button.ariaPressed === "true" ? null : button));
+filter(null);
+keyInUse = $("#key").value.trim();
 connect();

@@ -1,5 +1,7 @@
 """Drafting for a step's requests, and deciding how many of the drafted nodes are worth verifying."""
 
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
 import time
 from array import array
 from itertools import accumulate, pairwise
@@ -11,10 +13,17 @@ from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree, prepend_grammar_tokens
 from draftmesh.services.worker.runners.base import DeviceSamples, Floats
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import GenerateRequest
+from draftmesh.shared.wire import GenerateRequest, Step
 
+_CORPUS = SOURCES.index("corpus")
 _LEAST_SCORE = 0.005
 _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logits costs more than it gains.
+
+
+def break_even(cost: StepCost, contexts: list[int], other_rows: int = 0) -> tuple[float, float]:
+    """The score below which a node lowers tokens per second, so that the drafter can stop; and that rate, undrafted."""
+    plain_rate = len(contexts) / (cost.rows_s(len(contexts)) + cost.reading_s(sum(contexts)))
+    return max(_LEAST_SCORE, plain_rate * cost.cheapest_row_s(len(contexts) + other_rows)), plain_rate
 
 
 def choose_node_counts(
@@ -72,7 +81,7 @@ class Speculator:
         if corpora is not self._corpora:
             self._corpora = corpora
             for sequence, session in self._sessions.items():
-                session.set_corpora(corpora.select(sequence.request.tenant, sequence.request.corpora))
+                session.set_corpora(self._corpora_of(sequence.request).values())
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
         self.model_s = 0.0
@@ -82,9 +91,7 @@ class Speculator:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
             return self._trees(sequences, max_nodes, 0, 0)
         contexts = [len(sequence.tokens) for sequence in sequences]
-        # The break-even score: a node below it lowers tokens per second, so the drafter can stop there.
-        plain_rate = len(sequences) / (self._cost.rows_s(len(sequences)) + self._cost.reading_s(sum(contexts)))
-        least = max(_LEAST_SCORE, plain_rate * self._cost.cheapest_row_s(len(sequences) + other_rows))
+        least, plain_rate = break_even(self._cost, contexts, other_rows)
         self._recycling = least < _RECYCLING_BELOW
         trees = self._trees(sequences, self._max_nodes, least, plain_rate)
         chances = [
@@ -95,8 +102,10 @@ class Speculator:
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(
-        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, tokens: list[int], accepted: int
+        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, accepted: int
     ) -> None:
+        """Learns from a verified tree, and names the corpora in `step`."""
+        tokens = step.tokens
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
             if self._recycling and ahead == forced:  # The session's root is then the last forced node.
@@ -107,7 +116,13 @@ class Speculator:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             if self.model:
                 self.model.accept(sequence, tokens)
-            session.extend(array("i", tokens[ahead:]))
+            given = ahead
+            for place, source in enumerate(step.sources[ahead:], ahead):
+                if source & ~PREDICTED == _CORPUS:
+                    session.extend(array("i", tokens[given : place + 1]))
+                    given, matches = place + 1, session.corpus_matches()
+                    step.corpora[place] = list(self._corpora_of(sequence.request))[matches.index(max(matches))]
+            session.extend(array("i", tokens[given:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
 
@@ -169,11 +184,14 @@ class Speculator:
         guesses = Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
         return prepend_grammar_tokens(forced, guesses, grammar) if grammar else guesses
 
+    def _corpora_of(self, request: GenerateRequest) -> dict[str, Corpus]:
+        return self._corpora.select(request.tenant, request.corpora)
+
     def _open(self, request: GenerateRequest) -> DraftSession:
         session = self._drafter.open(
             array("i", request.quoted_ids + request.prompt_ids),
             scope=request.scope,
-            corpora=self._corpora.select(request.tenant, request.corpora),
+            corpora=self._corpora_of(request).values(),
             prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
             model=self.model.proposer.source if self.model else None,
         )

@@ -225,7 +225,7 @@ class Engine:
             self.counts.output_tokens += len(step.tokens)
         self.speculator.note_rows(sequence, [first_node_row + node for node in path])
         self.pool.keep(sequence, path, first_node)
-        self.speculator.accept(sequence, tree, logits, step.tokens, len(path))
+        self.speculator.accept(sequence, tree, logits, step, len(path))
         if step.finish_reason:
             self.end(sequence)
         self.counts.lap("commit", time.perf_counter())

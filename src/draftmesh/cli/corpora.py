@@ -171,7 +171,8 @@ async def _set_shared(settings: CorporaSettings, name: str, shared: bool) -> Non
         await call("PATCH", settings.url, name, answer=CorpusInfo, shared=shared, body=None, **server)
         return
     async with open_store(settings) as store:
-        await set_shared(store, CorpusKey(model_name=settings.model_name, tenant=settings.tenant, name=name), shared)
+        key = CorpusKey(model_name=settings.model_name, tenant=settings.tenant, name=name)
+        await set_shared(store, await store.resolved(key), shared)
 
 
 async def _list(settings: CorporaSettings) -> CorpusList:
@@ -190,6 +191,6 @@ async def _delete(settings: CorporaSettings, key: CorpusKey) -> Deletion:
             "DELETE", settings.url, key.name, model_name=key.model_name, api_key=settings.api_key, answer=Deletion
         )
     async with open_store(settings) as store:
-        if not await store.delete(key):
+        if not await store.delete(key := await store.resolved(key)):
             raise not_found(key.name)
     return Deletion(id=key.name)

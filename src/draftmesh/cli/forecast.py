@@ -1,5 +1,6 @@
 """The figures of `draftmesh replay`: one log, replayed at several budgets, with and without the corpus."""
 
+from draftmesh.cli.under_load import Load
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -35,6 +36,7 @@ class Forecast:
     output_tokens: int
     corpus_tokens: int
     runs: list[Run]
+    load: Load | None = None
 
     def series(self, *, corpus: bool) -> list[Run]:
         return [run for run in self.runs if run.corpus == corpus]

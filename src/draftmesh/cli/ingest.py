@@ -1,5 +1,8 @@
 """`draftmesh ingest` and `draftmesh ingest-server`. What they need is imported late, to keep other commands quick."""
 
+from dataclasses import dataclass
+from draftmesh.cli.watching import Watcher
+from draftmesh.services.ingest.unreadable import naming_all_unreadable
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -20,13 +23,20 @@ from draftmesh.shared.settings import checked
 _DEFAULT_INPUT = InputSettings()
 
 
+@dataclass(frozen=True, kw_only=True)
+class IngestCommandSettings(BuildSettings):
+    model: str = ""
+    """A Hugging Face id, a GGUF file or a model's folder, as given to the workers. Not needed with --url."""
+
+
 def ingest(
     *paths: Annotated[str, Parameter(allow_leading_hyphen=True)],
     name: str | None = None,
     output: Path | None = None,
-    settings: Annotated[BuildSettings, Parameter(name="*")],
+    settings: Annotated[IngestCommandSettings, Parameter(name="*")] = IngestCommandSettings(),  # noqa: B008
     reading: Annotated[InputSettings, Parameter(name="*")] = _DEFAULT_INPUT,
     append: bool = False,
+    watch: bool = False,
     shared: bool | None = None,
     tenant: str = "",
     url: str | None = None,
@@ -39,13 +49,15 @@ def ingest(
     Parameters
     ----------
     paths
-        Files (JSON Lines, JSON, CSV, Parquet or text, gzipped or not), folders, globs, or - for standard input.
+        Files (text, JSON, CSV, Parquet, PDF, Word or HTML, gzipped or not), folders, globs, or - for standard input.
     name
         The corpus's name.
     output
         Write the snapshot to this file, for the Python API or an engine's plug-in, and publish nothing.
     append
         Add to the corpus of that name instead of replacing it.
+    watch
+        Go on running, and build it again whenever its files change.
     shared
         Let every tenant draft from it, and so probe its text. An append leaves that as it was.
     tenant
@@ -68,30 +80,37 @@ def ingest(
         for source in find_and_report_sources(paths, reading, [settings.data_path], whole=True):
             print(os.fsencode(source.label).decode(errors="replace"))
         return
-    if output:
-        if append or shared or tenant or url:
-            raise DraftmeshError("--output writes a file, so --append, --shared, --tenant and --url do not apply.")
-        corpus = _write_corpus(paths, output, checked(settings), reading)
-    elif name is None:
+    if not (settings.model or url):
+        raise DraftmeshError("Name the --model that the corpus is for, or a server's --url.")
+    settings = checked(settings)
+    if output and (append or shared or tenant or url):
+        raise DraftmeshError("--output writes a file, so --append, --shared, --tenant and --url do not apply.")
+    if not output and name is None:
         raise DraftmeshError("Give the corpus a --name to publish it under, or an --output file.")
-    else:
-        corpus = publish_corpus(
-            paths,
-            name,
-            checked(settings),
-            reading,
-            append=append,
-            shared=shared,
-            tenant=tenant,
-            url=url,
-            api_key=api_key,
-        )
+    if watch and append:
+        raise DraftmeshError("--watch replaces the corpus at each change, so it cannot go with --append.")
+
+    def build() -> None:
+        if output:
+            corpus = _write_corpus(paths, output, settings, reading)
+        else:
+            corpus = publish_corpus(
+                paths, name or "", settings, reading, append=append, shared=shared, tenant=tenant, url=url, api_key=api_key
+            )
+        _report(corpus, f"Wrote {output}" if output else f"Published {corpus.id!r}", json)
+
+    watcher = Watcher(paths, reading, private_paths([settings.data_path])) if watch else None
+    build()
+    if watcher:
+        watcher.follow(str(output or name), build)
+
+
+def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
     if json:
-        print(msgspec.json.encode(corpus).decode())
+        print(msgspec.json.encode(corpus).decode(), flush=True)
     else:
         documents = _counted(corpus.documents, "document")
-        done = f"Wrote {output}" if output else f"Published {name!r}"
-        print(f"{done}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.")
+        print(f"{done}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.", flush=True)
     if corpus.pending_workers:
         print(f"Workers yet to load it: {corpus.pending_workers}. Their logs have the cause.", file=sys.stderr)
 
@@ -117,7 +136,7 @@ def publish_corpus(
     tenant: str = "",
     url: str | None = None,
     api_key: str | None = None,
-    keys_file: str | None = None,
+    private: Iterable[str | Path] = (),
 ) -> CorpusInfo:
     """Publishes the files as the corpus `name`, by default the operator's. Blocks, so call it outside an event loop."""
     from draftmesh.services.ingest.publishing import publish_directly, scratch_folder
@@ -125,8 +144,8 @@ def publish_corpus(
 
     refuse_key_without_url(api_key, url)
     key = CorpusKey(model_name=settings.model_name, tenant=tenant, name=name)
-    sources = find_and_report_sources(paths, reading, filter(None, [settings.data_path, keys_file]))
-    with _progress_bar(name, sources) as progress, ExitStack() as stack:
+    sources = find_and_report_sources(paths, reading, [settings.data_path, *private])
+    with naming_all_unreadable(sources), _progress_bar(name, sources) as progress, ExitStack() as stack:
         if url:
             from draftmesh.services.ingest.uploads import send
 
@@ -152,7 +171,7 @@ def _write_corpus(paths: Iterable[str], output: Path, settings: BuildSettings, r
     job = BuildJob(
         key=key, sources=sources, model_path=settings.model, max_tokens=settings.max_corpus_tokens, snapshot=str(output)
     )
-    with _progress_bar(output.name, sources) as progress:
+    with naming_all_unreadable(sources), _progress_bar(output.name, sources) as progress:
         return CorpusInfo.of(build_snapshot(job, progress))
 
 
@@ -164,12 +183,18 @@ def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
         )
 
 
+def private_paths(known: Iterable[str | Path]) -> list[str | Path]:
+    return [*known, *filter(None, [os.environ.get("DRAFTMESH_API_KEYS_FILE")])]
+
+
 def find_and_report_sources(
     paths: Iterable[str | Path], reading: InputSettings, private: Iterable[str | Path] = (), *, whole: bool = False
 ) -> list[Source]:
     """Tells the user what was left out of folders, before the slow part begins."""
-    findings, keys_file = Findings(), os.environ.get("DRAFTMESH_API_KEYS_FILE")
-    sources = find_sources(paths, reading, findings, private=[*private, *filter(None, [keys_file])])
+    findings = Findings()
+    sources = find_sources(paths, reading, findings, private=private_paths(private))
+    for problem in findings.unreadable:
+        print(f"Skipped (unreadable): {problem}", file=sys.stderr)
     for line in findings.skipped_lines(whole=whole):
         print(f"{line}.", file=sys.stderr)
     if as_text := findings.read_as_text:

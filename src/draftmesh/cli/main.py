@@ -1,17 +1,23 @@
 """The `draftmesh` command."""
 
+from pathlib import Path
+from typing import Annotated, Literal
+from draftmesh.cli.configuration import ENVIRONMENT, read_config, warn_of_unknown_variables
+from draftmesh.cli.help import in_groups
 import sys
 from importlib.metadata import version
 
 from cyclopts import App, Parameter
-from cyclopts.config import Env
 
 from draftmesh.cli.lifeline import follow_parent
 from draftmesh.errors import DraftmeshError
 
 # Commands are named by path, so that each imports only what it needs.
 _COMMANDS = {
-    "up": ("up:up", "Run the whole mesh on this machine."),
+    "up": ("up:up", "Run the whole mesh on this machine. `serve` is the same."),
+    "chat": ("chat:chat", "Talk to a model in the terminal, and see its drafts."),
+    "batch": ("batch:batch", "Answer a file of requests, in OpenAI's batch format."),
+    "stats": ("stats:stats", "Show what drafts have earned on a running server."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "replay": ("replay:replay", "Predict the gain from a log, without the model."),
     "corpora": ("corpora:corpora", "List, share, delete or export corpora."),
@@ -23,23 +29,50 @@ _COMMANDS = {
     "kv-decode": ("kv_decode:kv_decode", "Print KV-event payloads as JSON."),
     "secret": ("secret:secret", "Print the secret that the services ask of each other."),
     "health": ("health:health", "Check that a service is ready."),
+    "completion": ("main:completion", "Print the script that completes commands in a shell."),
 }
 
 app = App(
     name="draftmesh",
     help="Serve a language model faster with drafts from your own text.",
     version=lambda: version("draftmesh"),
-    config=Env("DRAFTMESH_", command=False),
+    config=ENVIRONMENT,
+    help_formatter=in_groups,
     default_parameter=Parameter(negative=()),
     suppress_keyboard_interrupt=True,
 )
 for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):
     app.command(f"draftmesh.cli.{target}", name=name, help=summary, sort_key=position)
+app.command("draftmesh.cli.up:up", name="serve", show=False)
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print the script that completes commands and flags, as in `source <(draftmesh completion bash)`."""
+    print(app.generate_completion(shell=shell))
+
+
+@app.meta.default
+def _launch(
+    *tokens: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)], config: Path | None = None
+) -> object:
+    """Serve a language model faster with drafts from your own text.
+
+    Parameters
+    ----------
+    config
+        A TOML file with flags as its keys. Flags and variables win over it.
+    """
+    commands, apps, _ = app.parse_commands(tokens)
+    if commands and commands[0] != "health":  # A probe must be quick, and runs beside the variables of a service.
+        warn_of_unknown_variables(app, apps[-1])
+    if commands and config:
+        app.config = ENVIRONMENT, read_config(config, app, commands[0], apps[-1])
+    return app(tokens)
 
 
 def main() -> None:
     follow_parent()
     try:
-        app()
+        app.meta()
     except DraftmeshError as error:
         sys.exit(f"Error: {error}")

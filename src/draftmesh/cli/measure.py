@@ -93,7 +93,7 @@ class Target:
         body |= {"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt}
         url = f"{self.url}/v1/{'chat/' if self.chat else ''}completions"
         sent_s = time.perf_counter()
-        async with _request(self.client, "POST", url, json=body) as response:
+        async with request(self.client, "POST", url, json=body) as response:
             # Events are only stamped here and parsed later, to leave the cores to a server on the same machine.
             events = [(time.perf_counter() - sent_s, line) async for line in response.content if line[:5] == b"data:"]
             return _read_sample(events)
@@ -109,19 +109,22 @@ class _ModelList(msgspec.Struct):
 
 
 @asynccontextmanager
+async def client_of(url: str, api_key: str | None) -> AsyncIterator[tuple[ClientSession, str]]:
+    """With `url` less any /v1."""
+    if not url.startswith(("http://", "https://")):
+        raise DraftmeshError(f"The URL {url!r} must start with http:// or https://.")
+    timeout = ClientTimeout(total=None, sock_connect=10, sock_read=600)
+    async with ClientSession(connector=TCPConnector(limit=0), timeout=timeout, headers=key_header(api_key)) as client:
+        yield client, url.rstrip("/").removesuffix("/v1")
+
+
+@asynccontextmanager
 async def connect(
     url: str, *, model: str | None = None, api_key: str | None = None, chat: bool = True, **fields: object
 ) -> AsyncIterator[Target]:
     """`url` may end in /v1. Without `model`, the first one that the server lists is used."""
-    url = url.rstrip("/").removesuffix("/v1")
-    if not url.startswith(("http://", "https://")):
-        raise DraftmeshError(f"The URL {url!r} must start with http:// or https://.")
-    async with ClientSession(
-        connector=TCPConnector(limit=0),
-        timeout=ClientTimeout(total=None, sock_connect=10, sock_read=600),
-        headers=key_header(api_key),
-    ) as client:
-        async with _request(client, "GET", f"{url}/v1/models") as response:
+    async with client_of(url, api_key) as (client, url):
+        async with request(client, "GET", f"{url}/v1/models") as response:
             models = msgspec.json.decode(await response.read(), type=_ModelList).data
         if not models:
             raise DraftmeshError(f"The server at {url} lists no model.")
@@ -172,7 +175,7 @@ async def _sample_all(target: Target, prompts: Sequence[str], concurrency: int) 
 
 
 @asynccontextmanager
-async def _request(client: ClientSession, method: str, url: str, json: object = None) -> AsyncIterator[ClientResponse]:
+async def request(client: ClientSession, method: str, url: str, json: object = None) -> AsyncIterator[ClientResponse]:
     try:
         async with client.request(method, url, json=json) as response:
             if not response.ok:

@@ -1,5 +1,16 @@
 """`draftmesh replay`: what speculation would gain on a log of requests, worked out with a tokenizer alone."""
 
+import sys
+import structlog
+from dataclasses import replace
+from typing import Literal
+from draftmesh.cli.ingest import find_and_report_sources
+from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load
+from draftmesh.services.ingest.logs import Content
+from draftmesh.services.ingest.unreadable import naming_all_unreadable
+from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files.base import ModelFiles
 from array import array
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,7 +26,7 @@ from rich.table import Column, Table
 from tokenizers import Tokenizer
 
 from draftmesh.cli.forecast import Forecast, forecast
-from draftmesh.cli.request_log import Content, read_exchanges
+from draftmesh.cli.request_log import read_exchanges
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request
@@ -33,7 +44,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings(InputSettings, DraftSettings):
     model: str
-    """A Hugging Face id, a GGUF file or a model's folder. Only its tokenizer is used."""
+    """A Hugging Face id, a GGUF file or a model's folder. Only its tokenizer is used, unless --speed is given."""
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 16
     """Nodes in each draft, root not counted. 4, 8, 16, 32 and 64 are replayed as well."""
     fixed_draft: bool = False
@@ -44,10 +55,26 @@ class ReplaySettings(InputSettings, DraftSettings):
     """Refuse a corpus with more tokens."""
     limit: Positive | None = None
     """Replay at most this many requests."""
+    prompt_field: str | None = None
+    """The key or dotted path of a row's prompt or messages, if the log's shape is not a known one."""
+    output_field: str | None = None
+    """The same for its answer. Without --corpus, --field does the same."""
+    concurrency: Positive | None = None
+    """Also replay with this many requests in flight, verifying only the nodes that pay, as a worker does."""
+    free_rows: Positive = 4
+    """For --concurrency without --speed: the rows that cost little more than one. About 4 on a CPU, 150 on a GPU."""
+    speed: bool = False
+    """Load the model, measure what its steps cost on this machine, and predict the speed-up."""
+    device: str | None = None
+    """For --speed, as for `up`."""
+    quantize: Literal["q8_0", "q4_0"] | None = None
+    """For --speed, as for `up`."""
+    threads: Positive | None = None
+    """For --speed, as for `up`."""
 
 
 def replay(
-    requests: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    requests: Annotated[list[Path], Parameter(allow_leading_hyphen=True)],
     *,
     corpus: list[Path] | None = None,
     plot: Path | None = None,
@@ -59,7 +86,7 @@ def replay(
     Parameters
     ----------
     requests
-        Rows with "prompt" and "output", as text or token ids, or chats with "messages".
+        Logs: rows with "prompt" and "output", chats, LiteLLM's, or a batch's input and output.
     corpus
         A file, folder or glob to draft from. Repeat it for several.
     plot
@@ -68,14 +95,22 @@ def replay(
         Print the results as JSON.
     """
     settings = checked(settings)
+    if unknown := next((path for path in map(str, requests) if path.startswith("--")), None):
+        raise DraftmeshError(f"Unknown option {unknown}; see --help.")
+    if not corpus:
+        settings = replace(settings, output_field=settings.output_field or settings.field)
     if plot:
         _check_plot(plot)
-    sources = [find_sources([path], settings) for path in corpus or ()]
-    model = open_model(settings.model)
+    sources = [find_and_report_sources([path], settings) for path in corpus or ()]
+    model = open_model(settings.model, weights=settings.speed)
     with Console(stderr=True).status("Reading the log", refresh_per_second=1) as status:
         log = _read_log(requests, model.tokenizer(control_tokens=False), settings)
         status.update("Indexing the corpus")
-        result = forecast(log, [_build(files, model.path, settings) for files in sources], settings, status.update)
+        corpora = [_build(files, model.path, settings) for files in sources]
+        result = forecast(log, corpora, settings, status.update)
+    if settings.concurrency or settings.speed:  # No spinner: its thread would disturb the timing.
+        load = _under_load(log, corpora, model, settings)
+        result = replace(result, load=load, tokens_per_step=load.tokens_per_step)
     if json:
         print(msgspec.json.encode(result).decode())
     else:
@@ -84,6 +119,19 @@ def replay(
         from draftmesh.cli.plot import save_plot
 
         save_plot(result, _summary(result), plot)
+
+
+def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, settings: ReplaySettings) -> Load:
+    engine = EngineSettings(device=settings.device, quantize=settings.quantize, threads=settings.threads, mtp=False)
+    cost, max_rows = assumed_cost(settings.free_rows), max(engine.max_batch_tokens, 8 * settings.free_rows)
+    if settings.speed:
+        from draftmesh.services.worker.runners.select import load_model
+
+        structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
+        cost = measure_step_cost(load_model(files, engine), engine.max_batch_tokens)
+    return replay_under_load(
+        log, corpora, settings, settings.concurrency or 1, cost, max_rows=max_rows, is_measured=settings.speed
+    )
 
 
 def _check_plot(path: Path) -> None:
@@ -96,16 +144,22 @@ def _check_plot(path: Path) -> None:
         raise DraftmeshError("--plot needs matplotlib; run `pip install 'draftmesh[plot]'`.")
 
 
-def _read_log(path: Path, tokenizer: Tokenizer, settings: ReplaySettings) -> list[Request]:
+def _read_log(paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings) -> list[Request]:
     def ids(content: Content) -> "array[int]":
         if isinstance(content, str):
             return array("i", tokenizer.encode(content, add_special_tokens=False).ids)
         return array("i", content)
 
-    exchanges = read_exchanges(path, max(tokenizer.get_vocab().values()) + 1, settings.encoding)
+    exchanges = read_exchanges(
+        paths,
+        max(tokenizer.get_vocab().values()) + 1,
+        settings.encoding,
+        prompt_field=settings.prompt_field,
+        output_field=settings.output_field,
+    )
     log = [Request(ids(prompt), ids(output)) for prompt, output in islice(exchanges, settings.limit)]
     if not any(request.output_ids for request in log):
-        raise DraftmeshError(f"{path} holds no request with an output.")
+        raise DraftmeshError(f"{paths[0]} holds no request with an output.")
     return log
 
 
@@ -119,12 +173,14 @@ def _build(sources: list[Source], model_path: Path, settings: ReplaySettings) ->
             max_tokens=settings.max_corpus_tokens,
             snapshot=str(Path(scratch, "snapshot")),
         )
-        build_snapshot(job)
+        with naming_all_unreadable(sources):
+            build_snapshot(job)
         return Corpus.open(job.snapshot)
 
 
 def _summary(result: Forecast) -> str:
-    summary = f"{result.tokens_per_step:.2f} tokens per step with {result.draft_tokens} draft tokens"
+    chosen = [run for run in result.runs if run.draft_tokens == result.draft_tokens][-1]
+    summary = f"{chosen.tokens_per_step:.2f} tokens per step with {result.draft_tokens} draft tokens"
     if not result.corpus_tokens:
         return summary
     alone = next(run for run in result.series(corpus=False) if run.draft_tokens == result.draft_tokens)
@@ -152,3 +208,10 @@ def _print_table(result: Forecast) -> None:
             Console().print(table)
             print()
     print(f"{result.policy}: {_summary(result)}.")
+    if not (load := result.load):
+        print("That is a ceiling. --concurrency shows what is left under load, and --speed the gain in time.", file=sys.stderr)
+    elif load.decode_speedup:
+        print(f"With {load.concurrency} in flight on this machine: {load.tokens_per_step:.2f} tokens per step.")
+        print(f"Predicted decode speed-up: {load.decode_speedup:.2f}x")
+    else:
+        print(f"With {load.concurrency} in flight, by --free-rows: {load.tokens_per_step:.2f} tokens per step.")

@@ -1,21 +1,25 @@
 """Logs of requests, for `bench` and `replay`, in any format that a corpus's records can have."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest import logs
 from draftmesh.services.ingest.finding import find_sources
-from draftmesh.services.ingest.records import read_records
+from draftmesh.services.ingest.logs import Content
+from draftmesh.services.ingest.records import listed, read_records
 from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.shared.chats import RecordedMessage
 
-Content = str | list[Annotated[int, msgspec.Meta(ge=0)]]
-"""Text, or token ids."""
-Row = TypeVar("Row", bound=msgspec.Struct)
+_UNANSWERED = 'Chats left out, since they end in a question and have no "output"'
+_FAILED = "Rows left out, since they record a failure or no text"
+_UNPAIRED = "Rows of a batch left out, since no other row has their custom_id"
 
 
 class Exchange(NamedTuple):
@@ -23,106 +27,138 @@ class Exchange(NamedTuple):
     output: Content
 
 
-class _PromptRow(msgspec.Struct):
+class _Row(NamedTuple):
+    source: Source
+    line: int
+    fields: logs.Row
+
+    @contextmanager
+    def checked(self, shape: str) -> Iterator[None]:
+        try:
+            yield
+        except msgspec.ValidationError as error:
+            raise self.source.error(self.line, f"expected a row like {shape} ({error})") from None
+        except UnicodeEncodeError as error:  # Half a surrogate pair is legal in JSON, but no tokenizer takes it.
+            half = ord(error.object[error.start])
+            raise self.source.error(self.line, f"the text has \\u{half:x}, which is half of a character") from None
+
+
+class _Prompt(msgspec.Struct):
     prompt: Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _Choice(msgspec.Struct):
-    message: RecordedMessage | None = None
-    text: str = ""
-
-
-class _Response(msgspec.Struct):
-    """An API's whole answer, or just the message."""
-
-    choices: list[_Choice] = []
-    content: str | None = None
-
-    def __post_init__(self) -> None:
-        if not self.choices and self.content is None:
-            raise ValueError("a response needs `choices` or `content`")
-
-    @property
-    def text(self) -> str:
-        first = self.choices[0] if self.choices else _Choice(text=self.content or "")
-        return first.message.text if first.message else first.text
-
-
-class _ExchangeRow(msgspec.Struct):
+class _Request(msgspec.Struct):
     prompt: Content | None = None
-    output: Content | None = None
     messages: list[RecordedMessage] | None = None
-    conversations: list[RecordedMessage] | None = None
-    # Other names for the output. They are checked only when used, since logs also put other things under them.
-    response: Any = None
-    completion: Any = None
-    answer: Any = None
-
-    def __post_init__(self) -> None:
-        if self.messages is None:
-            self.messages = self.conversations
-        if self.output is None and not (self.messages and self.messages[-1].is_answer):
-            given = next((each for each in (self.response, self.completion, self.answer) if each is not None), None)
-            found = msgspec.convert(given, Content | _Response | None)
-            self.output = found.text if isinstance(found, _Response) else found
 
 
 def read_prompts(path: Path, encoding: str = "utf-8") -> list[str]:
-    prompts = [row.prompt for _, _, row in _rows(path, encoding, _PromptRow, '{"prompt": "..."}')]
+    prompts = []
+    for row in _rows([path], encoding, ["prompt"]):
+        with row.checked('{"prompt": "..."}'):
+            prompts.append(msgspec.convert(row.fields, _Prompt).prompt)
+            prompts[-1].encode()
     if not prompts:
         raise DraftmeshError(f"{path} holds no prompts.")
     return prompts
 
 
-def read_exchanges(path: Path, vocab_size: int, encoding: str = "utf-8") -> Iterator[Exchange]:
+def read_exchanges(
+    paths: Sequence[Path],
+    vocab_size: int,
+    encoding: str = "utf-8",
+    *,
+    prompt_field: str | None = None,
+    output_field: str | None = None,
+) -> Iterator[Exchange]:
     """The requests that have an output, in order. Each assistant's turn in a chat is one."""
-    unanswered = 0
-    for source, line, row in _rows(path, encoding, _ExchangeRow, '{"prompt": ..., "output": ...} or a chat'):
-        if row.prompt is not None and row.output is not None:
-            exchanges = [Exchange(row.prompt, row.output)]
-        elif row.messages is not None and (row.output is not None or any(m.is_answer for m in row.messages)):
-            if row.output is None and not row.messages[-1].is_answer:
-                unanswered += 1  # Its assistant's turns may be examples that the model never wrote.
-                continue
-            exchanges = _turns(row.messages, row.output)
-        else:
-            raise source.error(line, f"the row has no {_missing(row)}; replay needs each request and its answer")
+    left_out: Counter[str] = Counter()
+    named = [each for field in (prompt_field, output_field) if field for each in (field, field.partition(".")[0])]
+    for row in _joined(_rows(paths, encoding, [*logs.COLUMNS, *named]), left_out):
+        if logs.has_failed(row.fields):
+            left_out[_FAILED] += 1
+            continue
+        with row.checked('{"prompt": ..., "output": ...} or a chat'):
+            exchanges = _exchanges(row, prompt_field, output_field)
+            msgspec.json.encode(exchanges)
+        left_out[_UNANSWERED] += not exchanges
         for exchange in exchanges:
             if (largest := max(_largest_id(exchange.prompt), _largest_id(exchange.output))) >= vocab_size:
-                raise source.error(line, f"token id {largest} is outside the {vocab_size:,} tokens of --model")
+                raise row.source.error(row.line, f"token id {largest} is outside the {vocab_size:,} tokens of --model")
             if exchange.output:
                 yield exchange
-    if unanswered:
-        print(f'Chats left out, since they end in a question and have no "output": {unanswered:,}.', file=sys.stderr)
+    for why, count in (+left_out).items():
+        print(f"{why}: {count:,}.", file=sys.stderr)
 
 
-def _missing(row: _ExchangeRow) -> str:
-    if row.messages is not None:
-        return '"output" and no message with the role "assistant"'
-    return '"prompt" or "messages"' if row.prompt is None else '"output"'
+def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) -> list[Exchange]:
+    def at(path: str) -> object:
+        if (value := logs.at_path(row.fields, path)) is logs.MISSING:
+            raise row.source.error(row.line, f"the row has no {path!r}; its keys are {listed(row.fields)}")
+        return value
+
+    fields = row.fields
+    if prompt_field:
+        is_chat = isinstance(given := at(prompt_field), list) and any(isinstance(each, dict) for each in given)
+        fields = {"messages" if is_chat else "prompt": given}
+    request = msgspec.convert(logs.request_of(fields), _Request)
+    prompt, messages = request.prompt, request.messages
+    answer = at(output_field) if output_field else logs.answer_of(row.fields, messages)
+    if answer is None and output_field:
+        return []
+    if answer is not None and (prompt is not None or messages is not None):
+        # The messages are this answer's prompt alone: earlier turns have their own rows in such a log.
+        text = "\n".join(message.text for message in messages or ())
+        return [Exchange(text if prompt is None else prompt, logs.content_of(answer))]
+    if messages and any(message.is_answer for message in messages):
+        if not messages[-1].is_answer:
+            return []  # Its assistant's turns may be examples that the model never wrote.
+        texts = [message.text for message in messages]
+        return [Exchange("\n".join(texts[:i]), texts[i]) for i, message in enumerate(messages) if message.is_answer]
+    if messages is not None:
+        missing = '"output" and no message with the role "assistant"'
+    else:
+        missing = '"prompt" or "messages"' if prompt is None else '"output"'
+    raise row.source.error(row.line, f"the row has no {missing}; replay needs each request and its answer")
 
 
-def _turns(messages: Sequence[RecordedMessage], output: Content | None) -> list[Exchange]:
-    """With an `output`, the messages are its prompt alone: earlier turns have their own rows in such a log."""
-    texts = [message.text for message in messages]
-    if output is not None:
-        return [Exchange("\n".join(texts), output)]
-    return [Exchange("\n".join(texts[:i]), texts[i]) for i, m in enumerate(messages) if m.is_answer]
+def _joined(rows: Iterator[_Row], left_out: Counter[str]) -> Iterator[_Row]:
+    """A batch's input rows, each with the output row of its `custom_id`, come after all other rows."""
+    inputs: dict[str, _Row] = {}
+    outputs: dict[str, _Row] = {}
+    for row in rows:
+        if "custom_id" not in row.fields or ("body" in row.fields) == _is_output(row.fields):
+            yield row
+        elif row.fields["custom_id"] is None:
+            left_out[_FAILED] += 1
+        else:
+            side, name = inputs if "body" in row.fields else outputs, str(row.fields["custom_id"])
+            if name in side and (logs.has_failed(row.fields) or logs.has_failed(side[name].fields)):
+                left_out[_FAILED] += 1
+                side[name] = side[name] if logs.has_failed(row.fields) else row
+            elif (first := side.setdefault(name, row)) is not row:
+                place = f"{first.source.label}, line {first.line}"
+                raise row.source.error(row.line, f"the custom_id {name!r:.80} is also that of {place}")
+    if bool(inputs) != bool(outputs):
+        has, lacks = ("input", "output") if inputs else ("output", "input")
+        raise DraftmeshError(f"This is a batch's {has}; name its {lacks} file too.")
+    left_out[_UNPAIRED] += len(inputs.keys() ^ outputs.keys())
+    for name, row in inputs.items():
+        if name in outputs:
+            yield row._replace(fields=row.fields | outputs[name].fields)
+
+
+def _is_output(fields: logs.Row) -> bool:
+    return "response" in fields and ("body" in fields or fields.keys().isdisjoint({"prompt", "messages"}))
 
 
 def _largest_id(content: Content) -> int:
     return 0 if isinstance(content, str) else max(content, default=0)
 
 
-def _rows(path: Path, encoding: str, kind: type[Row], shape: str) -> Iterator[tuple[Source, int, Row]]:
-    for source in find_sources([path], InputSettings(field="prompt", encoding=encoding), private=None):
-        for line, value in read_records(source, kind.__struct_fields__):
-            try:
-                row = msgspec.convert(value, kind)
-                msgspec.json.encode(row)  # Half a surrogate pair is legal in JSON, but no tokenizer takes it.
-            except msgspec.ValidationError as error:
-                raise source.error(line, f"expected a row like {shape} ({error})") from None
-            except UnicodeEncodeError as error:
-                half = ord(error.object[error.start])
-                raise source.error(line, f"the text has \\u{half:x}, which is half of a character") from None
-            yield source, line, row
+def _rows(paths: Sequence[Path], encoding: str, columns: Sequence[str]) -> Iterator[_Row]:
+    for source in find_sources(paths, InputSettings(field="prompt", encoding=encoding), private=None):
+        for line, value in read_records(source, columns):
+            if not isinstance(value, dict):
+                raise source.error(line, 'expected a row like {"prompt": "...", "output": "..."}')
+            yield _Row(source, line, value)

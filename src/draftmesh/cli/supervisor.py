@@ -1,5 +1,6 @@
 """Running services as child processes: starting them, restarting them, and stopping them together."""
 
+from draftmesh.cli.console import MeshConsole
 import asyncio
 import os
 import signal
@@ -24,6 +25,8 @@ _FIRST_DELAY_S = 0.5
 _LONGEST_DELAY_S = 30.0
 _STABLE_AFTER_S = 60.0
 _CLEANUP_S = 10.0
+_HOLD_LOGS_S = 30.0
+_MAX_LINE_BYTES = 1 << 30
 
 
 def environment(settings: "DataclassInstance") -> dict[str, str]:
@@ -38,10 +41,11 @@ def environment(settings: "DataclassInstance") -> dict[str, str]:
 
 
 class Child:
-    def __init__(self, command: str, settings: ListenSettings) -> None:
+    def __init__(self, command: str, settings: ListenSettings, console: MeshConsole) -> None:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
         self._command = command
+        self._console = console
         self._settings = settings
         self._has_been_ready = False
 
@@ -75,8 +79,12 @@ class Child:
             *(sys.executable, "-P", "-m", "draftmesh", self._command),
             env=environment(self._settings),
             stdin=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            limit=_MAX_LINE_BYTES,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, and a child's own children form one group.
         )
+        assert process.stderr
+        relaying = asyncio.create_task(self._relay(process.stderr))
         try:
             return await process.wait()
         finally:
@@ -87,9 +95,15 @@ class Child:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
+            await relaying
+
+    async def _relay(self, log: asyncio.StreamReader) -> None:
+        async for line in log:
+            with suppress(OSError):  # Whoever read our output has gone, and the service must not block on its own.
+                self._console.show(self._command, line)
 
 
-async def supervise(children: Sequence[Child], on_ready: Callable[[], None]) -> int:
+async def supervise(children: Sequence[Child], console: MeshConsole, on_ready: Callable[[], None]) -> int:
     """Runs the children until SIGINT or SIGTERM, or until one fails at its first start. Returns the exit code.
 
     The first child is stopped first, because the requests that it drains need the others.
@@ -100,11 +114,13 @@ async def supervise(children: Sequence[Child], on_ready: Callable[[], None]) -> 
         async with ClientSession(timeout=ClientTimeout(total=5)) as client:
             await asyncio.gather(*(child.wait_ready(client) for child in children))
         on_ready()
+        console.release()
 
     async def stopped() -> int:
         await stop.wait()
         return 0
 
+    asyncio.get_running_loop().call_later(_HOLD_LOGS_S, console.release)  # They may say why the mesh is not ready.
     runs = [asyncio.create_task(child.keep_running()) for child in children]
     stopping, announcing = asyncio.create_task(stopped()), asyncio.create_task(announce())
     try:
@@ -113,6 +129,7 @@ async def supervise(children: Sequence[Child], on_ready: Callable[[], None]) -> 
     finally:
         for tasks in ([stopping, announcing], runs[:1], runs[1:]):
             await _end(tasks, hurry)
+        console.close()
 
 
 async def _end(tasks: Sequence[asyncio.Task[object]], hurry: asyncio.Event) -> None:

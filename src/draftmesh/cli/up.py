@@ -1,5 +1,11 @@
 """`draftmesh up`: the whole mesh on one machine."""
 
+import os
+from draftmesh.cli.console import LogFormat, MeshConsole
+from draftmesh.cli.greeting import greeting
+from draftmesh.cli.up_corpora import publish_corpora
+from draftmesh.services.gateway.request_log import open_private
+from draftmesh.shared.store.base import CorpusKey
 import asyncio
 import hashlib
 import json
@@ -7,7 +13,7 @@ import re
 import shlex
 import sys
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,17 +48,21 @@ _LOOPBACK = "127.0.0.1"
 class UpSettings(
     ApiSettings, EngineSettings, InputSettings, BuildSettings, ServiceStoreSettings, LearnSettings, ListenSettings
 ):
-    model: Annotated[str, Parameter(alias="--model-path")]
+    model: Annotated[str, Parameter(alias="--model-path")] = field(kw_only=False)
     """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
-    """A file, folder or glob to draft from; repeat the flag for several."""
+    """A file, folder or glob to draft from, or NAME=PATH to name it; repeat the flag for several."""
+    watch: bool = False
+    """Build each --corpus again whenever its files change."""
     shared: bool = False
     """Let every tenant draft from each --corpus, and so probe its text."""
     workers: Annotated[int, msgspec.Meta(ge=0)] = 1
     """How many workers to run; 0 needs --engine. They split the cores unless --threads is given."""
+    log_format: LogFormat = "text"
+    """A readable line for each request, the services' own JSON lines, or warnings alone."""
 
 
-def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFlags = NO_FLAGS) -> int:
+def up(settings: Annotated[UpSettings, Parameter(name="*")], *, sglang: SglangFlags = NO_FLAGS) -> int:
     settings = checked(sglang.applied_to(settings))
     if path := sglang.speculative_ngram_external_corpus_path:
         settings = replace(settings, corpus=(*settings.corpus, path))
@@ -60,76 +70,41 @@ def up(*, settings: Annotated[UpSettings, Parameter(name="*")], sglang: SglangFl
     if not settings.workers and not settings.engine:
         raise DraftmeshError("--workers 0 needs --engine, or nothing could generate.")
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
+    if settings.request_log:
+        os.close(open_private(settings.request_log))
     # The quick checks come first, and the ports stay claimed through the slow steps.
     with ExitStack() as claims:
         addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + 3 * settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
-        secret = asyncio.run(_check_store(settings))
-        _publish_corpora(settings)
+        secret, stored = asyncio.run(_check_store(settings))
+        watchers = publish_corpora(settings)
         files = open_model(settings.model, weights=settings.workers > 0)
         if settings.draft_model and settings.workers:
             settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files).path))
         weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
     settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
-    children = [Child(*child) for child in child_settings(settings, *ports, weights=weights)]
-    return asyncio.run(supervise(children, lambda: print(_greeting(children[0].url, settings), flush=True)))
+    console = MeshConsole(settings.log_format)
+    children = [Child(*child, console) for child in child_settings(settings, *ports, weights=weights)]
+
+    def on_ready() -> None:
+        facts = {"has_keys": settings.has_keys, "learn": settings.learn}
+        print(greeting(children[0].url, settings.model_name, stored=stored, **facts), flush=True)
+        for watcher in watchers:
+            watcher.start()
+
+    return asyncio.run(supervise(children, console, on_ready))
 
 
-def corpus_name(path: Path) -> str:
-    """The same for one path at every start, so that a restart replaces the corpus, and different for two paths."""
-    path = path.resolve()
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "corpus"
-    return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-
-
-async def _check_store(settings: UpSettings) -> str:
-    """Gives the mesh's secret. Fails for a store that is down, which the services would wait for without end."""
+async def _check_store(settings: UpSettings) -> tuple[str, list[CorpusKey]]:
+    """Gives the mesh's secret and all corpora. Fails for a store that is down, which the services would wait for."""
     secret = MeshSecret(settings)
     async with open_store(settings) as store:
         await store.workers(settings.model_name)
         with suppress(DraftmeshError):  # It is full or read-only, and has none yet.
             await secret.refresh(store)
-    return secret.value
-
-
-def _publish_corpora(settings: UpSettings) -> None:
-    """A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same."""
-    for path in settings.corpus:
-        try:
-            publish_corpus(
-                [path],
-                corpus_name(path),
-                settings,
-                settings,
-                shared=settings.shared,
-                from_up=True,
-                keys_file=settings.api_keys_file,
-            )
-        except DraftmeshError as error:
-            if error.status != 503:
-                raise
-            print(f"The corpus {path} is not brought up to date. {error}", file=sys.stderr)
-    asyncio.run(_follow_corpus_flags(settings))
-
-
-async def _follow_corpus_flags(settings: UpSettings) -> None:
-    """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
-    names = set(map(corpus_name, settings.corpus))
-    async with open_store(settings) as store:
-        manifests = [each for each in (await store.manifests(settings.model_name)).values() if each.from_up]
-        is_dropping = any(each.active and each.key.name not in names for each in manifests)
-        if is_dropping and await store.workers(settings.model_name):
-            await asyncio.sleep(HEARTBEAT_TTL_S)  # Until the workers of a killed run have expired.
-            if await store.workers(settings.model_name):
-                print("Another run is serving from this store, so its --corpus stays in use.", file=sys.stderr)
-                manifests = [each for each in manifests if each.key.name in names]
-        for manifest in manifests:
-            active = (name := manifest.key.name) in names
-            if (manifest.active, manifest.shared) != (active, active and settings.shared):
-                try:
-                    await store.update_flags(manifest, active=active, shared=active and settings.shared)
-                except DraftmeshError as error:
-                    print(f"The corpus {name!r} stays as an earlier start left it. {error}", file=sys.stderr)
+        with suppress(DraftmeshError):  # Redis may not let this user scan.
+            return secret.value, await store.every_key()
+    return secret.value, []
 
 
 def child_settings(
@@ -180,16 +155,4 @@ def _engine_feeds(settings: UpSettings) -> tuple[str, ...]:
 
 def _derive(kind: type[Settings], settings: UpSettings, **overrides: object) -> Settings:
     values = asdict(settings) | overrides
-    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
-
-
-def _greeting(url: str, settings: UpSettings) -> str:
-    question = "Write a Python function that checks if a number is prime."
-    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.has_keys else ""
-    return (
-        f"\ndraftmesh serves {settings.model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n\n"
-        f"or watch it draft at {url}/playground\n"
-    )
+    return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})

@@ -1,3 +1,5 @@
+from tests.harness.documents import pdf_of
+from draftmesh.shared.store import base
 import asyncio
 import gzip
 import os
@@ -87,7 +89,7 @@ async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client
     before = await listed(client)
     for request, status, cause in [
         ({"json": {"documents": [" "]}}, 400, "holds no text"),
-        ({"json": {"path": "corpus.jsonl"}}, 400, "missing required field `documents`"),
+        ({"json": {"path": "corpus.jsonl"}}, 400, "name a key with `field`: 'path'"),
         ({"data": "word " * 2000}, 413, "more than 1,000 tokens"),
         ({"data": endless(), "headers": TEXT}, 413, "--max-upload-bytes"),
         ({"data": stalled(), "headers": TEXT}, 408, "stalled"),
@@ -176,3 +178,56 @@ def test_scratch_folders_of_dead_builds_are_cleared(tmp_path):
             os.utime(folder, (0, 0))
         with scratch_folder(tmp_path) as new:
             assert set(tmp_path.glob("scratch/*")) == {live, new}
+
+
+async def test_the_content_type_chooses_the_reader(client):
+    async def put(content_type, body, **params):
+        answer = await (await client.put(URL, data=body, headers={"Content-Type": content_type}, params=params)).json()
+        return answer.get("tokens_sha256") or answer["error"]["message"]
+
+    table = "email,reply\na@b.c,Hello world\n"
+    assert "name one with `field`: 'email', 'reply'" in await put("text/csv", table)
+    assert "send it as application/pdf" in await put("text/plain", pdf_of(["a"]))
+    assert {
+        await put("text/csv", table, field="reply"),
+        await put("text/csv; charset=utf-16", table.encode("utf-16"), field="reply"),
+        await put("application/json", '["Hello world"]'),
+        await put("text/html", "<p>Hello <i>world</i></p>"),
+        await put("application/pdf", pdf_of(["Hello world"])),
+    } == {await put("text/plain", "Hello world")}
+
+
+async def test_spellings_of_a_name_make_no_twins_and_stored_ones_stay(client, settings, monkeypatch, tmp_path):
+    for name in "Cafe\u0301 ", " Café":
+        assert (await (await client.put(f"/v1/corpora/{name}", data="one")).json())["id"] == "Café"
+    (tmp_path / "a.txt").write_text("one")
+    with monkeypatch.context() as released:
+        released.setattr(base, "normal_name", str)
+        await asyncio.to_thread(publish_corpus, [tmp_path / "a.txt"], "answers ", settings)
+    await client.post("/v1/corpora/answers/append", data="two")
+    assert [(corpus["id"], corpus["documents"]) for corpus in await listed(client)] == [("Café", 1), ("answers ", 2)]
+    for name in "answers%20", "Cafe\u0301":
+        assert (await client.get(f"/v1/corpora/{name}")).ok
+        assert (await client.delete(f"/v1/corpora/{name}")).ok
+    assert await listed(client) == []
+
+
+async def test_of_two_servers_that_create_or_replace_one_corpus_one_wins(client, aiohttp_client, start, settings):
+    other = await aiohttp_client(await start(settings), headers=key_header(SECRET))
+
+    async def race(headers):
+        answers = await asyncio.gather(*(each.put(URL, data="one", headers=headers) for each in (client, other, other)))
+        assert sorted(answer.status for answer in answers) == [200, 412, 412]
+        return next(answer.headers["ETag"] for answer in answers if answer.ok)
+
+    assert (await client.put(URL, data="one", headers={"If-Match": "*"})).status == 412
+    first = await race({"If-None-Match": "*"})
+    second = await race({"If-Match": first})
+    assert (await client.get(URL)).headers["ETag"] == second != first
+    for method, path, body in (
+        ("POST", "/append", {"data": "two"}),
+        ("PATCH", "", {"json": {"shared": True}}),
+        ("DELETE", "", {}),
+    ):
+        assert (await client.request(method, URL + path, headers={"If-Match": first}, **body)).status == 412
+    assert (await client.delete(URL, headers={"If-Match": f"{first}, {second}"})).ok

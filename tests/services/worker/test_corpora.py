@@ -38,7 +38,7 @@ def snapshot(folder, tokens, fingerprint=FINGERPRINT):
 
 
 def sizes(library, tenant="", names=None):
-    return [corpus.tokens for corpus in library.current.select(tenant, names)]
+    return [corpus.tokens for corpus in library.current.select(tenant, names).values()]
 
 
 def copies(folder):
@@ -59,7 +59,7 @@ async def test_it_follows_replacements_and_deletions(store, library, tmp_path):
     await library.refresh()
     assert sizes(library) == [8]
     assert library.versions == list(copies(tmp_path)) == [newer.version]
-    assert list(next(first.select("", ["a"])[0].iter_documents())) == [
+    assert list(next(first.select("", ["a"])["a"].iter_documents())) == [
         0,
         1,
         2,

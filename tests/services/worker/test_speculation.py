@@ -1,3 +1,4 @@
+from draftmesh.shared.wire import Step
 import itertools
 import random
 import statistics
@@ -40,7 +41,7 @@ def test_logits_are_recycled_only_while_a_guess_from_them_could_pay(requests, re
     speculator = Speculator(drafter, 8, cpu_like())
     sequences = [Sequence(request, Sampler(request), lambda _: None, None) for _ in range(requests)]
     speculator.draft(sequences, 0, 999)
-    speculator.accept(sequences[0], Tree(), 30 * np.eye(1, 100, 7, np.float32), [], 0)
+    speculator.accept(sequences[0], Tree(), 30 * np.eye(1, 100, 7, np.float32), Step(tokens=[], sources=[]), 0)
     assert (7 in drafter.open(ids([1])).propose(8).tokens) == recycled
 
 

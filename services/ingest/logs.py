@@ -1,0 +1,112 @@
+"""Where a row of a log keeps its request and its answer. docs/reference/input-formats.md lists the shapes."""
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+
+from draftmesh.shared.chats import Part, RecordedMessage, joined
+
+Row = dict[str, Any]
+Content = str | list[Annotated[int, msgspec.Meta(ge=0)]]
+"""Text, or token ids."""
+
+ANSWER_KEYS = ("output", "response", "completion", "answer")
+_REQUEST_KEYS = ("prompt", "messages", "conversations")
+_WRAPPER_KEYS = ("proxy_server_request", "request", "body")
+COLUMNS = (*_REQUEST_KEYS, *ANSWER_KEYS, "proxy_server_request", "call_type", "status")
+"""What to read of a table."""
+_GENERATING_CALLS = ("completion", "responses", "messages")
+MISSING: Any = object()
+
+
+class _Choice(msgspec.Struct):
+    message: RecordedMessage | None = None
+    text: str = ""
+
+
+class _Reply(msgspec.Struct):
+    """An API's whole answer."""
+
+    choices: list[_Choice] = []
+    output: list[Part] | None = None
+    content: str | list[Part] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.choices and self.output is None and self.content is None:
+            raise ValueError("a response needs `choices`, `output` or `content`")
+
+    @property
+    def text(self) -> str:
+        first = self.choices[0] if self.choices else _Choice(text=joined(self.output or self.content))
+        return first.message.text if first.message else first.text
+
+
+def at_path(row: Row, path: str) -> Any:
+    """The value under a key, or at a dotted path of keys and list places, or `MISSING`."""
+    if path in row:
+        return row[path]
+    value: Any = row
+    for step in path.split("."):
+        value = _unpacked(value)
+        try:
+            value = value[int(step)] if isinstance(value, list) else value[step]
+        except (LookupError, TypeError, ValueError):
+            return MISSING
+    return value
+
+
+def has_failed(row: Row) -> bool:
+    """Whether the row records an error, or a call that makes no text, such as an embedding."""
+    if "custom_id" in row:
+        response = row.get("response")
+        return bool(row.get("error")) or (isinstance(response, dict) and response.get("status_code", 200) != 200)
+    if kind := row.get("call_type"):  # LiteLLM
+        is_empty = not _unpacked(row.get("response"))
+        return row.get("status") == "failure" or is_empty or not str(kind).endswith(_GENERATING_CALLS)
+    return False
+
+
+def request_of(row: Row) -> Row:
+    """The row's prompt or messages, or those of the request that it wraps, under those two keys."""
+    for source in (row, *(_unpacked(row.get(key)) for key in _WRAPPER_KEYS)):
+        if isinstance(source, dict):
+            chat = _unpacked(source.get("messages")) or _unpacked(source.get("conversations"))
+            found = {"prompt": source.get("prompt"), "messages": chat or None}
+            if source is not row and isinstance(given := source.get("input"), str | list):  # /v1/responses
+                found["prompt"] = given if isinstance(given, str) else joined(msgspec.convert(given, list[Part]))
+            if isinstance(chat, str):
+                found = {"prompt": chat, "messages": None}
+            if found["prompt"] is not None or found["messages"] is not None:
+                return found
+    return {}
+
+
+def answer_of(row: Row, messages: list[RecordedMessage] | None) -> Any:
+    """The value that holds the answer, or None. Beside a chat that ends in one, other keys may hold anything."""
+    if "choices" in row and "object" in row:
+        return row
+    has_ended = messages and messages[-1].is_answer and "call_type" not in row
+    return next((row[key] for key in ANSWER_KEYS[: 1 if has_ended else None] if row.get(key) is not None), None)
+
+
+def content_of(answer: Any) -> Content:
+    """Of text, token ids, a message or an API's reply. Raises `msgspec.ValidationError` for anything else."""
+    if isinstance(reply := _unpacked(answer), dict) and (reply is answer or {"id", "usage"} <= reply.keys()):
+        reply = reply["body"] if isinstance(reply.get("body"), dict) else reply
+        return msgspec.convert(reply, RecordedMessage).text if "role" in reply else msgspec.convert(reply, _Reply).text
+    content: Content = msgspec.convert({"output": answer}, _Output).output
+    return content
+
+
+class _Output(msgspec.Struct):
+    output: Content
+
+
+def _unpacked(value: Any) -> Any:
+    """Tables and databases keep nested values as JSON text."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value

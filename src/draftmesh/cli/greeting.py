@@ -1,0 +1,40 @@
+"""What `up` says once the mesh is ready."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from itertools import groupby
+
+from draftmesh.shared.store.base import OPERATOR, CorpusKey
+
+_NAMED_MODELS = 3
+
+
+def greeting(url: str, model_name: str, *, has_keys: bool, learn: bool, stored: list[CorpusKey]) -> str:
+    """`stored` are the corpora of every model, in order."""
+    question = "Write a Python function that checks if a number is prime."
+    body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
+    key = ' -H "Authorization: Bearer $API_KEY"' if has_keys else ""
+    learning = (
+        "Answers are stored and drafted from, so what it learns survives a restart (--learn)."
+        if learn
+        else "What it learns from its answers is lost at a restart; --learn keeps it."
+    )
+    return (
+        f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
+        f"    -d {shlex.quote(json.dumps(body))}\n\n"
+        f"or watch it draft at {url}/playground\n\n"
+    ) + "".join(f"{line}\n" for line in (learning, *_other_models(model_name, stored)))
+
+
+def _other_models(served: str, stored: list[CorpusKey]) -> Iterator[str]:
+    others = [(model, list(keys)) for model, keys in groupby(stored, lambda key: key.model_name) if model != served]
+    for model, keys in others[:_NAMED_MODELS]:
+        names = [repr(key.name) for key in keys if key.tenant == OPERATOR]
+        names += [f"{len(keys) - len(names)} of tenants"] * (len(names) < len(keys))
+        yield f"The store holds corpora for {model}, which this model does not draft from: {', '.join(names)}."
+    if len(others) > _NAMED_MODELS:
+        yield f"Further models with corpora: {len(others) - _NAMED_MODELS}."
+    if others:
+        yield "To use them, ingest their files again with this --model."

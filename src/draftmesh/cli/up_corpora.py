@@ -1,0 +1,100 @@
+"""The corpora that `up --corpus` names: publishing them, retiring those of earlier starts, and watching them."""
+
+import asyncio
+import glob
+import hashlib
+import re
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from draftmesh.cli.ingest import private_paths, publish_corpus
+from draftmesh.cli.watching import Watcher
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.corpus_api import CorpusInfo
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.base import HEARTBEAT_TTL_S, normal_name
+
+if TYPE_CHECKING:
+    from draftmesh.cli.up import UpSettings
+
+
+def corpus_name(path: Path) -> str:
+    """The same for one path at every start, so that a restart replaces the corpus, and different for two paths."""
+    path = path.resolve()
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "corpus"
+    return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+
+
+def named_paths(flags: tuple[Path, ...]) -> dict[str, list[Path]]:
+    """By corpus. `NAME=PATH` is a plain path if there is such a file, as in a table's `year=2025/`."""
+    corpora: dict[str, list[Path]] = {}
+    for flag in flags:
+        name, _, path = str(flag).partition("=")
+        if name and path and "/" not in name and not (flag.exists() or glob.glob(str(flag))):  # noqa: PTH207
+            corpora.setdefault(normal_name(name), []).append(Path(path))
+        else:
+            corpora[corpus_name(flag)] = [flag]
+    return corpora
+
+
+def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
+    """Gives a thread, not yet started, for each corpus that is to be watched.
+
+    A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same.
+    """
+    if settings.watch and not settings.corpus:
+        raise DraftmeshError("--watch follows the files of --corpus; name one.")
+    corpora, threads = named_paths(settings.corpus), []
+    for name, paths in corpora.items():
+        if settings.watch:
+            watcher = Watcher(paths, settings, private_paths([settings.data_path, *_private(paths, settings)]))
+            update = partial(_update, name, paths, settings)
+            threads.append(threading.Thread(target=watcher.follow, args=(name, update), daemon=True))
+        try:
+            _publish(name, paths, settings)
+        except DraftmeshError as error:
+            if error.status != 503:
+                raise
+            print(f"The corpus {name!r} is not brought up to date. {error}", file=sys.stderr)
+    asyncio.run(_follow_corpus_flags(settings, set(corpora)))
+    return threads
+
+
+def _publish(name: str, paths: list[Path], settings: "UpSettings") -> CorpusInfo:
+    private = _private(paths, settings)
+    return publish_corpus(paths, name, settings, settings, shared=settings.shared, from_up=True, private=private)
+
+
+def _update(name: str, paths: list[Path], settings: "UpSettings") -> None:
+    print(f"Updated the corpus {name!r}: {_publish(name, paths, settings).tokens:,} tokens.", file=sys.stderr)
+
+
+def _private(paths: list[Path], settings: "UpSettings") -> list[str]:
+    """The request log holds every tenant's prompts, so it is read only if it is named."""
+    log = settings.request_log
+    is_named = log and Path(log).expanduser().resolve() in {path.resolve() for path in paths}
+    return list(filter(None, [settings.api_keys_file, None if is_named else log]))
+
+
+async def _follow_corpus_flags(settings: "UpSettings", names: set[str]) -> None:
+    """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
+    async with open_store(settings) as store:
+        manifests = [each for each in (await store.manifests(settings.model_name)).values() if each.from_up]
+        is_dropping = any(each.active and normal_name(each.key.name) not in names for each in manifests)
+        if is_dropping and await store.workers(settings.model_name):
+            await asyncio.sleep(HEARTBEAT_TTL_S)  # Until the workers of a killed run have expired.
+            if await store.workers(settings.model_name):
+                print("Another run is serving from this store, so its --corpus stays in use.", file=sys.stderr)
+                manifests = [each for each in manifests if normal_name(each.key.name) in names]
+        for manifest in manifests:
+            active = normal_name(name := manifest.key.name) in names
+            if (manifest.active, manifest.shared) != (active, active and settings.shared):
+                try:
+                    await store.update_flags(manifest, active=active, shared=active and settings.shared)
+                except DraftmeshError as error:
+                    print(f"The corpus {name!r} stays as an earlier start left it. {error}", file=sys.stderr)
+
+

@@ -1,0 +1,18 @@
+"""Small files of other programs' formats."""
+
+from io import BytesIO
+
+import matplotlib
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+
+
+def pdf_of(*pages):
+    """Each page is a list of lines."""
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(content := BytesIO()) as document:
+        for lines in pages:
+            figure = Figure()
+            for number, line in enumerate(lines):
+                figure.text(0.1, 0.9 - number / 20, line)
+            document.savefig(figure)
+    return content.getvalue()
