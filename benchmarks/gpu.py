@@ -18,15 +18,16 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_replay import Recording, read_recordings, replaying, tokenize
-from benchmarks.gpu_shapes import SHAPES, RandomWeights
+from benchmarks.gpu_shapes import SHAPES, TOY, RandomWeights
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cost
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.runners.base import Model
-from draftmesh.services.worker.runners.batch import Batch, pages_for
 from draftmesh.services.worker.runners.cuda.loading import build_model
+from draftmesh.services.worker.runners.cuda.self_check import logits_four_ways
+from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.runners.torch_device import usable_device
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.settings import EngineSettings
@@ -58,6 +59,9 @@ class Sizes:
     matrix: int = 8192
     """The side of the matrix whose product, and 16 of whose copies, give the ceilings."""
     repeats: int = 5
+
+
+TOY_SIZES = Sizes(context=4, prefill=6, nodes=2, output=3, requests=1, crowds=(2,), matrix=8, repeats=1)
 
 
 def median_s(call: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -102,26 +106,6 @@ def last_logits(network: Any, tokens: list[int], count: int, dtype: torch.dtype)
     for parameter in network.parameters():
         parameter.data = parameter.data.to(own)
     return logits[0].float().cpu().numpy()
-
-
-def logits_four_ways(model: Model, tokens: list[int], count: int) -> list[np.ndarray]:
-    """Of the last `count` tokens: prefilled, each alone, in a tree among decoys, and behind another request."""
-    cached, tail = len(tokens) - count, tokens[-count:]
-    pages = range(pages_for(len(tokens) + count))
-
-    def run(start: int, trunk: list[int], *tree: list[int], outputs: int, company: bool = False) -> np.ndarray:
-        batch = Batch(len(pages))
-        if company:
-            batch.add([len(pages)], 0, tokens[:3], outputs=0)
-        batch.add(pages, start, trunk, *tree, outputs=outputs)
-        return model.forward(batch).copy()
-
-    prefilled = run(0, tokens, outputs=count)
-    alone = np.concatenate([run(cached + index, [token], outputs=1) for index, token in enumerate(tail)])
-    nodes = [node for token in tail[1:] for node in (0, token)]
-    parents = [index // 2 * 2 - 1 for index in range(len(nodes))]
-    in_tree = run(cached, tail[:1], nodes, parents, outputs=1 + len(nodes))[::2]
-    return [prefilled, alone, in_tree, run(cached, tail, outputs=count, company=True)]
 
 
 class Replay:
@@ -195,22 +179,20 @@ def measure(
     config, read_bytes, operations = weights.config, weights.step_bytes(), weights.prefill_operations(sizes.prefill)
     tokens, checked = rng.choices(range(config.vocab_size), k=sizes.context), min(16, sizes.context // 2)
     reference, theirs = (last_logits(weights.network, tokens, checked, kind) for kind in (torch.float32, dtype))
-    generate_s = generate_step_s(weights.network, tokens, sizes)
     weights.network.cpu()  # The KV cache takes the room.
-    torch.compiler.reset()
     gc.collect()
     length = max(sizes.prefill + 1, sizes.context + sizes.output + sizes.nodes)
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize
+    cached_tokens = max(sizes.crowds) * (sizes.context + sizes.output + sizes.nodes + 32) + length
     settings = EngineSettings(
         draft_tokens=sizes.nodes,
         max_batch_tokens=sizes.prefill,
         max_model_len=length,
         max_running=max(sizes.crowds),
-        kv_cache_gb=None if device.type == "cuda" else 0.01,
+        kv_cache_gb=token_bytes * cached_tokens / 2**30,
     )
     model = build_model(config, weights, settings, device, dtype)
-    cost = measure_step_cost(model, settings.max_batch_tokens)
-
-    ours, *others = logits_four_ways(model, tokens, checked)
+    ours, *others = logits_four_ways(model.forward, tokens, checked, 3).values()
     same = all(ours.tobytes() == other.tobytes() for other in others)
     yield "Logits alone, in a tree, in a batch, prefilled", "bit-identical" if same else "DIFFERENT", "bit-identical"
     our_error, their_error = (np.linalg.norm(x - reference) / np.linalg.norm(reference) for x in (ours, theirs))
@@ -219,18 +201,10 @@ def measure(
     first = next(iter(sets.values()))
     full = Replay(model, settings, None, first, sizes, 1)
     plain_s, floor_s = statistics.median(full.step_times(speculation=False)), read_bytes / bytes_per_s
-    yield "A plain step, against the floor", f"{plain_s / floor_s:.2f}x ({1000 * plain_s:.2f} ms)", "≤ 1.35x"
-    yield "The same, against `generate`", f"{plain_s / generate_s:.2f}x (of {1000 * generate_s:.2f} ms)", "< 1x"
+    yield "A plain step, against the floor", f"{plain_s / floor_s:.2f}x ({1000 * plain_s:.2f} ms)", "≤ 1.25x"
     times = full.step_times(speculation=True)
     nodes = full.engine.counts.rows["draft"] / len(times)
     yield f"A step with {nodes:.1f} nodes, against plain", f"{statistics.median(times) / plain_s:.2f}x", "≤ 1.15x"
-
-    for name, source in sets.items():
-        gain = Replay(model, settings, cost, source, sizes, sizes.requests).gain()
-        yield f"On against off, one request, {name}", gain, GAIN_TARGETS.get(name, "")
-    for crowd in sizes.crowds:
-        gain = Replay(model, settings, cost, first, sizes, crowd).gain(together=True)
-        yield f"On against off, {crowd} requests, {next(iter(sets))}", gain, "≥ 0.97x"
 
     engine = new_engine(model, settings, None)
     prompts = (rng.choices(range(config.vocab_size), k=sizes.prefill) for _ in range(sizes.repeats))
@@ -242,6 +216,19 @@ def measure(
         "≥ 55%",
     )
 
+    cost = measure_step_cost(model, sizes.prefill)
+    for name, source in sets.items():
+        gain = Replay(model, settings, cost, source, sizes, sizes.requests).gain()
+        yield f"On against off, one request, {name}", gain, GAIN_TARGETS.get(name, "")
+    for crowd in sizes.crowds:
+        gain = Replay(model, settings, cost, first, sizes, crowd).gain(together=True)
+        yield f"On against off, {crowd} requests, {next(iter(sets))}", gain, "≥ 0.97x"
+
+    del model, engine, full  # Compiling takes longest, so it comes last.
+    gc.collect()
+    generate_s = generate_step_s(weights.network.to(device), tokens, sizes)
+    yield "A plain step, against `generate`", f"{plain_s / generate_s:.2f}x (of {1000 * generate_s:.2f} ms)", "< 1x"
+
 
 app = cyclopts.App(help=__doc__)
 app.command(tokenize)
@@ -249,14 +236,22 @@ app.command(tokenize)
 
 @app.default
 def main(recordings: Path, *, shape: Literal[*SHAPES] = "llama-3.1-8b", device: str = "cuda") -> None:
+    """With --device cpu it rehearses on a toy shape, and needs TRITON_INTERPRET=1."""
     try:
         card = usable_device(device)
     except DraftmeshError as error:
         raise SystemExit(str(error)) from None
-    print(f"{shape} on {torch.cuda.get_device_name(card)}, torch {torch.__version__}\n")
-    print("| Measure | Result | Target |\n|---|---|---|")
-    with torch.cuda.device(card):
-        for row in measure(SHAPES[shape], read_recordings(recordings), card, torch.bfloat16, Sizes()):
+    sets, is_real = read_recordings(recordings), card.type == "cuda"
+    subject = f"{shape} on {torch.cuda.get_device_name(card)}" if is_real else "A rehearsal"
+    print(f"{subject}, torch {torch.__version__}\n\n| Measure | Result | Target |\n|---|---|---|")
+    if is_real:
+        rows = measure(SHAPES[shape], sets, card, torch.bfloat16, Sizes())
+    else:
+        rows = measure(
+            TOY, {name: each.folded(TOY["vocab_size"]) for name, each in sets.items()}, card, torch.float16, TOY_SIZES
+        )
+    with Stream(card).current():
+        for row in rows:
             print("|", " | ".join(row), "|", flush=True)
 
 

@@ -23,6 +23,12 @@ class Recording(msgspec.Struct, kw_only=True):
     prompts: list[list[int]]
     outputs: list[list[int]]
 
+    def folded(self, vocab_size: int) -> "Recording":
+        """For a toy model with fewer tokens."""
+        names = "documents", "prompts", "outputs"
+        texts = {name: [[token % vocab_size for token in text] for text in getattr(self, name)] for name in names}
+        return msgspec.structs.replace(self, vocab_size=vocab_size, **texts)
+
     def corpus(self) -> Corpus:
         builder = CorpusBuilder(self.tokenizer_fingerprint, self.vocab_size)
         for document in self.documents:
@@ -58,8 +64,10 @@ def read_recordings(path: Path) -> dict[str, Recording]:
 def replaying(model: Model, outputs: list[list[int]]) -> Model:
     """Runs the whole real step, and then overwrites its samples. A request's seed is the index of its output."""
 
-    def forward_and_sample(batch, requests):
-        results = model.forward_and_sample(batch, requests)
+    def forward_and_sample(batch, requests, *edits):
+        results = model.forward_and_sample(batch, requests, *edits)
+        if not batch.output_rows:
+            return results
         for request, sampled, end in zip(requests, results, batch.starts[1:], strict=True):
             output, last = outputs[request.seed], len(request.prompt_ids) - 1
             sampled.tokens[:] = [

@@ -34,6 +34,15 @@ SHAPES = {
         "tie_word_embeddings": True,
     },
 }
+TOY = SHAPES["qwen3-0.6b"] | {
+    "vocab_size": 260,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
 
 
 class RandomWeights(Checkpoint):

@@ -36,7 +36,7 @@ def commands() -> list[tuple[str, App]]:
     """Subcommands go by their parent's name."""
     found = []
     for name in app:
-        if not name.startswith("-"):
+        if not name.startswith("-") and app[name].show:
             children = [app[name][child] for child in app[name] if not child.startswith("-")]
             found += [(name, command) for command in children or [app[name]]]
     return found
@@ -58,8 +58,9 @@ def flags_page() -> str:
                 literals = [hint for hint in (flag.hint, *get_args(flag.hint)) if get_origin(hint) is Literal]
                 choices = "".join(f" One of {', '.join(get_args(hint))}." for hint in literals)
                 users[flag.name, shown, (flag.parameter.help or "") + choices][name] = None
+    users["--config", "", "A [TOML file](../guide/quick-start.md#settings) with flags as its keys."]["all"] = None
     rows = [[f"`{flag}`", ", ".join(names), default, meaning] for (flag, default, meaning), names in users.items()]
-    summaries = [[f"`draftmesh {name}`", app[name].help.partition("\n")[0]] for name in app if not name.startswith("-")]
+    summaries = [[f"`draftmesh {name}`", app[name].help.partition("\n")[0]] for name in dict(commands())]
     return f"""{NOTICE}
 # Commands and flags
 

@@ -3,8 +3,6 @@
 One sweep checks every deadline, so that reading or writing a chunk sets no timer.
 """
 
-import msgspec
-from draftmesh.shared.tally import Tally
 import asyncio
 import re
 import secrets
@@ -13,6 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Literal, get_args
 
+import msgspec
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -21,6 +20,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.responses import error_response, to_client_error
 from draftmesh.shared.settings import ListenSettings
+from draftmesh.shared.tally import Tally
 from draftmesh.shared.tasks import repeating
 
 Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown"]

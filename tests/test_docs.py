@@ -48,7 +48,7 @@ def flags_of(command):
 
 @pytest.fixture(scope="module")
 def flags():
-    return {name: flags_of(app[name]) for name in app if not name.startswith("-")}
+    return {name: flags_of(app[name]) | {"--config"} for name in app if not name.startswith("-")}
 
 
 def test_the_generated_pages_are_current():

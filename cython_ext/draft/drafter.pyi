@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Literal
 
 from typing_extensions import Buffer, disjoint_base
@@ -36,7 +36,7 @@ class Drafter:
         prompt_ids: Buffer,
         *,
         scope: str = "",
-        corpora: Sequence[Corpus] = (),
+        corpora: Iterable[Corpus] = (),
         prediction: Buffer | None = None,
         model: int | None = None,
     ) -> DraftSession: ...
@@ -51,5 +51,5 @@ class DraftSession:
     def propose(
         self, max_nodes: int, *, max_depth: int = 255, min_score: float = 0.0, max_children: int = 255
     ) -> Draft: ...
-    def set_corpora(self, corpora: Sequence[Corpus]) -> None: ...
+    def set_corpora(self, corpora: Iterable[Corpus]) -> None: ...
     def close(self) -> None: ...

@@ -1,7 +1,5 @@
 """The gateway's application."""
 
-from draftmesh.services.gateway.stats import TenantStats
-from draftmesh.services.gateway.request_log import RequestLog
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -31,7 +29,9 @@ from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import Metrics
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
+from draftmesh.services.gateway.request_log import RequestLog
 from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import ERROR_SHAPES, json_response
 from draftmesh.shared.secret import MeshSecret

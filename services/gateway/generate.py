@@ -1,8 +1,5 @@
 """Running a `Generation`: encode its prompts, send each choice to a back end, and decode the steps."""
 
-from draftmesh.services.gateway.stats import TenantStats
-from draftmesh.services.gateway.request_log import RequestLog
-from draftmesh.shared.tally import Tally
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
@@ -24,6 +21,9 @@ from draftmesh.services.gateway.output.detokenizer import Detokenizer
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.prompt.worker_requests import Limits, Prompt, require_in_vocabulary, worker_requests
+from draftmesh.services.gateway.request_log import RequestLog
+from draftmesh.services.gateway.stats import TenantStats
+from draftmesh.shared.tally import Tally
 from draftmesh.shared.tasks import merged
 from draftmesh.shared.wire import GenerateRequest, Step
 

@@ -1,6 +1,5 @@
 """The gateway's Prometheus series, named as vLLM names them."""
 
-from draftmesh.shared.tally import Tally
 import time
 from collections.abc import Iterator
 from typing import get_args
@@ -14,6 +13,7 @@ from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
 from draftmesh.services.gateway.output.choice import Choice
+from draftmesh.shared.tally import Tally
 from draftmesh.shared.wire import FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]

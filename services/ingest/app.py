@@ -1,6 +1,5 @@
 """The ingest service: `/v1/corpora`, and the route by which gateways hand in outputs."""
 
-from draftmesh.services.ingest.preconditions import Preconditions
 import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -9,6 +8,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.preconditions import Preconditions
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusChange, CorpusInfo, CorpusList
 from draftmesh.shared.learning import LEARN_PATH, Outputs

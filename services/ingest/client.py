@@ -1,6 +1,5 @@
 """The command line's calls to `/v1/corpora`, on a gateway or an ingest server."""
 
-from draftmesh.shared.corpus_api import JSON_LINES
 from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
@@ -8,11 +7,11 @@ import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.corpus_api import JSON_LINES
 from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.tenants import key_header
 
 Answer = TypeVar("Answer")
-
 
 
 async def call(

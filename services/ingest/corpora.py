@@ -1,6 +1,5 @@
 """What the ingest service does with corpora, whichever route asks for it."""
 
-from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from draftmesh.services.ingest.building import vocabulary_size
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.learning import LearnedCorpora
 from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.services.ingest.sources import Source

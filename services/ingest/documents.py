@@ -1,11 +1,9 @@
 """Which text of a file makes its documents."""
 
-from contextlib import suppress
-from draftmesh.services.ingest import logs
-from draftmesh.services.ingest.prose import prose_of
 import codecs
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,7 +11,9 @@ from pathlib import Path
 import msgspec
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest import logs
 from draftmesh.services.ingest.json_stream import json_records
+from draftmesh.services.ingest.prose import prose_of
 from draftmesh.services.ingest.records import csv_records, listed, read_records
 from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Record, Source, text_blocks
 from draftmesh.shared.chats import RecordedMessage

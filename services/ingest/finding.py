@@ -1,6 +1,5 @@
 """From the paths that a user gives to the files to read."""
 
-from draftmesh.services.ingest.unreadable import all_unreadable, problems_of
 import codecs
 import glob
 import os
@@ -20,15 +19,16 @@ from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.excluding import Exclusions
 from draftmesh.services.ingest.sources import (
     BLOCK_CHARS,
+    FORMATS,
     STDIN,
     UNKNOWN_SIZE,
-    FORMATS,
-    is_encoding,
     InputSettings,
     Source,
+    is_encoding,
     open_bytes,
     unreadable,
 )
+from draftmesh.services.ingest.unreadable import all_unreadable, problems_of
 
 _ALSO_SOURCE_FILES = {"json", "csv", "tsv"}
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")

@@ -1,6 +1,5 @@
 """Building a corpus and making it current: what the command and the service have in common."""
 
-from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 import asyncio
 import shutil
 import tempfile
@@ -14,6 +13,7 @@ from msgspec.structs import replace
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
+from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import Progress, Source
 from draftmesh.shared.model_files import open_model
@@ -159,7 +159,9 @@ def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None
         raise DraftmeshError(f"The corpus {key.name!r} is the operator's, and only they may change it.", status=403)
 
 
-async def set_shared(store: Store, key: CorpusKey, shared: bool, preconditions: Preconditions | None = None) -> Manifest:
+async def set_shared(
+    store: Store, key: CorpusKey, shared: bool, preconditions: Preconditions | None = None
+) -> Manifest:
     manifests = await store.manifests(key.model_name)
     require_own(key, manifests)
     if key not in manifests:

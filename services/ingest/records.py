@@ -118,7 +118,9 @@ def _plain(name: str) -> str:
 
 
 def _no_column(source: Source, header: Iterable[str], columns: Sequence[str]) -> DraftmeshError:
-    return DraftmeshError(f"{source.label} has no column {columns[0]!r}; name one with {source.field_option}: {listed(header)}.")
+    return DraftmeshError(
+        f"{source.label} has no column {columns[0]!r}; name one with {source.field_option}: {listed(header)}."
+    )
 
 
 def listed(names: Iterable[str]) -> str:

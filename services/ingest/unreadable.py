@@ -23,7 +23,9 @@ def problems_of(sources: Iterable[Source]) -> dict[Source, str]:
 
 def all_unreadable(problems: list[str]) -> DraftmeshError:
     lines = "".join(f"\n  {problem}" for problem in problems)
-    return DraftmeshError(f"Files that cannot be read: {len(problems):,}. --skip-unreadable builds without them.{lines}")
+    return DraftmeshError(
+        f"Files that cannot be read: {len(problems):,}. --skip-unreadable builds without them.{lines}"
+    )
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Both ends of an upload: sending files as one body, and spooling a body to disk."""
 
-from draftmesh.shared.corpus_api import JSON_LINES
-from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, is_encoding
 import asyncio
 import gzip
 import tempfile
@@ -15,8 +13,8 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.documents import read_documents
-from draftmesh.services.ingest.sources import Format, Progress, Source
-from draftmesh.shared.corpus_api import UPLOAD_FORMATS, CorpusInfo
+from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, Format, Progress, Source, is_encoding
+from draftmesh.shared.corpus_api import JSON_LINES, UPLOAD_FORMATS, CorpusInfo
 from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.store.files import os_errors
 

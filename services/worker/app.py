@@ -48,6 +48,7 @@ class Worker:
         self._settings = settings
         self._tokenizer_fingerprint = files.tokenizer_fingerprint
         self._engine = load_engine(files, settings)
+        self._max_requests = self._engine.sizes.sequences + settings.max_waiting
         self._weights_id = weights_id(files, settings.quantize, settings.data_path)
         self._fingerprint = f"{self._engine.model.fingerprint}/{self._weights_id}"
         self._failure: str | None = None
@@ -62,8 +63,7 @@ class Worker:
         self._publisher = KvPublisher(settings, self._url)
         async with open_store(settings) as store, self.secret.following(store), self._publisher.running():
             self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
-            max_requests = settings.max_running + settings.max_waiting
-            self._thread = EngineThread(self._engine, self._corpora, max_requests, self._publisher.publish)
+            self._thread = EngineThread(self._engine, self._corpora, self._max_requests, self._publisher.publish)
             with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
                 await self._corpora.refresh()
             watchdog = Watchdog(self._thread.progress, lambda: self._engine.in_forward, settings.step_timeout_s)
@@ -127,7 +127,7 @@ class Worker:
             vocab_size=model.vocab_size,
             page_size=PAGE_SIZE,
             total_pages=pool.total,
-            max_requests=self._settings.max_running + self._settings.max_waiting,
+            max_requests=self._max_requests,
             used_pages=pool.total - pool.available,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

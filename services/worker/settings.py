@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from cyclopts import Parameter
@@ -9,6 +9,16 @@ from draftmesh.shared.cores import usable_cores
 from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettings, Port, Positive, ServiceStoreSettings
 
 
+class BatchSizes(NamedTuple):
+    tokens: int
+    sequences: int
+
+
+CPU_BATCH = BatchSizes(384, 128)
+GENERIC_GPU_BATCH = BatchSizes(512, 128)  # Its attention scores take memory for every pair of a row and a key.
+CUDA_BATCH = BatchSizes(2048, 256)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(DraftSettings):
     device: str | None = None
@@ -16,7 +26,7 @@ class EngineSettings(DraftSettings):
     implementation: Literal["auto", "fast", "generic"] = "auto"
     """Our own kernels (fast) or transformers' classes (generic); auto takes fast on a CPU, generic on a GPU."""
     quantize: Literal["q8_0", "q4_0"] | None = None
-    """Round safetensors weights to this type as they are loaded, on a CPU. It is faster, and changes the output."""
+    """Round safetensors weights to this type as they are loaded. It is faster, and changes the output."""
     draft_model: str | None = None
     """A smaller model with the same token ids, named like --model, whose guesses join the drafts where they pay."""
     mtp: Annotated[bool, Parameter(negative="--no-mtp")] = True
@@ -29,10 +39,10 @@ class EngineSettings(DraftSettings):
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""
     kv_cache_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     """Size of the KV cache and recurrent states; by default what a GPU has free, or 4 on a CPU, taken as it is used."""
-    max_batch_tokens: Annotated[int, msgspec.Meta(ge=16, le=65536)] = 384
-    """The most tokens in one forward pass. Longer prompts are prefilled in chunks."""
-    max_running: Positive = 128
-    """The most requests that generate at once."""
+    max_batch_tokens: Annotated[int, msgspec.Meta(ge=16, le=65536)] | None = None
+    """The most tokens in one pass or prefill chunk; by default 384 on a CPU, 512 on a GPU, 2048 on the CUDA kernels."""
+    max_running: Positive | None = None
+    """The most requests that generate at once; by default 128, or 256 on the CUDA kernels."""
     max_waiting: Positive = 1024
     """The most requests that queue; further ones get a 429."""
     step_timeout_s: Annotated[float, msgspec.Meta(ge=2)] = 30.0
@@ -49,6 +59,9 @@ class EngineSettings(DraftSettings):
     def takes_guesses(self) -> bool:
         """Whether a draft model or an MTP head would be of use."""
         return self.policy == "blend" and self.draft_tokens > 0
+
+    def batch(self, defaults: BatchSizes = CPU_BATCH) -> BatchSizes:
+        return BatchSizes(self.max_batch_tokens or defaults.tokens, self.max_running or defaults.sequences)
 
     @property
     def thread_count(self) -> int:

@@ -1,5 +1,4 @@
 import asyncio
-from draftmesh.cli.configuration import ENVIRONMENT, read_config
 import os
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from draftmesh.cli.configuration import ENVIRONMENT, read_config
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
 from draftmesh.cli.up import UpSettings, child_settings
@@ -89,7 +89,9 @@ def parse(tmp_path, monkeypatch):
 
 def test_flags_win_over_variables_and_those_over_the_file(parse, monkeypatch):
     monkeypatch.setenv("DRAFTMESH_THREADS", "2")
-    text = '\ufeffmodel = "m"\nthreads = 1\nmax_tokens = 5\nport = 1\nlearn = true\ncorpus = ["a b", "c"]\n[up]\nport = 2'
+    text = (
+        '\ufeffmodel = "m"\nthreads = 1\nmax_tokens = 5\nport = 1\nlearn = true\ncorpus = ["a b", "c"]\n[up]\nport = 2'
+    )
     found = parse(text, "serve")
     assert (found.model, found.threads, found.port, found.learn) == ("m", 2, 2, True)
     assert found.corpus == (Path("a b"), Path("c"))
@@ -99,7 +101,12 @@ def test_flags_win_over_variables_and_those_over_the_file(parse, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "sentence"),
-    [("modle = 'm'", "Did you mean model"), ("[up]\nlimit = 1", "no flag of `up`"), ("[upp]", "no command"), ("=", "not TOML")],
+    [
+        ("modle = 'm'", "Did you mean model"),
+        ("[up]\nlimit = 1", "no flag of `up`"),
+        ("[upp]", "no command"),
+        ("=", "not TOML"),
+    ],
 )
 def test_a_bad_config_is_named(parse, text, sentence):
     with pytest.raises(DraftmeshError, match=sentence):
@@ -122,5 +129,7 @@ async def test_help_has_the_everyday_flags_first():
 async def test_bash_completes_a_flag():
     script = (await run_command("completion", "bash")).stdout
     words = "COMP_WORDS=(draftmesh up --draft-m); COMP_CWORD=2; _draftmesh; echo $COMPREPLY"
-    result = await asyncio.to_thread(subprocess.run, ["bash"], input=f"{script}\n{words}", capture_output=True, text=True)
+    result = await asyncio.to_thread(
+        subprocess.run, ["bash"], input=f"{script}\n{words}", capture_output=True, text=True
+    )
     assert result.stdout.strip() == "--draft-model"

@@ -1,6 +1,3 @@
-from draftmesh.cli.under_load import replay_under_load
-from draftmesh.services.worker.draft.step_cost import StepCost
-from draftmesh.shared.settings import DraftSettings
 import json
 import subprocess
 import sys
@@ -11,9 +8,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli import replay as command
 from draftmesh.cli.main import app
+from draftmesh.cli.under_load import replay_under_load
 from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request, replay
+from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.shared.settings import DraftSettings
 
 PROMPT, OUTPUT = list(range(10)), list(range(10, 180))
 

@@ -57,7 +57,9 @@ async def test_the_gain_is_shown_by_request_source_and_corpus(tiny_chat_model, t
     assert up.log().splitlines()[-1].startswith("Requests: 4. Tokens: 12 in (0 cached), 256 out")
     assert "hush" not in up.log()
 
-    assert [(row["prompt"], row["output"]) for row in map(json.loads, log.read_text().splitlines())] == [("say", text) for text in texts * 2]
+    assert [(row["prompt"], row["output"]) for row in map(json.loads, log.read_text().splitlines())] == [
+        ("say", text) for text in texts * 2
+    ]
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
     forecast = json.loads((await run_command("replay", log, "--model", tiny_chat_model, "--speed", "--json")).stdout)
     assert (forecast["output_tokens"], forecast["load"]["decode_speedup"] > 0) == (256, True)

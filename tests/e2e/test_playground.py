@@ -441,7 +441,13 @@ async def test_a_password_opens_the_page_and_nothing_else(served):
         async with aiohttp.request("GET", served.url + path, headers=headers, allow_redirects=False) as response:
             return response.status
 
-    paths = {"/": 302, "/playground": 200, "/playground/": 302, "/playground/main.js": 200, "/playground/__init__.py": 404}
+    paths = {
+        "/": 302,
+        "/playground": 200,
+        "/playground/": 302,
+        "/playground/main.js": 200,
+        "/playground/__init__.py": 404,
+    }
     paths |= {"/v1/models": 401, "/v1/corpora": 401, "/openapi.json": 401}
     assert {path: await status(path, f":{KEY}".encode()) for path in paths} == paths
     for wrong in (f"{KEY}:".encode(), KEY.encode(), b"a:\xff", b""):

@@ -18,7 +18,10 @@ async def test_runs_with_other_weights_never_answer_for_each_other(tiny_chat_mod
     other = shutil.copytree(tiny_chat_model, tmp_path / "other")
     weights = load_file(other / "model.safetensors")
     save_file(weights | {"lm_head.weight": weights["lm_head.weight"][::-1].copy()}, other / "model.safetensors")
-    with up(tiny_chat_model, tmp_path, "--log-format=json") as first, up(other, tmp_path, "--log-format=json") as second:
+    with (
+        up(tiny_chat_model, tmp_path, "--log-format=json") as first,
+        up(other, tmp_path, "--log-format=json") as second,
+    ):
         await until_healthy(first, second)
         await until(
             lambda: first.log().count("worker is ready") == second.log().count("worker is ready") == 2,

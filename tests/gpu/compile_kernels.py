@@ -1,6 +1,6 @@
 """Compiles what a model's steps launch, for a card that need not be there, and prints each kernel's needs as JSON.
 
-python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES {CONFIG_JSON ROWS... | widest-attention}
+python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES {CONFIG_JSON ROWS... | widest-attention | packed ROWS...}
 """
 
 import json
@@ -10,6 +10,7 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import torch
 import triton
@@ -18,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Capacity
-from draftmesh.services.worker.runners.cuda import attention, hardware
+from draftmesh.services.worker.runners.cuda import attention, hardware, linear, packed
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 from draftmesh.services.worker.runners.cuda.layout import Layout
 from draftmesh.services.worker.weights.base import Checkpoint, Weight
@@ -62,6 +63,20 @@ def _launch_widest_attention():
     attention.attend(queries, keys, keys, batch, partials, queries, window=4096, softcap=50.0, sinks=queries[0, 0])
 
 
+def _launch_packed(row_counts):
+    def empty(*shape, dtype):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    count = empty(1, dtype=torch.int32)
+    for format in packed.FORMATS:
+        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+        planes = packed.pack(format, empty(4096, 4096 // values * size, dtype=torch.uint8), 4096)
+        for rows in row_counts:
+            out = empty(1, rows, 4096, dtype=torch.float32)
+            linear.linear(empty(rows, 4096, dtype=torch.bfloat16), planes, None, count, out)
+        packed.gather(planes, count, count, out[0])
+
+
 def _needs(kernel):
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(kernel.asm["cubin"])
@@ -95,6 +110,8 @@ def main(architecture, shared_bytes, model, *row_counts):
     triton.JITFunction.run = compile_only
     if model == "widest-attention":
         _launch_widest_attention()
+    elif model == "packed":
+        _launch_packed([int(rows) for rows in row_counts])
     else:
         _launch(json.loads(model), [int(rows) for rows in row_counts])
     for kernel in compiled.values():

@@ -1,4 +1,4 @@
-"""Compiles the sampling kernel for a card that need not be there: python -m tests.gpu.compile_sampling 80 90"""
+"""Compiles the sampling kernels for a card that need not be there: python -m tests.gpu.compile_sampling 80 90"""
 
 import sys
 from types import SimpleNamespace
@@ -7,7 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftmesh.services.worker.runners.cuda import sampling
+from draftmesh.services.worker.runners.cuda import runner, sampling
+from draftmesh.services.worker.runners.cuda.edits import apply_edits
 
 
 def main(*architectures):
@@ -23,6 +24,7 @@ def main(*architectures):
         )
         rules = torch.empty(1, sampling.RULE_WIDTH, dtype=torch.float64)
         sampling.sample_token(torch.empty(1, 128256), rules, torch.empty(1, sampling.RESULT_WIDTH, dtype=torch.int32))
+        apply_edits(torch.empty(1, 128256), {0: runner._NO_EDITS}, torch.from_numpy)
 
 
 if __name__ == "__main__":

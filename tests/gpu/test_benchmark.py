@@ -3,19 +3,9 @@ import json
 import pytest
 import torch
 
-from benchmarks.gpu import Sizes, measure
+from benchmarks.gpu import TOY_SIZES, Sizes, measure
 from benchmarks.gpu_replay import read_recordings, tokenize
-from benchmarks.gpu_shapes import SHAPES
-
-TOY = SHAPES["qwen3-0.6b"] | {
-    "vocab_size": 260,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-}
+from benchmarks.gpu_shapes import SHAPES, TOY
 
 
 @pytest.fixture
@@ -28,8 +18,7 @@ def recordings(tiny_chat_model, tmp_path):
 
 
 def test_every_row_is_measured_on_a_toy_shape(recordings, device, dtype):
-    sizes = Sizes(context=4, prefill=6, nodes=2, output=3, requests=1, crowds=(2,), matrix=8, repeats=1)
-    rows = {name: result for name, result, _ in measure(TOY, recordings, device, dtype, sizes)}
+    rows = {name: result for name, result, _ in measure(TOY, recordings, device, dtype, TOY_SIZES)}
     assert len(rows) == 10
     assert rows["Logits alone, in a tree, in a batch, prefilled"] == "bit-identical"
     assert float(rows["Logits' relative error against float32"]) < 4 * torch.finfo(dtype).eps

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for, slot_of
-from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, rowwise
+from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, packed, rowwise
 from draftmesh.services.worker.runners.cuda.layout import SPLITS, TILE_KEYS, Layout
+from draftmesh.services.worker.runners.cuda.packed import Planes
+from tests.harness.weights import random_weight
 
 
 def poisoned(*shape, device, dtype=torch.float32):
@@ -54,7 +56,7 @@ def test_linear_is_right_and_the_same_for_any_rows(device, dtype, kind, small, r
         parts = linear.parts_for(outputs) if kind == "parts" else 1
         out = poisoned(parts, padded, expected.shape[1], device=device, dtype=dtype if kind == "gated" else torch.float)
         rows = torch.cat([x[first : first + count], poisoned(padded - count, inputs, device=device, dtype=dtype)])
-        linear.linear(rows, weight, bias, counted(count, device), out, gated=kind == "gated")
+        linear.linear(rows, Planes(None, inputs, weight), bias, counted(count, device), out, gated=kind == "gated")
         assert out[:, count:].isnan().all()
         return out[:, :count]
 
@@ -62,6 +64,37 @@ def test_linear_is_right_and_the_same_for_any_rows(device, dtype, kind, small, r
     assert_close(whole.sum(0), expected)
     for first, count, padded in [(7, 1, 1), (3, 11, 16), (9, 20, 32), (5, 33, 48), (1, 130, 192), (0, 0, 8)]:
         assert torch.equal(run(first, count, padded), whole[:, first : first + count])
+
+
+@pytest.mark.parametrize("format", packed.FORMATS)
+def test_a_packed_matrix_gives_the_bits_of_its_expanded_values(device, dtype, format):
+    shape = (4096, 14336) if device.type == "cuda" else (70, 512 if format.endswith("K") else 160)
+    weight = random_weight(format, shape, np.random.default_rng(0))
+    planes, values = (
+        packed.pack(format, torch.tensor(weight.blocks, device=device), shape[1]),
+        torch.tensor(weight.values(), device=device),
+    )
+    assert (
+        sum(plane.nbytes for plane in planes.pointers if plane is not None)
+        < 1.03 * weight.blocks.nbytes * planes.row_length / shape[1]
+    )
+    x = torch.randn(600, shape[1], device=device).to(dtype)
+
+    def run(matrix, rows):
+        out = poisoned(2, rows, shape[0], device=device)
+        linear.linear(x[:rows], matrix, None, counted(rows, device), out)
+        return out
+
+    expected = run(Planes(None, shape[1], values.to(dtype)), 600)
+    for rows in 1, 20, 130, 600:
+        assert torch.equal(run(planes, rows), expected[:, :rows])
+    indices, out = (
+        torch.tensor([69, 0, -(2**30)], dtype=torch.int32, device=device),
+        poisoned(3, shape[1], device=device),
+    )
+    packed.gather(planes, indices, counted(2, device), out)
+    assert torch.equal(out[:2], values[[69, 0]])
+    assert out[2].isnan().all()
 
 
 @pytest.mark.parametrize("parts", [0, 3])

@@ -1,7 +1,8 @@
 """The real engine on the Triton kernels, with samples made on the device."""
 
-from draftmesh.shared.wire import Step, UNDRAFTED
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from benchmarks.gpu import new_engine
 from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.tree import Tree
+from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners import generic
 from draftmesh.services.worker.runners.base import DeviceSamples, plan_capacity
@@ -21,18 +23,26 @@ from draftmesh.services.worker.runners.cuda.loading import build_model
 from draftmesh.services.worker.runners.cuda.runner import padded_sizes
 from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler, GrammarState
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
-from tests.harness.models import accepted_in, output_of, run_engine
+from draftmesh.shared.wire import UNDRAFTED, Failure, GenerateRequest, Grammar, ProcessorCall, Sampling, Step
+from tests.harness.models import accepted_in, output_of, prefilled_logits, run_engine
 
 SETTINGS = EngineSettings(kv_cache_gb=0.001, max_model_len=64, max_batch_tokens=12, draft_tokens=2, fixed_draft=True)
 REQUESTS = [
     GenerateRequest(prompt_ids=[5], max_tokens=4, sampling=Sampling(temperature=0)),
     GenerateRequest(prompt_ids=[9], max_tokens=3, seed=3, logprobs=2, sampling=Sampling(repetition_penalty=1.5)),
-    GenerateRequest(prompt_ids=[4], output_ids=[7], max_tokens=4, seed=-1, sampling=Sampling(top_p=0.8, top_k=30)),
+    GenerateRequest(
+        prompt_ids=[4],
+        output_ids=[7],
+        max_tokens=4,
+        seed=-1,
+        min_tokens=2,
+        sampling=Sampling(top_p=0.8, top_k=30, frequency_penalty=2, logit_bias={7: 3}),
+    ),
     # Its prompt takes two chunks.
     GenerateRequest(prompt_ids=list(range(9)), max_tokens=2, sample_index=2, sampling=Sampling(top_n_sigma=2)),
 ]
@@ -76,18 +86,74 @@ def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per
 @pytest.mark.parametrize(
     "fields",
     [
-        {"min_tokens": 1},
         {"logprobs": 0},
         {"prompt_logprobs": True},
-        {"sampling": Sampling(logit_bias={3: 1})},
-        {"sampling": Sampling(presence_penalty=1)},
-        {"sampling": Sampling(frequency_penalty=1)},
-        {"sampling": Sampling(repetition_penalty=2)},
+        {"sampling": Sampling(logits_processors=[ProcessorCall("no_repeat_ngram", {"size": 2})])},
     ],
 )
 def test_what_the_kernel_lacks_is_sampled_on_the_host(fields):
     assert not Sampler(REQUESTS[0]).needs_logits
     assert Sampler(replace(REQUESTS[0], **fields)).needs_logits
+
+
+def test_a_grammar_is_enforced_on_the_device_even_where_no_mask_can_be_made_ahead(
+    tiny_chat_model, device, dtype, monkeypatch
+):
+    files, model = open_model(str(tiny_chat_model)), build(tiny_chat_model, device, dtype)
+
+    def output(model, request):
+        speculator = new_engine(model, SETTINGS, None).speculator
+        engine = Engine(
+            model, speculator, GrammarCompiler(files, model.vocab_size, frozenset({2})), frozenset({2}), SETTINGS
+        )
+        return run_engine(engine, [request])[0]
+
+    request = GenerateRequest(prompt_ids=[5], max_tokens=6, grammar=Grammar("start: /[a-c]{2}x/", "p"))
+    expected = output_of(output(dataclasses.replace(model, forward_and_sample=None), request))
+    monkeypatch.delattr(Sampler, "sample")
+    request = replace(request, prediction_ids=expected)
+    assert (output_of(frames := output(model, request)), len(frames)) == (expected, 2)
+    banning = replace(request, sampling=Sampling(logit_bias={expected[2]: -100}))
+    assert "No token is left at output position 2" in output(model, banning)[-1].message
+    masks = GrammarState.bitmasks_after
+    monkeypatch.setattr(
+        GrammarState, "bitmasks_after", lambda self, paths: masks(self, [[]]) + [None] * (len(paths) - 1)
+    )
+    assert (output_of(frames := output(model, request)), len(frames)) == (expected, 4)
+
+
+def test_the_host_does_not_wait_for_a_chunk_that_gives_no_logits(model, monkeypatch):
+    reads, read = [], Stream.read
+    monkeypatch.setattr(Stream, "read", lambda self, *tensors: reads.append(1) or read(self, *tensors))
+    engine, request = new_engine(model, SETTINGS, None), replace(REQUESTS[0], prompt_ids=list(range(40)), max_tokens=1)
+    [frames] = run_engine(engine, [request])
+    assert (engine.counts.steps, len(reads)) == (4, 1)
+    assert output_of(frames) == [prefilled_logits(model, request.prompt_ids, 12)[-1].argmax()]
+
+
+def test_the_weights_outlive_the_capture(folder, device, dtype, monkeypatch):
+    matrices, load_matrix = [], CudaKernels.load_matrix
+    monkeypatch.setattr(Stream, "capture", lambda *_: print)  # Like a graph, it keeps nothing that the launches used.
+
+    def watched(*arguments):
+        matrices.append(weakref.ref(matrix := load_matrix(*arguments)))
+        return matrix
+
+    monkeypatch.setattr(CudaKernels, "load_matrix", watched)
+    model = build(folder, device, dtype)
+    gc.collect()
+    assert [matrix() is not None for matrix in matrices] == [True] * 5
+    del model
+
+
+def test_a_fault_that_loses_the_device_ends_the_engine(model):
+    def fault(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    failing = dataclasses.replace(model, forward_and_sample=fault)
+    assert isinstance(run_engine(new_engine(failing, SETTINGS, None), REQUESTS[:1])[0][0], Failure)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        run_engine(new_engine(dataclasses.replace(failing, check_device=fault), SETTINGS, None), REQUESTS[:1])
 
 
 def test_top_tokens_are_recycled_as_whole_rows_are(model):

@@ -9,11 +9,16 @@ import sys
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from draftmesh.cython_ext.sampling.logits import likeliest_tokens, noise_key
 from draftmesh.services.worker.runners.cuda import sampling
-from draftmesh.services.worker.sampling.sampler import choose
-from draftmesh.shared.wire import Sampling
+from draftmesh.services.worker.runners.cuda.edits import apply_edits
+from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
+from draftmesh.services.worker.sampling.sampler import Sampler, choose
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.wire import GenerateRequest, Grammar, Sampling
 
 SAMPLINGS = [
     Sampling(temperature=0),
@@ -79,7 +84,37 @@ def test_a_row_without_a_finite_maximum_has_no_sample(device):
     assert ((top_ids >= 0) & (top_ids <= 40)).all()
 
 
+def test_edits_give_the_bits_of_the_host_samplers_logits(device, tiny_chat_model):
+    rng, size = np.random.default_rng(0), 259
+    compiler = GrammarCompiler(open_model(str(tiny_chat_model)), size, frozenset({2}))
+    paths = [[], [70], [71], [70, 70], [70, 70, 72], [70, 70, 72, 2]]
+    for case in range(24):
+        fields = {
+            "logit_bias": {90: 1.1, 70: -0.3, 5: -100},
+            "repetition_penalty": 1.3,
+            "frequency_penalty": 0.7,
+            "presence_penalty": -0.1,
+        }
+        settings = Sampling(**{name: value for name, value in fields.items() if rng.random() < 0.5})
+        request = GenerateRequest(
+            prompt_ids=[72, 9, 9], output_ids=[71, 73, 73], max_tokens=9, min_tokens=case % 3 * 2 + 1, sampling=settings
+        )
+
+        def sampler(path, request=request, has_grammar=case % 2):
+            output = request.output_ids + path
+            mask = compiler.start(Grammar("start: /[a-k]+/", "p"), output, "") if has_grammar else None
+            return Sampler(replace(request, output_ids=output), frozenset({2}), mask=mask)
+
+        rows = rng.normal(0, 3, (1 + len(paths), size)).astype(np.float32)
+        expected = [rows[0], *(sampler(path)._adjusted(row.copy()) for path, row in zip(paths, rows[1:], strict=True))]
+        logits = torch.tensor(rows, device=device)
+        if edits := sampler([]).edits(paths):
+            assert None not in edits.masks
+            apply_edits(logits, {1: edits}, Stream(device).upload)
+        assert np.array_equal(logits.cpu().numpy(), expected)
+
+
 def test_it_compiles_for_ampere_and_hopper():
     command = [sys.executable, "-m", "tests.gpu.compile_sampling", "80", "90"]
     ptx = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    assert re.findall(r"^\.target (sm_\d+)", ptx, re.MULTILINE) == ["sm_80", "sm_90"]
+    assert re.findall(r"^\.target (sm_\d+)", ptx, re.MULTILINE) == ["sm_80", "sm_80", "sm_90", "sm_90"]

@@ -32,9 +32,14 @@ def _tensor_core_dot(builder, a, b, total, *_):
     return type(total)(result, total.dtype.scalar)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", id="interpreter-assuming-a-batch-invariant-dot"),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def device(request, monkeypatch):
-    """Runs a test in both places."""
+    """Runs a test in both places. Equal bits on the CPU show only that nothing but `tl.dot` could break them."""
     import torch
 
     if request.param == "cpu":

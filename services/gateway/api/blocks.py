@@ -1,6 +1,5 @@
 """What /v1/responses and /v1/messages share: an answer as blocks, which events open, extend and close."""
 
-from draftmesh.services.gateway.api.state import generate
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
@@ -11,7 +10,7 @@ from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.sse import EventStream, event
-from draftmesh.services.gateway.api.state import CLIENT, GENERATOR, SETTINGS
+from draftmesh.services.gateway.api.state import SETTINGS, generate
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Finish, Output, Reasoning, ToolCallDelta
 from draftmesh.services.gateway.generation.messages import Json

@@ -1,6 +1,5 @@
 """llama.cpp's /infill, which editors call for completions."""
 
-from draftmesh.services.gateway.api.state import generate
 import re
 import time
 from collections.abc import AsyncIterator
@@ -15,7 +14,7 @@ from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.fields import MAX_STOPS, NO_LIMIT, Count, GenerationRequest, Stop, TokenLimit
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
 from draftmesh.services.gateway.api.sse import EventStream, event
-from draftmesh.services.gateway.api.state import CLIENT, GENERATOR, tenant_of
+from draftmesh.services.gateway.api.state import generate, tenant_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Output
 from draftmesh.services.gateway.generation.request import Infill

@@ -1,6 +1,5 @@
 """/openapi.json. The schemas come from the structs that read the requests and write the answers."""
 
-from draftmesh.shared.tally import Stats
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -24,6 +23,7 @@ from draftmesh.services.gateway.api.responses.routes import Response
 from draftmesh.shared import corpus_api
 from draftmesh.shared.error_body import ErrorEnvelope
 from draftmesh.shared.service import Status
+from draftmesh.shared.tally import Stats
 
 Json = dict[str, Any]
 Content = Mapping[str, object]

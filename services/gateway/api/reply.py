@@ -1,6 +1,5 @@
 """What OpenAI's two routes share: sending a generation's events whole or as a stream."""
 
-from draftmesh.services.gateway.api.state import generate
 import asyncio
 import secrets
 import time
@@ -14,7 +13,7 @@ from aiohttp import web
 from draftmesh.services.gateway.api.answers import Envelope
 from draftmesh.services.gateway.api.requests import BaseRequest, StreamOptions
 from draftmesh.services.gateway.api.sse import EventStream, event
-from draftmesh.services.gateway.api.state import CLIENT, GENERATOR, SETTINGS
+from draftmesh.services.gateway.api.state import GENERATOR, SETTINGS, generate
 from draftmesh.services.gateway.api.usage import metrics_of, usage_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Output

@@ -1,15 +1,14 @@
 """What the gateway's handlers share."""
 
-from draftmesh.services.gateway.generate import Result
-from draftmesh.services.gateway.generation.request import Generation
-from draftmesh.shared.traffic import TALLY
 from aiohttp import ClientSession, web
 
 from draftmesh.services.gateway.backends.pool import Pool
-from draftmesh.services.gateway.generate import Generator
+from draftmesh.services.gateway.generate import Generator, Result
+from draftmesh.services.gateway.generation.request import Generation
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.store.base import OPERATOR
+from draftmesh.shared.traffic import TALLY
 
 SETTINGS = web.AppKey("settings", GatewaySettings)
 GENERATOR = web.AppKey("generator", Generator)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.generation.messages import Json
 
 ANY_TEXT = "/(?s:.*)/"
@@ -62,10 +63,40 @@ class Lark:
 
     def json(self, schema: Json, *, compact: bool = False, loose: Json | None = None) -> str:
         """With `loose`, what cannot be enforced is left out, and as a last resort that schema is used."""
+        if _names_a_large_integer(schema):
+            return self._large_integers(schema, compact, loose)
         name = self.rule(_json(schema, compact))
         if loose is not None:
             self.fallbacks[name] = [_json(schema, compact, lenient=True), _json(loose, compact)]
         return name
+
+    def _large_integers(self, schema: Json, compact: bool, loose: Json | None) -> str:
+        """llguidance would round them to doubles. They can be spelled out only where they are the whole value."""
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        rest = schema.keys() - {"title", "description", "$schema", "$defs", "const" if "const" in schema else "enum"}
+        if schema.get("type") in ("integer", "number") and all(type(value) is int for value in values or ()):
+            rest -= {"type"}
+        if isinstance(values, list) and not rest:
+            separators = (",", ":") if compact else None
+            spellings = (json.dumps(value, ensure_ascii=False, separators=separators) for value in values)
+            return self.rule(" | ".join(map(quoted, spellings)))
+        if loose is not None:
+            return self.json(loose, compact=compact)
+        raise DraftmeshError(
+            "The schema cannot be enforced: inside another value, an integer of `const` or `enum` must lie within "
+            "2**53 of zero; make it a string."
+        )
+
+
+def _names_a_large_integer(value: object, *, is_constant: bool = False) -> bool:
+    if isinstance(value, dict):
+        return any(
+            _names_a_large_integer(member, is_constant=is_constant or key in ("const", "enum"))
+            for key, member in value.items()
+        )
+    if isinstance(value, list):
+        return any(_names_a_large_integer(item, is_constant=is_constant) for item in value)
+    return is_constant and isinstance(value, int) and abs(value) > 2**53
 
 
 def quoted(text: str) -> str:

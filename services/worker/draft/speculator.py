@@ -1,12 +1,12 @@
 """Drafting for a step's requests, and deciding how many of the drafted nodes are worth verifying."""
 
-from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
-from draftmesh.cython_ext.draft.sources.corpus import Corpus
 import time
 from array import array
 from itertools import accumulate, pairwise
 
 from draftmesh.cython_ext.draft.drafter import Drafter, DraftSession
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
+from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.draft.model_budget import ModelBudget
 from draftmesh.services.worker.draft.step_cost import StepCost
@@ -89,11 +89,12 @@ class Speculator:
             return []
         if not self._cost:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
-            return self._trees(sequences, max_nodes, 0, 0)
+            return self._trees(sequences, max_nodes, 0, 0, may_guess=True)
         contexts = [len(sequence.tokens) for sequence in sequences]
         least, plain_rate = break_even(self._cost, contexts, other_rows)
         self._recycling = least < _RECYCLING_BELOW
-        trees = self._trees(sequences, self._max_nodes, least, plain_rate)
+        # While prompts are being read, the device has no idle time that a draft model could use.
+        trees = self._trees(sequences, self._max_nodes, least, plain_rate, may_guess=not other_rows)
         chances = [
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
@@ -101,9 +102,7 @@ class Speculator:
         counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.model_s)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
-    def accept(
-        self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, accepted: int
-    ) -> None:
+    def accept(self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, accepted: int) -> None:
         """Learns from a verified tree, and names the corpora in `step`."""
         tokens = step.tokens
         if session := self._sessions.get(sequence):
@@ -111,7 +110,8 @@ class Speculator:
             if self._recycling and ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
                 if isinstance(logits, DeviceSamples):
-                    session.recycle(tree.tokens, parents, logits.top_logits.data, logits.top_ids.data)
+                    top_logits, top_ids = logits.top_logits[forced:], logits.top_ids[forced:]
+                    session.recycle(tree.tokens[forced:], parents, top_logits.data, top_ids.data)
                 else:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             if self.model:
@@ -150,14 +150,16 @@ class Speculator:
     def flush(self) -> None:
         self._drafter.flush()
 
-    def _trees(self, sequences: list[Sequence], max_nodes: int, least: float, plain_rate: float) -> list[Tree]:
+    def _trees(
+        self, sequences: list[Sequence], max_nodes: int, least: float, plain_rate: float, *, may_guess: bool
+    ) -> list[Tree]:
         """Drafts from text, and again after each pass of the model that is worth its time."""
 
         def propose(sequence: Sequence) -> Tree:
             return self._propose(sequence, max_nodes, least / sequence.acceptance_ratio)
 
         trees = {sequence: propose(sequence) for sequence in sequences}
-        if self.model and max_nodes:
+        if self.model and max_nodes and may_guess:
             started = time.perf_counter()
             # Tokens that a grammar forces are a good step already.
             unsure = [each for each in sequences if each in self._sessions and not self._ahead.get(each)]

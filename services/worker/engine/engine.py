@@ -21,7 +21,7 @@ from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
 from draftmesh.services.worker.metrics import StepCounts
-from draftmesh.services.worker.runners.base import PROPOSER_ROWS, DeviceSamples, Floats, Model, proposer_settings
+from draftmesh.services.worker.runners.base import PROPOSER_ROWS, DeviceSamples, Edits, Floats, Model, proposer_settings
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
@@ -51,13 +51,10 @@ class Engine:
         self.model = model
         self.speculator = speculator
         capacity = model.capacity
+        sizes = self.sizes = settings.batch(model.default_batch)
         needs_checkpoints = capacity.states or capacity.window
-        self.pool = (
-            CheckpointPool(capacity, settings.max_batch_tokens) if needs_checkpoints else PagePool(capacity.pages)
-        )
-        self.scheduler = Scheduler(
-            self.pool, max_batch_tokens=settings.max_batch_tokens, max_running=settings.max_running, budget=budget
-        )
+        self.pool = CheckpointPool(capacity, sizes.tokens) if needs_checkpoints else PagePool(capacity.pages)
+        self.scheduler = Scheduler(self.pool, max_batch_tokens=sizes.tokens, max_running=sizes.sequences, budget=budget)
         self.counts = StepCounts()
         self.in_forward = False
         self.sampling: Sequence | None = None
@@ -66,7 +63,6 @@ class Engine:
         self._grammars = grammars
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
-        self._max_batch_tokens = settings.max_batch_tokens
 
     @property
     def idle(self) -> bool:
@@ -111,10 +107,12 @@ class Engine:
         self.speculator.flush()
 
     def step(self) -> None:
+        """Raises only if the device is lost. That ends the worker, and its requests move to another."""
         try:
             self._step()
         except Exception:
             log.exception("step failed")
+            self.model.check_device()
             self.counts.failures += 1
             self.in_forward = False
             self.pool.new_batch(0)  # Drops the moves that are due.
@@ -132,7 +130,7 @@ class Engine:
         decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
         rows = sum(chunk.size for chunk in chunks)
         counts.lap("schedule", time.perf_counter())
-        drafted = self.speculator.draft(generating, rows - len(generating), self._max_batch_tokens - rows)
+        drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
         counts.lap("draft", time.perf_counter())
         if model := self.speculator.model:
             counts.proposer_passes, counts.proposer_s = model.passes, counts.proposer_s + self.speculator.model_s
@@ -191,7 +189,9 @@ class Engine:
         """Each chunk's logits, or the samples from them if the model's device can make those."""
         if self.model.forward_and_sample:
             requests = [None if chunk.sequence.sampler.needs_logits else chunk.sequence.request for chunk in chunks]
-            return self.model.forward_and_sample(batch, requests)
+            return self.model.forward_and_sample(
+                batch, requests, lambda index: _edits(chunks[index].sequence, trees.get(chunks[index].sequence))
+            )
         logits = self.model.forward(batch)
         sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
         return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
@@ -232,6 +232,11 @@ class Engine:
         return [step]
 
 
+def _edits(sequence: Sequence, tree: Tree | None) -> Edits | None:
+    """A chunk that does not end its prompt has no tree, and nothing to sample."""
+    return None if tree is None else sequence.sampler.edits([[], *tree.paths()])
+
+
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     proposer: Proposer | None = None
     if settings.draft_model:  # First, because on a GPU the served model's cache takes what memory is left.
@@ -241,7 +246,7 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     model = load_model(files, settings)
     if model.mtp:
         proposer = MtpProposer(model.mtp)
-    cost = None if settings.fixed_draft else measure_step_cost(model, settings.max_batch_tokens)
+    cost = None if settings.fixed_draft else measure_step_cost(model, settings.batch(model.default_batch).tokens)
     budget = ModelBudget(proposer, cost and measure_step_cost(proposer.model, PROPOSER_ROWS)) if proposer else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, budget)
     end_tokens = files.end_token_ids

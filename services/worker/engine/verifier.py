@@ -1,8 +1,7 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
-from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.tree import Tree
-from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.runners.base import UNSAMPLED, DeviceSamples, Floats
 from draftmesh.services.worker.sampling.logprobs import logprobs_of
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import UNDRAFTED, Step
@@ -32,14 +31,15 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step:
     node: int | None = -1
     while node is not None and not step.finish_reason:
         if isinstance(logits, DeviceSamples):
-            if (token := logits.tokens[node + 1]) < 0:
-                raise DraftmeshError("The model produced logits that are not finite.", status=500)
+            token = sequence.sampler.take(logits.tokens[node + 1], logits.top_logits[node + 1, 0])
         else:
             token = sequence.sampler.sample(logits[node + 1])
             if request.logprobs is not None:
                 step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
         sequence.tokens.append(token)
         node = children.get((node, token))
+        if node is not None and isinstance(logits, DeviceSamples) and logits.tokens[node + 1] == UNSAMPLED:
+            node = None
         step.tokens.append(token)
         step.sources.append(UNDRAFTED if node is None else tree.sources[node])
         if node is not None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
-from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.settings import CPU_BATCH, BatchSizes, EngineSettings
 from draftmesh.shared.wire import GenerateRequest
 
 Floats = NDArray[np.float32]
@@ -34,8 +35,33 @@ class DeviceSamples:
     top_logits: Floats  # [row, rank]
 
 
-ForwardAndSample = Callable[[Batch, list[GenerateRequest | None]], list[Floats | DeviceSamples]]
-"""Like `Forward`, with a result for each sequence: samples if it is given the sequence's request, else logits."""
+UNSAMPLED = -2
+"""In place of a node's sample, if its grammar mask could not be made ahead of time."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Edits:
+    """What a request's bias, penalties and grammar do to its rows of logits, before a device samples from them.
+
+    A token's three values are added, applied as the repetition penalty, and subtracted, in that order.
+    """
+
+    shared_tokens: NDArray[np.integer]
+    shared_values: Floats  # [token, 3]: the same in every row
+    varying_tokens: NDArray[np.integer]  # none of which is shared
+    varying_values: Floats  # [row, token, 3]
+    masks: list[bytes | None]
+    """Empty without a grammar. For each row, a bit for each allowed token; None if the row is `UNSAMPLED`."""
+
+
+class ForwardAndSample(Protocol):
+    def __call__(
+        self, batch: Batch, requests: list[GenerateRequest | None], edits_of: Callable[[int], Edits | None] = ..., /
+    ) -> list[Floats | DeviceSamples]:
+        """Like `Forward`, with a result for each sequence: samples if it is given the sequence's request, else logits.
+
+        `edits_of` takes a sequence's index, and is called while the device runs.
+        """
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,9 @@ class Model:
     forward_and_sample: ForwardAndSample | None = None
     forward_part: ForwardPart | None = None
     mtp: "MtpHead | None" = None
+    default_batch: BatchSizes = CPU_BATCH
+    check_device: Callable[[], None] = lambda: None
+    """Raises if a fault has made the device unusable."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention, to_indices
 from draftmesh.services.worker.runners.torch_device import first_line, spare_gb, usable_device
 from draftmesh.services.worker.runners.windows import note_windows, windowed
-from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.settings import CPU_BATCH, GENERIC_GPU_BATCH, EngineSettings
 from draftmesh.services.worker.weights.base import refuse_left_over
 
 _ATTENTION, _KERNEL_ATTENTION = "draftmesh", "draftmesh-triton"
@@ -48,10 +48,17 @@ def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool
     trunk, nodes, parents, paths = [1, 2, 3], [4, 5, 6], [-1, -1, 1], ([4], [5], [5, 6])
     with torch.inference_mode():
         eager = [network(torch.tensor([trunk + path], device=device), use_cache=True) for path in paths]
+        references = [torch.stack([output.logits[0, -1] for output in eager]).float().cpu()]
+        if network.dtype != torch.float32 and network._supports_sdpa:
+            # Eager attention rounds its scores to the model's type, which ruins the large ones of Qwen2.
+            network.set_attn_implementation("sdpa")
+            rows = [network(torch.tensor([trunk + path], device=device)).logits[0, -1] for path in paths]
+            references.append(torch.stack(rows).float().cpu())
     samples = [(layer.keys[0, :, 0], layer.values[0, :, 0]) for layer in eager[0].past_key_values.layers]
     token_bytes = sum(sample.nbytes for pair in samples for sample in pair)
     # Logits and attention scores exist in the model's type and in two float32 copies at once.
-    column_bytes = 10 * settings.max_batch_tokens
+    sizes = settings.batch(CPU_BATCH if device.type == "cpu" else GENERIC_GPU_BATCH)
+    column_bytes = 10 * sizes.tokens
     if spare := spare_gb(device, column_bytes * config.vocab_size):
         # Scores grow with the longest request, which ends at its limit or where the cache is full.
         key_bytes, longest = column_bytes * config.num_attention_heads, settings.max_model_len or length_limit
@@ -81,15 +88,22 @@ def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool
 
     check = Batch(1)
     check.add([0], 0, trunk, nodes, parents, outputs=len(nodes))
-    expected = torch.stack([output.logits[0, -1] for output in eager]).float().cpu()
+    found = torch.from_numpy(forward(check))
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.15
-    if not (torch.from_numpy(forward(check)) - expected).abs().max() <= tolerance * expected.abs().max():
+    if not any((found - expected).abs().max() <= tolerance * expected.abs().max() for expected in references):
         raise UnsupportedModelError(
             f"{config.model_type} models give wrong results on a draft tree, so are not served."
         )
     dtype = str(network.dtype).removeprefix("torch.")
     fingerprint = f"{'generic-triton' if kernel else 'generic'}/{device.type}/{dtype}"
-    return Model(forward=forward, capacity=capacity, vocab_size=expected.shape[1], fingerprint=fingerprint)
+    return Model(
+        forward=forward,
+        capacity=capacity,
+        vocab_size=found.shape[1],
+        fingerprint=fingerprint,
+        default_batch=sizes,
+        check_device=stream.check,
+    )
 
 
 def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[Batch], object]:

@@ -1,13 +1,14 @@
 """Choosing the device and the model path."""
 
-import ctypes
+from dataclasses import replace
 from importlib.util import find_spec
 
 import structlog
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.cards import device_for, is_quantized
 from draftmesh.services.worker.runners.cpu.loading import load_cpu_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files.base import ModelFiles
@@ -15,33 +16,17 @@ from draftmesh.shared.model_files.base import ModelFiles
 log = structlog.get_logger()
 
 
-def default_device() -> str:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:  # No NVIDIA driver, so there is no need to import torch and ask.
-        return "cpu"
-    if not find_spec("torch"):
-        log.warning("using the CPU, because the GPU needs torch; install draftmesh as 'draftmesh[worker]'")
-        return "cpu"
-    import torch
-
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def load_model(files: ModelFiles, settings: EngineSettings) -> Model:
-    if files.gguf_tensors is not None or settings.quantize:
-        if settings.implementation == "generic" or settings.device not in (None, "cpu"):
-            subject = "--quantize" if settings.quantize else "A GGUF file"
-            flag = "--implementation generic" if settings.implementation == "generic" else f"--device {settings.device}"
-            raise DraftmeshError(f"{subject} needs the fast path on a CPU; leave {flag} out.")
-        return load_cpu_model(files, settings)
-    device = settings.device or default_device()
+    _refuse_fp8(files)
+    if is_quantized(files, settings):
+        return _load_quantized_model(files, settings)
+    device = device_for(files, settings)
     reason = "--implementation generic was given."
     if settings.implementation != "generic":
         try:
             return _load_fast_model(files, settings, device)
         except UnsupportedModelError as error:
-            if settings.implementation == "fast":
+            if settings.implementation == "fast" and not isinstance(error, FailedCheckError):
                 raise
             reason = str(error)
     if missing := next((package for package in ("torch", "transformers") if not find_spec(package)), None):
@@ -51,6 +36,36 @@ def load_model(files: ModelFiles, settings: EngineSettings) -> Model:
     from draftmesh.services.worker.runners.generic import load_generic_model
 
     return load_generic_model(files.path, settings, device)
+
+
+def _load_quantized_model(files: ModelFiles, settings: EngineSettings) -> Model:
+    """The generic path cannot run one, so naming a card chooses its kernels, and the CPU is the fallback."""
+    if settings.implementation == "generic":
+        subject = "--quantize" if settings.quantize else "A GGUF file"
+        raise DraftmeshError(f"{subject} needs the fast path; leave --implementation generic out.")
+    if settings.quantize and files.gguf_tensors is not None:
+        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
+    if (device := device_for(files, settings)) != "cpu":
+        try:
+            return _load_fast_model(files, replace(settings, implementation="fast"), device)
+        except UnsupportedModelError as error:
+            if settings.device and not isinstance(error, FailedCheckError):
+                raise UnsupportedModelError(f"{error} Give --device cpu.") from None
+            log.warning("using the CPU", reason=str(error))
+    return load_cpu_model(files, settings)
+
+
+def _refuse_fp8(files: ModelFiles) -> None:
+    scheme = files.config.get("quantization_config")
+    if isinstance(scheme, dict) and (method := scheme.get("quant_method")) in (
+        "fp8",
+        "fbgemm_fp8",
+        "compressed-tensors",
+    ):
+        raise DraftmeshError(
+            f"This checkpoint is quantized as {method}, which is not supported; "
+            "use the unquantized one, with --quantize q8_0 if it is too large, or a GGUF file."
+        )
 
 
 def _load_fast_model(files: ModelFiles, settings: EngineSettings, device: str) -> Model:

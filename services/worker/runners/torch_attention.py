@@ -72,7 +72,8 @@ def paged_attention(
     grouped = torch.unflatten(query[0], 0, (key.shape[1], -1))  # [KV head, group, row, dim]
     results = []
     for view in step.sequences:
-        scores = torch.einsum("hgrd,khd->hgrk", grouped[:, :, view.rows], keys[view.slots]).float()
+        # Qwen2's scores reach the thousands, where bfloat16 has steps of 8 and more.
+        scores = torch.einsum("hgrd,khd->hgrk", grouped[:, :, view.rows].float(), keys[view.slots].float())
         scores *= query.shape[-1] ** -0.5 if scaling is None else scaling
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap

@@ -26,16 +26,39 @@ class GrammarState:
     def __init__(self, matcher: LLMatcher, param: str) -> None:
         self._matcher = matcher
         self._param = param
+        self._bitmask: bytes | None = None
         self._check(self._matcher)
         # Looking ahead spends a matcher's limits and fills its caches, so drafts get their own and change no mask.
         self._scout = matcher.deep_copy()
 
     def apply(self, logits: Floats) -> None:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check(self._matcher)
+        mask = np.frombuffer(self.bitmask(), np.uint8)
         np.putmask(logits, np.unpackbits(~mask, count=len(logits), bitorder="little").view(bool), -np.inf)
 
+    def bitmask(self) -> bytes:
+        if self._bitmask is None:
+            self._bitmask = self._matcher.compute_bitmask()
+        self._check(self._matcher)
+        return self._bitmask
+
+    def bitmasks_after(self, paths: list[list[int]]) -> list[bytes | None]:
+        masks: list[bytes | None] = []
+        for path in paths:
+            if path:
+                self._scout.consume_tokens(path)
+                mask = self._scout.compute_bitmask()
+                if is_lost := self._scout.is_error() or not self._scout.rollback(len(path)):
+                    self._scout = self._matcher.deep_copy()
+                masks.append(None if is_lost else mask)
+            else:
+                try:
+                    masks.append(self.bitmask())
+                except DraftmeshError:  # It is raised again when the sample is taken.
+                    masks.append(None)
+        return masks
+
     def advance(self, token: int) -> None:
+        self._bitmask = None
         self._matcher.consume_token(token)
         self._scout.consume_token(token)
         self._check(self._matcher)

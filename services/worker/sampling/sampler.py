@@ -1,14 +1,16 @@
 """From rows of logits to one request's tokens, in the order that docs/reference/sampling.md gives."""
 
 import math
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from draftmesh.cython_ext.sampling.logits import finite_deviation, noise_key, sample_token
 from draftmesh.errors import DraftmeshError
 from draftmesh.processors import TokenIds
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.base import Edits, Floats
 from draftmesh.services.worker.sampling.logprobs import checked_argmax
 from draftmesh.services.worker.sampling.processors import BUILT_IN, Allowed, GuardedProcessor
 from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling
@@ -24,6 +26,12 @@ class TokenMask(Protocol):
 
     def apply(self, logits: Floats, /) -> None:
         """Sets the logits of the tokens that may not come next to -inf."""
+
+    def bitmask(self) -> bytes:
+        """A bit for each token that may come next."""
+
+    def bitmasks_after(self, paths: list[list[int]], /) -> list[bytes | None]:
+        """The same after each path, or None where that cannot be told. It never raises."""
 
     def advance(self, token: int, /) -> None: ...
 
@@ -53,9 +61,7 @@ class Sampler:
         self._adjusts = bool(
             settings.logit_bias or self._repetition != 1 or self._counts_output or self._processors or mask is not None
         )
-        self.needs_logits = bool(
-            self._adjusts or request.min_tokens or request.logprobs is not None or request.prompt_logprobs
-        )
+        self.needs_logits = bool(self._processors or request.logprobs is not None or request.prompt_logprobs)
         """If not, a device may sample in its place. That depends on the request alone, so drafts cannot change it."""
         self._position = len(request.output_ids)
         self._tokens = np.empty(len(request.prompt_ids) + request.max_tokens, np.int32)
@@ -69,17 +75,68 @@ class Sampler:
             logits = self._adjusted(logits.copy())
             likeliest = int(logits.argmax())
             if logits[likeliest] == -np.inf:
-                raise DraftmeshError(
-                    f"No token is left at output position {self._position}: logit_bias, logits_processors, "
-                    "min_tokens and the output format together ban them all."
-                )
+                raise self._all_banned()
         key = noise_key(request.seed, request.sample_index, self._position)
-        token = choose(logits, likeliest, request.sampling, key)
-        self._tokens[len(request.prompt_ids) + self._position] = token
+        return self._append(choose(logits, likeliest, request.sampling, key))
+
+    def take(self, token: int, largest_logit: float) -> int:
+        """Takes a device's sample as output, and fails wherever `sample` would."""
+        if self._mask is not None:
+            self._mask.bitmask()  # Making a mask spends the grammar's limits, and drafts must not change when they end.
+        if token < 0 and largest_logit == -np.inf:
+            raise self._all_banned()
+        if token < 0:
+            raise DraftmeshError("The model produced logits that are not finite.", status=500)
+        return self._append(token)
+
+    def edits(self, paths: list[list[int]]) -> Edits | None:
+        """What `_adjusted` would do after each of `paths`, for a device to do. None if that is nothing."""
+        request, start = self._request, len(self._request.prompt_ids)
+        banned_for = request.min_tokens - self._position
+        if not self._adjusts and banned_for <= 0:
+            return None
+        history, settings = self._tokens[: start + self._position], request.sampling
+        seen = np.unique(history if self._repetition != 1 else history[start:] if self._counts_output else history[:0])
+        varying = np.array(sorted({*chain(*paths), *(self._early_bans if banned_for > 0 else ())}), np.intp)
+        shared = np.setdiff1d(np.union1d(seen, self._biased), varying)
+        output, by_token = np.sort(history[start:]), np.argsort(self._biased)
+
+        def values(tokens: NDArray[np.integer], drafted: NDArray[np.integer]) -> Floats:
+            """`drafted` is [row, token]: how often the row's path has it."""
+            counts = np.searchsorted(output, tokens, "right") - np.searchsorted(output, tokens) + drafted
+            table = np.zeros((*drafted.shape, 3), np.float32)
+            is_biased = np.isin(tokens, self._biased)
+            table[:, is_biased, 0] = self._biases[
+                by_token[np.searchsorted(self._biased, tokens[is_biased], sorter=by_token)]
+            ]
+            table[..., 1] = np.where(np.isin(tokens, seen) | (drafted > 0), self._repetition, 1)
+            table[..., 2] = np.where(counts > 0, counts * settings.frequency_penalty + settings.presence_penalty, 0)
+            return table
+
+        drafted = np.array([(varying[:, None] == np.array(path, np.intp)).sum(1) for path in paths])
+        varying_values = values(varying, drafted)
+        is_early = np.array([len(path) < banned_for for path in paths])
+        varying_values[is_early[:, None] & np.isin(varying, self._early_bans), 2] = np.inf
+        return Edits(
+            shared_tokens=shared,
+            shared_values=values(shared, np.zeros((1, len(shared)), np.intp))[0],
+            varying_tokens=varying,
+            varying_values=varying_values,
+            masks=[] if self._mask is None else self._mask.bitmasks_after(paths),
+        )
+
+    def _append(self, token: int) -> int:
+        self._tokens[len(self._request.prompt_ids) + self._position] = token
         self._position += 1
         if self._mask is not None:
             self._mask.advance(token)
         return token
+
+    def _all_banned(self) -> DraftmeshError:
+        return DraftmeshError(
+            f"No token is left at output position {self._position}: logit_bias, logits_processors, "
+            "min_tokens and the output format together ban them all."
+        )
 
     def _adjusted(self, logits: Floats) -> Floats:
         settings, start = self._request.sampling, len(self._request.prompt_ids)

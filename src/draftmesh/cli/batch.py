@@ -124,14 +124,21 @@ class _Run:
             self._rows.write(row)
 
     async def _send(self, target: Target, job: Job) -> OutputRow:
-        """Only what is the row's own fault becomes its answer. A server that stays away, or refuses the key, ends the run."""
+        """A server that stays away, or refuses the key, ends the run: that is no row's fault."""
         pause_s, waited_s, faults = 0.25, 0.0, 0
         while True:
             try:
                 async with target.client.post(
-                    target.url + job.url, data=job.body, headers={"Content-Type": "application/json"}, timeout=_NO_DEADLINE
+                    target.url + job.url,
+                    data=job.body,
+                    headers={"Content-Type": "application/json"},
+                    timeout=_NO_DEADLINE,
                 ) as response:
-                    status, body, request_id = response.status, await response.read(), response.headers.get("x-request-id", "")
+                    status, body, request_id = (
+                        response.status,
+                        await response.read(),
+                        response.headers.get("x-request-id", ""),
+                    )
                 problem = str(error_from_response(status, body)) if status != 200 else ""
             except (ClientError, TimeoutError) as error:
                 status, problem = 503, f"{target.url} does not answer: {str(error).rstrip('.')}."

@@ -77,7 +77,7 @@ class Batch:
 
 @contextmanager
 def open_batch(requests: str, output: Path, encoding: str, model: str | None) -> Iterator[Batch]:
-    """`model` replaces that of each row. Answers that `output` has are kept, and its errors are dropped to try again."""
+    """`model` replaces that of each row. Answers that `output` has are kept, and its errors are tried again."""
     try:
         with closing(sqlite3.connect("")) as database, ExitStack() as files:
             database.execute(
@@ -196,7 +196,9 @@ def _output_rows(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes, Outpu
     """None for an empty line, and for the last if a killed run left it unfinished."""
     file.seek(0)
     for number, line in enumerate(file, 1):
-        if line.isspace() or (not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)].rstrip(b"\0"))):
+        if line.isspace() or (
+            not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)].rstrip(b"\0"))
+        ):
             yield number, line, None
             continue
         try:

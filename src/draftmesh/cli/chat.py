@@ -45,7 +45,7 @@ class ChatSettings(ServerSettings):
     """The longest answer."""
 
 
-def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()) -> None:  # noqa: B008
+def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()) -> None:
     """Talk to a model. Drafted tokens have their source's colour."""
     settings = checked(settings)
     settings.check()

@@ -1,9 +1,9 @@
 """The figures of `draftmesh replay`: one log, replayed at several budgets, with and without the corpus."""
 
-from draftmesh.cli.under_load import Load
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from draftmesh.cli.under_load import Load
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.replay import Request, replay
 from draftmesh.shared.drafting import new_drafter

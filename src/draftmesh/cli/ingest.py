@@ -1,22 +1,22 @@
 """`draftmesh ingest` and `draftmesh ingest-server`. What they need is imported late, to keep other commands quick."""
 
-from dataclasses import dataclass
-from draftmesh.cli.watching import Watcher
-from draftmesh.services.ingest.unreadable import naming_all_unreadable
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from cyclopts import Parameter
 
+from draftmesh.cli.watching import Watcher
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.services.ingest.sources import STDIN, InputSettings, Source, saved
+from draftmesh.services.ingest.unreadable import naming_all_unreadable
 from draftmesh.shared.corpus_api import CorpusInfo
 from draftmesh.shared.settings import checked
 
@@ -33,7 +33,7 @@ def ingest(
     *paths: Annotated[str, Parameter(allow_leading_hyphen=True)],
     name: str | None = None,
     output: Path | None = None,
-    settings: Annotated[IngestCommandSettings, Parameter(name="*")] = IngestCommandSettings(),  # noqa: B008
+    settings: Annotated[IngestCommandSettings, Parameter(name="*")] = IngestCommandSettings(),
     reading: Annotated[InputSettings, Parameter(name="*")] = _DEFAULT_INPUT,
     append: bool = False,
     watch: bool = False,
@@ -95,7 +95,15 @@ def ingest(
             corpus = _write_corpus(paths, output, settings, reading)
         else:
             corpus = publish_corpus(
-                paths, name or "", settings, reading, append=append, shared=shared, tenant=tenant, url=url, api_key=api_key
+                paths,
+                name or "",
+                settings,
+                reading,
+                append=append,
+                shared=shared,
+                tenant=tenant,
+                url=url,
+                api_key=api_key,
             )
         _report(corpus, f"Wrote {output}" if output else f"Published {corpus.id!r}", json)
 

@@ -1,14 +1,14 @@
 """The `draftmesh` command."""
 
-from pathlib import Path
-from typing import Annotated, Literal
-from draftmesh.cli.configuration import ENVIRONMENT, read_config, warn_of_unknown_variables
-from draftmesh.cli.help import in_groups
 import sys
 from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
+from draftmesh.cli.configuration import ENVIRONMENT, read_config, warn_of_unknown_variables
+from draftmesh.cli.help import in_groups
 from draftmesh.cli.lifeline import follow_parent
 from draftmesh.errors import DraftmeshError
 

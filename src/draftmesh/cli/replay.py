@@ -1,40 +1,37 @@
 """`draftmesh replay`: what speculation would gain on a log of requests, worked out with a tokenizer alone."""
 
 import sys
-import structlog
-from dataclasses import replace
-from typing import Literal
-from draftmesh.cli.ingest import find_and_report_sources
-from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load
-from draftmesh.services.ingest.logs import Content
-from draftmesh.services.ingest.unreadable import naming_all_unreadable
-from draftmesh.services.worker.draft.step_cost import measure_step_cost
-from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.model_files.base import ModelFiles
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
+import structlog
 from cyclopts import Parameter
 from rich.console import Console
 from rich.table import Column, Table
 from tokenizers import Tokenizer
 
 from draftmesh.cli.forecast import Forecast, forecast
+from draftmesh.cli.ingest import find_and_report_sources
 from draftmesh.cli.request_log import read_exchanges
+from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
-from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.logs import Content
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import InputSettings, Source
+from draftmesh.services.ingest.unreadable import naming_all_unreadable
+from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.settings import DraftSettings, Positive, checked
 from draftmesh.shared.store.base import CorpusKey
 
@@ -123,12 +120,13 @@ def replay(
 
 def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, settings: ReplaySettings) -> Load:
     engine = EngineSettings(device=settings.device, quantize=settings.quantize, threads=settings.threads, mtp=False)
-    cost, max_rows = assumed_cost(settings.free_rows), max(engine.max_batch_tokens, 8 * settings.free_rows)
+    cost, max_rows = assumed_cost(settings.free_rows), max(engine.batch().tokens, 8 * settings.free_rows)
     if settings.speed:
         from draftmesh.services.worker.runners.select import load_model
 
         structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
-        cost = measure_step_cost(load_model(files, engine), engine.max_batch_tokens)
+        model = load_model(files, engine)
+        cost, max_rows = measure_step_cost(model, model.default_batch.tokens), model.default_batch.tokens
     return replay_under_load(
         log, corpora, settings, settings.concurrency or 1, cost, max_rows=max_rows, is_measured=settings.speed
     )
@@ -209,7 +207,10 @@ def _print_table(result: Forecast) -> None:
             print()
     print(f"{result.policy}: {_summary(result)}.")
     if not (load := result.load):
-        print("That is a ceiling. --concurrency shows what is left under load, and --speed the gain in time.", file=sys.stderr)
+        print(
+            "That is a ceiling. --concurrency shows what is left under load, and --speed the gain in time.",
+            file=sys.stderr,
+        )
     elif load.decode_speedup:
         print(f"With {load.concurrency} in flight on this machine: {load.tokens_per_step:.2f} tokens per step.")
         print(f"Predicted decode speed-up: {load.decode_speedup:.2f}x")

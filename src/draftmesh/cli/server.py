@@ -52,7 +52,9 @@ class ServerSettings:
         if not (self.model or self.url):
             raise DraftmeshError("Name a model to run, or a server's --url.")
         if self.url and (self.quantize or self.corpus):
-            raise DraftmeshError("The server at --url has its own weights and corpora; leave --quantize and --corpus out.")
+            raise DraftmeshError(
+                "The server at --url has its own weights and corpora; leave --quantize and --corpus out."
+            )
 
 
 class Server(NamedTuple):

@@ -1,6 +1,5 @@
 """Running services as child processes: starting them, restarting them, and stopping them together."""
 
-from draftmesh.cli.console import MeshConsole
 import asyncio
 import os
 import signal
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import ClientError, ClientSession, ClientTimeout
 
+from draftmesh.cli.console import MeshConsole
 from draftmesh.cli.lifeline import LIFELINE
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.service import stop_signals

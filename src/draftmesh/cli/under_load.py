@@ -65,7 +65,9 @@ def replay_under_load(
             started_s, contexts = time.perf_counter(), [each.prompt_tokens + each.done for each in running]
             least, _ = break_even(cost, contexts)
             drafts = [each.session.propose(max_nodes, min_score=least) for each in running]
-            counts = choose_node_counts([each.scores for each in drafts], contexts, cost, 0, max(0, max_rows - len(running)))
+            counts = choose_node_counts(
+                [each.scores for each in drafts], contexts, cost, 0, max(0, max_rows - len(running))
+            )
             now_s += cost.rows_s(len(running) + sum(counts)) + cost.reading_s(sum(contexts))
             now_s += cost.pair_s * sum(context * count for context, count in zip(contexts, counts, strict=True))
             now_s += (time.perf_counter() - started_s) * is_measured

@@ -1,17 +1,8 @@
 """`draftmesh up`: the whole mesh on one machine."""
 
-import os
-from draftmesh.cli.console import LogFormat, MeshConsole
-from draftmesh.cli.greeting import greeting
-from draftmesh.cli.up_corpora import publish_corpora
-from draftmesh.services.gateway.request_log import open_private
-from draftmesh.shared.store.base import CorpusKey
 import asyncio
-import hashlib
-import json
-import re
-import shlex
-import sys
+import os
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -20,17 +11,21 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from draftmesh.cli.ingest import publish_corpus
+from draftmesh.cli.console import LogFormat, MeshConsole
+from draftmesh.cli.greeting import greeting
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.cli.supervisor import Child, supervise
+from draftmesh.cli.up_corpora import publish_corpora
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.keys import load_keys
+from draftmesh.services.gateway.request_log import open_private
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
 from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.draft.draft_model import open_draft_model
+from draftmesh.services.worker.runners.cards import devices_of
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.model_files import open_model
@@ -39,14 +34,28 @@ from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import listen, refuse_exposure
 from draftmesh.shared.settings import ListenSettings, ServiceStoreSettings, Settings, checked
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import HEARTBEAT_TTL_S
+from draftmesh.shared.store.base import CorpusKey
 
 _LOOPBACK = "127.0.0.1"
 
 
+@dataclass(frozen=True)
+class _ModelFirst:
+    """As the last base class, it makes the model the first field, which may then be given without its flag."""
+
+    model: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class UpSettings(
-    ApiSettings, EngineSettings, InputSettings, BuildSettings, ServiceStoreSettings, LearnSettings, ListenSettings
+    ApiSettings,
+    EngineSettings,
+    InputSettings,
+    BuildSettings,
+    ServiceStoreSettings,
+    LearnSettings,
+    ListenSettings,
+    _ModelFirst,
 ):
     model: Annotated[str, Parameter(alias="--model-path")] = field(kw_only=False)
     """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
@@ -57,7 +66,7 @@ class UpSettings(
     shared: bool = False
     """Let every tenant draft from each --corpus, and so probe its text."""
     workers: Annotated[int, msgspec.Meta(ge=0)] = 1
-    """How many workers to run; 0 needs --engine. They split the cores unless --threads is given."""
+    """How many workers to run; 0 needs --engine. Each takes a GPU, or a share of the cores."""
     log_format: LogFormat = "text"
     """A readable line for each request, the services' own JSON lines, or warnings alone."""
 
@@ -82,9 +91,10 @@ def up(settings: Annotated[UpSettings, Parameter(name="*")], *, sglang: SglangFl
         if settings.draft_model and settings.workers:
             settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files).path))
         weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
+        devices = devices_of(settings.workers, files, settings)
     settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
     console = MeshConsole(settings.log_format)
-    children = [Child(*child, console) for child in child_settings(settings, *ports, weights=weights)]
+    children = [Child(*child, console) for child in child_settings(settings, *ports, weights=weights, devices=devices)]
 
     def on_ready() -> None:
         facts = {"has_keys": settings.has_keys, "learn": settings.learn}
@@ -114,6 +124,7 @@ def child_settings(
     kv_index_port: int,
     *worker_ports: int,
     weights: str | None = None,
+    devices: Sequence[str | None] = (),
 ) -> list[tuple[str, ListenSettings]]:
     """The commands to run, the gateway first, each with the fields of `settings` that it knows.
 
@@ -132,8 +143,11 @@ def child_settings(
             kv_events_port=events,
             kv_replay_port=replay,
             private_kv_events=True,
+            device=devices[index] if devices else settings.device,
         )
-        for port, events, replay in zip(worker_ports[::3], worker_ports[1::3], worker_ports[2::3], strict=True)
+        for index, (port, events, replay) in enumerate(
+            zip(worker_ports[::3], worker_ports[1::3], worker_ports[2::3], strict=True)
+        )
     ]
     own = {"worker_url": tuple(f"http://{_LOOPBACK}:{worker.port}" for worker in workers), "weights_id": weights}
     return [

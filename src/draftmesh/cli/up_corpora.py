@@ -96,5 +96,3 @@ async def _follow_corpus_flags(settings: "UpSettings", names: set[str]) -> None:
                     await store.update_flags(manifest, active=active, shared=active and settings.shared)
                 except DraftmeshError as error:
                     print(f"The corpus {name!r} stays as an earlier start left it. {error}", file=sys.stderr)
-
-

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,7 +22,7 @@ class Watcher:
     """
 
     def __init__(self, paths: Sequence[str | Path], reading: InputSettings, private: Sequence[str | Path]) -> None:
-        self._find = lambda: find_sources(paths, reading, private=private, check=False)
+        self._find = partial(find_sources, paths, reading, private=private, check=False)
         if any(source.is_pipe for source in self._find()):
             raise DraftmeshError("--watch follows files and folders, and cannot follow a pipe.")
         self._built = self._state()

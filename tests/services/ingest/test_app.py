@@ -1,5 +1,3 @@
-from tests.harness.documents import pdf_of
-from draftmesh.shared.store import base
 import asyncio
 import gzip
 import os
@@ -15,10 +13,11 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import app, corpora, publishing
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
-from draftmesh.shared.store import open_store
+from draftmesh.shared.store import base, open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import key_header, tenant_header
 from tests.harness.corpora import MODEL, worker_info
+from tests.harness.documents import pdf_of
 
 URL = "/v1/corpora/docs"
 SECRET = "5" * 64

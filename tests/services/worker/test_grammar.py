@@ -159,3 +159,12 @@ def test_what_cannot_be_enforced_fails_only_a_strict_tool(compiler, tiny_chat_mo
     } == calls
     with pytest.raises(DraftmeshError, match="cannot be enforced"):
         start(strict=True)
+
+
+def test_an_integer_that_no_double_holds_is_exact_or_refused(engine, tokenizer):
+    large = 2**53 + 1
+    for schema in {"const": large}, {"type": "integer", "enum": [large]}:
+        [frames] = run_engine(engine, [request(schema)])
+        assert tokenizer.decode(output_of(frames)) == str(large)
+    with pytest.raises(DraftmeshError, match="make it a string"):
+        grammar_of({"properties": {"id": {"const": large}}})

@@ -1,4 +1,3 @@
-from draftmesh.shared.wire import Step
 import itertools
 import random
 import statistics
@@ -12,7 +11,7 @@ from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import GenerateRequest
+from draftmesh.shared.wire import GenerateRequest, Step
 from tests.cython_ext.drafting_reference import ids
 
 CHANCES = [0.6, 0.4, 0.3, 0.2, 0.1, 0.1, 0.05, 0.02]

@@ -139,3 +139,11 @@ async def test_an_unusable_folder_is_named(snapshot):
     async with open_store(StoreSettings(data_dir=str(snapshot))) as store:
         with pytest.raises(DraftmeshError, match=r"Cannot use the store at .*: not a directory"):
             await store.heartbeat(worker_info())
+
+
+async def test_all_models_corpora_are_listed_and_a_deletion_may_name_its_version(store, snapshot):
+    first, second = [await publish(store, snapshot, model_name=name) for name in ("a", "b")]
+    assert not await store.delete(first.key, only=second.version)
+    assert await store.every_key() == [first.key, second.key]
+    assert await store.delete(first.key, only=first.version)
+    assert await store.every_key() == [second.key]

@@ -53,7 +53,7 @@ class Cache:
         self.sliding_layers = set(sliding)
         self.pages = _columns(self.capacity.pages, full, dtype) | _columns(self.capacity.window_pages, sliding, dtype)
         self.states = _columns(self.capacity.states, states, np.float32)
-        self.nodes = _columns(settings.max_batch_tokens, nodes, np.float32)
+        self.nodes = _columns(settings.batch().tokens, nodes, np.float32)
         """What the last pass's drafted nodes left behind, for the accepted ones to be replayed."""
 
 
@@ -66,7 +66,7 @@ def _plan(
         min(total // 2, total - pages_for(settings.max_model_len or 0) * page_bytes) if page_bytes else total - 2**20
     )
     states = max(_STATES.start, min(share // state_bytes, _STATES.stop)) if state_bytes else 0
-    one_window = pages_for(window + settings.max_batch_tokens) + 2
+    one_window = pages_for(window + settings.batch().tokens) + 2
     if not window or one_window * window_page_bytes > share:  # So small a cache holds more with one kind of page.
         page_bytes, window, window_pages = page_bytes + window_page_bytes, 0, 0
     else:

@@ -43,7 +43,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._program = Program(instruction_set, settings.thread_count, same_sums=quantized)
         self._config = config
         self._threads = settings.thread_count
-        self._max_rows = settings.max_batch_tokens
+        self._max_rows = settings.batch().tokens
         self._arena = Arena()
         self._buffers: dict[tuple[str, int, bool, int], Rows] = {}
         self._weight_bytes = 0

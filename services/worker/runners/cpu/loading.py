@@ -42,8 +42,6 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
         raise DraftmeshError(
             f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
         )
-    if settings.quantize and files.gguf_tensors is not None:
-        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
     for name, tensor in (files.gguf_tensors or {}).items():
         if tensor.type not in FORMATS:
             raise DraftmeshError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from draftmesh.services.worker.models.rope import identity_table
 from draftmesh.services.worker.models.specs import SILU, AttentionSpec, Multipliers
 from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
-from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, rowwise
+from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, packed, rowwise
 from draftmesh.services.worker.runners.cuda.layout import DeviceBatch, Layout
+from draftmesh.services.worker.runners.cuda.packed import Planes
 from draftmesh.services.worker.weights.base import Weight
 
 KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
@@ -33,7 +35,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor  # [output, input]
+    segments: list[Planes]
+    """Stacked along the outputs. Each has one format, and takes one launch."""
     bias: Tensor | None = None
 
 
@@ -54,6 +57,21 @@ def require_supported(config: DecoderConfig) -> None:
             raise UnsupportedModelError(f"The GPU kernels have no {feature}.")
 
 
+def to_tensor(values: NDArray[Any]) -> Tensor:
+    """A copy, since a mapped file is read-only. torch does not take bfloat16 from numpy."""
+    is_bfloat16 = values.dtype == bfloat16
+    return torch.tensor(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
+
+
+def _packed_format(weight: Weight) -> str | None:
+    """None for a type that is expanded at load."""
+    return weight.format if weight.format in packed.FORMATS else None
+
+
+def _planes(format: str | None, rows: Tensor, inputs: int) -> Planes:
+    return packed.pack(format, rows, inputs) if format else Planes(None, inputs, rows)
+
+
 class CudaKernels(Kernels[Rows, Matrix, Tensor]):
     """Make it, load a `Decoder` with it, and then call `allocate_cache`.
 
@@ -68,8 +86,14 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
     cache: Tensor  # [layer, (keys, values), slot, KV head, dim]
 
     def __init__(
-        self, config: DecoderConfig, max_rows: int, device: torch.device, dtype: torch.dtype = torch.bfloat16
+        self,
+        config: DecoderConfig,
+        max_rows: int,
+        device: torch.device,
+        dtype: torch.dtype = torch.bfloat16,
+        rope_divisors: NDArray[Any] | None = None,
     ) -> None:
+        self._rope_divisors = rope_divisors
         heads, dim, hidden = config.num_attention_heads, config.head_dim, config.hidden_size
         self._group = heads // config.num_key_value_heads
         if not attention.supports(dim, self._group, dtype):
@@ -101,7 +125,7 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=self._device)
         self.batch = self.layout.view(self.inputs)
         tables = {
-            rope: rope.table(config.head_dim, range(length), length)
+            rope: rope.table(config.head_dim, range(length), length, self._rope_divisors)
             if rope
             else identity_table(config.head_dim, length)
             for rope in {spec.rope for spec in config.mixers() if isinstance(spec, AttentionSpec)}
@@ -115,25 +139,40 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         self._rows = padded_rows
 
     def _upload(self, values: NDArray[Any], dtype: torch.dtype) -> Tensor:
-        is_bfloat16 = values.dtype == bfloat16  # which torch does not take from numpy
-        tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
-        return tensor.to(self._device, dtype).contiguous()
+        return to_tensor(values).to(self._device, dtype).contiguous()
 
     def load_vector(self, values: NDArray[Any]) -> Tensor:
         return self._upload(values, torch.float32)
 
     def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrix:
-        parts = [self._upload(weight.values(), self._dtype) for weight in weights]
-        return Matrix(
-            parts[0] if len(parts) == 1 else torch.cat(parts), None if bias is None else self.load_vector(bias)
-        )
+        segments = []
+        for format, run in groupby(weights, _packed_format):
+            parts = list(run)
+            rows = [self._rows_of(weight, format) for weight in parts]
+            segments.append(_planes(format, rows[0] if len(rows) == 1 else torch.cat(rows), parts[0].shape[1]))
+        return Matrix(segments, None if bias is None else self.load_vector(bias))
 
     def load_gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
-        return Matrix(torch.stack([self._upload(half.values(), self._dtype) for half in (gate, up)], 1).flatten(0, 1))
+        format = _packed_format(gate) if gate.format == up.format else None
+        rows = torch.stack([self._rows_of(half, format) for half in (gate, up)], 1).flatten(0, 1)
+        return Matrix([_planes(format, rows, gate.shape[1])])
+
+    def _rows_of(self, weight: Weight, format: str | None) -> Tensor:
+        return self._upload(weight.blocks, torch.uint8) if format else self._upload(weight.values(), self._dtype)
+
+    def _multiply(self, x: Rows, weight: Matrix, out: Tensor) -> None:
+        first = 0
+        for segment in weight.segments:
+            columns = slice(first, first := first + len(segment.codes))
+            bias = None if weight.bias is None else weight.bias[columns]
+            linear.linear(x.values, segment, bias, x.count, out[..., columns])
 
     def embed(self, table: Matrix) -> Rows:
-        out = Rows(self._hidden[: self._rows], self.batch.row_count)
-        rowwise.gather(table.weight, self.batch.tokens, out.count, out.values)
+        out, [planes] = Rows(self._hidden[: self._rows], self.batch.row_count), table.segments
+        if planes.format:
+            packed.gather(planes, self.batch.tokens, out.count, out.values)
+        else:
+            rowwise.gather(planes.codes, self.batch.tokens, out.count, out.values)
         return out
 
     def rms_norm(self, x: Rows, scale: Tensor) -> Rows:
@@ -144,18 +183,18 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
 
     def linear(self, x: Rows, weight: Matrix) -> Rows:
         out = (self.logits if x.count is self.batch.output_count else self._qkv)[: self._rows]
-        linear.linear(x.values, weight.weight, weight.bias, x.count, out[None])
+        self._multiply(x, weight, out[None])
         return Rows(out, x.count)
 
     def add_linear(self, residual: Rows, x: Rows, weight: Matrix) -> None:
         """Leaves the addition to `rms_norm`, which must be the next to read `residual`."""
         assert residual.addends is None
         residual.addends = self._addends[:, : self._rows]
-        linear.linear(x.values, weight.weight, weight.bias, x.count, residual.addends)
+        self._multiply(x, weight, residual.addends)
 
     def gated_linear(self, x: Rows, weight: Matrix) -> Rows:
         out = self._gated[: self._rows]
-        linear.linear(x.values, weight.weight, None, x.count, out[None], gated=True)
+        linear.linear(x.values, weight.segments[0], None, x.count, out[None], gated=True)
         return Rows(out, x.count)
 
     def attention(self, qkv: Rows, layer: int, spec: AttentionSpec, heads: HeadWeights[Tensor]) -> Rows:

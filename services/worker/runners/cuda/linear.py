@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from draftmesh.services.worker.runners.cuda import hardware
+from draftmesh.services.worker.runners.cuda.packed import Planes, expand_tile
 
 
 class _Tiling(NamedTuple):
@@ -30,6 +31,7 @@ _TILINGS = {
     512: _Tiling(128, 64, 64, 4, 4),
 }
 _LARGE = _Tiling(256, 128, 64, 8, 3)
+_LARGE_PACKED = _Tiling(128, 128, 64, 8, 4)  # Expanding a tile takes registers too.
 _PART_STEP = 128  # A multiple of every tiling's inputs.
 
 
@@ -41,15 +43,23 @@ def parts_for(outputs: int) -> int:
 @triton.jit(do_not_specialize=["row_tiles"])
 def _linear(
     x,
-    weight,
+    codes,
+    high_bits,
+    factors,
+    scales,
+    offset_factors,
+    offsets,
     bias,
     count,
     out,
     inputs,
     width,
+    row_stride,
     part_inputs,
     part_stride,
     row_tiles,
+    FORMAT: tl.constexpr,
+    LENGTH: tl.constexpr,
     GATED: tl.constexpr,
     RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -67,7 +77,7 @@ def _linear(
     columns = tile * OUTPUTS + tl.arange(0, OUTPUTS)
     start = part * part_inputs
     k = start + tl.arange(0, INPUTS)
-    weights = weight + columns.to(tl.int64)[:, None] * inputs + k[None, :]
+    weights = codes + columns.to(tl.int64)[:, None] * inputs + k[None, :]
     xs = x + rows.to(tl.int64)[None, :] * inputs + k[:, None]
 
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
@@ -76,7 +86,12 @@ def _linear(
         if RAGGED:
             weight_mask &= (k + done < inputs)[None, :]
             x_mask &= (k + done < inputs)[:, None]
-        total = tl.dot(tl.load(weights, weight_mask, 0.0), tl.load(xs, x_mask, 0.0), total)
+        if FORMAT is None:
+            left = tl.load(weights, weight_mask, 0.0)
+        else:
+            planes = codes, high_bits, factors, scales, offset_factors, offsets
+            left = expand_tile(planes, columns.to(tl.int64), columns < outputs, start + done, FORMAT, LENGTH, INPUTS)
+        total = tl.dot(left.to(x.dtype.element_ty), tl.load(xs, x_mask, 0.0), total)
         weights += INPUTS
         xs += INPUTS
 
@@ -87,30 +102,35 @@ def _linear(
         gate, up = tl.split(tl.reshape(result, (ROWS, OUTPUTS // 2, 2)))
         result = gate / (1 + tl.exp(-gate)) * up
         columns = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
-    targets = out + part.to(tl.int64) * part_stride + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    targets = out + part.to(tl.int64) * part_stride + rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
     tl.store(targets, result, (rows < row_count)[:, None] & (columns < width)[None, :])
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, count: Tensor, out: Tensor, *, gated: bool = False) -> None:
+def linear(x: Tensor, weight: Planes, bias: Tensor | None, count: Tensor, out: Tensor, *, gated: bool = False) -> None:
     """Writes `x @ weight.T + bias` for the first `count` rows, as parts to be summed: `out` is [part, row, output].
 
     With `gated`, the weight's rows are gate and up in turn, and the one part is silu(gate) * up.
     """
-    (parts, rows, width), inputs = out.shape, weight.shape[1]
-    tiling = next((tiling for most, tiling in _TILINGS.items() if rows <= most), _LARGE)
-    stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * weight.itemsize
+    (parts, rows, width), inputs = out.shape, weight.inputs
+    tiling = next(
+        (tiling for most, tiling in _TILINGS.items() if rows <= most), _LARGE_PACKED if weight.format else _LARGE
+    )
+    stage_bytes = (tiling.rows + tiling.outputs) * tiling.inputs * x.itemsize
     row_tiles = triton.cdiv(rows, tiling.rows)
-    _linear[row_tiles * triton.cdiv(len(weight), tiling.outputs), parts](
+    _linear[row_tiles * triton.cdiv(len(weight.codes), tiling.outputs), parts](
         x,
-        weight,
+        *weight.pointers,
         bias,
         count,
         out,
         inputs,
         width,
+        out.stride(1),
         triton.cdiv(inputs, parts * _PART_STEP) * _PART_STEP,
         out.stride(0),
         row_tiles,
+        FORMAT=weight.format,
+        LENGTH=weight.row_length if weight.format else 0,
         GATED=gated,
         RAGGED=inputs % tiling.inputs != 0,
         ROWS=tiling.rows,

@@ -15,9 +15,10 @@ from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model, plan_capacity
 from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
 from draftmesh.services.worker.runners.cuda.runner import Runner
+from draftmesh.services.worker.runners.cuda.self_check import require_sound_kernels, rope_divisors
 from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.runners.torch_device import spare_gb, usable_device
-from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.settings import CUDA_BATCH, EngineSettings
 from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.services.worker.weights.base import Checkpoint
 from draftmesh.shared.model_files.base import ModelFiles
@@ -34,32 +35,42 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
         config = read_config(files.config)
         require_supported(config)
     except UnsupportedModelError as error:
+        if files.gguf_tensors is not None or settings.quantize:
+            raise
         log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
         from draftmesh.services.worker.runners.generic import load_generic_model
 
         return load_generic_model(files.path, settings, device_name, kernel=True)
+    require_sound_kernels(str(files.path), str(device), settings.quantize and settings.quantize.upper())
     return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
 
 
 def build_model(
     config: DecoderConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
 ) -> Model:
+    sizes, stream, quantize = (
+        settings.batch(CUDA_BATCH),
+        Stream(device),
+        settings.quantize and settings.quantize.upper(),
+    )
     with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
-        kernels = CudaKernels(config, settings.max_batch_tokens, device, dtype)
+        kernels = CudaKernels(config, sizes.tokens, device, dtype, rope_divisors(config, checkpoint))
     with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
-        network = Decoder(config, checkpoint, kernels)
+        network = Decoder(config, checkpoint, kernels, quantize)
     capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
     size_gb = settings.kv_cache_gb
     setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"
     with _fitting(f"The KV cache and the CUDA graphs do not fit on {device}; {setting}."):
-        kernels.allocate_cache(capacity, settings.max_running)
-        runner = Runner(network, kernels, Stream(device))
+        kernels.allocate_cache(capacity, sizes.sequences)
+        runner = Runner(network, kernels, stream)
     # The compiler chooses instructions for the card, so both are part of what decides the bits.
     target = "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
     arithmetic = str(dtype).removeprefix("torch.")
     return Model(
         forward=runner.forward,
         forward_and_sample=runner.forward_and_sample,
+        default_batch=sizes,
+        check_device=stream.check,
         capacity=capacity,
         vocab_size=config.vocab_size,
         fingerprint=f"fast-{KERNEL_REVISION}/{device.type}/{target}+triton-{triton.__version__}/{arithmetic}",

@@ -1,8 +1,9 @@
 """A step on the device: copy the batch in, replay a graph, sample, and read the results."""
 
 import bisect
+from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 import torch
@@ -10,12 +11,21 @@ from torch import Tensor
 
 from draftmesh.cython_ext.sampling.logits import noise_key
 from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.runners.base import UNSAMPLED, DeviceSamples, Edits, Floats
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.cuda import sampling
+from draftmesh.services.worker.runners.cuda.edits import apply_edits
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, Matrix, Rows
 from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.shared.wire import GenerateRequest
+
+_NO_EDITS = Edits(
+    shared_tokens=np.empty(0, np.int32),
+    shared_values=np.empty((0, 3), np.float32),
+    varying_tokens=np.empty(0, np.int32),
+    varying_values=np.empty((1, 0, 3), np.float32),
+    masks=[],
+)
 
 
 def padded_sizes(max_rows: int) -> list[int]:
@@ -25,14 +35,16 @@ def padded_sizes(max_rows: int) -> list[int]:
 
 
 class Runner:
-    """Every step ends by waiting for the device, so the next may overwrite the staging buffers."""
+    """At most one step is in flight while the next is packed, so two staging buffers take turns."""
 
     def __init__(self, network: Decoder[Rows, Matrix, Tensor], kernels: CudaKernels, stream: Stream) -> None:
         self._kernels, self._stream = kernels, stream
+        self._network = network  # A graph has only the weights' addresses, and does not keep their memory.
         max_rows = len(kernels.logits)
         self._rules = torch.zeros(max_rows, sampling.RULE_WIDTH, dtype=torch.float64, device=stream.device)
         self._results = torch.zeros(max_rows, sampling.RESULT_WIDTH, dtype=torch.int32, device=stream.device)
-        self._staged_inputs, self._staged_rules = stream.staging_for(kernels.inputs), stream.staging_for(self._rules)
+        self._staged_inputs = cycle([stream.staging_for(kernels.inputs) for _ in range(2)])
+        self._staged_rules = stream.staging_for(self._rules)
 
         def launch(rows: int) -> None:
             kernels.begin(rows)
@@ -41,24 +53,38 @@ class Runner:
         self._sizes = padded_sizes(max_rows)
         with stream.current():
             self._graphs = [stream.capture(partial(launch, rows)) for rows in self._sizes]
-            sampling.sample_token(
-                kernels.logits[:1], self._rules, self._results
-            )  # So that no request waits for the compiler.
+            # So that no request waits for the compiler.
+            sampling.sample_token(kernels.logits[:1], self._rules, self._results)
+            apply_edits(kernels.logits[:1], {0: _NO_EDITS}, stream.upload)
 
     def forward(self, batch: Batch) -> Floats:
         with self._stream.current():
             [logits] = self._stream.read(self._launch(batch))
         return logits.numpy()
 
-    def forward_and_sample(self, batch: Batch, requests: list[GenerateRequest | None]) -> list[Floats | DeviceSamples]:
+    def forward_and_sample(
+        self,
+        batch: Batch,
+        requests: list[GenerateRequest | None],
+        edits_of: Callable[[int], Edits | None] = lambda _: None,
+    ) -> list[Floats | DeviceSamples]:
         with self._stream.current():
             logits = self._launch(batch)
-            # The device is busy with the model while the host writes the rules.
+            if not batch.output_rows:  # Nothing to read, so the host goes on to the prompts' next chunks.
+                self._stream.stay_one_step_ahead()
+                return [np.empty(logits.shape, np.float32)] * len(requests)
+            # The device is busy with the model while the host makes the masks, the penalties and the rules.
             spans = [slice(*ends) for ends in pairwise(bisect.bisect_left(batch.output_rows, s) for s in batch.starts)]
+            edits = {spans[i].start: own for i, request in enumerate(requests) if request and (own := edits_of(i))}
+            if edits:
+                apply_edits(logits, edits, self._stream.upload)
             results = self._sample(logits, batch, requests, spans)
             wanted = [logits[span] for request, span in zip(requests, spans, strict=True) if request is None]
             table, *fetched = (tensor.numpy() for tensor in self._stream.read(results, *wanted))
         tokens, top_ids, top_logits = sampling.unpack(table)
+        for first, own in edits.items():
+            for row, mask in enumerate(own.masks, first):
+                tokens[row] = UNSAMPLED if mask is None else tokens[row]
         rows = iter(fetched)
         return [
             next(rows) if request is None else DeviceSamples(tokens[span], top_ids[span], top_logits[span])
@@ -66,8 +92,9 @@ class Runner:
         ]
 
     def _launch(self, batch: Batch) -> Tensor:
-        used = self._kernels.layout.fill(batch, self._staged_inputs.numpy())
-        self._kernels.inputs[:used].copy_(self._staged_inputs[:used], non_blocking=True)
+        staged = next(self._staged_inputs)
+        used = self._kernels.layout.fill(batch, staged.numpy())
+        self._kernels.inputs[:used].copy_(staged[:used], non_blocking=True)
         self._graphs[bisect.bisect_left(self._sizes, len(batch.tokens))]()
         return self._kernels.logits[: len(batch.output_rows)]
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -11,6 +13,7 @@ class Stream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._cuda = device.type == "cuda"
+        self._queued: Any = None
 
     def current(self) -> AbstractContextManager[object]:
         """Triton launches on the calling thread's current device, wherever the tensors are."""
@@ -19,6 +22,23 @@ class Stream:
     def staging_for(self, tensor: Tensor) -> Tensor:
         """Host memory that can be copied to `tensor` without waiting."""
         return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=self._cuda)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        """Does not wait. torch keeps the pinned copy until the device has read it."""
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self._cuda else tensor
+
+    def stay_one_step_ahead(self) -> None:
+        """Waits for what was queued before the previous call, and so keeps the queue short without emptying it."""
+        if self._cuda:
+            earlier, self._queued = self._queued, torch.cuda.current_stream(self.device).record_event()
+            if earlier is not None:
+                earlier.synchronize()
+
+    def check(self) -> None:
+        """After an illegal access or an ECC error, every call of this process fails."""
+        if self._cuda:
+            torch.cuda.synchronize(self.device)
 
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Captures `launch`, which may neither allocate nor synchronize, as a CUDA graph."""

@@ -1,0 +1,82 @@
+"""Choosing a device and a path, with stand-ins for the driver and the card."""
+
+import json
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+
+from draftmesh.cli.up import UpSettings, child_settings
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.errors import FailedCheckError
+from draftmesh.services.worker.runners import cards, generic, select
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files import open_model
+from tests.harness.models import load
+
+
+@pytest.fixture
+def files(tiny_chat_model, monkeypatch):
+    """On a machine with two cards."""
+    monkeypatch.setattr(cards, "card_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return open_model(str(tiny_chat_model))
+
+
+def test_each_worker_gets_a_card_of_its_own(files):
+    def devices(**flags):
+        settings = UpSettings(model="m", **flags)
+        chosen = cards.devices_of(settings.workers, files, settings)
+        children = child_settings(settings, *range(3 + 3 * settings.workers), devices=chosen)
+        return [own.device for command, own in children if command == "worker"]
+
+    assert devices(workers=2) == devices(workers=2, device="cuda") == ["cuda:0", "cuda:1"]
+    assert devices(workers=3, kv_cache_gb=1) == ["cuda:0", "cuda:1", "cuda:0"]
+    assert devices(workers=3, quantize="q8_0") == [None] * 3
+    for flags in {"workers": 3}, {"workers": 2, "device": "cuda:1"}:
+        with pytest.raises(DraftmeshError, match="lower --workers"):
+            devices(**flags)
+
+
+def test_too_old_a_driver_is_named(files, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old. More", stacklevel=1))
+    with pytest.raises(DraftmeshError, match=r"CUDA 13.0 cannot use it. The driver is too old. Update"):
+        cards.device_for(files, EngineSettings())
+    assert cards.device_for(files, EngineSettings(device="cpu")) == "cpu"
+
+
+def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
+    def failing(*_):
+        raise FailedCheckError("They are wrong.")
+
+    monkeypatch.setattr("draftmesh.services.worker.runners.cuda.loading.load_cuda_model", failing)
+    monkeypatch.setattr(generic, "load_generic_model", lambda folder, settings, device: f"generic on {device}")
+    settings = EngineSettings(implementation="fast", kv_cache_gb=0.01)
+    assert select.load_model(files, settings) == "generic on cuda"
+    assert "/cpu/" in select.load_model(files, replace(settings, quantize="q8_0")).fingerprint
+
+
+@pytest.mark.parametrize("method", ["fp8", "compressed-tensors"])
+def test_fp8_is_refused_by_name(tiny_model, method):
+    config = (folder := tiny_model()) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": method}}))
+    with pytest.raises(DraftmeshError, match=f"quantized as {method}"):
+        load(folder)
+
+
+def test_large_scores_survive_bfloat16():
+    """Keys share a large part, as Qwen2's do through their bias."""
+    query, key, value = torch.randn(3, 1, 1, 12, 16, generator=torch.Generator().manual_seed(0))
+    query[..., 0], key[..., 0] = 100, 100
+
+    def attend(dtype):
+        batch, cache = Batch(1), [tuple(torch.empty(2, 16, 1, 16, dtype=dtype))]
+        batch.add([0], 0, [0] * 12, outputs=0)
+        inputs = (x.bfloat16().to(dtype) for x in (query, key, value))
+        return paged_attention(type("Module", (), {"layer_idx": 0}), *inputs, None, step=PagedStep(batch, cache))[0]
+
+    assert (attend(torch.bfloat16) - attend(torch.float32)).abs().max() < 0.02
