@@ -63,6 +63,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("in-transformers.txt", "in_transformers", workloads / "spec-bench.jsonl")
+    run("batching.txt", "batching", workloads)
     run("rounding.txt", "rounding", workloads / "math/requests.jsonl")
     run("drafter.txt", "drafter", workloads, "--source", source)
     run("ingest.txt", "ingest", source)
