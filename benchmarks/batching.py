@@ -20,6 +20,8 @@ from benchmarks.mesh import SMOLLM, running_mesh
 from draftmesh.cli.measure import connect, measure, speculation_variants
 from draftmesh.cli.request_log import read_prompts
 
+BATCH_TOKENS = 64
+
 
 def draftmesh(*arguments: object) -> str:
     return subprocess.check_output([sys.executable, "-m", "draftmesh", *map(str, arguments)], text=True)
@@ -43,7 +45,12 @@ def batching(url: str, prompts: list[str], folder: Path, rounds: int) -> None:
     clients, seconds = ["batch", "16, as they come", "16, sorted", "all at once"], Counter()
     for _ in range(rounds):
         for name in clients:
-            fields = {"max_tokens": 32, "ignore_eos": True, "temperature": 0, "cache_salt": secrets.token_hex(8)}
+            fields = {
+                "max_tokens": BATCH_TOKENS,
+                "ignore_eos": True,
+                "temperature": 0,
+                "cache_salt": secrets.token_hex(8),
+            }
             ordered = sorted(prompts) if "sorted" in name else prompts
             bodies = [{"messages": [{"role": "user", "content": prompt}]} | fields for prompt in ordered]
             rows = ({"custom_id": str(n), "url": "/v1/chat/completions", "body": body} for n, body in enumerate(bodies))
@@ -57,7 +64,7 @@ def batching(url: str, prompts: list[str], folder: Path, rounds: int) -> None:
         clients.reverse()
     print("| Client | Total tokens/s |\n|---|---|")
     for name, total_s in seconds.items():
-        print(f"| {name} | {32 * len(prompts) * rounds / total_s:.1f} |")
+        print(f"| {name} | {BATCH_TOKENS * len(prompts) * rounds / total_s:.1f} |")
 
 
 async def predicting(url: str, model: str, name: str, prompts: list[str], clients: int, folder: Path) -> None:
@@ -72,11 +79,11 @@ async def predicting(url: str, model: str, name: str, prompts: list[str], client
     print(f"| {name}, {clients} | {speedups} | {load['tokens_per_step']:.2f}, {on.tokens_per_step:.2f} |", flush=True)
 
 
-def main(workloads: Path, *, model: str = SMOLLM, rounds: int = 2) -> None:
+def main(workloads: Path, *, model: str = SMOLLM, rounds: int = 4) -> None:
     sets = {name: read_prompts(workloads / name / "requests.jsonl") for name in ("chat", "math", "sql")}
     with running_mesh(model) as url, tempfile.TemporaryDirectory() as folder:
         print("| Set, clients | Speed-up, predicted and measured | Tokens per step |\n|---|---|---|")
-        for name, clients, count in ("chat", 1, 16), ("math", 1, 16), ("sql", 1, 16), ("math", 4, 24), ("math", 32, 64):
+        for name, clients, count in ("chat", 1, 24), ("math", 1, 24), ("sql", 1, 40), ("math", 4, 24), ("math", 32, 64):
             asyncio.run(predicting(url, model, name, sets[name][:count], clients, Path(folder)))
         print()
         batching(url, sets["sql"], Path(folder), rounds)

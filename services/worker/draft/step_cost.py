@@ -9,7 +9,7 @@ from draftmesh.services.worker.runners.base import Model
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 from draftmesh.shared.wire import GenerateRequest
 
-_ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
+ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
 _SMALL = 2.0  # In the same unit.
 _LEAST_SWEEPS, _MOST_SWEEPS, _SWEEPS_S = 2, 12, 3.0
@@ -81,7 +81,7 @@ def measure_step_cost(model: Model, max_rows: int) -> StepCost:
         return (time.perf_counter() - start) / share
 
     first = {1: min(seconds(1) for _ in range(3))}
-    for rows in _ROW_COUNTS[1:]:
+    for rows in ROW_COUNTS[1:]:
         if rows <= max_rows and min(list(first.values())[-2:]) < _COMPUTE_BOUND * first[1]:
             first[rows] = seconds(rows)
     # Small sizes differ by a few percent, and those decide most drafts, so they are timed again while time allows.

@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 from draftmesh.cli.forecast import Forecast, forecast
 from draftmesh.cli.ingest import find_and_report_sources
 from draftmesh.cli.request_log import read_exchanges
-from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load
+from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load, typical_cost
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request
@@ -28,7 +28,6 @@ from draftmesh.services.ingest.logs import Content
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.services.ingest.unreadable import naming_all_unreadable
-from draftmesh.services.worker.draft.step_cost import measure_step_cost
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
@@ -126,7 +125,7 @@ def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, se
 
         structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
         model = load_model(files, engine)
-        cost, max_rows = measure_step_cost(model, model.default_batch.tokens), model.default_batch.tokens
+        cost, max_rows = typical_cost(model), model.default_batch.tokens
     return replay_under_load(
         log, corpora, settings, settings.concurrency or 1, cost, max_rows=max_rows, is_measured=settings.speed
     )

@@ -5,14 +5,18 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from draftmesh.cython_ext.draft.drafter import DraftSession
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.replay import Request, matching_path
 from draftmesh.services.worker.draft.speculator import break_even, choose_node_counts
-from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.step_cost import ROW_COUNTS, StepCost, measure_step_cost
+from draftmesh.services.worker.runners.base import Model
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.settings import DraftSettings
+
+_MEASURING_S, _LEAST_MEASUREMENTS, _MOST_MEASUREMENTS = 10.0, 3, 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +39,15 @@ class _Running:
 def assumed_cost(free_rows: int) -> StepCost:
     """A step takes the time of reading the weights, or of its rows' arithmetic if that is longer."""
     return StepCost({1: 1.0, free_rows + 1: 1.25, 2 * free_rows + 1: 2.25}, 0.0)
+
+
+def typical_cost(model: Model) -> StepCost:
+    """A worker corrects its costs at every step, and this cannot, so it takes the median over several seconds."""
+    deadline_s, costs = time.monotonic() + _MEASURING_S, list[StepCost]()
+    while len(costs) < _LEAST_MEASUREMENTS or (time.monotonic() < deadline_s and len(costs) < _MOST_MEASUREMENTS):
+        costs.append(measure_step_cost(model, model.default_batch.tokens))
+    curve = {rows: median(cost.rows_s(rows) for cost in costs) for rows in ROW_COUNTS}
+    return StepCost(curve, median(cost.pair_s for cost in costs))
 
 
 def replay_under_load(
