@@ -73,17 +73,22 @@ def run(results: Path, *, rehearse: bool) -> None:
             command = [sys.executable, "-m", *map(str, arguments)]
             with subprocess.Popen(command, cwd=ROOT, env=variables, **options) as process:
 
-                def end() -> None:
+                def end(how: signal.Signals = signal.SIGKILL) -> None:
                     with suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)
+                        os.killpg(process.pid, how)
 
-                (timer := threading.Timer(deadline_s - leave_s - started_s, end)).start()
+                # An interrupt comes first, at which pytest prints the failures so far.
+                left_s = deadline_s - leave_s - started_s
+                timers = threading.Timer(left_s - 10, end, [signal.SIGINT]), threading.Timer(left_s, end)
+                for timer in timers:
+                    timer.start()
                 try:
                     for line in process.stdout:
                         say(line)
                     process.wait()
                 finally:
-                    timer.cancel()
+                    for timer in timers:
+                        timer.cancel()
                     end()
             say(f"\nExit status {process.returncode} after {time.monotonic() - started_s:.0f} s.\n")
             return not process.returncode

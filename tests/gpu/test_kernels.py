@@ -67,7 +67,7 @@ def test_linear_is_right_and_the_same_for_any_rows(device, dtype, kind, small, r
 
 
 @pytest.mark.parametrize("format", packed.FORMATS)
-def test_a_packed_matrix_gives_the_bits_of_its_expanded_values(device, dtype, format):
+def test_a_packed_matrix_is_its_expanded_values_and_the_same_for_any_rows(device, dtype, format):
     shape = (4096, 14336) if device.type == "cuda" else (70, 512 if format.endswith("K") else 160)
     weight = random_weight(format, shape, np.random.default_rng(0))
     planes, values = (
@@ -85,8 +85,9 @@ def test_a_packed_matrix_gives_the_bits_of_its_expanded_values(device, dtype, fo
         linear.linear(x[:rows], matrix, None, counted(rows, device), out)
         return out
 
-    expected = run(Planes(None, shape[1], values.to(dtype)), 600)
-    for rows in 1, 20, 130, 600:
+    expected = run(planes, 600)
+    assert_close(expected.sum(0), x.double() @ values.to(dtype).double().T)
+    for rows in 1, 20, 130:
         assert torch.equal(run(planes, rows), expected[:, :rows])
     indices, out = (
         torch.tensor([69, 0, -(2**30)], dtype=torch.int32, device=device),

@@ -217,7 +217,7 @@ def test_the_generic_path_takes_the_attention_kernel_if_it_can(folder, device, d
 
     monkeypatch.delattr(generic, "PagedStep")
     assert load(dtype).fingerprint.startswith("generic-triton/")  # Loading checks a tree against eager attention.
-    with pytest.raises(DraftmeshError, match="leave --implementation out"):
+    with pytest.raises(DraftmeshError, match="cannot run this model's attention"):
         load(torch.float32)
 
 

@@ -11,7 +11,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.runners.cuda import attention, linear, self_check
+from draftmesh.services.worker.runners.cuda import attention, linear, runner, self_check
 from draftmesh.services.worker.runners.cuda.loading import build_model
 from draftmesh.services.worker.runners.cuda.reference import TorchKernels
 from draftmesh.services.worker.settings import EngineSettings
@@ -27,7 +27,7 @@ SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "
 
 def check(path, device, dtype):
     files = open_model(str(path), weights=True)
-    lengths = self_check.Lengths() if device.type == "cuda" else self_check.Lengths(7, 3, 2, 2)
+    lengths = self_check.Lengths() if device.type == "cuda" else self_check.SHORT
     self_check.check(read_config(files.config), open_checkpoint(files), device, dtype, lengths=lengths)
 
 
@@ -35,7 +35,9 @@ def check(path, device, dtype):
 def test_the_reference_is_transformers(tiny_model, family, options):
     folder, tokens = tiny_model(family, **options), list(range(9))
     config = read_config((files := open_model(str(folder))).config)
-    found = Decoder(config, open_checkpoint(files), TorchKernels(config, tokens, torch.device("cpu"), None)).forward()
+    found = Decoder(
+        config, open_checkpoint(files), TorchKernels(config, tokens, torch.device("cpu"), torch.float32)
+    ).forward()
     assert np.abs(found.numpy() - transformers_logits(folder, [tokens])[0]).max() < 1e-4
 
 
@@ -50,11 +52,17 @@ def test_sound_kernels_pass_and_each_kind_of_fault_is_named(tiny_model, device, 
     for module, name, fault, sentence in [
         (attention, "attend", lambda *given, scale, window: attend(*given, scale=scale), "off plain torch"),
         (linear, "linear", by_batch, "logits alone differ"),
+        (runner, "apply_edits", lambda *_: None, "sample another token"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, name, fault)
             with pytest.raises(DraftmeshError, match=sentence):
                 check(folder, device, dtype)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_child_passes_the_model_or_its_attention(tiny_model, device, family):
+    self_check.require_sound_kernels(str(tiny_model(family, **SMALL)), str(device), None)
 
 
 def test_a_child_that_fails_or_crashes_says_why(tiny_model, tmp_path, monkeypatch):

@@ -60,6 +60,7 @@ class Engine:
         self.sampling: Sequence | None = None
         """The sequence whose sampler, and so perhaps whose own logit processor, is running."""
         self._budget = budget
+        self._is_ahead = False
         self._grammars = grammars
         self._end_tokens = end_tokens
         self._processors = load_processors(settings.allow_processor)
@@ -149,9 +150,12 @@ class Engine:
             # Emit now: if a later chunk raises, only the running requests get a failure.
             for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits, first_row, first_node):
                 chunk.sequence.emit(frame)
-        if rows == len(generating):
+        # A GPU is not waited for after a step without logits, so the time of that step falls into the next.
+        was_ahead, self._is_ahead = self._is_ahead, bool(self.model.forward_and_sample) and not batch.output_rows
+        is_timed = not (was_ahead or self._is_ahead)
+        if is_timed and rows == len(generating):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
-        elif self._budget:
+        elif is_timed and self._budget:
             self._budget.observe(decoding, self.scheduler.planned_prefill_s, time.perf_counter() - started)
         counts.count_step(prefill=rows - len(generating), decode=len(generating), draft=sum(map(len, trees.values())))
         counts.lap("commit", time.perf_counter())

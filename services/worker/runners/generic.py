@@ -110,7 +110,7 @@ def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[B
     from draftmesh.services.worker.runners.cuda.generic_attention import KernelStep, kernel_attention, kernel_group
 
     if (group := kernel_group(heads, cache)) is None:
-        raise UnsupportedModelError("The CUDA kernels cannot run this model's attention; leave --implementation out.")
+        raise UnsupportedModelError("The CUDA kernels cannot run this model's attention.")
     transformers.AttentionInterface.register(_KERNEL_ATTENTION, windowed(kernel_attention))
     return partial(KernelStep, cache=cache, group=group)
 

@@ -45,11 +45,10 @@ class GrammarState:
         masks: list[bytes | None] = []
         for path in paths:
             if path:
-                self._scout.consume_tokens(path)
-                mask = self._scout.compute_bitmask()
-                if is_lost := self._scout.is_error() or not self._scout.rollback(len(path)):
-                    self._scout = self._matcher.deep_copy()
-                masks.append(None if is_lost else mask)
+                ahead = self._scout.deep_copy()  # After a rollback, llguidance may repeat the last path's mask.
+                ahead.consume_tokens(path)
+                mask = ahead.compute_bitmask()
+                masks.append(None if ahead.is_error() else mask)
             else:
                 try:
                     masks.append(self.bitmask())

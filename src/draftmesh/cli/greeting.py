@@ -10,7 +10,9 @@ from draftmesh.shared.store.base import OPERATOR, CorpusKey
 _NAMED_MODELS = 3
 
 
-def greeting(url: str, model_name: str, *, has_keys: bool, learn: bool, stored: list[CorpusKey]) -> str:
+def greeting(
+    url: str, model_name: str, *, has_keys: bool, learn: bool, could_use_kernels: bool, stored: list[CorpusKey]
+) -> str:
     """`stored` are the corpora of every model, in order."""
     question = "Write a Python function that checks if a number is prime."
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
@@ -20,12 +22,15 @@ def greeting(url: str, model_name: str, *, has_keys: bool, learn: bool, stored: 
         if learn
         else "What it learns from its answers is lost at a restart; --learn keeps it."
     )
+    kernels = [
+        "There is a GPU. --implementation fast turns on its kernels, which are experimental."
+    ] * could_use_kernels
     return (
         f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(json.dumps(body))}\n\n"
         f"or watch it draft at {url}/playground\n\n"
-    ) + "".join(f"{line}\n" for line in (learning, *_other_models(model_name, stored)))
+    ) + "".join(f"{line}\n" for line in (learning, *kernels, *_other_models(model_name, stored)))
 
 
 def _other_models(served: str, stored: list[CorpusKey]) -> Iterator[str]:

@@ -25,7 +25,7 @@ from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.draft.draft_model import open_draft_model
-from draftmesh.services.worker.runners.cards import devices_of
+from draftmesh.services.worker.runners.cards import card_count, devices_of
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.model_files import open_model
@@ -98,6 +98,8 @@ def up(settings: Annotated[UpSettings, Parameter(name="*")], *, sglang: SglangFl
 
     def on_ready() -> None:
         facts = {"has_keys": settings.has_keys, "learn": settings.learn}
+        is_default = settings.workers > 0 and settings.implementation == "auto" and settings.device != "cpu"
+        facts["could_use_kernels"] = is_default and card_count() > 0
         print(greeting(children[0].url, settings.model_name, stored=stored, **facts), flush=True)
         for watcher in watchers:
             watcher.start()

@@ -14,6 +14,7 @@ from draftmesh.services.gateway.generation.tools import Tool
 from draftmesh.services.gateway.prompt.grammar import Answer, grammar_for
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.sampling import grammar as grammar_module
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import GenerateRequest, Grammar
@@ -168,3 +169,12 @@ def test_an_integer_that_no_double_holds_is_exact_or_refused(engine, tokenizer):
         assert tokenizer.decode(output_of(frames)) == str(large)
     with pytest.raises(DraftmeshError, match="make it a string"):
         grammar_of({"properties": {"id": {"const": large}}})
+
+
+def test_a_nodes_mask_does_not_depend_on_the_nodes_before_it(smollm, tokenizer):
+    compiler = GrammarCompiler(open_model(str(smollm)), tokenizer.get_vocab_size(), frozenset({2}))
+    grammar = Grammar('start: "a" WORD "1" | "b" WORD "2"\nWORD: /[x-z]+/', "p")
+    paths = [[tokenizer.token_to_id(letter) for letter in text] for text in ("ax", "bx", "ax", "")]
+    expected = [compiler.start(grammar, path).bitmask() for path in paths]
+    assert compiler.start(grammar, []).bitmasks_after(paths) == expected
+    assert expected[0] != expected[1]

@@ -10,7 +10,7 @@ import triton
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model, plan_capacity
 from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
@@ -37,10 +37,14 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
     except UnsupportedModelError as error:
         if files.gguf_tensors is not None or settings.quantize:
             raise
+        require_sound_kernels(str(files.path), str(device), None)
         log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
         from draftmesh.services.worker.runners.generic import load_generic_model
 
-        return load_generic_model(files.path, settings, device_name, kernel=True)
+        try:
+            return load_generic_model(files.path, settings, device_name, kernel=True)
+        except UnsupportedModelError as failure:
+            raise FailedCheckError(str(failure)) from None
     require_sound_kernels(str(files.path), str(device), settings.quantize and settings.quantize.upper())
     return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
 

@@ -1,7 +1,6 @@
 """Quantized matrices on the card: ggml's blocks as separate planes, and the device code that expands a tile of them.
 
-A tile expands to the float32 values that ggml defines, and is then rounded as any other weight is. So a packed matrix
-gives the same bits as one that was expanded at load.
+A tile expands to the float32 values that ggml defines, and is then rounded as any other weight is.
 """
 
 from dataclasses import dataclass

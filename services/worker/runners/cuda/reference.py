@@ -19,8 +19,15 @@ Affine = tuple[Tensor, Tensor | None]
 
 class TorchKernels(Kernels[Tensor, Affine, Tensor]):
     def __init__(
-        self, config: DecoderConfig, tokens: list[int], device: torch.device, rope_divisors: NDArray[Any] | None
+        self,
+        config: DecoderConfig,
+        tokens: list[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        rope_divisors: NDArray[Any] | None = None,
     ) -> None:
+        """The operands of products are rounded to `dtype`, as the kernels' are, so that a small fault stands out."""
+        self._dtype = dtype
         self._config, self._tokens, self._device, self._rope_divisors = config, tokens, device, rope_divisors
 
     def load_vector(self, values: NDArray[Any]) -> Tensor:
@@ -34,13 +41,13 @@ class TorchKernels(Kernels[Tensor, Affine, Tensor]):
         return self.load_matrix([gate, up])
 
     def embed(self, table: Affine) -> Tensor:
-        return table[0][self._tokens]
+        return self._rounded(table[0][self._tokens])
 
     def rms_norm(self, x: Tensor, scale: Tensor) -> Tensor:
         return x * (x.square().mean(-1, keepdim=True) + self._config.rms_norm_eps).rsqrt() * scale
 
     def linear(self, x: Tensor, weight: Affine) -> Tensor:
-        return torch.nn.functional.linear(x, *weight)
+        return torch.nn.functional.linear(self._rounded(x), self._rounded(weight[0]), weight[1])
 
     def add_linear(self, residual: Tensor, x: Tensor, weight: Affine) -> None:
         residual += self.linear(x, weight)
@@ -60,7 +67,7 @@ class TorchKernels(Kernels[Tensor, Affine, Tensor]):
 
         def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
             low, high = (x if norm is None else self.rms_norm(x, norm)).chunk(2, -1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+            return self._rounded(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
 
         by_head = qkv.view(length, -1, dim).transpose(0, 1)
         queries, *shared = torch.split(by_head, [query_heads, spec.kv_heads, spec.kv_heads])
@@ -69,7 +76,10 @@ class TorchKernels(Kernels[Tensor, Affine, Tensor]):
         positions = torch.arange(length, device=self._device)
         distances = positions[:, None] - positions
         scores.masked_fill_((distances < 0) | (distances >= (spec.window or length)), -torch.inf)
-        return (scores.softmax(-1) @ values).transpose(0, 1).flatten(1)
+        return (scores.softmax(-1) @ self._rounded(values)).transpose(0, 1).flatten(1)
 
     def output_rows(self, *xs: Tensor) -> tuple[Tensor, ...]:
         return xs
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return x.to(self._dtype).float()

@@ -14,25 +14,27 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from draftmesh.cython_ext.sampling.logits import noise_key, sample_token
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.models.errors import FailedCheckError
+from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.specs import AttentionSpec
-from draftmesh.services.worker.runners.base import Capacity, DeviceSamples, Floats, Forward
+from draftmesh.services.worker.runners.base import Capacity, DeviceSamples, Edits, Floats, Forward
 from draftmesh.services.worker.runners.batch import Batch, pages_for
-from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, require_supported
 from draftmesh.services.worker.runners.cuda.reference import TorchKernels
 from draftmesh.services.worker.runners.cuda.runner import Runner
 from draftmesh.services.worker.runners.cuda.stream import Stream
 from draftmesh.services.worker.weights import open_checkpoint
 from draftmesh.services.worker.weights.base import Checkpoint, Weight
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
 _LAYERS, _VOCABULARY = 2, 4096
-_MOST_ERROR = 8  # In roundings of the type, relative to the logits' norm.
+_MOST_ERROR = 2  # In roundings of the type, relative to the logits' norm.
 _TIMEOUT_S = 300  # The first start compiles every kernel.
 
 
@@ -43,6 +45,10 @@ class Lengths(NamedTuple):
     window: int = 70
     compared: int = 12
     company: int = 130
+
+
+SHORT = Lengths(7, 3, 2, 2)
+"""For Triton's interpreter."""
 
 
 def require_sound_kernels(model_path: str, device: str, quantize: str | None) -> None:
@@ -69,7 +75,10 @@ def check(
     config = _shortened(config, lengths.window)
     tokens = random.Random(0).choices(range(config.vocab_size), k=lengths.text)
     expected = (
-        Decoder(config, weights, TorchKernels(config, tokens, device, divisors), quantize).forward().cpu().numpy()
+        Decoder(config, weights, TorchKernels(config, tokens, device, dtype, divisors), quantize)
+        .forward()
+        .cpu()
+        .numpy()
     )
 
     kernels = CudaKernels(config, max(lengths.text, lengths.company + 2 * lengths.compared), device, dtype, divisors)
@@ -85,13 +94,34 @@ def check(
         if logits.tobytes() != prefilled.tobytes():
             raise DraftmeshError(f"a token's logits {way} differ from those that it has in a prompt.")
 
-    batch = Batch(pages_for(lengths.text))
-    batch.add(range(batch.pages_stride), lengths.text - 1, tokens[-1:], outputs=1)
-    [sampled] = runner.forward_and_sample(
-        batch, [GenerateRequest(prompt_ids=tokens, max_tokens=1, sampling=Sampling(temperature=0))]
+    _check_sampling(runner, tokens, prefilled[-1])
+
+
+def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
+    """With a bias, a penalty and a mask, against the host's sampler. `logits` are those of the last token."""
+    edited, (bias, repetition, subtracted) = np.argsort(-logits)[:8], np.array([0.5, 1.5, 1], np.float32)
+    none = np.empty((1, 0, 3), np.float32)
+    edits = Edits(
+        shared_tokens=edited,
+        shared_values=np.tile([bias, repetition, subtracted], (len(edited), 1)),
+        varying_tokens=edited[:0],
+        varying_values=none,
+        masks=[b"\x55" * len(logits)],  # The even tokens.
     )
-    if not isinstance(sampled, DeviceSamples) or sampled.tokens != [prefilled[-1].argmax()]:
-        raise DraftmeshError("the sampler did not choose the likeliest token.")
+    logits = logits.copy()
+    biased = logits[edited] + bias
+    logits[edited] = np.where(biased > 0, biased / repetition, biased * repetition) - subtracted
+    logits[1::2] = -np.inf
+    batch, likeliest, cutoff = Batch(pages_for(len(tokens))), int(logits.argmax()), float(np.sort(logits)[-20])
+    batch.add(range(batch.pages_stride), len(tokens) - 1, tokens[-1:], outputs=1)
+    for seed in range(3):  # The first is greedy.
+        sampling = Sampling(temperature=2 * seed, top_k=20, top_p=0.9)
+        request = GenerateRequest(prompt_ids=tokens, max_tokens=1, seed=seed, sampling=sampling)
+        key = noise_key(seed, 0, 0)
+        expected = sample_token(logits, likeliest, cutoff, 2 * seed, 0.9, 0, key) if seed else likeliest
+        [sampled] = runner.forward_and_sample(batch, [request], lambda _: edits)
+        if not isinstance(sampled, DeviceSamples) or sampled.tokens != [expected]:
+            raise DraftmeshError("they sample another token than the host does.")
 
 
 def logits_four_ways(forward: Forward, tokens: list[int], count: int, company: int) -> dict[str, Floats]:
@@ -155,10 +185,37 @@ class _FirstLayers(Checkpoint):
         return self._whole.read(name, *shape)
 
 
+class _RandomWeights(Checkpoint):
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def read(self, name: str, *shape: int) -> Weight:
+        values = np.random.default_rng(list(name.encode())).normal(0, shape[-1] ** -0.5, shape)
+        return Weight.of(values + (len(shape) == 1))
+
+
+def _subject(files: ModelFiles) -> tuple[DecoderConfig, Checkpoint]:
+    """A model that takes only the attention kernel is stood in for by a random Llama with the same heads."""
+    try:
+        require_supported(config := read_config(files.config))
+    except UnsupportedModelError:
+        own = files.config.get("text_config") or files.config
+        heads = {key: own.get(key) for key in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")}
+        sizes = {
+            "vocab_size": 256,
+            "intermediate_size": 128,
+            "num_hidden_layers": _LAYERS,
+            "max_position_embeddings": 4096,
+        }
+        return read_config({"model_type": "llama"} | heads | sizes), _RandomWeights()
+    return config, open_checkpoint(files)
+
+
 def _main(model_path: str, device: str, quantize: str) -> None:
     try:
         files = open_model(model_path, weights=True)
-        check(read_config(files.config), open_checkpoint(files), torch.device(device), torch.bfloat16, quantize or None)
+        dtype = torch.float16 if device == "cpu" else torch.bfloat16  # Triton's interpreter lacks bfloat16.
+        check(*_subject(files), torch.device(device), dtype, quantize or None, SHORT if device == "cpu" else Lengths())
     except Exception as error:
         print(error if isinstance(error, DraftmeshError) else f"{type(error).__name__}: {str(error)[:300]}")
         sys.exit(1)
