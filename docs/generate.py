@@ -36,7 +36,7 @@ def commands() -> list[tuple[str, App]]:
     """Subcommands go by their parent's name."""
     found = []
     for name in app:
-        if not name.startswith("-") and app[name].show:
+        if not name.startswith("-") and name != "serve":
             children = [app[name][child] for child in app[name] if not child.startswith("-")]
             found += [(name, command) for command in children or [app[name]]]
     return found
@@ -60,7 +60,7 @@ def flags_page() -> str:
                 users[flag.name, shown, (flag.parameter.help or "") + choices][name] = None
     users["--config", "", "A [TOML file](../guide/quick-start.md#settings) with flags as its keys."]["all"] = None
     rows = [[f"`{flag}`", ", ".join(names), default, meaning] for (flag, default, meaning), names in users.items()]
-    summaries = [[f"`draftmesh {name}`", app[name].help.partition("\n")[0]] for name in dict(commands())]
+    summaries = [[f"`draftmesh {name}`", app[name].help.partition("\n")[0]] for name in app if not name.startswith("-")]
     return f"""{NOTICE}
 # Commands and flags
 

@@ -1,8 +1,13 @@
 """The bodies of the corpus routes, which the ingest server serves and the gateway describes."""
 
+from typing import Literal
+
 import msgspec
 
 from draftmesh.shared.store.base import Manifest
+
+Sharing = bool | Literal["keep"] | None
+"""What an upload asks for. None keeps it for an append, and ends it for a replacement."""
 
 JSON_LINES = "application/x-ndjson"
 UPLOAD_FORMATS = {

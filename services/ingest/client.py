@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout, InvalidURL, NonHttpUrlClientError
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.corpus_api import JSON_LINES
+from draftmesh.shared.corpus_api import JSON_LINES, Sharing
 from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.tenants import key_header
 
@@ -22,7 +22,7 @@ async def call(
     api_key: str | None,
     answer: type[Answer],
     body: BinaryIO | None = None,
-    shared: bool | None = None,
+    shared: Sharing = None,
 ) -> Answer:
     """`path` follows `/v1/corpora`, and `body` is JSON Lines. `shared` is an upload's query, or else the body."""
     target = "/".join([url.rstrip("/").removesuffix("/v1"), "v1/corpora", *(quote(part, safe="") for part in path)])

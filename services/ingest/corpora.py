@@ -19,7 +19,7 @@ from draftmesh.services.ingest.preconditions import Preconditions, precondition_
 from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.services.ingest.sources import Source
-from draftmesh.shared.corpus_api import CorpusInfo, Deletion
+from draftmesh.shared.corpus_api import CorpusInfo, Deletion, Sharing
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store
@@ -81,7 +81,7 @@ class Corpora:
             shared, preconditions = _asked_sharing(request), Preconditions.of(request.headers)
             if isinstance(name, str):
                 key = await self.key(request, name)  # A bad name is refused before the body is read.
-                if shared:
+                if shared is True:
                     require_shareable(key)
             async with self._upload_room() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
@@ -176,10 +176,11 @@ class Corpora:
             raise
 
 
-def _asked_sharing(request: web.Request) -> bool | None:
-    if (text := request.query.get("shared")) not in (None, "true", "false"):
-        raise DraftmeshError("The query parameter `shared` must be true or false.", param="shared")
-    return None if text is None else text == "true"
+def _asked_sharing(request: web.Request) -> Sharing:
+    choices: dict[str | None, Sharing] = {None: None, "true": True, "false": False, "keep": "keep"}
+    if (text := request.query.get("shared")) not in choices:
+        raise DraftmeshError("The query parameter `shared` must be true, false or keep.", param="shared")
+    return choices[text]
 
 
 async def _await_workers(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:

@@ -10,6 +10,8 @@ from pathspec import GitIgnoreSpec
 from draftmesh.errors import DraftmeshError
 
 _KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?P<key>[\w.~+/=-]{16,512})(\s+#.*)?", re.ASCII)
+_SECRET_SETTING = re.compile(r"""^\s*["']?((admin|api)[-_]key|mesh[-_]secret|redis[-_]url)["']?\s*=""", re.MULTILINE)
+_REQUEST_LOG = re.compile(rb'{"time":[\d.]+,"tenant":')
 _MAX_KEY_FILE_BYTES = 1 << 20
 
 
@@ -58,6 +60,8 @@ class Exclusions:
             return "ignored by git"
         if path.resolve() in self._private or _is_key_file(path):
             return "keys or draftmesh's own data"
+        if _is_request_log(path):
+            return "a request log"
         return "a virtual environment" if (path / "pyvenv.cfg").is_file() else None
 
     def _rules_in(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
@@ -90,9 +94,22 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def _is_key_file(path: Path) -> bool:
-    """`ingest` does not know the key file, so it goes by the form: a key on each line, one with a digit."""
+    """`ingest` does not know the key file, so it goes by the form: a key on each line, one with a digit.
+
+    A file for --config counts too, if it sets a secret.
+    """
     if not path.is_file() or path.stat().st_size > _MAX_KEY_FILE_BYTES:
         return False
+    if path.suffix == ".toml":
+        return bool(_SECRET_SETTING.search(path.read_text(encoding="utf-8-sig", errors="replace")))
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         entries = [_KEY_LINE.fullmatch(line) for line in map(str.strip, file) if line and not line.startswith("#")]
     return all(entries) and any(entry and re.search(r"\d", entry["key"]) for entry in entries)
+
+
+def _is_request_log(path: Path) -> bool:
+    """It holds every tenant's requests, so it is read only if it is named."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(_REQUEST_LOG.match(file.read(64)))

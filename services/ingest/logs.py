@@ -18,6 +18,7 @@ _WRAPPER_KEYS = ("proxy_server_request", "request", "body")
 COLUMNS = (*_REQUEST_KEYS, *ANSWER_KEYS, "proxy_server_request", "call_type", "status")
 """What to read of a table."""
 _GENERATING_CALLS = ("completion", "responses", "messages")
+_REPLY_KINDS = ("chat.completion", "chat.completion.chunk", "text_completion", "response", "message")
 MISSING: Any = object()
 
 
@@ -93,11 +94,17 @@ def answer_of(row: Row, messages: list[RecordedMessage] | None) -> Any:
 
 def content_of(answer: Any) -> Content:
     """Of text, token ids, a message or an API's reply. Raises `msgspec.ValidationError` for anything else."""
-    if isinstance(reply := _unpacked(answer), dict) and (reply is answer or {"id", "usage"} <= reply.keys()):
+    if isinstance(reply := _unpacked(answer), dict) and (reply is answer or _is_whole_reply(reply)):
         reply = reply["body"] if isinstance(reply.get("body"), dict) else reply
         return msgspec.convert(reply, RecordedMessage).text if "role" in reply else msgspec.convert(reply, _Reply).text
     content: Content = msgspec.convert({"output": answer}, _Output).output
     return content
+
+
+def _is_whole_reply(value: Row) -> bool:
+    """As opposed to an answer that happens to be JSON."""
+    kind = str(value.get("object") or value.get("type"))
+    return "id" in value and kind in _REPLY_KINDS and not value.keys().isdisjoint({"choices", "output", "role"})
 
 
 class _Output(msgspec.Struct):

@@ -13,6 +13,7 @@ from draftmesh.services.ingest.sources import Progress, Source, open_bytes, text
 MAX_BYTES = 256 << 20
 """Of one such file, which is held whole; for Word also of its unpacked XML."""
 _FULL_LINE = 0.75  # Of a page's longest line.
+_SHORTEST_FULL_LINE = 36  # In characters. Shorter ones are code or a list's items.
 
 
 def prose_of(source: Source, progress: Progress) -> str:
@@ -44,13 +45,21 @@ def _check_size(source: Source, size: int) -> None:
 
 
 def _html_text(html: str) -> str:
-    from inscriptis import get_text
     from inscriptis.css_profiles import CSS_PROFILES
+    from inscriptis.html_engine import Inscriptis
     from inscriptis.model.config import ParserConfig
+    from lxml import etree
 
+    parser = etree.HTMLParser(encoding="utf-8", huge_tree=True)
+    tree = etree.fromstring(html.encode() or b" ", parser)
+    for error in parser.error_log.filter_from_fatals():  # It stops there, and drops the rest.
+        raise ValueError(error.message)
+    if tree is None:
+        return ""
     # Table cells become blocks. Laid out as columns they would be padded with spaces, which no answer repeats.
-    html = re.sub(r"(?i)<(/?)(?:table|tr|td|th)(?=[\s>])", r"<\1div", html)
-    text: str = get_text(html, ParserConfig(css=CSS_PROFILES["strict"]))
+    for element in tree.iter("table", "tr", "td", "th"):
+        element.tag = "div"
+    text: str = Inscriptis(tree, ParserConfig(css=CSS_PROFILES["strict"])).get_text()
     return text
 
 
@@ -81,7 +90,7 @@ def _pdf_text(source: Source, content: bytes) -> str:
 def _unwrapped(page: str) -> str:
     """Joins the lines that only the page's width broke. PDFium marks a word that was hyphenated there."""
     lines = [line.strip() for line in re.sub("[\0\2\ufffe]", "", page).splitlines()]
-    full = _FULL_LINE * max(map(len, lines), default=0)
+    full = max(_SHORTEST_FULL_LINE, _FULL_LINE * max(map(len, lines), default=0))
     return "".join(
         line + (" " if len(line) >= full and (following[:1].islower() or line[-1:] not in ".:!?") else "\n")
         for line, following in pairwise([*lines, ""])

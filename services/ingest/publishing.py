@@ -16,6 +16,7 @@ from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import Progress, Source
+from draftmesh.shared.corpus_api import Sharing
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import (
@@ -65,12 +66,12 @@ class Publication:
         settings: BuildSettings,
         scratch: Path,
         *,
-        shared: bool | None = None,
+        shared: Sharing = None,
         from_up: bool = False,
         preconditions: Preconditions | None = None,
     ) -> None:
         """Unless `shared` says otherwise, new text is unshared, but an append leaves the corpus as it was."""
-        if shared:
+        if shared is True:
             require_shareable(key)
         if key.name == LEARNED:
             raise DraftmeshError(f"The name {LEARNED!r} is kept for --learn; choose another.", param="name")
@@ -121,10 +122,9 @@ class Publication:
     async def commit(self, store: Store, manifest: Manifest) -> Manifest | None:
         """None if an append was overtaken, and must be built again on the newer version."""
         manifests = await store.manifests(self._key.model_name)
-        stays_shared = self._mode == "append" and self._key in manifests and manifests[self._key].shared
-        manifest = replace(
-            manifest, shared=stays_shared if self._shared is None else self._shared, from_up=self._from_up
-        )
+        is_kept = self._shared == "keep" or (self._shared is None and self._mode == "append")
+        shared = self._key in manifests and manifests[self._key].shared if is_kept else bool(self._shared)
+        manifest = replace(manifest, shared=shared, from_up=self._from_up)
         max_tokens, flag = self._room(manifests)
         if manifest.tokens > max_tokens:
             raise DraftmeshError(f"Other corpora have grown, and {flag} leaves no room for this one.", status=413)
@@ -182,7 +182,7 @@ def publish_directly(
     progress: Progress,
     *,
     append: bool = False,
-    shared: bool | None = None,
+    shared: Sharing = None,
     from_up: bool = False,
 ) -> Manifest:
     """Builds in this process, outside any event loop, so that Ctrl-C takes effect at once."""

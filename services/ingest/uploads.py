@@ -14,7 +14,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, Format, Progress, Source, is_encoding
-from draftmesh.shared.corpus_api import JSON_LINES, UPLOAD_FORMATS, CorpusInfo
+from draftmesh.shared.corpus_api import JSON_LINES, UPLOAD_FORMATS, CorpusInfo, Sharing
 from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.store.files import os_errors
 
@@ -91,7 +91,7 @@ def send(
     progress: Progress,
     *,
     append: bool = False,
-    shared: bool | None = None,
+    shared: Sharing = None,
     api_key: str | None = None,
 ) -> CorpusInfo:
     """Reads every file before it sends a byte, so a bad record is named by its own file and nothing is published."""

@@ -133,3 +133,9 @@ async def test_bash_completes_a_flag():
         subprocess.run, ["bash"], input=f"{script}\n{words}", capture_output=True, text=True
     )
     assert result.stdout.strip() == "--draft-model"
+
+
+async def test_a_config_may_follow_a_commands_paths(tiny_chat_model, tmp_path):
+    (log := tmp_path / "log.jsonl").write_text('{"prompt": "a", "output": "b"}')
+    (config := tmp_path / "c.toml").write_text(f'model = "{tiny_chat_model}"\ncorpus = ["own={log}"]')
+    assert "Corpus tokens: 1." in (await run_command("replay", log, "--config", config)).stdout

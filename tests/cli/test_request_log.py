@@ -190,5 +190,5 @@ def test_dotted_paths_and_half_a_batch(tmp_path):
 
 
 def test_an_answer_that_is_json_stays_text(tmp_path):
-    quiz = '{"choices": ["a", "b"], "content": "c"}'
+    quiz = '{"id": 3, "usage": "daily", "choices": ["a", "b"], "content": "c"}'
     assert exchanges(tmp_path, {"prompt": "q", "response": quiz}) == [("q", quiz)]

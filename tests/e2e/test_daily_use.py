@@ -79,6 +79,7 @@ async def test_a_watched_corpus_follows_its_files(tiny_chat_model, tmp_path):
 
         await until_healthy(up)
         await complete(up)
+        await call(up, "PATCH", "/v1/corpora/manual", json={"shared": True})
         (folder / "b.jsonl").write_text('"two')
         await until(lambda: "stays as it was" in up.log(), "the cut file to be named")
         await until_tokens(3)
@@ -86,6 +87,7 @@ async def test_a_watched_corpus_follows_its_files(tiny_chat_model, tmp_path):
         await until_tokens(8)
         (folder / "a.txt").unlink()
         await until_tokens(5)
+        assert (await listed(up))["manual"]["shared"]
 
 
 async def test_chat_keeps_its_turns_and_colours_drafts(mesh):

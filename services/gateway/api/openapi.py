@@ -159,7 +159,7 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
     if "{name}" in path:
         described["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}]
     if operation.body is _UPLOAD:
-        described["parameters"].append({"name": "shared", "in": "query", "schema": {"type": "boolean"}})
+        described["parameters"].append({"name": "shared", "in": "query", "schema": {"enum": [True, False, "keep"]}})
         described["parameters"].append({"name": "field", "in": "query", "schema": {"type": "string"}})
     return described
 

@@ -79,11 +79,12 @@ async function run(comparing) {
         $("#answers").replaceChildren(...answers.map(({ card }) => card));
         filter(null);
       }
-      const end = mode() === "conversation" ? $("#request") : answer.card;
-      const follows = isNew || !answer.text || end.getBoundingClientRect().bottom < innerHeight + 40;
+      // The page follows the stream, unless the reader has scrolled away from its end.
+      const follows = !answer.text || answer.card.getBoundingClientRect().bottom < innerHeight + 40;
       update();
       showCounts(answers[0].counts);
-      if (follows && end.getBoundingClientRect().bottom > innerHeight) end.scrollIntoView({ block: "end" });
+      const isTall = answer.card.offsetHeight > innerHeight / 2;
+      if (follows) answer.card.scrollIntoView({ block: isTall ? "end" : "nearest" });
     };
     for (const answer of answers) {
       // With a salt of its own, a run gets no cached prefix and no drafts from the other, or from any before it.

@@ -64,6 +64,8 @@ def batch(
     settings.check()
     if concurrency < 1:
         raise DraftmeshError(f"--concurrency must be at least 1, not {concurrency}.")
+    if output.suffix == ".gz":
+        raise DraftmeshError("--output is plain text, so that it can be resumed; compress it afterwards.")
     raise_open_files_limit()
     with open_batch(requests, output, encoding, settings.model) as rows:
         if rows.done == rows.total:

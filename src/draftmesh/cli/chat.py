@@ -61,6 +61,10 @@ def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()
         while True:
             try:
                 question = input("\n> " * is_interactive).encode(errors="replace").decode()
+            except KeyboardInterrupt:
+                if not is_interactive:
+                    raise
+                continue
             except EOFError:
                 return
             if question.strip() in ("/bye", "/exit"):

@@ -17,7 +17,7 @@ from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
 from draftmesh.services.ingest.sources import STDIN, InputSettings, Source, saved
 from draftmesh.services.ingest.unreadable import naming_all_unreadable
-from draftmesh.shared.corpus_api import CorpusInfo
+from draftmesh.shared.corpus_api import CorpusInfo, Sharing
 from draftmesh.shared.settings import checked
 
 _DEFAULT_INPUT = InputSettings()
@@ -90,7 +90,7 @@ def ingest(
     if watch and append:
         raise DraftmeshError("--watch replaces the corpus at each change, so it cannot go with --append.")
 
-    def build() -> None:
+    def build(shared: Sharing) -> None:
         if output:
             corpus = _write_corpus(paths, output, settings, reading)
         else:
@@ -108,9 +108,9 @@ def ingest(
         _report(corpus, f"Wrote {output}" if output else f"Published {corpus.id!r}", json)
 
     watcher = Watcher(paths, reading, private_paths([settings.data_path])) if watch else None
-    build()
+    build(shared)
     if watcher:
-        watcher.follow(str(output or name), build)
+        watcher.follow(str(output or name), lambda: build("keep"))
 
 
 def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
@@ -139,7 +139,7 @@ def publish_corpus(
     reading: InputSettings = _DEFAULT_INPUT,
     *,
     append: bool = False,
-    shared: bool | None = None,
+    shared: Sharing = None,
     from_up: bool = False,
     tenant: str = "",
     url: str | None = None,

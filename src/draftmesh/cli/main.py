@@ -1,7 +1,9 @@
 """The `draftmesh` command."""
 
+import os
 import sys
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,7 +16,8 @@ from draftmesh.errors import DraftmeshError
 
 # Commands are named by path, so that each imports only what it needs.
 _COMMANDS = {
-    "up": ("up:up", "Run the whole mesh on this machine. `serve` is the same."),
+    "up": ("up:up", "Run the whole mesh on this machine."),
+    "serve": ("up:up", "The same as `up`."),
     "chat": ("chat:chat", "Talk to a model in the terminal, and see its drafts."),
     "batch": ("batch:batch", "Answer a file of requests, in OpenAI's batch format."),
     "stats": ("stats:stats", "Show what drafts have earned on a running server."),
@@ -43,7 +46,6 @@ app = App(
 )
 for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):
     app.command(f"draftmesh.cli.{target}", name=name, help=summary, sort_key=position)
-app.command("draftmesh.cli.up:up", name="serve", show=False)
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
@@ -70,9 +72,21 @@ def _launch(
     return app(tokens)
 
 
+def _config_first(tokens: list[str]) -> list[str]:
+    """After a command that takes paths with a leading hyphen, --config would be one of those."""
+    for place, token in enumerate(takewhile("--".__ne__, tokens)):
+        if token.partition("=")[0] == "--config":
+            end = place + (1 if "=" in token else 2)
+            return [*tokens[place:end], *tokens[:place], *tokens[end:]] if end <= len(tokens) else tokens
+    return tokens
+
+
 def main() -> None:
     follow_parent()
     try:
-        app.meta()
+        app.meta(_config_first(sys.argv[1:]))
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except DraftmeshError as error:
         sys.exit(f"Error: {error}")

@@ -20,6 +20,7 @@ from draftmesh.cli.forecast import Forecast, forecast
 from draftmesh.cli.ingest import find_and_report_sources
 from draftmesh.cli.request_log import read_exchanges
 from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load, typical_cost
+from draftmesh.cli.up_corpora import named_paths
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.replay import Request
@@ -97,7 +98,7 @@ def replay(
         settings = replace(settings, output_field=settings.output_field or settings.field)
     if plot:
         _check_plot(plot)
-    sources = [find_and_report_sources([path], settings) for path in corpus or ()]
+    sources = [find_and_report_sources(paths, settings) for paths in named_paths(tuple(corpus or ())).values()]
     model = open_model(settings.model, weights=settings.speed)
     with Console(stderr=True).status("Reading the log", refresh_per_second=1) as status:
         log = _read_log(requests, model.tokenizer(control_tokens=False), settings)

@@ -51,10 +51,8 @@ class ServerSettings:
     def check(self) -> None:
         if not (self.model or self.url):
             raise DraftmeshError("Name a model to run, or a server's --url.")
-        if self.url and (self.quantize or self.corpus):
-            raise DraftmeshError(
-                "The server at --url has its own weights and corpora; leave --quantize and --corpus out."
-            )
+        if self.url and self.quantize:
+            raise DraftmeshError("The server at --url has its own weights; leave --quantize out.")
 
 
 class Server(NamedTuple):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from draftmesh.cli.ingest import private_paths, publish_corpus
 from draftmesh.cli.watching import Watcher
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.corpus_api import CorpusInfo
+from draftmesh.shared.corpus_api import CorpusInfo, Sharing
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import HEARTBEAT_TTL_S, normal_name
 
@@ -50,11 +50,13 @@ def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
     corpora, threads = named_paths(settings.corpus), []
     for name, paths in corpora.items():
         if settings.watch:
-            watcher = Watcher(paths, settings, private_paths([settings.data_path, *_private(paths, settings)]))
+            watcher = Watcher(
+                paths, settings, private_paths([settings.data_path, *filter(None, [settings.api_keys_file])])
+            )
             update = partial(_update, name, paths, settings)
             threads.append(threading.Thread(target=watcher.follow, args=(name, update), daemon=True))
         try:
-            _publish(name, paths, settings)
+            _publish(name, paths, settings, settings.shared)
         except DraftmeshError as error:
             if error.status != 503:
                 raise
@@ -63,20 +65,14 @@ def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
     return threads
 
 
-def _publish(name: str, paths: list[Path], settings: "UpSettings") -> CorpusInfo:
-    private = _private(paths, settings)
-    return publish_corpus(paths, name, settings, settings, shared=settings.shared, from_up=True, private=private)
+def _publish(name: str, paths: list[Path], settings: "UpSettings", shared: Sharing) -> CorpusInfo:
+    private = filter(None, [settings.api_keys_file])
+    return publish_corpus(paths, name, settings, settings, shared=shared, from_up=True, private=private)
 
 
 def _update(name: str, paths: list[Path], settings: "UpSettings") -> None:
-    print(f"Updated the corpus {name!r}: {_publish(name, paths, settings).tokens:,} tokens.", file=sys.stderr)
-
-
-def _private(paths: list[Path], settings: "UpSettings") -> list[str]:
-    """The request log holds every tenant's prompts, so it is read only if it is named."""
-    log = settings.request_log
-    is_named = log and Path(log).expanduser().resolve() in {path.resolve() for path in paths}
-    return list(filter(None, [settings.api_keys_file, None if is_named else log]))
+    corpus = _publish(name, paths, settings, "keep")
+    print(f"Updated the corpus {name!r}: {corpus.tokens:,} tokens.", file=sys.stderr)
 
 
 async def _follow_corpus_flags(settings: "UpSettings", names: set[str]) -> None:

@@ -101,3 +101,10 @@ def test_a_saved_pipe_can_be_read_twice(tmp_path):
 def test_what_cannot_be_read_is_named(project, name, settings, problem):
     with pytest.raises(DraftmeshError, match=problem):
         read(project / name, **settings)
+
+
+def test_a_config_with_a_key_and_a_request_log_stay_out(tmp_path):
+    (tmp_path / "a.toml").write_text('[up]\nadmin_key = "secret"')
+    (tmp_path / "b.toml").write_text("port = 1")
+    (log := tmp_path / "log.jsonl").write_text('{"time":1.5,"tenant":"ann","prompt":"q","output":"a"}')
+    assert (read(tmp_path), read(log)[0]) == ((["port = 1"], (2, 0)), ["a"])

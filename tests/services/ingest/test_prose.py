@@ -39,6 +39,13 @@ def test_a_page_loses_its_markup_and_keeps_its_code(tmp_path):
     assert read(tmp_path / "empty.html", b"") == [""]
 
 
+def test_a_page_without_end_tags_is_read_to_its_end(tmp_path):
+    for part in "<tr><td>a<td>b", "<font>a":
+        assert read(tmp_path / "a.html", f"<table>{part * 400}</table>last".encode())[0].endswith("last")
+    with pytest.raises(DraftmeshError, match="as HTML"):
+        read(tmp_path / "a.html", b"<font>a" * 5000)
+
+
 def test_a_word_document_is_read_with_its_changes_accepted(tmp_path):
     changes = "<ins><r><t>new</t></r></ins><del><r><delText>old</delText></r></del>"
     body = f"<p><r><t>One</t><br/><t>two &lt;b&gt;</t></r></p><tbl><tr><tc><p>{changes}</p></tc></tr></tbl>"
@@ -51,6 +58,7 @@ def test_a_pdf_has_its_lines_joined(tmp_path):
     expected = ["Title\nThis sentence is too long for one line, so it goes on in the next.\n\nPage two."]
     assert read(tmp_path / "a.pdf", content) == read(tmp_path / "b.pdf.gz", gzip.compress(content)) == expected
     assert read(tmp_path) == expected * 2
+    assert read(tmp_path / "a.pdf", pdf_of(["y = f(x)", "return y"])) == ["y = f(x)\nreturn y"]
 
 
 @pytest.mark.parametrize(
