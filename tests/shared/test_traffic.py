@@ -79,10 +79,10 @@ async def test_one_line_for_a_request_and_none_for_a_probe(serve):
     client, *_ = await serve()
     with structlog.testing.capture_logs([structlog.contextvars.merge_contextvars]) as lines:
         await client.get("/health")
-        for path in ("/slow?key=secret", "/secret"):
+        for path in ("/slow?key=secret", "/v1/api/secret-0123456789"):
             await client.post(path, data="secret", headers={"x-request-id": "mine", "Authorization": "Bearer secret"})
     assert [(line["request_id"], line["route"], line["status"]) for line in lines] == [
         ("mine", "/slow", 200),
-        ("mine", None, 404),
+        ("mine", "/v1/api/*", 404),
     ]
     assert "secret" not in str(lines)

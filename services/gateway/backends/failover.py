@@ -76,6 +76,9 @@ class Failover:
                         yield step
                     return
             except BackendLostError as loss:
+                if is_retrying and loss.backend is lost:  # It is the only one, and its sockets are still closing.
+                    self._count("no_backend", lost, output_ids)
+                    raise loss.final("no other could take over", status=503) from None
                 lost, losses = loss.backend, losses + 1
                 self._lost.add(lost)
                 # Two back ends lost at the same token point to the request itself as the cause.

@@ -64,6 +64,20 @@ async def test_a_begun_answer_waits_for_room(start, script):
     assert "".join(event["choices"][0]["text"] for event in await events(response)) == "one two three four five"
 
 
+async def test_a_request_is_not_blamed_for_a_lone_worker_that_is_still_dying(start, script):
+    client, worker = await start()
+
+    def dying(job):
+        if job.output_ids:
+            for connection in worker.server.runner.server.connections:
+                connection.transport.abort()
+        return script[:1]
+
+    worker.script = dying
+    status, error = await error_of(await complete(client))
+    assert (status, error["message"].endswith("no other could take over.")) == (503, True)
+
+
 async def test_a_worker_whose_engine_has_stopped_loses_its_requests(start):
     client, worker = await start()
     worker.proceed.clear()

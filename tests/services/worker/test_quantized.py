@@ -140,7 +140,7 @@ def test_tensors_that_do_not_make_the_model_are_refused(tiny_gguf, change, cause
     [
         ({"quantize": "q4_0"}, "--quantize applies to safetensors"),
         ({"implementation": "generic"}, "leave --implementation generic out"),
-        ({"device": "cuda"}, "leave --device cuda out"),
+        ({"device": "mps"}, "no kernels for the device .mps.. Give --device cpu"),
     ],
 )
 def test_settings_that_a_gguf_cannot_have_are_refused(tiny_gguf, settings, cause):
