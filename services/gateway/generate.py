@@ -35,9 +35,12 @@ class Result:
     events: AsyncGenerator[Event, None]
     choices: list[Choice]
     """As they stand, for usage and statistics."""
-    prompt_tokens: int
     tally: Tally
-    """Filled in when `events` end."""
+    """The output's part is filled in when `events` end."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.tally.prompt_tokens
 
 
 @dataclass
@@ -88,7 +91,7 @@ class Generator:
                 runs.append(_Run(group, sample_index, choice, meter))
         tally = Tally(requests=1, prompt_tokens=sum(len(prompt.ids) for prompt in prompts))
         events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally)
-        return Result(events, [run.choice for run in runs], tally.prompt_tokens, tally)
+        return Result(events, [run.choice for run in runs], tally)
 
     async def _encode(self, generation: Generation) -> list[Prompt]:
         if isinstance(source := generation.input, Chat):

@@ -98,7 +98,7 @@ def _texts(source: Source, record: Record) -> list[str]:
         elif "text" in row:
             value, subject = row["text"], "'text'"
         else:
-            value, subject = logs.MISSING, "'messages'"
+            value = logs.MISSING
         if (value is logs.MISSING or value is None) and logs.has_failed(row):
             return []
         try:

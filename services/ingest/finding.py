@@ -24,8 +24,8 @@ from draftmesh.services.ingest.sources import (
     UNKNOWN_SIZE,
     InputSettings,
     Source,
-    is_encoding,
     open_bytes,
+    require_encoding,
     unreadable,
 )
 from draftmesh.services.ingest.unreadable import all_unreadable, problems_of
@@ -77,8 +77,7 @@ def find_sources(
         exclusions = Exclusions(root.resolve(), settings.exclude, secrets)
         return lambda path: exclusions.reason(root.resolve() / path.relative_to(root))
 
-    if not is_encoding(settings.encoding):
-        raise DraftmeshError(f"Unknown --encoding {settings.encoding!r}; try cp1252, latin-1 or utf-16.")
+    require_encoding(settings.encoding)
     named = None if private is None else Exclusions(Path.cwd(), settings.exclude, secrets)
     sources = []
     seen: set[str] = set()

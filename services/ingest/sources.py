@@ -121,6 +121,11 @@ def is_encoding(name: str) -> bool:
         return False
 
 
+def require_encoding(name: str) -> None:
+    if not is_encoding(name):
+        raise DraftmeshError(f"Unknown --encoding {name!r}; try cp1252, latin-1 or utf-16.")
+
+
 def unreadable(label: str, error: Exception) -> DraftmeshError:
     cause = (str(getattr(error, "strerror", None) or error) or repr(error)).splitlines()[0].rstrip(".")
     return DraftmeshError(f"Cannot read {label}: {cause[:1].lower()}{cause[1:]}.")

@@ -64,6 +64,11 @@ class EngineSettings(DraftSettings):
         return BatchSizes(self.max_batch_tokens or defaults.tokens, self.max_running or defaults.sequences)
 
     @property
+    def quantized_type(self) -> str | None:
+        """ggml's name for --quantize."""
+        return self.quantize and self.quantize.upper()
+
+    @property
     def thread_count(self) -> int:
         return self.threads or usable_cores()
 

@@ -116,12 +116,13 @@ class Speculator:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
             if self.model:
                 self.model.accept(sequence, tokens)
-            given = ahead
-            for place, source in enumerate(step.sources[ahead:], ahead):
-                if source & ~PREDICTED == _CORPUS:
-                    session.extend(array("i", tokens[given : place + 1]))
-                    given, matches = place + 1, session.corpus_matches()
-                    step.corpora[place] = list(self._corpora_of(sequence.request))[matches.index(max(matches))]
+            given, sources = ahead, enumerate(step.sources[ahead:], ahead)
+            places = [place for place, source in sources if source & ~PREDICTED == _CORPUS]
+            names = list(self._corpora_of(sequence.request)) if places else []
+            for place in places:
+                session.extend(array("i", tokens[given : place + 1]))
+                given, matches = place + 1, session.corpus_matches()
+                step.corpora[place] = names[matches.index(max(matches))]
             session.extend(array("i", tokens[given:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))

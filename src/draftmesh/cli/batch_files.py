@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Raw
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, is_encoding, open_bytes
+from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, open_bytes, require_encoding
 from draftmesh.shared.store.files import os_errors, sync
 
 _MAX_LINE_CHARS = 32 << 20
@@ -119,8 +119,7 @@ def _read_input(database: sqlite3.Connection, path: str, encoding: str, model: s
 
 
 def _lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
-    if not is_encoding(encoding):
-        raise DraftmeshError(f"Unknown --encoding {encoding!r}; try cp1252, latin-1 or utf-16.")
+    require_encoding(encoding)
     source = Source(path, "json_lines", path, UNKNOWN_SIZE, gzip=True)
     try:
         with open_bytes(source, lambda _: None) as file, TextIOWrapper(file, encoding, "surrogateescape") as text:

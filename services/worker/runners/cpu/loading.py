@@ -48,7 +48,7 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
                 f"{files.path} stores {name} as {tensor.type}, which is not supported; "
                 f"choose a file that has only {', '.join(FORMATS)}."
             )
-    checkpoint, quantize = open_checkpoint(files), settings.quantize and settings.quantize.upper()
+    checkpoint, quantize = open_checkpoint(files), settings.quantized_type
     formats = checkpoint.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
     kernels = CpuKernels(config, checkpoint, settings, instruction_set, quantized=bool(formats))
     wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model

@@ -13,6 +13,7 @@ from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model, plan_capacity
+from draftmesh.services.worker.runners.cards import is_quantized
 from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
 from draftmesh.services.worker.runners.cuda.runner import Runner
 from draftmesh.services.worker.runners.cuda.self_check import require_sound_kernels, rope_divisors
@@ -35,7 +36,7 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
         config = read_config(files.config)
         require_supported(config)
     except UnsupportedModelError as error:
-        if files.gguf_tensors is not None or settings.quantize:
+        if is_quantized(files, settings):
             raise
         require_sound_kernels(str(files.path), str(device), None)
         log.info("using only the attention kernel, so results are exact only up to rounding", reason=str(error))
@@ -45,22 +46,18 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
             return load_generic_model(files.path, settings, device_name, kernel=True)
         except UnsupportedModelError as failure:
             raise FailedCheckError(str(failure)) from None
-    require_sound_kernels(str(files.path), str(device), settings.quantize and settings.quantize.upper())
+    require_sound_kernels(str(files.path), str(device), settings.quantized_type)
     return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
 
 
 def build_model(
     config: DecoderConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
 ) -> Model:
-    sizes, stream, quantize = (
-        settings.batch(CUDA_BATCH),
-        Stream(device),
-        settings.quantize and settings.quantize.upper(),
-    )
+    sizes, stream = settings.batch(CUDA_BATCH), Stream(device)
     with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
         kernels = CudaKernels(config, sizes.tokens, device, dtype, rope_divisors(config, checkpoint))
     with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
-        network = Decoder(config, checkpoint, kernels, quantize)
+        network = Decoder(config, checkpoint, kernels, settings.quantized_type)
     capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
     size_gb = settings.kv_cache_gb
     setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"
