@@ -3,17 +3,14 @@
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import closing
 from io import BytesIO
-from itertools import pairwise
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sources import Progress, Source, open_bytes, text_blocks, unreadable
+from draftmesh.shared.pdf import pdf_pages
 
 MAX_BYTES = 256 << 20
 """Of one such file, which is held whole; for Word also of its unpacked XML."""
-_FULL_LINE = 0.75  # Of a page's longest line.
-_SHORTEST_FULL_LINE = 36  # In characters. Shorter ones are code or a list's items.
 
 
 def prose_of(source: Source, progress: Progress) -> str:
@@ -75,23 +72,10 @@ def _word_html(source: Source, content: bytes) -> str:
 
 
 def _pdf_text(source: Source, content: bytes) -> str:
-    import pypdfium2
-
-    with closing(pypdfium2.PdfDocument(content)) as document:
-        pages = []
-        for page in document:
-            with closing(page):
-                pages.append(_unwrapped(page.get_textpage().get_text_range(errors="replace")))
-    if not any(map(str.strip, pages)):
+    try:
+        pages = pdf_pages(content)
+    except DraftmeshError as error:
+        raise unreadable(f"{source.label} as PDF", error) from None
+    if not any(pages):
         raise DraftmeshError(f"{source.label} has no text, so it is probably a scan; run it through OCR first.")
     return "\n\n".join(pages)
-
-
-def _unwrapped(page: str) -> str:
-    """Joins the lines that only the page's width broke. PDFium marks a word that was hyphenated there."""
-    lines = [line.strip() for line in re.sub("[\0\2\ufffe]", "", page).splitlines()]
-    full = max(_SHORTEST_FULL_LINE, _FULL_LINE * max(map(len, lines), default=0))
-    return "".join(
-        line + (" " if len(line) >= full and (following[:1].islower() or line[-1:] not in ".:!?") else "\n")
-        for line, following in pairwise([*lines, ""])
-    )
