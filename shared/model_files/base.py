@@ -71,6 +71,11 @@ class ModelFiles(ABC):
         return None
 
     @property
+    def fim_token_ids(self) -> dict[str, int]:
+        """The tokens for filling in the middle that the model's metadata names, by their roles in `FIM_TOKENS`."""
+        return {}
+
+    @property
     @abstractmethod
     def sampling_defaults(self) -> dict[str, float]:
         """The samplers' settings that the model's makers recommend, under the API's names."""

@@ -14,6 +14,7 @@ from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
 from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
+from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
 
 _SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
@@ -45,6 +46,11 @@ class GgufFiles(ModelFiles):
     def chat_bos_id(self) -> int | None:
         """llama.cpp adds it, so many GGUF publishers delete it from their templates."""
         return self._builder.added_id("bos")
+
+    @property
+    def fim_token_ids(self) -> dict[str, int]:
+        stated = {role: self._builder.vocabulary.stated_id(role) for role in FIM_TOKENS}
+        return {role: token_id for role, token_id in stated.items() if token_id is not None}
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:

@@ -35,6 +35,7 @@ FIM_TOKENS = {
     "fim_rep": ["<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"],
     "fim_sep": ["<|file_sep|>"],
 }
+_OLDER_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 
@@ -80,7 +81,7 @@ class GgufVocabulary:
             role: self.ids[token]
             for role, spellings in FIM_TOKENS.items()
             for token in spellings
-            if token in self.ids and f"tokenizer.ggml.{role}_token_id" not in header.metadata
+            if token in self.ids and self.stated_id(role) is None
         }
         for i in (*end_ids, *self._guessed_ids.values()):
             self.types[i] = TokenType.CONTROL
@@ -89,11 +90,14 @@ class GgufVocabulary:
         )
 
     def special_id(self, role: str) -> int | None:
-        """`role` is a name such as "bos". Like llama.cpp, this ignores an id that is outside the vocabulary."""
-        stated = self._header.get(f"tokenizer.ggml.{role}_token_id", int)
+        """`role` is a name such as "bos". If the file names no token for it, llama.cpp's default or guess counts."""
         default = _SPM_DEFAULT_IDS.get(role) if self.is_sentencepiece else None
-        candidates = (stated, default, self._guessed_ids.get(role))
-        return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
+        return self._first_valid(self.stated_id(role), default, self._guessed_ids.get(role))
+
+    def stated_id(self, role: str) -> int | None:
+        """The token that the metadata names for `role`. As in llama.cpp, the older key wins if a file has both."""
+        names = _OLDER_ROLE_NAMES.get(role, role), role
+        return self._first_valid(*(self._header.get(f"tokenizer.ggml.{name}_token_id", int) for name in names))
 
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self.special_id(role) for role, name in _TEMPLATE_NAMES.items()}
@@ -116,6 +120,10 @@ class GgufVocabulary:
                 if original not in vocabulary:
                     vocabulary[original] = vocabulary.pop(token)
         return vocabulary
+
+    def _first_valid(self, *candidates: int | None) -> int | None:
+        """Like llama.cpp, this ignores an id that is outside the vocabulary."""
+        return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
 
     def _is_padding(self, token: str, token_id: int) -> bool:
         return self.types[token_id] not in (TokenType.NORMAL, TokenType.CONTROL) and bool(_PADDING.fullmatch(token))

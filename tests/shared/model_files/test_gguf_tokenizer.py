@@ -108,3 +108,20 @@ def test_a_tokenizer_is_never_guessed(tiny_chat_model, tmp_path, changes, cause)
     path = write_gguf(tmp_path / "m.gguf", tokenizer_metadata(tiny_chat_model) | changes)
     with pytest.raises(DraftmeshError, match=cause):
         open_model(str(path)).tokenizer(control_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("stated", "ids"),
+    [
+        ({}, {}),
+        ({"fim_pre": 0, "fim_suf": 12, "fim_sep": 13}, {"fim_pre": 0, "fim_suf": 12, "fim_sep": 13}),
+        ({"prefix": 11, "suffix": 12, "middle": 13}, {"fim_pre": 11, "fim_suf": 12, "fim_mid": 13}),
+        ({"fim_pre": 11, "prefix": 12, "fim_mid": 13, "middle": 10**6, "fim_suf": -1}, {"fim_pre": 12, "fim_mid": 13}),
+    ],
+)
+def test_infill_tokens_are_those_that_the_metadata_names(tiny_chat_model, tmp_path, stated, ids):
+    metadata = tokenizer_metadata(tiny_chat_model) | {
+        f"tokenizer.ggml.{role}_token_id": stated[role] for role in stated
+    }
+    assert open_model(str(write_gguf(tmp_path / "m.gguf", metadata))).fim_token_ids == ids
+    assert open_model(str(tiny_chat_model)).fim_token_ids == {}
