@@ -1,5 +1,7 @@
 """A GGUF's architecture, translated into the terms of config.json as llama.cpp interprets it."""
 
+from fnmatch import fnmatchcase
+
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor
 from draftmesh.shared.model_files.gguf_families import ARCHITECTURES, WITH_EXPERTS, WITH_UNEQUAL_LAYERS, Config
@@ -14,6 +16,38 @@ _UNSUPPORTED = {
     "rope.scaling.yarn_attn_factor": (None, "a YaRN attention factor"),
     "rope.scaling.yarn_ext_factor": (None, "a YaRN extrapolation factor"),
     "deepstack_mapping": (None, "image features in its layers"),
+}
+# A key that the translation does not read means a refusal, unless it is in one of the next two tables.
+_HARMLESS = (
+    # These describe images and sound, which are not served.
+    *("vision.*", "audio.*", "mm.*", "clip.*", "image_token_i*", "vision_*_token_id", "spatial_merge_size"),
+    # Multimodal RoPE divides the frequencies among axes, but text has the same position on all of them.
+    *("rope.dimension_sections", "rope.section_order", "rope.mrope_*", "mrope_sections"),
+    # The tensors say the same, and one that goes unused is refused.
+    *("vocab_size", "full_attention_interval", "attention.recurrent_layers", "tensor_data_layout"),
+    *("expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length"),
+    # These are read whenever the file's kind of RoPE scaling has a use for them.
+    *("rope.scaling.factor", "rope.scale_linear", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
+    *("rope.scaling.yarn_beta_*", "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_truncate"),
+    # All our architectures have RMS norms, with an epsilon under another key.
+    "attention.layer_norm_epsilon",
+    # This is read in the architectures that have sliding layers. In the others, llama.cpp ignores it too.
+    "attention.sliding_window",
+)
+_HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
+    "attention.clamp_kqv": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attn_logit_softcapping": (0,),
+    "final_logit_softcapping": (0,),
+    "expert_gating_func": (1,),  # Softmax.
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (0, 1),
+    "norm_top_k_prob": (True,),
+    "rope.scaling.mscale": (1,),
+    "ssm.v_head_reordered": (True,),
+    "use_parallel_residual": (False,),
 }
 
 
@@ -31,7 +65,20 @@ def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Conf
         raise DraftmeshError(f"{header.path} uses Hadamard-rotated weights ({key}), which is not supported in a GGUF.")
     model_type, own_keys = ARCHITECTURES[keys.architecture]
     config = {"model_type": model_type} | _common_keys(keys)
-    return config | own_keys(keys, config)
+    config |= own_keys(keys, config)
+    _refuse_unread_keys(keys, config)
+    return config
+
+
+def _refuse_unread_keys(keys: ArchitectureKeys, config: Config) -> None:
+    """A key that we passed over could change the computation, and the answers would be wrong without any error."""
+    harmless_values = _HARMLESS_VALUES | {
+        "attention.head_dim": (config["head_dim"],),
+        "rope.freq_base_swa": (config["rope_theta"],),
+    }
+    for name in keys.unread():
+        if not (any(fnmatchcase(name, each) for each in _HARMLESS) or keys.raw(name) in harmless_values.get(name, ())):
+            keys.refuse("a setting that could change its answers", name[:80])
 
 
 def _common_keys(keys: ArchitectureKeys) -> Config:
@@ -110,7 +157,7 @@ def _rope_scaling(keys: ArchitectureKeys) -> Config | None:
         }
     if keys.raw("attention.temperature_scale"):
         keys.refuse("scaling of queries without YaRN", "attention.temperature_scale")
-    if kind == "none":
+    if kind in ("none", "default"):
         return None
     if kind != "linear":
         keys.refuse(f"the RoPE scaling {kind!r}", "rope.scaling.type")

@@ -16,8 +16,12 @@ _GEMMA3_27B_LAYERS = 62
 
 
 def _plain(keys: ArchitectureKeys, config: Config) -> Config:
-    """llama.cpp attends to the whole context here, even if the file states a window."""
     return {}
+
+
+def _smollm3(keys: ArchitectureKeys, config: Config) -> Config:
+    pattern = keys.get("attention.rope_pattern", list[bool])
+    return {"no_rope_layers": list(map(int, pattern))} if pattern else {}
 
 
 def _phi3(keys: ArchitectureKeys, config: Config) -> Config:
@@ -62,6 +66,7 @@ def _gemma(keys: ArchitectureKeys, config: Config) -> Config:
     ropes = {"sliding_attention": {"rope_theta": keys.number("rope.freq_base_swa", 10000.0)}}
     own = {"rope_parameters": ropes, "final_logit_softcapping": keys.get("final_logit_softcapping", float) or None}
     if not keys.raw("attention.sliding_window"):
+        keys.raw("attention.sliding_window_pattern")  # Without a window, the pattern has no effect.
         return own | {"sliding_window": 1, "layer_types": ["full_attention"] * config["num_hidden_layers"]}
     return own | _windows(keys, config, 6)
 
@@ -77,6 +82,8 @@ def _gemma4(keys: ArchitectureKeys, config: Config) -> Config:
     own, layers = _gemma(keys, config), config["num_hidden_layers"]
     full = [layer for layer, kind in enumerate(own["layer_types"]) if kind == "full_attention"]
     local_dim, kv_heads = keys.size("attention.key_length_swa"), keys.sizes("attention.head_count_kv", layers)
+    if keys.size("attention.value_length_swa", local_dim) != local_dim:
+        keys.refuse("keys and values of different sizes", "attention.value_length_swa")
     if keys.size("rope.dimension_count_swa", local_dim) != local_dim:
         keys.refuse("partial RoPE in its sliding layers", "rope.dimension_count_swa")
     return own | {
@@ -125,7 +132,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[ArchitectureKeys, Config], Config]
     "qwen35": ("qwen3_5_text", _qwen3_5),
     "qwen35moe": ("qwen3_5_moe_text", _qwen3_5),
     "qwen3moe": ("qwen3_moe", _plain),
-    "smollm3": ("smollm3", _plain),
+    "smollm3": ("smollm3", _smollm3),
 }
 """Each one's `model_type`, and its own keys, given those that all have."""
 WITH_EXPERTS = ("gemma4", "gpt-oss", "granitemoe", "qwen35moe", "qwen3moe")

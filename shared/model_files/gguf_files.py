@@ -13,6 +13,7 @@ from draftmesh.shared.model_files.base import GgufTensor, ModelFiles, SamplingDe
 from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
 from draftmesh.shared.model_files.gguf_names import shard_names
+from draftmesh.shared.model_files.gguf_ollama import restate_metadata, restate_tensors
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
 from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
 
@@ -24,7 +25,7 @@ class GgufFiles(ModelFiles):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._header = read_header(path)
+        self._header = restate_metadata(read_header(path))
         if number := self._header.get("split.no", int):
             first = shard_names(path.name)[0]
             hint = "the first" if first == path.name else first
@@ -81,7 +82,7 @@ class GgufFiles(ModelFiles):
             tensors |= shard.tensors
         if (stated := self._header.get("split.tensors.count", int)) not in (None, len(tensors)):
             raise DraftmeshError(f"The shards of {self.path} hold {len(tensors)} tensors, but should hold {stated}.")
-        return tensors
+        return restate_tensors(self._header.get("general.architecture", str), tensors)
 
     def chat_template(self, name: str = "default") -> str | None:
         return self._header.get("tokenizer.chat_template" + ("" if name == "default" else f".{name}"), str)

@@ -16,6 +16,13 @@ class ArchitectureKeys:
     def __init__(self, header: GgufHeader, tensors: dict[str, GgufTensor]) -> None:
         self.header, self.tensors = header, tensors
         self.architecture = header.require("general.architecture", str)
+        self._read: set[str] = set()
+
+    def unread(self) -> list[str]:
+        """The names of this architecture's keys in the file that nothing has asked for."""
+        prefix = self._key("")
+        names = (key.removeprefix(prefix) for key in self.header.metadata if key.startswith(prefix))
+        return [name for name in names if name not in self._read]
 
     def get(self, name: str, kind: type[Value]) -> Value | None:
         return self.header.get(self._key(name), kind)
@@ -56,6 +63,8 @@ class ArchitectureKeys:
         return self.header.require(self._key(name), int | list[int])  # type: ignore[arg-type]
 
     def _key(self, name: str) -> str:
+        """Every access goes through here, and so counts as reading the key."""
+        self._read.add(name)
         return f"{self.architecture}.{name}"
 
     def _require_positive(self, name: str, value: float) -> None:

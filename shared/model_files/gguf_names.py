@@ -5,8 +5,11 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-# Vision projectors and draft heads are published beside models, in the same format.
-_COMPANION = re.compile(r"mmproj|^(mtp-|dflash-|eagle3-)", re.IGNORECASE)
+# Vision projectors, draft heads and the two halves of a model whose per-layer embeddings were split off are published
+# beside models, in the same format. These are the names that llama.cpp's converter gives them.
+_COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3|ple|no-ple)[-_.]", re.IGNORECASE)
+# Elsewhere in a path, these words can mark either a draft head or a whole model that includes one.
+_POSSIBLE_COMPANION = re.compile(r"(^|[-_./])(mtp|dflash|dspark|eagle3|draft)[-_./]", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|MXFP4)", re.IGNORECASE)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice.
 
@@ -27,10 +30,13 @@ def model_names(names: Iterable[str]) -> list[str]:
 
 def choose_model(models: list[str], tag: str) -> str | None:
     """`tag` is a quantization or a file's name. Of several matches the shortest wins, as the least modified variant."""
+    certain = [name for name in models if not _POSSIBLE_COMPANION.search(name)]
+    return _choose(certain, tag) or _choose(models, tag)
+
+
+def _choose(models: list[str], tag: str) -> str | None:
     if not tag:
-        return next(
-            filter(None, (choose_model(models, default) for default in _DEFAULT_TAGS)), min(models, default=None)
-        )
+        return next(filter(None, (_choose(models, default) for default in _DEFAULT_TAGS)), min(models, default=None))
     whole_word = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
     return min(filter(whole_word.search, models), key=len, default=None)
 

@@ -8,10 +8,15 @@ from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.gguf_header import GgufHeader
-from draftmesh.shared.model_files.gguf_vocabulary import SPM_SPACE, GgufVocabulary, TokenType
+from draftmesh.shared.model_files.gguf_vocabulary import (
+    ADDED_TYPES,
+    REPEAT_SUFFIX,
+    SPM_SPACE,
+    GgufVocabulary,
+    TokenType,
+)
 from draftmesh.shared.model_files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
-_ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _MAX_MERGED_CHARS = 256  # Finding a token's merges takes quadratic time. SentencePiece's own default limit is 16.
 
@@ -26,14 +31,16 @@ class GgufTokenizerBuilder:
 
     def build(self) -> Tokenizer:
         tokenizer = Tokenizer(self._model)
+        unsuffixing = [decoders.Replace(Regex(REPEAT_SUFFIX), "")] if self.vocabulary.repeats else []
         if self._pre_tokenizer:
             splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._pre_tokenizer.patterns]
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-            tokenizer.decoder = decoders.ByteLevel()
+            from_bytes = decoders.ByteLevel()
+            tokenizer.decoder = decoders.Sequence([*unsuffixing, from_bytes]) if unsuffixing else from_bytes
         else:
             normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPM_SPACE)]
-            decoding = [decoders.Replace(SPM_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            decoding = [*unsuffixing, decoders.Replace(SPM_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
             if self._flag("add_space_prefix", default=self.vocabulary.is_sentencepiece):
                 # As in llama.cpp, this also puts a space after each added token, and before a text that has one.
                 normalizing.insert(0, normalizers.Prepend(SPM_SPACE))
@@ -66,10 +73,12 @@ class GgufTokenizerBuilder:
 
     def _stated_merges(self) -> list[tuple[str, str]]:
         """Without repeats, and without merges of or into what is no token, which llama.cpp tolerates."""
-        ids, merges = self.vocabulary.ids, []
+        vocabulary, ids, merges = self.vocabulary, self.vocabulary.ids, []
+        # If a control token has taken the spelling of an ordinary one, plain text must not be merged into it.
+        control = {i for i in vocabulary.repeats.values() if vocabulary.types[i] == TokenType.CONTROL}
         for merge in dict.fromkeys(self._header.require("tokenizer.ggml.merges", list[str])):
             left, _, right = merge.partition(" ")
-            if left in ids and right in ids and left + right in ids:
+            if left in ids and right in ids and left + right in ids and ids[left + right] not in control:
                 merges.append((left, right))
         return merges
 
@@ -104,7 +113,7 @@ class GgufTokenizerBuilder:
                 rstrip=is_phi3 and token not in _PHI3_UNSTRIPPED,
             )
             for token, kind in zip(self.vocabulary.tokens, self.vocabulary.types, strict=True)
-            if kind in _ADDED_TYPES
+            if kind in ADDED_TYPES
         ]
 
     def _bos_and_eos(self) -> TemplateProcessing:

@@ -8,6 +8,9 @@ from draftmesh.shared.model_files.gguf_header import GgufHeader
 
 SPM_SPACE = "\u2581"
 
+REPEAT_SUFFIX = "\x00\ufdd0[0-9]+$"
+"""A `Tokenizer` has one id for each spelling, so any further id gets a suffix of this pattern, which decoding drops."""
+
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
 _SPM_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _TEMPLATE_NAMES = {
@@ -26,6 +29,8 @@ _END_TOKENS = [
 ]
 # In a vocabulary that has the first of a pair, the second ends nothing: gpt-oss's ends a message within its turn.
 _NOT_END_TOKENS = {"<|return|>": "<|end|>", "<|tool_response>": "</s>"}
+# These spellings also occur in ordinary text. In the vocabularies of Gemma and Qwen, `</s>` is the HTML tag.
+_AMBIGUOUS = {"</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<PRE>", "<SUF>", "<MID>", "<PAD>", "[PAD]", "<REPO>"}
 # The tokens for filling in the middle, by role. Their spelling counts only if the file gives no id for the role.
 FIM_TOKENS = {
     "fim_pre": ["<|fim_prefix|>", "<fim-prefix>", "<fim_prefix>", "<PRE>", "\u2581<PRE>"],
@@ -46,6 +51,9 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
+
+
+ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 class GgufVocabulary:
@@ -71,28 +79,28 @@ class GgufVocabulary:
         del self.types[len(tokens) :]
         self.tokens = [token or f"[EMPTY_{i}]" for i, token in enumerate(tokens)]
         self.ids = {token: i for i, token in enumerate(self.tokens)}
-        if len(self.ids) < len(tokens):
-            repeated = next(token for i, token in enumerate(self.tokens) if self.ids[token] != i)
-            raise DraftmeshError(f"{header.path} has the token {repeated!r} twice.")
+        self.repeats = self._separate_repeats() if len(self.ids) < len(tokens) else {}
+        """For each id that repeats a spelling, the id that text with this spelling is encoded as."""
 
         others = {self.ids.get(other) for sign, other in _NOT_END_TOKENS.items() if sign in self.ids}
-        end_ids = {self.ids[token] for token in _END_TOKENS if token in self.ids and self.ids[token] not in others}
+        end_ids = {self.ids[token] for token in _END_TOKENS if self._is_marker(token)} - others
         self._guessed_ids = {
             role: self.ids[token]
             for role, spellings in FIM_TOKENS.items()
             for token in spellings
-            if token in self.ids and self.stated_id(role) is None
+            if self._is_marker(token) and self.stated_id(role) is None
         }
         for i in (*end_ids, *self._guessed_ids.values()):
             self.types[i] = TokenType.CONTROL
-        self.end_token_ids = frozenset(
-            end_ids | {i for i in map(self.special_id, _END_ROLES) if i is not None and i not in others}
-        )
+        end_ids |= {i for i in map(self.special_id, _END_ROLES) if i is not None and i not in others}
+        listed = header.get("tokenizer.ggml.eos_token_ids", list[int]) or []  # Ollama's converter writes this.
+        end_ids |= {i for i in listed if 0 <= i < len(tokens) and i not in others}
+        end_ids |= {i for i, kept in self.repeats.items() if kept in end_ids and self.types[i] == TokenType.CONTROL}
+        self.end_token_ids = frozenset(end_ids)
 
     def special_id(self, role: str) -> int | None:
         """`role` is a name such as "bos". If the file names no token for it, llama.cpp's default or guess counts."""
-        default = _SPM_DEFAULT_IDS.get(role) if self.is_sentencepiece else None
-        return self._first_valid(self.stated_id(role), default, self._guessed_ids.get(role))
+        return self._first_valid(self._unguessed_id(role), self._guessed_ids.get(role))
 
     def stated_id(self, role: str) -> int | None:
         """The token that the metadata names for `role`. As in llama.cpp, the older key wins if a file has both."""
@@ -101,7 +109,7 @@ class GgufVocabulary:
 
     def named_tokens(self) -> dict[str, str]:
         ids = {name: self.special_id(role) for role, name in _TEMPLATE_NAMES.items()}
-        return {name: self.tokens[i] for name, i in ids.items() if i is not None}
+        return {name: self.tokens[self.repeats.get(i, i)] for name, i in ids.items() if i is not None}
 
     def before_conversion(self) -> dict[str, int]:
         """The vocabulary of the tokenizer.json that the file was converted from.
@@ -121,9 +129,36 @@ class GgufVocabulary:
                     vocabulary[original] = vocabulary.pop(token)
         return vocabulary
 
+    def _is_marker(self, token: str) -> bool:
+        """Whether this spelling is a control token here. If it is ambiguous, the file must say so in some way."""
+        if token not in self.ids or token not in _AMBIGUOUS:
+            return token in self.ids
+        return (
+            self.types[self.ids[token]] == TokenType.CONTROL
+            or self.ids[token] in map(self._unguessed_id, ("eos", "eot", "eom"))
+            or token in (self._header.get("tokenizer.chat_template", str) or "")
+        )
+
+    def _separate_repeats(self) -> dict[int, int]:
+        """Leaves each spelling to one id: a named token, else an added one, else the last, as in llama.cpp's map."""
+        named = set(map(self.stated_id, (*_TEMPLATE_NAMES, *_END_ROLES, *FIM_TOKENS)))
+
+        def precedence(i: int) -> tuple[bool, bool, bool]:
+            return i in named, self.types[i] in ADDED_TYPES, self.types[i] != TokenType.UNUSED
+
+        self.ids = {self.tokens[i]: i for i in sorted(range(len(self.tokens)), key=precedence)}
+        repeats = {i: self.ids[token] for i, token in enumerate(self.tokens) if self.ids[token] != i}
+        for i in repeats:
+            self.tokens[i] += f"\x00\ufdd0{i}"
+            self.ids[self.tokens[i]] = i
+        return repeats
+
     def _first_valid(self, *candidates: int | None) -> int | None:
         """Like llama.cpp, this ignores an id that is outside the vocabulary."""
         return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
+
+    def _unguessed_id(self, role: str) -> int | None:
+        return self._first_valid(self.stated_id(role), _SPM_DEFAULT_IDS.get(role) if self.is_sentencepiece else None)
 
     def _is_padding(self, token: str, token_id: int) -> bool:
         return self.types[token_id] not in (TokenType.NORMAL, TokenType.CONTROL) and bool(_PADDING.fullmatch(token))

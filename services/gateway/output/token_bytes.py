@@ -6,6 +6,8 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
+from draftmesh.shared.model_files.gguf_vocabulary import REPEAT_SUFFIX
+
 # A byte-level vocabulary writes each visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF = {chr(0x100 + _HIDDEN_BYTES.index(b) if b in _HIDDEN_BYTES else b): b for b in range(256)}
@@ -50,6 +52,7 @@ class TokenBytes:
 
     def _bytes_of(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token) or ""  # A model may have more logits than tokens.
+        piece = re.sub(REPEAT_SUFFIX, "", piece)
         if self._is_byte_level:
             return bytes(_BYTE_OF[char] for char in piece) if _BYTE_OF.keys() >= set(piece) else piece.encode()
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):

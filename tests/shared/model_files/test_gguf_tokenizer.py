@@ -3,13 +3,17 @@
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.generation.messages import Message
+from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
+from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.model_files.gguf_names import model_names
+from draftmesh.shared.model_files.gguf_names import choose_model, model_names
+from draftmesh.shared.wire import Grammar
 from tests.harness.gguf import tokenizer_metadata, write_gguf
 
 TEXTS = [
@@ -125,3 +129,94 @@ def test_infill_tokens_are_those_that_the_metadata_names(tiny_chat_model, tmp_pa
     }
     assert open_model(str(write_gguf(tmp_path / "m.gguf", metadata))).fim_token_ids == ids
     assert open_model(str(tiny_chat_model)).fim_token_ids == {}
+
+
+@pytest.mark.parametrize("sidecar", ["dspark-m", "DFlash_m", "ple-m", "no-ple-m", "m-DSpark", "MTP/m", "m-eagle3"])
+def test_a_sidecar_is_not_chosen_as_the_model(sidecar):
+    assert choose_model(model_names([f"{sidecar}-Q8_0.gguf", "my-model-MXFP4.gguf"]), "") == "my-model-MXFP4.gguf"
+    assert choose_model(model_names([f"{sidecar}-Q8_0.gguf", "my-model-Q8_0.gguf"]), "Q8_0") == "my-model-Q8_0.gguf"
+
+
+def test_a_whole_model_may_have_its_head_in_its_name():
+    names = model_names(["m-MTP-Q8_0.gguf", "m-MTP-Q4_K_M.gguf", "mtp-m-Q4_K_M.gguf"])
+    assert choose_model(names, "") == "m-MTP-Q4_K_M.gguf"
+    assert choose_model([*names, "m-Q8_0.gguf"], "m-MTP-Q8_0.gguf") == "m-MTP-Q8_0.gguf"
+
+
+NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
+
+
+@pytest.fixture(params=["byte-level", "sentencepiece"])
+def with_tokens(request, tiny_chat_model, tmp_path):
+    """Opens a vocabulary that ends with the given (spelling, type) pairs. Gives the files and the ids of those."""
+
+    def open_vocabulary(*extra, **changes):
+        metadata = tokenizer_metadata(tiny_chat_model)
+        if request.param == "sentencepiece":
+            text = [*map(chr, range(33, 127)), "\u2581"]
+            metadata |= {
+                "tokenizer.ggml.model": "llama",
+                "tokenizer.ggml.add_space_prefix": False,
+                "tokenizer.ggml.tokens": ["<unk>", "<s>", "<|im_end|>", *(f"<0x{i:02X}>" for i in range(256)), *text],
+                "tokenizer.ggml.token_type": [2, CONTROL, CONTROL] + [6] * 256 + [NORMAL] * len(text),
+                "tokenizer.ggml.eos_token_id": 2,
+            }
+        tokens = metadata["tokenizer.ggml.tokens"]
+        ids = list(range(len(tokens), len(tokens) + len(extra)))
+        tokens += [token for token, _ in extra]
+        metadata["tokenizer.ggml.token_type"] += [kind for _, kind in extra]
+        metadata["tokenizer.ggml.scores"] = [0.0] * len(tokens)
+        for name, value in changes.items():
+            metadata[f"tokenizer.{name.replace('__', '.')}"] = value(ids) if callable(value) else value
+        return open_model(str(write_gguf(tmp_path / "m.gguf", metadata))), ids
+
+    return open_vocabulary
+
+
+@pytest.mark.parametrize("kind", [NORMAL, USER_DEFINED], ids=["as in Qwen", "as in Gemma 3"])
+@pytest.mark.parametrize("tag", ["</s>", "[PAD]", "<EOT>", "<PRE>"])
+def test_a_tag_that_the_file_types_as_text_stays_text(with_tokens, tag, kind):
+    files, [token] = with_tokens((tag, kind))
+    assert token not in files.end_token_ids
+    assert files.tokenizer(control_tokens=True).decode([token], skip_special_tokens=True) == tag
+
+
+@pytest.mark.parametrize(
+    ("token", "changes"),
+    [
+        (("</s>", CONTROL), {}),
+        (("</s>", NORMAL), {"ggml__eos_token_id": min}),
+        (("</s>", USER_DEFINED), {"chat_template": "{{ messages[0].content }}</s>"}),
+        (("<end_of_turn>", NORMAL), {}),
+        (("<stop>", CONTROL), {"ggml__eos_token_ids": list}),
+    ],
+)
+def test_an_end_token_is_known_by_its_type_its_role_the_template_or_its_spelling(with_tokens, token, changes):
+    files, ids = with_tokens(token, **changes)
+    assert ids[0] in files.end_token_ids
+    assert files.tokenizer(control_tokens=True).decode(ids, skip_special_tokens=True) == ""
+
+
+def test_both_ids_of_a_token_that_is_spelled_twice_give_its_text(with_tokens):
+    files, (first, last) = with_tokens(("ab", NORMAL), ("ab", NORMAL), ggml__merges=["a b"])
+    tokenizer = files.tokenizer(control_tokens=False)
+    assert tokenizer.encode("ab", add_special_tokens=False).ids == [last]
+    assert tokenizer.decode([first, last, first]) == "ababab"
+    assert TokenBytes(tokenizer).of(first) == TokenBytes(tokenizer).of(last) == b"ab"
+
+    logits = np.zeros(last + 1, np.float32)
+    compiler = GrammarCompiler(files, len(logits), files.end_token_ids)
+    compiler.start(Grammar("start: /(ab)+/", "response_format"), [], "").apply(logits)
+    assert logits[last] == 0
+    assert {tokenizer.decode([token]) for token in np.flatnonzero(logits == 0)} == {"ab"}
+
+
+def test_a_control_token_that_is_spelled_twice_keeps_its_role(with_tokens):
+    files, (end, control, _) = with_tokens(
+        ("<|im_end|>", CONTROL), ("ab", CONTROL), ("ab", NORMAL), ggml__merges=["a b"]
+    )
+    template, text = files.tokenizer(control_tokens=True), files.tokenizer(control_tokens=False)
+    assert files.named_tokens["eos_token"] == "<|im_end|>"
+    assert template.encode("<|im_end|>ab", add_special_tokens=False).ids == [2, control]
+    assert files.end_token_ids >= {2, end}
+    assert text.decode(text.encode("ab").ids) == "ab"
