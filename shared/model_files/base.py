@@ -3,21 +3,9 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
-
-
-class SamplingDefaults(msgspec.Struct):
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_k: Annotated[int, msgspec.Meta(ge=-1)] | None = None
-    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = None
-
-    def given(self) -> dict[str, float]:
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +67,11 @@ class ModelFiles(ABC):
     @abstractmethod
     def sampling_defaults(self) -> dict[str, float]:
         """The samplers' settings that the model's makers recommend, under the API's names."""
+
+    @property
+    @abstractmethod
+    def suppressed_token_ids(self) -> frozenset[int]:
+        """The tokens that the model's makers say must never be generated. They may lie outside the vocabulary."""
 
     @property
     @abstractmethod

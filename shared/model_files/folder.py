@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.model_files.base import ModelFiles, SamplingDefaults
+from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.generation import GenerationConfig, parse_generation_config, refuse_key
 
 Shape = TypeVar("Shape")
 
@@ -60,12 +61,15 @@ class FolderFiles(ModelFiles):
                 found.update(read_json(path, _EndTokens).ids)
         if "eos_token" in self.named_tokens and self.tokenizer_fingerprint and self._named_end_token is not None:
             found.add(self._named_end_token)
-        return frozenset(found)
+        return frozenset(found | self._stop_string_ids())
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
-        path = self.path / "generation_config.json"
-        return read_json(path, SamplingDefaults).given() if path.exists() else {}
+        return self._generation_config.given()
+
+    @property
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return self._generation_config.suppressed_token_ids
 
     @property
     def weight_paths(self) -> list[Path]:
@@ -118,6 +122,19 @@ class FolderFiles(ModelFiles):
         if name := self.named_tokens.get("eos_token"):
             self._named_end_token = tokenizer.token_to_id(name)
         return tokenizer
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
+        path = self.path / "generation_config.json"
+        return parse_generation_config(read_json(path, dict[str, Any]) if path.exists() else {}, path)
+
+    def _stop_string_ids(self) -> set[int]:
+        if not (strings := self._generation_config.stop_tokens):
+            return set()
+        added = {token.content: i for i, token in self._load_tokenizer().get_added_tokens_decoder().items()}
+        if not added.keys() >= set(strings):
+            refuse_key(self.path / "generation_config.json", "stop_strings")
+        return {added[string] for string in strings}
 
     @cached_property
     def _tokenizer_config(self) -> dict[str, Any]:

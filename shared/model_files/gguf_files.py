@@ -4,20 +4,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
 
 from draftmesh.cython_ext.draft.fingerprint import vocabulary_fingerprint
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.model_files.base import GgufTensor, ModelFiles, SamplingDefaults
+from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
+from draftmesh.shared.model_files.generation import gguf_sampling_defaults
 from draftmesh.shared.model_files.gguf_config import translate_config
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
 from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_ollama import restate_metadata, restate_tensors
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
 from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
-
-_SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 
 
 class GgufFiles(ModelFiles):
@@ -59,15 +57,11 @@ class GgufFiles(ModelFiles):
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
-        keys = {
-            name: f"general.sampling.{_SAMPLING_KEYS.get(name, name)}" for name in SamplingDefaults.__struct_fields__
-        }
-        try:
-            return msgspec.convert(
-                {name: self._header.metadata.get(key) for name, key in keys.items()}, SamplingDefaults
-            ).given()
-        except msgspec.ValidationError as error:
-            raise DraftmeshError(f"{self.path} has an invalid default in general.sampling: {error}.") from None
+        return gguf_sampling_defaults(self._header).given()
+
+    @property
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return frozenset(self._header.get("tokenizer.ggml.suppress_tokens", list[int]) or ())
 
     @property
     def weight_paths(self) -> list[Path]:

@@ -100,10 +100,10 @@ def test_edits_give_the_bits_of_the_host_samplers_logits(device, tiny_chat_model
             prompt_ids=[72, 9, 9], output_ids=[71, 73, 73], max_tokens=9, min_tokens=case % 3 * 2 + 1, sampling=settings
         )
 
-        def sampler(path, request=request, has_grammar=case % 2):
+        def sampler(path, request=request, has_grammar=case % 2, suppressed=frozenset([70, 74][: case // 8])):
             output = request.output_ids + path
             mask = compiler.start(Grammar("start: /[a-k]+/", "p"), output, "") if has_grammar else None
-            return Sampler(replace(request, output_ids=output), frozenset({2}), mask=mask)
+            return Sampler(replace(request, output_ids=output), frozenset({2}), mask=mask, suppressed=suppressed)
 
         rows = rng.normal(0, 3, (1 + len(paths), size)).astype(np.float32)
         expected = [rows[0], *(sampler(path)._adjusted(row.copy()) for path, row in zip(paths, rows[1:], strict=True))]

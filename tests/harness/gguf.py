@@ -80,7 +80,7 @@ def converted_tensors(config, weights):
     return tensors
 
 
-def convert(folder, path, format="F32", **options):
+def convert(folder, path, format="F32", changes=None, **options):
     """A model's folder as a GGUF, with its matrices in `format` where their rows allow."""
 
     def stored(values):
@@ -90,5 +90,5 @@ def convert(folder, path, format="F32", **options):
 
     config = json.loads((folder / "config.json").read_bytes())
     weights = {name: stored(w.astype(np.float32)) for name, w in load_file(folder / "model.safetensors").items()}
-    metadata = architecture_metadata(config) | tokenizer_metadata(folder)
+    metadata = architecture_metadata(config) | tokenizer_metadata(folder) | (changes or {})
     return write_gguf(path, metadata, converted_tensors(config, weights), **options)

@@ -47,6 +47,7 @@ class Engine:
         end_tokens: frozenset[int],
         settings: EngineSettings,
         budget: PrefillBudget | None = None,
+        suppressed_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.model = model
         self.speculator = speculator
@@ -63,6 +64,7 @@ class Engine:
         self._is_ahead = False
         self._grammars = grammars
         self._end_tokens = end_tokens
+        self._suppressed_tokens = frozenset(token for token in suppressed_tokens if 0 <= token < model.vocab_size)
         self._processors = load_processors(settings.allow_processor)
 
     @property
@@ -75,7 +77,7 @@ class Engine:
         if not request.max_tokens:
             request = msgspec.structs.replace(request, speculation=False)
         grammar = self._grammars.start(request.grammar, request.output_ids, request.scope) if request.grammar else None
-        sampler = Sampler(request, self._end_tokens, self._processors, grammar)
+        sampler = Sampler(request, self._end_tokens, self._processors, grammar, self._suppressed_tokens)
         return Sequence(request, sampler, emit, grammar)
 
     def _check(self, request: GenerateRequest) -> None:
@@ -242,6 +244,7 @@ def _edits(sequence: Sequence, tree: Tree | None) -> Edits | None:
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
+    end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids  # These may refuse the model.
     proposer: Proposer | None = None
     if settings.draft_model:  # First, because on a GPU the served model's cache takes what memory is left.
         draft = open_draft_model(settings.draft_model, files)
@@ -253,6 +256,5 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     cost = None if settings.fixed_draft else measure_step_cost(model, settings.batch(model.default_batch).tokens)
     budget = ModelBudget(proposer, cost and measure_step_cost(proposer.model, PROPOSER_ROWS)) if proposer else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, budget)
-    end_tokens = files.end_token_ids
     grammars = GrammarCompiler(files, model.vocab_size, end_tokens)
-    return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None)
+    return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)

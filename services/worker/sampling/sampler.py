@@ -15,6 +15,7 @@ from draftmesh.services.worker.sampling.logprobs import checked_argmax
 from draftmesh.services.worker.sampling.processors import BUILT_IN, Allowed, GuardedProcessor
 from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling
 
+_BAN = -100.0  # The value of `logit_bias` that bans a token.
 _PENALTY_RANGE = 1e-30, 1e30  # Beyond it, penalised logits would overflow float32 and lose their order.
 
 
@@ -45,21 +46,22 @@ class Sampler:
         end_tokens: frozenset[int] = frozenset(),
         allowed: Allowed = BUILT_IN,
         mask: TokenMask | None = None,
+        suppressed: frozenset[int] = frozenset(),
     ) -> None:
+        """`suppressed` are the tokens that the model's own files ban. No `logit_bias` brings one back."""
         settings = request.sampling
+        biases = settings.logit_bias | dict.fromkeys(suppressed, _BAN)
         self.stop_tokens = frozenset(request.stop_token_ids) | (frozenset() if request.ignore_eos else end_tokens)
         self._request = request
         self._mask = mask
         self._processors = [GuardedProcessor(call, allowed) for call in settings.logits_processors]
         self._early_bans = np.array([*end_tokens, *request.stop_token_ids], np.intp)
-        self._biased = np.array(list(settings.logit_bias), np.intp)
-        self._biases = np.array(
-            [-np.inf if bias <= -100 else bias for bias in settings.logit_bias.values()], np.float32
-        )
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array([-np.inf if bias <= _BAN else bias for bias in biases.values()], np.float32)
         self._repetition = np.float32(np.clip(settings.repetition_penalty, *_PENALTY_RANGE))
         self._counts_output = bool(settings.frequency_penalty or settings.presence_penalty)
         self._adjusts = bool(
-            settings.logit_bias or self._repetition != 1 or self._counts_output or self._processors or mask is not None
+            biases or self._repetition != 1 or self._counts_output or self._processors or mask is not None
         )
         self.needs_logits = bool(self._processors or request.logprobs is not None or request.prompt_logprobs)
         """If not, a device may sample in its place. That depends on the request alone, so drafts cannot change it."""
@@ -135,7 +137,7 @@ class Sampler:
     def _all_banned(self) -> DraftmeshError:
         return DraftmeshError(
             f"No token is left at output position {self._position}: logit_bias, logits_processors, "
-            "min_tokens and the output format together ban them all."
+            "min_tokens, the output format and the model's suppress_tokens together ban them all."
         )
 
     def _adjusted(self, logits: Floats) -> Floats:
