@@ -25,8 +25,12 @@ class LearnSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class IngestSettings(ListenSettings, BuildSettings, ServiceStoreSettings, LearnSettings):
-    port: Port = 8002
-    """Port to listen on; 0 picks a free one."""
+class UploadSettings:
     max_upload_bytes: Positive = 1 << 30
     """Refuse a larger corpus upload."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestSettings(ListenSettings, BuildSettings, ServiceStoreSettings, LearnSettings, UploadSettings):
+    port: Port = 8002
+    """Port to listen on; 0 picks a free one."""

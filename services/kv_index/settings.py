@@ -11,7 +11,30 @@ from draftmesh.shared.settings import ListenSettings, Port, StoreSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvIndexSettings(ListenSettings, StoreSettings):
+class BlockIndexSettings:
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 16
+    """Tokens in a block of kv-index, the unit of a score. It need not be any engine's page size."""
+    tier_weight: tuple[str, ...] = ()
+    """What a block counts for on a tier, as disk=0.3; by default 1 for gpu, 0.8 for cpu and 0.5 for others."""
+    max_index_bytes: Annotated[int, msgspec.Meta(ge=1 << 20, le=1 << 40)] = 1 << 30
+    """The most memory that kv-index's index takes."""
+    max_frame_bytes: Annotated[int, msgspec.Meta(ge=1024, le=1 << 30)] = 64 << 20
+    """An engine that sends a larger batch of KV events is disconnected, and then followed anew."""
+
+    @property
+    def tier_weights(self) -> dict[str, float]:
+        weights = {}
+        for text in self.tier_weight:
+            tier, _, weight = text.partition("=")
+            try:
+                weights[tier] = float(weight)
+            except ValueError:
+                raise DraftmeshError(f"Invalid value {text!r} for --tier-weight: expected TIER=NUMBER.") from None
+        return weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvIndexSettings(ListenSettings, StoreSettings, BlockIndexSettings):
     port: Port = 8003
     """Port to listen on; 0 picks a free one."""
     model: str | None = None
@@ -27,14 +50,6 @@ class KvIndexSettings(ListenSettings, StoreSettings):
     """The port on which the engines that connect to --bind replay their events."""
     count_duplicates: bool = False
     """For engines that connect to --bind: hold a page that was stored twice until it has been removed twice."""
-    block_size: Annotated[int, msgspec.Meta(ge=1, le=4096)] = 16
-    """Tokens in a block, the unit of a score. It need not be any engine's page size."""
-    tier_weight: tuple[str, ...] = ()
-    """What a block counts for on a tier, as disk=0.3; by default 1 for gpu, 0.8 for cpu and 0.5 for others."""
-    max_index_bytes: Annotated[int, msgspec.Meta(ge=1 << 20, le=1 << 40)] = 1 << 30
-    """The most memory that the index takes."""
-    max_frame_bytes: Annotated[int, msgspec.Meta(ge=1024, le=1 << 30)] = 64 << 20
-    """An engine that sends a larger batch is disconnected, and then followed anew."""
 
     def __post_init__(self) -> None:
         if not self.bind and (self.replay_port or self.count_duplicates):
@@ -49,14 +64,3 @@ class KvIndexSettings(ListenSettings, StoreSettings):
     @property
     def feeds(self) -> list[Feed]:
         return list(dict.fromkeys(map(Feed.parse, self.connect)))
-
-    @property
-    def tier_weights(self) -> dict[str, float]:
-        weights = {}
-        for text in self.tier_weight:
-            tier, _, weight = text.partition("=")
-            try:
-                weights[tier] = float(weight)
-            except ValueError:
-                raise DraftmeshError(f"Invalid value {text!r} for --tier-weight: expected TIER=NUMBER.") from None
-        return weights

@@ -19,6 +19,7 @@ _GROUPS = {
     "request-timeout-s step-timeout-s",
     "Mesh": "engine routing metrics-prefix log-format ingest-url kv-index-url worker-url weights-id kv-events-port "
     "kv-replay-port private-kv-events",
+    "KV index": "block-size tier-weight max-index-bytes max-frame-bytes",
 }
 """A flag that is in none is particular to its command, and so comes first."""
 _GROUP_OF = {f"--{flag}": title for title, flags in _GROUPS.items() for flag in flags.split()}

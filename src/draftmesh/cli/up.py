@@ -20,10 +20,10 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.request_log import open_private
 from draftmesh.services.gateway.settings import ApiSettings, GatewaySettings
-from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings
+from draftmesh.services.ingest.settings import BuildSettings, IngestSettings, LearnSettings, UploadSettings
 from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
-from draftmesh.services.kv_index.settings import KvIndexSettings
+from draftmesh.services.kv_index.settings import BlockIndexSettings, KvIndexSettings
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.runners.cards import card_count, devices_of
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
@@ -54,6 +54,8 @@ class UpSettings(
     BuildSettings,
     ServiceStoreSettings,
     LearnSettings,
+    UploadSettings,
+    BlockIndexSettings,
     ListenSettings,
     _ModelFirst,
 ):
