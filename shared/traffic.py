@@ -55,13 +55,14 @@ class _Exchange:
     def __init__(self, request: web.Request, transport: asyncio.Transport) -> None:
         self.request = request
         self.transport = transport
-        self.started_s = self._moved_s = time.monotonic()
+        self.started_s = time.monotonic()
         self.response: web.StreamResponse | None = None
         """Once its headers are on their way."""
         self.cut: Cut | None = None
         self.error: DraftmeshError | None = None
         self._handling: asyncio.Timeout | None = None
         self._moved_bytes = 0
+        self._stalled_s = 0.0
 
     async def run(self, handler: Handler) -> web.StreamResponse:
         """Returns once the kernel has the whole answer, so deadlines and draining cover the sending too."""
@@ -87,14 +88,16 @@ class _Exchange:
             await response.write_eof()
         return response
 
-    def stall(self, now_s: float, limit_s: float) -> Cut | None:
+    def stall(self, elapsed_s: float, limit_s: float) -> Cut | None:
         """A stall is timed only while we are waiting for the client."""
         body, unsent = self.request.content, self.transport.get_write_buffer_size()
         moved_bytes = body.total_bytes + self.request.writer.output_size - unsent
         awaits_body = not body.is_eof() and self.transport.is_reading()
         if moved_bytes != self._moved_bytes or not (unsent or awaits_body):
-            self._moved_bytes, self._moved_s = moved_bytes, now_s
-        if now_s - self._moved_s < limit_s:
+            self._moved_bytes, self._stalled_s = moved_bytes, 0.0
+        else:
+            self._stalled_s += elapsed_s
+        if self._stalled_s < limit_s:
             return None
         return "stalled_reader" if unsent else "stalled_sender"
 
@@ -206,7 +209,8 @@ class Traffic:
         for exchange in self._open:
             if exchange.transport.is_closing() and not exchange.transport.get_write_buffer_size():
                 continue
-            if stall := exchange.stall(now_s, stall_s):
+            # Sweeps are counted instead of the clock's time, so a pause of this process is not blamed on the client.
+            if stall := exchange.stall(_SWEEP_S, stall_s):
                 self._end(exchange, stall, f"The request stalled for {stall_s:g} s; send it again.", 408)
             elif now_s - exchange.started_s > timeout_s:
                 self._end(exchange, "deadline", f"The request ran past --request-timeout-s, {timeout_s:g} s.", 504)

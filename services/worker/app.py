@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine.engine import load_engine
+from draftmesh.services.worker.engine.starvation import Starvation
 from draftmesh.services.worker.engine.thread import EngineThread
 from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
 from draftmesh.services.worker.kv_publisher import KvPublisher
@@ -67,9 +68,10 @@ class Worker:
             with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
                 await self._corpora.refresh()
             watchdog = Watchdog(self._thread.progress, lambda: self._engine.in_forward, settings.step_timeout_s)
+            starvation = Starvation("engine")
             async with (
                 self._thread.running(),
-                repeating("watching the engine", lambda: self._exit_if_stuck(watchdog), TICK_S),
+                repeating("watching the engine", lambda: self._exit_if_stuck(watchdog, starvation), TICK_S),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
                 repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
             ):
@@ -80,9 +82,9 @@ class Worker:
     def unready_reason(self) -> str | None:
         return self._failure
 
-    async def _exit_if_stuck(self, watchdog: Watchdog) -> None:
+    async def _exit_if_stuck(self, watchdog: Watchdog, starvation: Starvation) -> None:
         """No thread can be stopped from outside, so the process ends, and whatever runs it starts another."""
-        if self._thread.alive and not watchdog.tick():
+        if self._thread.alive and (starvation.excuses(TICK_S) or not watchdog.tick()):
             return
         self._failure = "The engine is past --step-timeout-s." if self._thread.alive else "The engine has stopped."
         log.error("exiting", cause=self._failure)

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import aiohttp
 import pytest
@@ -64,6 +65,16 @@ async def test_the_servers_own_slowness_is_no_stall(serve, size):
 
     client, *_ = await serve(stall_s=0.5)
     assert await (await client.post("/slow?wait=1.2", data=body())).text() == str(size)
+
+
+async def test_a_pause_of_the_whole_process_is_no_stall(serve):
+    client, traffic, metric = await serve(stall_s=2)
+    async with raw_request(client.port, "POST /slow", b"body", withhold=1) as status:
+        await until(lambda: metric("draftmesh_http_requests_open"), "the request to open")
+        await traffic._sweep()
+        time.sleep(2.1)  # noqa: ASYNC251
+        await traffic._sweep()
+        assert await status() == 200
 
 
 async def test_what_outlasts_the_drain_never_looks_complete(serve):

@@ -56,6 +56,8 @@ class Backend(ABC):
         self.url = url
         self.pod = pod_of(url)
         self.problem: str | None = "has not been probed yet"
+        self.is_slow = False
+        """It is alive but missed its last probe, so it gets new requests only if no other back end can take them."""
         self.fingerprint: str | None = None
         """Back ends that announce the same one compute the same bits."""
         self.weights_id: str | None = None

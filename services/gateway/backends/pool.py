@@ -211,6 +211,7 @@ class Pool:
     ) -> tuple[Backend, Reason]:
         if placement.backend and placement.backend in backends:
             return placement.backend, "sibling"
+        backends = [backend for backend in backends if not backend.is_slow] or backends
         if len(backends) == 1:
             return backends[0], "only"
         if self._round_robin:

@@ -3,9 +3,11 @@
 import asyncio
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing
+from urllib.parse import urlsplit
 
 import msgspec
+import structlog
 from aiohttp import ClientError, ClientResponse, ClientSession
 
 from draftmesh.errors import DraftmeshError
@@ -17,6 +19,13 @@ from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo,
 
 _PROBE_TIMEOUTS_S = (4.0, 2.0)
 """Two tries, so that a pause of the gateway's own is not held against a worker."""
+_PULSE_AFTER_S = 1.0
+"""Most probes are answered by then, and so need no second connection."""
+_MAX_SILENT_PROBES = 50
+"""Five minutes. An interpreter that is held for so long hangs, and the worker's own watchdog cannot run either."""
+_ZMTP_GREETING_START = b"\xff"
+
+log = structlog.get_logger()
 
 
 class Worker(Backend):
@@ -29,6 +38,8 @@ class Worker(Backend):
         """Whether the store held its heartbeat when last asked."""
         self._secret = secret
         self._frames = 0
+        self._silent_probes = 0
+        """Probes in a row during which it sent neither an answer nor a frame."""
         self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
 
@@ -37,16 +48,51 @@ class Worker(Backend):
         return self._secret.header
 
     async def probe(self, client: ClientSession) -> None:
-        for timeout_s in _PROBE_TIMEOUTS_S:
-            frames = self._frames
-            with suppress(ClientError, TimeoutError, msgspec.DecodeError):
-                async with asyncio.timeout(timeout_s):
-                    await self._probe(client)
-                return
-        if frames == self._frames:
+        """A worker whose interpreter is held or starved cannot answer, so other signs of life count too."""
+        frames = self._frames
+        pulse = asyncio.create_task(self._take_pulse())
+        try:
+            for timeout_s in _PROBE_TIMEOUTS_S:
+                frames_before_try = self._frames
+                try:
+                    async with asyncio.timeout(timeout_s):
+                        await self._probe(client)
+                except (ClientError, TimeoutError, msgspec.DecodeError) as error:
+                    timed_out = isinstance(error, TimeoutError)
+                else:
+                    self._silent_probes, self.is_slow = 0, False
+                    return
+            has_pulse = pulse.done() and pulse.result()
+        finally:
+            pulse.cancel()
+            await asyncio.gather(pulse, return_exceptions=True)
+        self._silent_probes = self._silent_probes + 1 if frames == self._frames else 0
+        is_streaming = frames_before_try != self._frames
+        if timed_out and (is_streaming or has_pulse) and self._silent_probes < _MAX_SILENT_PROBES:
+            if not self.is_slow:
+                log.warning("worker is alive, but slow to answer", url=self.url)
+            self.is_slow = True
+        elif is_streaming:
+            self.set_problem("fails its probes")
+        else:
             self.give_up("does not answer")
-        else:  # Its streams flow, so it is only swamped.
-            self.set_problem("answers too slowly")
+
+    async def _take_pulse(self) -> bool:
+        """Whether the worker's process is running and can be reached, whatever its interpreter is doing.
+
+        ZeroMQ greets each connection to the KV events' port from a native thread, which needs no GIL. A connection
+        alone would prove nothing, since the kernel also accepts those of a frozen process.
+        """
+        await asyncio.sleep(_PULSE_AFTER_S)
+        if not self.info or not self.info.kv_events:
+            return False
+        endpoint = urlsplit(self.info.kv_events)
+        try:
+            reader, writer = await asyncio.open_connection(endpoint.hostname, endpoint.port)
+            with closing(writer):
+                return await reader.read(1) == _ZMTP_GREETING_START
+        except OSError:
+            return False
 
     async def _probe(self, client: ClientSession) -> None:
         async with client.get(f"{self.url}/health", headers=self._secret.challenge()) as health:
