@@ -3,16 +3,19 @@
 from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.base import Check, ModelFiles
 from draftmesh.shared.model_files.folder import FolderFiles, has_weights
 from draftmesh.shared.model_files.gguf_files import GgufFiles
 from draftmesh.shared.model_files.gguf_names import model_names
 
 
-def open_model(model: str, *, weights: bool = False) -> ModelFiles:
-    """The files of `model`: its configuration and tokenizer, and its weights if asked for."""
+def open_model(model: str, *, weights: bool = False, check: Check | None = None) -> ModelFiles:
+    """The files of `model`: its configuration and tokenizer, and its weights if asked for.
+
+    If weights have to be downloaded, `check` can refuse the model first.
+    """
     try:
-        path = _locate(model, weights)
+        path = _locate(model, weights, check)
     except OSError as error:
         raise DraftmeshError(f"Cannot read the model {model!r}: {error}.") from None
     if path.is_dir():
@@ -23,7 +26,7 @@ def open_model(model: str, *, weights: bool = False) -> ModelFiles:
     return files
 
 
-def _locate(model: str, weights: bool) -> Path:
+def _locate(model: str, weights: bool, check: Check | None) -> Path:
     """Links stay unresolved: in the hub's cache, only they have the names that lead to the other shards."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -35,7 +38,7 @@ def _locate(model: str, weights: bool) -> Path:
     # The hub's client is slow to import, and the services that `up` starts are given a path.
     from draftmesh.shared.model_files.hub import download
 
-    return download(model, weights=weights)
+    return download(model, weights=weights, check=check)
 
 
 def _gguf_in(folder: Path, weights: bool) -> Path | None:

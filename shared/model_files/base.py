@@ -1,6 +1,7 @@
 """What every service needs to know of a model, whatever its file format."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,3 +101,7 @@ class ModelFiles(ABC):
 
     @abstractmethod
     def _load_tokenizer(self) -> Tokenizer: ...
+
+
+Check = Callable[[ModelFiles], None]
+"""Raises `DraftmeshError` if a model is of no use. It is given files whose weights have not been downloaded."""

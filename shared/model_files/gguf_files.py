@@ -1,5 +1,6 @@
 """A model in a GGUF file, or in the shards of one."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,11 @@ from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
 class GgufFiles(ModelFiles):
     """The first shard holds all the metadata, so only `config` and `gguf_tensors` need the others."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, read_remote: Callable[[Path], GgufHeader] | None = None) -> None:
+        """With `read_remote`, which gives a shard's header, the files need not have been downloaded."""
         super().__init__(path)
-        self._header = restate_metadata(read_header(path))
+        self._read_remote = read_remote
+        self._header = restate_metadata((read_remote or read_header)(path))
         if number := self._header.get("split.no", int):
             first = shard_names(path.name)[0]
             hint = "the first" if first == path.name else first
@@ -99,9 +102,9 @@ class GgufFiles(ModelFiles):
             )
         shards = []
         for number, path in enumerate(map(self.path.with_name, names[1:]), start=1):
-            if not path.is_file():
+            if not (self._read_remote or path.is_file()):
                 raise DraftmeshError(f"Shard {number + 1} of {count} is missing: there is no file {path}.")
-            shards.append(shard := read_header(path))
+            shards.append(shard := (self._read_remote or read_header)(path))
             if (shard.get("split.no", int), shard.get("split.count", int)) != (number, count):
                 raise DraftmeshError(f"{path} is not shard {number + 1} of {count}, as its name says.")
         return shards

@@ -7,6 +7,8 @@ vocabulary. This one checks each count against the file before it loops or alloc
 import math
 import mmap
 import struct
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ _MAX_DIMENSIONS = 4
 # Far above any real model's. Without them, a damaged count in a large file could cost minutes and gigabytes.
 _MAX_HEADER_BYTES = 128 << 20
 _MAX_COUNT = 1 << 22
+_FIRST_READ_BYTES = 1 << 20
 
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -85,12 +88,28 @@ def read_header(path: Path) -> GgufHeader:
 
 def parse_header(data: bytes | mmap.mmap, path: Path) -> GgufHeader:
     """`data` is the whole file."""
-    return _Parser(data, path).header()
+    return _Parser(data, len(data), path).header()
+
+
+def parse_header_from_start(read: Callable[[int, int], bytes], file_bytes: int, path: Path) -> GgufHeader:
+    """For a remote file, of which `read` gives the bytes from a start to an end. A header does not state its length."""
+    data = b""
+    while True:
+        end = min(max(_FIRST_READ_BYTES, 2 * len(data)), file_bytes)
+        if len(data := data + read(len(data), end)) < end:
+            raise DraftmeshError(f"{path} ended after {len(data):,} of its {file_bytes:,} bytes; try again.")
+        with suppress(_NeedsMoreError):
+            return _Parser(data, file_bytes, path).header()
+
+
+class _NeedsMoreError(Exception):
+    """The header goes on past the bytes that the parser was given."""
 
 
 class _Parser:
-    def __init__(self, data: bytes | mmap.mmap, path: Path) -> None:
+    def __init__(self, data: bytes | mmap.mmap, file_bytes: int, path: Path) -> None:
         self._data = data
+        self._file_bytes = file_bytes
         self._path = path
         self._position = 0
         self._limit = min(len(data), _MAX_HEADER_BYTES)
@@ -144,7 +163,7 @@ class _Parser:
             tensors[name] = GgufTensor(
                 path=self._path, offset=data_start + offset, size_bytes=size_bytes, type=kind.name, shape=shape
             )
-        if (end := max((t.offset + t.size_bytes for t in tensors.values()), default=0)) > len(self._data):
+        if (end := max((t.offset + t.size_bytes for t in tensors.values()), default=0)) > self._file_bytes:
             raise self._cut(f"its tensors need {end:,} bytes")
         return tensors
 
@@ -174,7 +193,7 @@ class _Parser:
 
     def _count(self, what: str, min_item_bytes: int) -> int:
         count: int = self._number("Q")
-        if count * min_item_bytes > len(self._data) - self._position:
+        if count * min_item_bytes > self._file_bytes - self._position:
             raise self._cut(f"its header counts {count:,} {what}")
         if count > _MAX_COUNT:
             raise self._damaged(f"its header counts {count:,} {what}")
@@ -192,13 +211,15 @@ class _Parser:
             raise self._overrun(self._position)
         return self._data[start : self._position]
 
-    def _overrun(self, end: int) -> DraftmeshError:
-        if end > len(self._data):
+    def _overrun(self, end: int) -> Exception:
+        if end > self._file_bytes:
             return self._cut(f"its header needs at least {end:,} bytes")
+        if end <= _MAX_HEADER_BYTES:
+            return _NeedsMoreError()
         return self._damaged(f"its header is longer than {_MAX_HEADER_BYTES >> 20} MiB")
 
     def _cut(self, claim: str) -> DraftmeshError:
-        size = f"the file has {len(self._data):,} bytes"
+        size = f"the file has {self._file_bytes:,} bytes"
         return DraftmeshError(f"{self._path} is cut short or damaged: {claim}, but {size}; download it again.")
 
     def _damaged(self, problem: str) -> DraftmeshError:

@@ -1,10 +1,12 @@
 """Fetching a model's files from the Hugging Face hub, or finding them in its local cache."""
 
-import contextlib
 import glob
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import get_cached_repo_tree, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, get_hf_file_metadata, hf_hub_url, model_info, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -12,13 +14,25 @@ from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
     OfflineModeIsEnabled,
+    RevisionNotFoundError,
 )
-from huggingface_hub.utils import filter_repo_objects, httpx  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    filter_repo_objects,
+    hf_raise_for_status,
+    http_stream_backoff,
+    httpx,
+    validate_repo_id,
+)
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.model_files.folder import has_weights
+from draftmesh.shared.model_files.base import Check
+from draftmesh.shared.model_files.folder import FolderFiles, has_weights
+from draftmesh.shared.model_files.gguf_files import GgufFiles
+from draftmesh.shared.model_files.gguf_header import GgufHeader, parse_header_from_start
 from draftmesh.shared.model_files.gguf_names import choose_model, model_names, shard_names
+from draftmesh.shared.model_files.hub_cache import HubModel
 
 _SMALL_FILES = [
     "config.json",
@@ -31,50 +45,125 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-_LARGE = (".safetensors", ".gguf")
-_LISTING_TIMEOUT_S = 10
+_TIMEOUT_S = 10
+_HUB_FAILURES = (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError)
 
 
-def download(model: str, *, weights: bool) -> Path:
-    """The cached folder or GGUF file of `owner/repo` or `owner/repo:TAG`."""
-    repo, _, tag = model.partition(":")
+def download(name: str, *, weights: bool, check: Check | None = None) -> Path:
+    """The cached folder or GGUF file of a model, at the commit that was first fetched until `pull` moves the pin."""
+    model = HubModel.parse(name)
+    with _explained(name):
+        commit = model.pinned_commit() or _first_commit(model)
+        path = _fetch_model(model, commit, weights, check)
+        if (pinned := model.pinned_commit()) not in (None, commit):  # Another service of the mesh was quicker.
+            return _fetch_model(model, pinned, weights, check)
+    with suppress(OSError):  # The cache is read-only, so nothing can be fetched into it either.
+        model.pin(commit)
+    return path
+
+
+def pull(name: str, *, weights: bool, check: Check | None = None) -> tuple[str | None, str]:
+    """Fetches the newest commit, and only then pins it. Gives the commits that were pinned before and are now."""
+    model = HubModel.parse(name)
+    with _explained(name):
+        before, commit = model.pinned_commit(), _newest_commit(model)
+        _fetch_model(model, commit, weights, check)
+        model.pin(commit)
+    return before, commit
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        return _download(repo, tag, weights)
+        validate_repo_id(HubModel.parse(name).repo)
+        yield
     except GatedRepoError:
         problem = "is gated: accept its terms on Hugging Face and set HF_TOKEN"
-    except (HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, httpx.TransportError):
+    except RevisionNotFoundError:
+        problem = "names or is pinned to a revision that Hugging Face lacks; `draftmesh pull` pins the newest"
+    except (*_HUB_FAILURES, HFValidationError, LocalEntryNotFoundError):
         problem = "is neither a folder nor a model that Hugging Face can deliver; check --model and the connection"
-    raise DraftmeshError(f"The model {model!r} {problem}.")
+    except OSError as error:
+        problem = f"cannot be fetched: {error}"
+    else:
+        return
+    raise DraftmeshError(f"The model {name!r} {problem}.")
 
 
-def _download(repo: str, tag: str, weights: bool) -> Path:
-    names, revision = _listing(repo)
-    ggufs = model_names(names)
-    if not tag and (has_weights(names) or not ggufs):
-        return _fetch(repo, _SMALL_FILES + _WEIGHTS * weights, names, revision)
-    if not names:
-        raise LocalEntryNotFoundError(repo)
-    if not (first := choose_model(ggufs, tag)):
-        raise DraftmeshError(f"{repo} has no GGUF file for {tag!r}; it has {', '.join(ggufs) or 'none at all'}.")
-    wanted = shard_names(first) if weights else [first]
-    return _fetch(repo, [glob.escape(name) for name in wanted], names, revision) / first
-
-
-def _fetch(repo: str, patterns: list[str], names: list[str], revision: str | None) -> Path:
-    """With a progress bar only if weights have to come."""
-    weights = (name for name in filter_repo_objects(names, allow_patterns=patterns) if name.endswith(_LARGE))
-    is_cached = all(isinstance(try_to_load_from_cache(repo, name, revision=revision), str) for name in weights)
-    with disable_progress_bars() if is_cached else contextlib.nullcontext():
-        return Path(snapshot_download(repo, allow_patterns=patterns))
-
-
-def _listing(repo: str) -> tuple[list[str], str | None]:
-    """The files and their revision. If the hub does not answer, those that it listed at the last download, or none."""
+def _first_commit(model: HubModel) -> str:
+    """Weights that are in the cache already are kept, whichever program fetched them."""
+    cached = model.cached_commit()
+    if cached and model.has_cached_weights(cached):
+        return cached
     try:
-        info = model_info(repo, timeout=_LISTING_TIMEOUT_S)
-        return [file.rfilename for file in info.siblings or ()], info.sha
-    except (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError):
-        try:
-            return [file.path for file in get_cached_repo_tree(repo)], None
-        except CachedRepoTreeNotFoundError:
-            return [], None
+        return _newest_commit(model)
+    except _HUB_FAILURES:
+        if not cached:
+            raise
+        return cached
+
+
+def _newest_commit(model: HubModel) -> str:
+    return str(model_info(model.repo, revision=model.revision, timeout=_TIMEOUT_S).sha)
+
+
+def _file_names(model: HubModel, commit: str) -> list[str]:
+    """If the hub does not answer and its listing was never kept, as after `hf_hub_download`, the cached files."""
+    with suppress(CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(model.repo, revision=commit)]
+    try:
+        return [file.rfilename for file in model_info(model.repo, revision=commit, timeout=_TIMEOUT_S).siblings or ()]
+    except _HUB_FAILURES:
+        if not (names := model.cached_names(commit)):
+            raise
+        return names
+
+
+def _fetch_model(model: HubModel, commit: str, weights: bool, check: Check | None) -> Path:
+    names, snapshot = _file_names(model, commit), model.snapshot(commit)
+    ggufs = model_names(names)
+
+    def missing(files: list[str]) -> list[str]:
+        return [name for name in files if not (snapshot / name).is_file()]
+
+    def fetch(files: list[str]) -> None:
+        if files:
+            snapshot_download(model.repo, revision=commit, allow_patterns=list(map(glob.escape, files)))
+
+    if not model.tag and (has_weights(names) or not ggufs):
+        if not (small := list(filter_repo_objects(names, allow_patterns=_SMALL_FILES))):
+            raise DraftmeshError(f"{model.repo} has no GGUF model, and no config.json or tokenizer.json either.")
+        with disable_progress_bars():
+            fetch(missing(small))
+        large = missing(list(filter_repo_objects(names, allow_patterns=_WEIGHTS))) if weights else []
+        if large and check:
+            check(FolderFiles(snapshot))
+        fetch(large)
+        return snapshot
+    if not (first := choose_model(ggufs, model.tag)):
+        raise DraftmeshError(
+            f"{model.repo} has no GGUF file for {model.tag!r}; it has {', '.join(ggufs) or 'none at all'}."
+        )
+    if (large := missing(shard_names(first) if weights else [first])) and check:
+        check(GgufFiles(Path(model.repo, first), partial(_remote_header, model.repo, commit)))
+    fetch(large)
+    return snapshot / first
+
+
+def _remote_header(repo: str, commit: str, path: Path) -> GgufHeader:
+    """`path` is the repository's name followed by the file's. Only the start of the file is transferred."""
+    url = hf_hub_url(repo, path.relative_to(repo).as_posix(), revision=commit)
+    file_bytes = get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
+
+    def read(start: int, end: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_S) as response:
+            hf_raise_for_status(response)
+            offset, data = start if response.status_code == 206 else 0, bytearray()  # A mirror may ignore the range.
+            for chunk in response.iter_bytes():
+                data += chunk
+                if offset + len(data) >= end:
+                    break
+        return bytes(data[start - offset : end - offset])
+
+    return parse_header_from_start(read, file_bytes, path)

@@ -27,7 +27,7 @@ async def hub(folder, aiohttp_server, monkeypatch, tmp_path):
 
 
 async def test_up_fetches_only_the_shards_of_one_quantization(hub, tmp_path):
-    server, fetched = hub
+    server, fetched = hub.server, hub.fetched
     flags = ["--model", "owner/repo:q8_0", "--data-dir", tmp_path / "data"]
     with Service(tmp_path, "up", *flags) as up:
         await until_healthy(up)
@@ -58,7 +58,7 @@ async def test_the_other_commands_take_the_hub_form(hub, tmp_path):
     assert (await run_command("ingest", log, "--name", "letters", *store)).returncode == 0
     assert "letters" in (await run_command("corpora", "list", *store)).stdout
     assert (await run_command("replay", log, "--model", "owner/repo")).returncode == 0
-    assert hub[1] == ["tiny-Q4_K_M.gguf"]
+    assert hub.fetched == ["tiny-Q4_K_M.gguf"]
     refused = await run_command("replay", log, "--model", "owner/repo:Q6_K")
     assert "no GGUF file for 'Q6_K'; it has Q8_0/tiny-Q8_0-00001-of-00002.gguf, tiny-Q4_K_M.gguf" in refused.stderr
 

@@ -1,6 +1,10 @@
 """Opening the model that `--draft-model` names."""
 
+from functools import partial
+
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.select import require_runnable
+from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 
@@ -8,7 +12,7 @@ from draftmesh.shared.model_files.base import ModelFiles
 def open_draft_model(name: str, served: ModelFiles) -> ModelFiles:
     """Either model may have tokens that the other lacks, but an id that both have must be the same token."""
     try:
-        draft = open_model(name, weights=True)
+        draft = open_model(name, weights=True, check=partial(require_runnable, settings=EngineSettings()))
     except DraftmeshError as error:
         raise DraftmeshError(f"--draft-model: {str(error).replace('--model', '--draft-model')}") from None
     if draft.tokenizer_fingerprint != served.tokenizer_fingerprint:

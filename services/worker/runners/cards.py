@@ -7,6 +7,8 @@ from importlib.util import find_spec
 import structlog
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.errors import UnsupportedModelError
+from draftmesh.services.worker.runners.cpu.loading import runs_on_cpu_kernels
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files.base import ModelFiles
 
@@ -38,8 +40,12 @@ def device_for(files: ModelFiles, settings: EngineSettings) -> str:
 
         with warnings.catch_warnings(record=True) as complaints:
             warnings.simplefilter("always")
-            if torch.cuda.is_available():
-                return "cuda"
+            is_usable = torch.cuda.is_available()
+        if is_usable and settings.implementation == "auto" and (reason := _why_only_on_cpu(files)):
+            log.warning("using the CPU, because the generic path cannot run this model on the GPU", reason=reason)
+            return "cpu"
+        if is_usable:
+            return "cuda"
         if torch.version.cuda:
             cause = "".join(f" {str(each.message).partition('. ')[0]}." for each in complaints[:1])
             raise DraftmeshError(
@@ -48,6 +54,21 @@ def device_for(files: ModelFiles, settings: EngineSettings) -> str:
             )
     log.warning("using the CPU, because the GPU needs a CUDA build of torch; install draftmesh as 'draftmesh[worker]'")
     return "cpu"
+
+
+def _why_only_on_cpu(files: ModelFiles) -> str | None:
+    """Why the generic path cannot run a model that the CPU kernels can, if that is so."""
+    if not runs_on_cpu_kernels(files):
+        return None
+    if not find_spec("transformers"):
+        return "It needs transformers; install draftmesh as 'draftmesh[worker]'."
+    from draftmesh.services.worker.runners.generic import require_generic_support
+
+    try:
+        require_generic_support(files.path)
+    except UnsupportedModelError as error:
+        return str(error)
+    return None
 
 
 def devices_of(workers: int, files: ModelFiles, settings: EngineSettings) -> list[str | None]:

@@ -1,6 +1,7 @@
 """The generic path: transformers' own model classes on any torch device, with our attention and KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.quantizers.auto import get_hf_quantizer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import UnsupportedModelError
@@ -26,15 +28,44 @@ transformers.AttentionInterface.register(_ATTENTION, windowed(paged_attention))
 
 def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
     """With `kernel`, attention is the Triton kernel in place of plain torch."""
-    try:
+    require_generic_support(folder)
+    with _refusing_on_failure(folder):
         return _load(folder, settings, device_name, kernel)
+
+
+def require_generic_support(folder: Path) -> None:
+    """Refuses, from config.json alone, a model that transformers lacks or that our attention would get wrong."""
+    with _refusing_on_failure(folder):
+        whole = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if type(whole) not in classes:
+            raise UnsupportedModelError(f"transformers has no causal language model of the type {whole.model_type!r}.")
+        config = whole.get_text_config()
+        if not classes[type(whole)]._supports_attention_backend:
+            raise UnsupportedModelError(
+                f"transformers cannot give {config.model_type} models another attention function."
+            )
+        if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise UnsupportedModelError(f"Layers of the type {', '.join(sorted(others))} cannot verify a draft tree.")
+        if getattr(config, "num_kv_shared_layers", 0):
+            raise UnsupportedModelError("The generic path has no layers that read another layer's keys and values.")
+        if not getattr(config, "is_causal", True):
+            raise UnsupportedModelError(
+                "This model attends in both directions (is_causal), so it cannot generate in steps."
+            )
+        # This raises if the weights are quantized in a way whose library is not installed.
+        get_hf_quantizer(whole, None, device_map=None, weights_only=True, user_agent={})  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _refusing_on_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except DraftmeshError:
         raise
     except Exception as error:  # A model class that our attention or cache does not fit can fail in any way.
         cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
-        raise UnsupportedModelError(
-            f"The generic path cannot run the layers of the model in {folder} ({cause})."
-        ) from None
+        raise UnsupportedModelError(f"The generic path cannot run the model in {folder} ({cause}).") from None
 
 
 def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool) -> Model:
@@ -42,7 +73,7 @@ def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool
     torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)
     config = network.config.get_text_config()
-    length_limit = _length_limit(network, config)
+    length_limit = _length_limit(config)
 
     # One eager pass over each path of a small tree shows the cache's shapes, and gives the self-check its reference.
     trunk, nodes, parents, paths = [1, 2, 3], [4, 5, 6], [-1, -1, 1], ([4], [5], [5, 6])
@@ -134,19 +165,11 @@ def _load_network(folder: Path, device: torch.device) -> Any:
     except torch.OutOfMemoryError:
         raise DraftmeshError(f"The weights do not fit on {device}; choose another --device or --model.") from None
     except (OSError, ValueError, ImportError, RuntimeError) as error:
-        raise DraftmeshError(f"Cannot load the model in {folder}: {first_line(error)}") from None
+        raise UnsupportedModelError(f"Cannot load the model in {folder}: {first_line(error)}") from None
 
 
-def _length_limit(network: Any, config: Any) -> int:
-    """The longest context that is served correctly. Refuses models that our attention would get silently wrong."""
-    if not network._supports_attention_backend:
-        raise UnsupportedModelError(f"transformers cannot give {config.model_type} models another attention function.")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedModelError(f"Layers of the type {', '.join(sorted(others))} cannot verify a draft tree.")
-    if not getattr(config, "is_causal", True):
-        raise UnsupportedModelError(
-            "This model attends in both directions (is_causal), so it cannot generate in steps."
-        )
+def _length_limit(config: Any) -> int:
+    """The longest context that is served correctly."""
     limit: int = getattr(config, "max_position_embeddings", 2048)
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):

@@ -1,26 +1,72 @@
 """Choosing the device and the model path."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
+from types import ModuleType
 
 import structlog
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model
 from draftmesh.services.worker.runners.cards import device_for, is_quantized
-from draftmesh.services.worker.runners.cpu.loading import load_cpu_model
+from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
 
 
+def open_servable_model(name: str, settings: EngineSettings) -> ModelFiles:
+    """Opens a model with its weights, but downloads none for a model that would be refused."""
+    return open_model(name, weights=True, check=partial(require_servable, settings=settings))
+
+
+def require_servable(files: ModelFiles, settings: EngineSettings) -> None:
+    """Raises what the services would raise for this model's configuration or tokenizer. It reads no weights."""
+    require_runnable(files, settings)
+    _ = files.tokenizer_fingerprint, files.end_token_ids, files.sampling_defaults, files.suppressed_token_ids
+
+
+def require_runnable(files: ModelFiles, settings: EngineSettings) -> None:
+    """Raises if the configuration shows that no path which `load_model` would try can run the model."""
+    _refuse_quantization(files, settings)
+    if is_quantized(files, settings):
+        # The CUDA kernels take further types and shapes, and only the card can tell which.
+        _ = cpu_config(files) if device_for(files, settings) == "cpu" else read_config(files.config)
+        return
+    reason = "--implementation generic was given."
+    if settings.implementation != "generic":
+        try:
+            cpu_config(files)
+            return
+        except UnsupportedModelError as error:
+            if settings.implementation == "fast" and device_for(files, settings) == "cpu":
+                raise
+            reason = str(error)
+    _generic_path(reason).require_generic_support(files.path)
+
+
 def load_model(files: ModelFiles, settings: EngineSettings) -> Model:
-    _refuse_fp8(files)
+    _refuse_quantization(files, settings)
     if is_quantized(files, settings):
         return _load_quantized_model(files, settings)
     device = device_for(files, settings)
+    try:
+        return _load_unquantized_model(files, settings, device)
+    except UnsupportedModelError as error:
+        if device == "cpu" or settings.implementation == "generic" or not runs_on_cpu_kernels(files):
+            raise
+        if settings.device:
+            raise UnsupportedModelError(f"{error} Give --device cpu.") from None
+        log.warning("using the CPU", reason=str(error))
+    return load_cpu_model(files, settings)
+
+
+def _load_unquantized_model(files: ModelFiles, settings: EngineSettings, device: str) -> Model:
     reason = "--implementation generic was given."
     if settings.implementation != "generic":
         try:
@@ -29,22 +75,23 @@ def load_model(files: ModelFiles, settings: EngineSettings) -> Model:
             if settings.implementation == "fast" and not isinstance(error, FailedCheckError):
                 raise
             reason = str(error)
+    generic = _generic_path(reason)
+    log.info("using the generic model path, which is exact only up to rounding", reason=reason)
+    model: Model = generic.load_generic_model(files.path, settings, device)
+    return model
+
+
+def _generic_path(reason: str) -> ModuleType:
+    """torch and transformers take seconds to import and hundreds of megabytes. The CPU kernels need neither."""
     if missing := next((package for package in ("torch", "transformers") if not find_spec(package)), None):
         raise DraftmeshError(f"{reason} The generic path needs {missing}; install draftmesh as 'draftmesh[worker]'.")
-    log.info("using the generic model path, which is exact only up to rounding", reason=reason)
-    # torch and transformers take seconds to import and hundreds of megabytes. The CPU kernels need neither.
-    from draftmesh.services.worker.runners.generic import load_generic_model
+    from draftmesh.services.worker.runners import generic
 
-    return load_generic_model(files.path, settings, device)
+    return generic
 
 
 def _load_quantized_model(files: ModelFiles, settings: EngineSettings) -> Model:
     """The generic path cannot run one, so naming a card chooses its kernels, and the CPU is the fallback."""
-    if settings.implementation == "generic":
-        subject = "--quantize" if settings.quantize else "A GGUF file"
-        raise DraftmeshError(f"{subject} needs the fast path; leave --implementation generic out.")
-    if settings.quantize and files.gguf_tensors is not None:
-        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
     if (device := device_for(files, settings)) != "cpu":
         try:
             return _load_fast_model(files, replace(settings, implementation="fast"), device)
@@ -55,7 +102,12 @@ def _load_quantized_model(files: ModelFiles, settings: EngineSettings) -> Model:
     return load_cpu_model(files, settings)
 
 
-def _refuse_fp8(files: ModelFiles) -> None:
+def _refuse_quantization(files: ModelFiles, settings: EngineSettings) -> None:
+    if is_quantized(files, settings) and settings.implementation == "generic":
+        subject = "--quantize" if settings.quantize else "A GGUF file"
+        raise DraftmeshError(f"{subject} needs the fast path; leave --implementation generic out.")
+    if settings.quantize and files.gguf_tensors is not None:
+        raise DraftmeshError("--quantize applies to safetensors; a GGUF file is served in the types that it has.")
     scheme = files.config.get("quantization_config")
     if isinstance(scheme, dict) and (method := scheme.get("quant_method")) in (
         "fp8",

@@ -20,6 +20,7 @@ _COMMANDS = {
     "serve": ("up:up", "The same as `up`."),
     "chat": ("chat:chat", "Talk to a model in the terminal, and see its drafts."),
     "batch": ("batch:batch", "Answer a file of requests, in OpenAI's batch format."),
+    "pull": ("pull:pull", "Fetch the newest revision of a Hugging Face model."),
     "stats": ("stats:stats", "Show what drafts have earned on a running server."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "replay": ("replay:replay", "Predict the gain from a log, without the model."),

@@ -15,6 +15,7 @@ from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
+from tests.harness.families import FAMILIES, family_model
 from tests.harness.models import load
 
 
@@ -58,6 +59,39 @@ def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
     settings = EngineSettings(implementation="fast", kv_cache_gb=0.01)
     assert select.load_model(files, settings) == "generic on cuda"
     assert "/cpu/" in select.load_model(files, replace(settings, quantize="q8_0")).fingerprint
+
+
+@pytest.fixture
+def card(files, monkeypatch):
+    """What is put on the card runs on the CPU. Gives the devices that the generic path has asked for."""
+    asked = []
+    monkeypatch.setattr(generic, "usable_device", lambda name: asked.append(name) or torch.device("cpu"))
+    return asked
+
+
+def mistral3(tiny_model):
+    config = (folder := family_model(tiny_model, "ministral3")) / "config.json"
+    config.write_text(json.dumps({"model_type": "mistral3", "text_config": json.loads(config.read_text())}))
+    return folder
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "mistral3"])
+def test_every_family_starts_on_a_machine_with_a_card(tiny_model, card, family):
+    files = open_model(str(mistral3(tiny_model) if family == "mistral3" else family_model(tiny_model, family)))
+    settings = EngineSettings(kv_cache_gb=0.01)
+    path = select.load_model(files, settings).fingerprint.partition("/")[0]
+    if family in ("mistral3", "gemma4_text-small", "qwen3_5_text", "qwen3_5_moe_text", "lfm2"):
+        assert (path, card, cards.devices_of(3, files, settings)) == ("fast-1", [], [None] * 3)
+        with pytest.raises(DraftmeshError, match="Give --device cpu"):
+            select.load_model(files, replace(settings, device="cuda"))
+    else:
+        assert (path, card) == ("generic", ["cuda"])
+
+
+def test_a_model_that_fails_its_check_on_the_card_takes_the_cpu(files, card, monkeypatch):
+    monkeypatch.setattr(generic, "PagedStep", None)
+    assert select.load_model(files, EngineSettings(kv_cache_gb=0.01)).fingerprint.startswith("fast-1/cpu/")
+    assert card == ["cuda"]
 
 
 @pytest.mark.parametrize("method", ["fp8", "compressed-tensors"])

@@ -33,21 +33,35 @@ _KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the k
 _HEAD_DIM_STEP = 16  # A whole number of the widest vectors.
 
 
-def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
+def cpu_config(files: ModelFiles) -> DecoderConfig:
+    """Refuses a model that the kernels cannot run. It reads no weights."""
     config = read_config(files.config)
     _require_shapes(config)
-    available = instruction_sets()
-    instruction_set = settings.instruction_set or available[0]
-    if instruction_set not in available:
-        raise DraftmeshError(
-            f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
-        )
     for name, tensor in (files.gguf_tensors or {}).items():
         if tensor.type not in FORMATS:
             raise DraftmeshError(
                 f"{files.path} stores {name} as {tensor.type}, which is not supported; "
                 f"choose a file that has only {', '.join(FORMATS)}."
             )
+    return config
+
+
+def runs_on_cpu_kernels(files: ModelFiles) -> bool:
+    try:
+        cpu_config(files)
+    except UnsupportedModelError:
+        return False
+    return True
+
+
+def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
+    config = cpu_config(files)
+    available = instruction_sets()
+    instruction_set = settings.instruction_set or available[0]
+    if instruction_set not in available:
+        raise DraftmeshError(
+            f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
+        )
     checkpoint, quantize = open_checkpoint(files), settings.quantized_type
     formats = checkpoint.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
     kernels = CpuKernels(config, checkpoint, settings, instruction_set, quantized=bool(formats))

@@ -1,0 +1,34 @@
+"""`draftmesh pull`: moving a Hugging Face model's pin to its newest commit."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.select import require_servable
+from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files import hub
+
+
+def pull(model: str, *, weights: Annotated[bool, Parameter(negative="--no-weights")] = True) -> None:
+    """Fetch the newest revision of a Hugging Face model, which services use from their next start.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face id, spelled as it is in --model or --draft-model.
+    weights
+        Fetch the weights too. A machine without a worker does not need them.
+    """
+    if Path(model).expanduser().exists():
+        raise DraftmeshError(f"{model} is on this machine, and only a model on Hugging Face can be pulled.")
+    check = partial(require_servable, settings=EngineSettings()) if weights else None
+    before, now = hub.pull(model, weights=weights, check=check)
+    if before == now:
+        print(f"{model} is up to date, at {now}.")
+    elif before:
+        print(f"{model} moved from {before} to {now}. Restart the services to use it.")
+    else:
+        print(f"{model} is now at {now}.")
