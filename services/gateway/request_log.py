@@ -3,8 +3,9 @@
 import asyncio
 import os
 import stat
+import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -16,23 +17,61 @@ from draftmesh.shared.tasks import repeating
 
 _WRITE_INTERVAL_S = 0.2
 
+_Answer = tuple[float, str, Sequence[int], Sequence[int]]
+"""When it ended, its tenant, and the token ids of its prompt and its output."""
+
 
 def open_private(path: str) -> int:
     """A descriptor that appends to a file which only its owner can read."""
     with os_errors(f"write the request log {path}"):
         descriptor = os.open(Path(path).expanduser(), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.fchmod(descriptor, 0o600)
+        try:
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.fchmod(descriptor, 0o600)
+        except OSError:
+            os.close(descriptor)
+            raise
     return descriptor
+
+
+class _LogFile:
+    """Follows its path, so that the log can be moved, deleted or truncated while the gateway runs."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = open_private(path)
+        self._lock = threading.Lock()  # At shutdown, the last write can overlap one whose task was cancelled.
+
+    def append(self, lines: Iterable[bytes]) -> None:
+        with self._lock:
+            try:
+                self._reopen_if_rotated()
+            finally:  # If no new file can be opened, the lines are safer in the moved one than nowhere.
+                for line in lines:
+                    self._write(line)
+
+    def _reopen_if_rotated(self) -> None:
+        with suppress(OSError):
+            if os.path.samestat(Path(self._path).expanduser().stat(), os.fstat(self._descriptor)):
+                return
+        rotated, self._descriptor = self._descriptor, open_private(self._path)
+        os.close(rotated)
+
+    def _write(self, line: bytes) -> None:
+        with os_errors(f"write the request log {self._path}"):
+            if (written := os.write(self._descriptor, line)) < len(line):
+                with suppress(OSError):  # Half a line would make the whole log unreadable.
+                    os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - written)
+                raise OSError("the disk is full")
 
 
 class RequestLog:
     """Without a `path` it keeps nothing. No request waits for it, or fails with it."""
 
     def __init__(self, path: str | None, tokenizer: Tokenizer, end_token_ids: frozenset[int]) -> None:
-        self._path, self._tokenizer, self._end_token_ids = path, tokenizer, end_token_ids
-        self._file = open_private(path) if path else None
-        self._unwritten: list[tuple[float, str, Sequence[int], Sequence[int]]] = []
+        self._tokenizer, self._end_token_ids = tokenizer, end_token_ids
+        self._file = _LogFile(path) if path else None
+        self._unwritten: list[_Answer] = []
 
     def add(self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> None:
         if self._file is not None and output_ids:
@@ -48,15 +87,10 @@ class RequestLog:
     async def _flush(self) -> None:
         if self._unwritten and self._file is not None:
             answers, self._unwritten = self._unwritten, []
-            await asyncio.to_thread(self._write, self._file, answers)
+            await asyncio.to_thread(self._file.append, map(self._line, answers))
 
-    def _write(self, file: int, answers: list[tuple[float, str, Sequence[int], Sequence[int]]]) -> None:
-        for ended, tenant, *ids in answers:
-            prompt, output = self._tokenizer.decode_batch(list(map(list, ids)), skip_special_tokens=False)
-            row = {"time": round(ended, 3), "tenant": tenant or None, "prompt": prompt, "output": output}
-            line = msgspec.json.encode(row) + b"\n"
-            with os_errors(f"write the request log {self._path}"):
-                if (written := os.write(file, line)) < len(line):
-                    with suppress(OSError):  # Half a line would make the whole log unreadable.
-                        os.ftruncate(file, os.fstat(file).st_size - written)
-                    raise OSError("the disk is full")
+    def _line(self, answer: _Answer) -> bytes:
+        ended, tenant, prompt_ids, output_ids = answer
+        prompt, output = self._tokenizer.decode_batch([list(prompt_ids), list(output_ids)], skip_special_tokens=False)
+        row = {"time": round(ended, 3), "tenant": tenant or None, "prompt": prompt, "output": output}
+        return msgspec.json.encode(row) + b"\n"
