@@ -1,7 +1,10 @@
 """`draftmesh batch`, against a server that echoes. tests/e2e/test_daily_use.py runs it on a model."""
 
 import asyncio
+import hashlib
 import json
+import resource
+import shutil
 import tracemalloc
 from types import SimpleNamespace
 
@@ -12,7 +15,7 @@ from draftmesh.cli import batch as command
 from draftmesh.cli.batch_files import open_batch
 from draftmesh.cli.server import ServerSettings
 from draftmesh.errors import DraftmeshError
-from tests.harness.processes import DRAFTMESH, environment, until
+from tests.harness.processes import DRAFTMESH, environment, run_command, until
 
 
 def row(name, prompt=None, **fields):
@@ -24,21 +27,28 @@ def row(name, prompt=None, **fields):
 async def job(aiohttp_server, tmp_path):
     job = SimpleNamespace(seen=[], statuses={}, most=10**6, input=tmp_path / "in.jsonl", output=tmp_path / "out.jsonl")
 
+    job.card, job.on_failure = {"id": "m"}, lambda: None
+
     async def models(request):
-        return web.json_response({"data": [{"id": "m"}]})
+        return web.json_response({"data": [job.card]})
 
     async def complete(request):
         job.seen.append(prompt := (await request.json())["prompt"])
         if len(job.seen) > job.most:
             await asyncio.Event().wait()
         if statuses := job.statuses.get(prompt):
+            job.on_failure()
             return web.json_response({"error": {"message": "No.", "type": "t"}}, status=statuses.pop(0))
         return web.Response(text=json.dumps({"echo": prompt, "usage": {"completion_tokens": 1}}, indent=1))
 
-    async def run(*lines, concurrency=1):
+    async def run(*lines, concurrency=1, model=None):
         if lines:
             job.input.write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
-        options = {"output": job.output, "concurrency": concurrency, "settings": ServerSettings(url=job.url)}
+        options = {
+            "output": job.output,
+            "concurrency": concurrency,
+            "settings": ServerSettings(url=job.url, model=model),
+        }
         await asyncio.to_thread(command.batch, str(job.input), **options)
         return list(map(json.loads, job.output.read_text().splitlines()))
 
@@ -111,12 +121,132 @@ async def test_no_other_file_is_overwritten(job):
         await job.run("[", "]")
 
 
+async def test_the_weights_decide_whether_a_batch_resumes_and_not_their_name(job):
+    job.card = {"id": "M", "weights_id": "first"}
+    await job.run(row("a"), model="M")
+    assert len(await job.run(row("a"), row("b"), model="./M")) == len(job.seen) == 2
+    job.card["weights_id"], content = "second", job.output.read_bytes()
+    for lines in [row("a"), row("b")], [row("a"), row("b"), row("c")]:
+        with pytest.raises(DraftmeshError, match=r"weights first, but this run has 'M' with the weights second"):
+            await job.run(*lines, model="M")
+    assert job.output.read_bytes() == content
+
+
+async def test_on_other_servers_the_models_name_decides(job):
+    await job.run(row("a"))
+    with pytest.raises(DraftmeshError, match="answered by 'm', but this run has 'other'"):
+        await job.run(row("a"), row("b"), model="other")
+    assert len(await job.run(model="m")) == 2
+
+
+async def test_a_server_that_comes_back_with_other_weights_ends_the_run(job):
+    job.card, job.statuses = {"id": "m", "weights_id": "first"}, {"b": [503]}
+    job.on_failure = lambda: job.card.update(weights_id="second")
+    with pytest.raises(DraftmeshError, match=r"came back with .* second.*Done: 1 of 2 rows"):
+        await job.run(row("a"), row("b"))
+
+
+async def test_a_gateway_is_waited_for_until_it_knows_its_weights(job):
+    job.card = {"id": "m", "owned_by": "draftmesh", "max_model_len": None, "weights_id": None}
+    asyncio.get_running_loop().call_later(0.3, job.card.update, {"max_model_len": 8, "weights_id": "first"})
+    [answer] = await job.run(row("a"))
+    assert answer["draftmesh"] == {"format": 2, "model": "m", "weights_id": "first"}
+
+
+async def test_a_model_of_its_own_is_known_by_its_weights(tiny_chat_model, tmp_path):
+    shutil.copytree(tiny_chat_model, copy := tmp_path / "copy")
+    lines = [row(name, body={"prompt": name, "max_tokens": 2}) for name in "ab"]
+
+    async def run(count, model, *flags):
+        (tmp_path / "in").write_text("\n".join(lines[:count]))
+        flags = "-o", tmp_path / "out", "--model", model, "--data-dir", tmp_path, "--threads", 1, *flags
+        return await run_command("batch", tmp_path / "in", *flags)
+
+    assert (await run(1, tiny_chat_model)).returncode == 0
+    assert "has all 1 rows already" in (await run(1, copy)).stdout
+    for count in 1, 2:
+        assert "go back to that model and its --quantize" in (await run(count, copy, "--quantize", "q8_0")).stderr
+    with (copy / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4, 2)
+        weights.write(b"\1\0\1\0")
+    assert "go back to that model" in (await run(1, copy)).stderr
+
+
+async def test_a_request_that_is_only_spelled_differently_is_not_sent_again(job):
+    await job.run(row("a", body={"prompt": "é", "temperature": 1.0, "metadata": {"x": 2**53, "y": 2}}))
+    respelled = '{"body": {"metadata": {"y": 2, "x": %d}, "temperature": 1, "prompt": "é"}, '
+    respelled += '"custom_id": "a", "url": "/v1/completions"}'
+    assert len(await job.run(respelled % 2**53)) == len(job.seen) == 1
+    with pytest.raises(DraftmeshError, match="does not have"):
+        await job.run(respelled % (2**53 + 1))
+
+
+async def test_an_output_of_the_first_format_is_kept_and_finished(job):
+    digest = hashlib.sha256(b'["a","/v1/completions"]{"model":"m","prompt":"a"}').hexdigest()[:32]
+    response = '{"status_code":200,"request_id":"","body":{}}'
+    job.output.write_text(
+        first := f'{{"id":"batch_req_{digest}","custom_id":"a","response":{response},"error":null}}\n'
+    )
+    for names in "ab", "abc":
+        assert [each["custom_id"] for each in await job.run(*map(row, names))] == list(names)
+    assert job.seen == ["b", "c"]
+    assert job.output.read_text().startswith(first)
+    job.output.write_text(job.output.read_text().replace('"format":2', '"format":3'))
+    with pytest.raises(DraftmeshError, match="A later release"):
+        await job.run()
+
+
+async def test_failures_are_explained_and_only_failures_are_an_error(job, capsys):
+    job.statuses = {"a": [400, 400], "b": [400]}
+    with pytest.raises(DraftmeshError, match=r"Every row failed.\n2 failed with http_400. The first: 'a': No\."):
+        await job.run(row("a"), row("b"))
+    await job.run()
+    assert "1 failed with http_400. The first: 'a': No." in capsys.readouterr().err
+
+
+async def test_a_full_disk_is_a_sentence_and_loses_no_answer(job):
+    async def run_with_room(size_bytes):
+        process = await asyncio.create_subprocess_exec(
+            *(*DRAFTMESH, "batch", job.input, "-o", job.output, "--url", job.url),
+            env=environment() | {"PYTHONDONTWRITEBYTECODE": "1"},
+            stderr=asyncio.subprocess.PIPE,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, size_bytes)),
+        )
+        [message] = (await process.communicate())[1].decode().splitlines()
+        assert message.startswith(f"Error: Cannot write to {job.output}: file too large.")
+
+    job.input.write_text("\n".join(map(row, "abcdefgh")))
+    await run_with_room(500)
+    assert len(list(map(json.loads, job.output.read_text().splitlines()))) == 2
+    job.output.write_text(content := job.output.read_text() + '{"id":')  # The next run has to copy the answers.
+    await run_with_room(100)
+    assert (job.output.read_text(), list(job.output.parent.glob(".*"))) == (content, [])
+    assert sorted(each["custom_id"] for each in await job.run()) == list("abcdefgh")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--corpus=a", "--draft-model=a", "--quantize=q8_0", "--threads=1", "--max-model-len=9"]
+)
+async def test_a_flag_that_the_server_would_not_follow_is_refused(job, flag):
+    result = await run_command("batch", job.input, "-o", job.output, "--url", job.url, flag)
+    assert result.returncode == 1
+    assert f"which {flag.partition('=')[0]} cannot change" in result.stderr
+
+
+async def test_the_servers_own_config_file_can_be_used_with_its_url(job, tmp_path):
+    job.input.write_text(row("a"))
+    (config := tmp_path / "mesh.toml").write_text('corpus = ["docs"]\nthreads = 2')
+    assert (
+        await run_command("batch", job.input, "-o", job.output, "--url", job.url, "--config", config)
+    ).returncode == 0
+
+
 def test_the_rows_are_not_held_in_memory(tmp_path):
     (tmp_path / "in").write_text("\n".join(row(str(n), "x" * 2000) for n in range(5000)))
     tracemalloc.start()
     try:
         with open_batch(str(tmp_path / "in"), tmp_path / "out", "utf-8", None) as rows:
-            assert sum(1 for _ in rows.jobs()) == 5000
+            assert sum(1 for _ in rows.start()) == 5000
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / "in").stat().st_size / 2
     finally:
         tracemalloc.stop()

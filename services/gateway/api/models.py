@@ -21,6 +21,8 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     owned_by: str = "draftmesh"
     root: str
     max_model_len: int | None
+    weights_id: str | None
+    """The identity of the weights that the ready workers have, which changes with --quantize too."""
 
 
 class ModelList(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,7 +42,8 @@ def require_model(app: web.Application, name: str | None) -> None:
 def _card(app: web.Application) -> ModelCard:
     name = app[SETTINGS].model_name
     max_model_len = app[POOL].max_model_len() if app[POOL].ready() else None
-    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=max_model_len)
+    weights_id = next((info.weights_id for info in app[POOL].worker_infos()), None)
+    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=max_model_len, weights_id=weights_id)
 
 
 @routes.get("/v1/models")

@@ -1,25 +1,26 @@
-"""A batch's two files. The rows still to do wait in a temporary database, so memory does not grow with them."""
+"""A batch's requests, and which of them its output has answered.
 
-import fcntl
+The rows wait in a temporary database, so memory does not grow with them.
+"""
+
 import hashlib
-import os
+import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
+from draftmesh.cli.batch_output import Origin, Output, OutputRow, open_output
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, open_bytes, require_encoding
-from draftmesh.shared.store.files import os_errors, sync
 
 _MAX_LINE_CHARS = 32 << 20
-_ROW_START = b'{"id":"batch_req_'
 _PROMPT_KEYS = ("tools", "instructions", "system", "messages", "input", "prompt")  # As a template orders them.
 
 
@@ -36,81 +37,102 @@ class Job(NamedTuple):
     custom_id: str | None
     url: str
     body: bytes
+    model: str | None
+    """The model that the body asks for, if it names one."""
     problem: str | None
     """Why the line is no request."""
 
 
-class Response(msgspec.Struct):
-    status_code: int
-    request_id: str
-    body: Raw
+class ServedModel(NamedTuple):
+    name: str
+    weights_id: str | None
+    """None for a server that does not identify its weights."""
 
-
-class RowError(msgspec.Struct):
-    code: str
-    message: str
-
-
-class OutputRow(msgspec.Struct):
-    id: str
-    custom_id: str | None
-    response: Response | None
-    error: RowError | None
+    def origin(self, asked_for: str | None) -> Origin:
+        return Origin(model=asked_for or self.name, weights_id=self.weights_id)
 
 
 class Batch:
-    def __init__(self, database: sqlite3.Connection, output: BinaryIO, total: int, done: int) -> None:
-        self._database, self._output = database, output
-        self.total, self.done = total, done
+    """Answers that the output has are kept, and its errors are tried again."""
 
-    def jobs(self) -> Iterator[Job]:
-        """Sorted by prompt, which puts shared prefixes side by side."""
-        query = "SELECT id, custom_id, url, body, problem FROM rows WHERE NOT done ORDER BY prompt, rowid"
+    def __init__(self, database: sqlite3.Connection, output: Output, total: int) -> None:
+        self._database, self._output = database, output
+        self.total, self.done = total, 0
+        self.answers_of_unknown_origin = 0
+        self._origins: dict[tuple[Origin, str | None], int] = {}
+        """The first line of the output for each origin and each model that its request now asks for."""
+        for number, row in output.answers():
+            self._mark_done(number, row)
+
+    def _mark_done(self, number: int, row: OutputRow) -> None:
+        column = "id" if row.origin else "first_format_id"
+        query = f"SELECT rowid, model FROM rows WHERE custom_id = ? AND problem IS NULL AND {column} = ? AND NOT done"
+        if not (found := self._database.execute(query, (row.custom_id, row.id)).fetchone()):
+            raise DraftmeshError(
+                f"Line {number} of {self._output.path} answers a request {'' if row.origin else 'or a model '}"
+                f"that this batch does not have ({row.custom_id!r}); name another --output, or delete that line."
+            )
+        self._database.execute("UPDATE rows SET done = 1 WHERE rowid = ?", found[:1])
+        self.done += 1
+        if row.origin:
+            self._origins.setdefault((row.origin, found[1]), number)
+        else:
+            self.answers_of_unknown_origin += 1
+
+    def require_model(self, served: ServedModel) -> None:
+        """Refuses an output with answers from any other model."""
+        for (origin, asked_for), number in self._origins.items():
+            if not origin.is_same_model(now := served.origin(asked_for)):
+                raise DraftmeshError(
+                    f"Line {number} of {self._output.path} was answered by {origin}, but this run has {now}; "
+                    "go back to that model and its --quantize, or name another --output."
+                )
+
+    def start(self) -> Iterator[Job]:
+        """Removes the output's errors, and returns the jobs sorted by prompt, so that shared prefixes meet."""
+        self._output.keep_only_answers()
+        query = "SELECT id, custom_id, url, body, model, problem FROM rows WHERE NOT done ORDER BY prompt, rowid"
         return map(Job._make, self._database.execute(query))
 
     def write(self, row: OutputRow) -> None:
-        with os_errors("write the output"):
-            self._output.write(msgspec.json.encode(row) + b"\n")
-            self._output.flush()
+        self._output.append(row)
         self.done += 1
 
 
 @contextmanager
 def open_batch(requests: str, output: Path, encoding: str, model: str | None) -> Iterator[Batch]:
-    """`model` replaces that of each row. Answers that `output` has are kept, and its errors are tried again."""
+    """`model` replaces that of each row."""
     try:
-        with closing(sqlite3.connect("")) as database, ExitStack() as files:
+        with closing(sqlite3.connect("")) as database:
             database.execute(
-                "CREATE TABLE rows (id TEXT, custom_id TEXT, url TEXT, body BLOB, problem TEXT, prompt BLOB, done INT)"
+                "CREATE TABLE rows (id TEXT, custom_id TEXT, url TEXT, body BLOB, model TEXT, problem TEXT, "
+                "first_format_id TEXT, prompt BLOB, done INT)"
             )
             database.execute("CREATE UNIQUE INDEX requests ON rows (custom_id) WHERE problem IS NULL")
             total = _read_input(database, requests, encoding, model)
-            with os_errors(f"write to {output}"):
-                file, done = _resume(database, output, files)
-            yield Batch(database, file, total, done)
-            with os_errors(f"write to {output}"):
-                os.fsync(file.fileno())
+            with open_output(output) as file:
+                yield Batch(database, file, total)
     except sqlite3.OperationalError as error:
         raise DraftmeshError(f"Cannot keep the batch in a temporary file: {error}; set TMPDIR.") from None
 
 
 def _read_input(database: sqlite3.Connection, path: str, encoding: str, model: str | None) -> int:
-    insert = partial(database.execute, "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, 0)")
+    insert = partial(database.execute, "INSERT OR IGNORE INTO rows VALUES (?, ?, ?, ?, ?, ?, ?, ?, 0)")
     valid, first_problem = 0, None
     for number, line in _lines(path, encoding):
         try:
-            job, prompt = _job(line, model)
-            if insert((*job, prompt)).rowcount:
+            job, first_format_id, prompt = _job(line, model)
+            if insert((*job, first_format_id, prompt)).rowcount:
                 valid += 1
                 continue
             problem = "an earlier line has this custom_id"
         except UnicodeError:
             problem = f"this is not {encoding.upper()} text; name another encoding with --encoding"
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             problem = str(error)
         problem = f"Line {number}: {problem}."
         first_problem = first_problem or problem
-        insert((f"batch_req_line_{number}", _custom_id(line), "", b"", problem, b""))
+        insert((f"batch_req_line_{number}", _custom_id(line), "", b"", None, problem, None, b""))
     if not valid:
         shape = '{"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {...}}'
         raise DraftmeshError(f"{path} has no line like {shape}. {first_problem or 'It is empty.'}")
@@ -133,16 +155,32 @@ def _lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
         raise DraftmeshError(f"{path} is not {encoding.upper()} text; name another encoding with --encoding.") from None
 
 
-def _job(line: str, model: str | None) -> tuple[Job, bytes]:
-    """With what to sort it by. Values stay as they are written, so that no number is rounded."""
+def _job(line: str, model: str | None) -> tuple[Job, str, bytes]:
+    """Also returns the job's id in the output's first format, and what to sort it by.
+
+    The body's values stay as they are written, so that no number is rounded.
+    """
     row = msgspec.json.decode(line.encode(), type=_InputRow)
     fields: dict[str, Any] = {key: value for key, value in row.body.items() if key not in ("stream", "stream_options")}
     if model:
         fields["model"] = model
     body = msgspec.json.format(msgspec.json.encode(fields), indent=-1)
-    digest = hashlib.sha256(msgspec.json.encode([row.custom_id, row.url]) + body).hexdigest()[:32]
+    # The id leaves out the order of keys and the spelling of values. It leaves out the model too, which has many names.
+    request = json.loads(body, parse_float=_number)
+    asked_for = request.pop("model", None)
+    canonical = json.dumps(request, sort_keys=True).encode()
+    job = Job(_id(row, canonical), row.custom_id, row.url, body, str(asked_for) if asked_for else None, None)
     prompt = msgspec.json.format(msgspec.json.encode([fields.get(key) for key in _PROMPT_KEYS]), indent=-1)
-    return Job(f"batch_req_{digest}", row.custom_id, row.url, body, None), prompt
+    return job, _id(row, body), prompt
+
+
+def _number(text: str) -> float:
+    """Reads 1.0 as 1, since tools such as jq rewrite one as the other."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def _id(row: _InputRow, body: bytes) -> str:
+    return "batch_req_" + hashlib.sha256(msgspec.json.encode([row.custom_id, row.url]) + body).hexdigest()[:32]
 
 
 def _custom_id(line: str) -> str | None:
@@ -151,59 +189,3 @@ def _custom_id(line: str) -> str | None:
         return str(msgspec.json.decode(found, type=str | int))
     except (msgspec.DecodeError, RecursionError, KeyError):
         return None
-
-
-def _resume(database: sqlite3.Connection, path: Path, files: ExitStack) -> tuple[BinaryIO, int]:
-    """The output, locked and open for appending, and how many answers it has. Nothing else is ever overwritten."""
-    if path.exists() and not path.is_file():
-        raise DraftmeshError(f"--output must be a file, so that the batch can be resumed, and {path} is not.")
-    file, done, has_others = _locked(path, files), 0, False
-    mark = "UPDATE rows SET done = 1 WHERE custom_id = ? AND problem IS NULL AND id = ? AND NOT done"
-    for number, _, row in _output_rows(file, path):
-        if not row or row.error:
-            has_others = True
-        elif database.execute(mark, (row.custom_id, row.id)).rowcount:
-            done += 1
-        else:
-            raise DraftmeshError(
-                f"Line {number} of {path} answers a request or a model that this batch does not have "
-                f"({row.custom_id!r}); name another --output, or delete that line."
-            )
-    if has_others:
-        path = path.resolve()
-        answers = _locked(partial_path := path.with_name(f".{path.name}.partial"), files)
-        answers.truncate(0)
-        os.fchmod(answers.fileno(), path.stat().st_mode)
-        answers.writelines(line for _, line, row in _output_rows(file, path) if row and not row.error)
-        answers.flush()
-        sync(partial_path)
-        partial_path.replace(path)
-        return answers, done
-    return file, done
-
-
-def _locked(path: Path, files: ExitStack) -> BinaryIO:
-    file = files.enter_context(path.open("a+b"))
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise DraftmeshError(f"Another batch is writing to {path}.") from None
-    return file
-
-
-def _output_rows(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes, OutputRow | None]]:
-    """None for an empty line, and for the last if a killed run left it unfinished."""
-    file.seek(0)
-    for number, line in enumerate(file, 1):
-        if line.isspace() or (
-            not line.endswith(b"\n") and _ROW_START.startswith(line[: len(_ROW_START)].rstrip(b"\0"))
-        ):
-            yield number, line, None
-            continue
-        try:
-            row = msgspec.json.decode(line, type=OutputRow)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            row = None
-        if not row or not line.startswith(_ROW_START):
-            raise DraftmeshError(f"Line {number} of {path} is not one that `batch` wrote; name another --output.")
-        yield number, line, row

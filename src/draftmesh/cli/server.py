@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-from cyclopts import Parameter
+from cyclopts import ArgumentCollection, Group, Parameter
 
 from draftmesh.cli.lifeline import LIFELINE
 from draftmesh.errors import DraftmeshError
@@ -19,8 +19,25 @@ from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.shared.settings import Positive, StoreSettings
 
 _INHERITED = ("DEVICE", "IMPLEMENTATION", "INSTRUCTION_SET", "KV_CACHE_GB", "MAX_BATCH_TOKENS", "MAX_RUNNING")
+_NOT_WITH_URL = ("--corpus", "--draft-model", "--quantize", "--threads", "--max-model-len")
 
 
+def _refuse_flags_without_effect(arguments: ArgumentCollection) -> None:
+    """Only the command line counts. Variables and --config serve every command, and may be meant for `up`."""
+    typed = {each.name for each in arguments if any(token.source == "cli" for token in each.tokens)}
+    if not any(each.name == "--url" and each.tokens and each.value for each in arguments):
+        if "--api-key" in typed:
+            raise DraftmeshError("--api-key is the key for --url; name the server, or leave the key out.")
+    elif idle := [flag for flag in _NOT_WITH_URL if flag in typed]:
+        raise DraftmeshError(
+            f"The server at --url has its own settings, which {' and '.join(idle)} cannot change. "
+            "Give that to the server's `draftmesh up`, or leave --url out."
+        )
+    elif "--data-dir" in typed:
+        print("Warning: --data-dir has no effect with --url.", file=sys.stderr)
+
+
+@Parameter(group=("Parameters", Group(validator=_refuse_flags_without_effect)))
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     model: str | None = None
