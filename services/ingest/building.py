@@ -17,7 +17,7 @@ from draftmesh.cython_ext.draft.corpus_builder import MAX_TOKENS, CorpusBuilder
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import Document, read_documents
-from draftmesh.services.ingest.sources import Progress, Source
+from draftmesh.services.ingest.sources import Progress, Source, Warn
 from draftmesh.services.ingest.tokenizing import Run, tokenize
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import CorpusKey, Manifest
@@ -42,7 +42,7 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
     """The setting that `max_tokens` follows from."""
 
 
-def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manifest:
+def build_snapshot(job: BuildJob, progress: Progress = lambda _: None, warn: Warn = lambda _: None) -> Manifest:
     files = open_model(job.model_path)
     tokenizer = files.tokenizer(control_tokens=False)
     fingerprint = files.tokenizer_fingerprint
@@ -53,7 +53,7 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None) -> Manife
         earlier = Corpus.open(path, fingerprint)
         runs, most_tokens = document_runs(islice(earlier.iter_documents(), skipped, None)), earlier.tokens
     else:
-        runs = tokenize(_not_blank(read_documents(job.sources, progress), job.sources), tokenizer)
+        runs = tokenize(_not_blank(read_documents(job.sources, progress, warn), job.sources), tokenizer)
         most_tokens = sum(source.size_bytes for source in job.sources)  # A token is at least one byte.
     if job.base:
         base = Corpus.open(job.base, fingerprint)

@@ -19,12 +19,13 @@ from draftmesh.shared.store.base import Manifest
 
 class _Outcome(msgspec.Struct, frozen=True, kw_only=True):
     manifest: Manifest | None = None
+    warnings: list[str] = []
     message: str = ""
     status: int = 500
 
 
-async def build_in_child(job: BuildJob) -> Manifest:
-    """Cancelling this ends the child."""
+async def build_in_child(job: BuildJob) -> tuple[Manifest, list[str]]:
+    """Also returns the build's warnings. Cancelling this ends the child."""
     child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE)
     assert child.stdin
     assert child.stdout
@@ -42,7 +43,7 @@ async def build_in_child(job: BuildJob) -> Manifest:
     outcome = msgspec.json.decode(output, type=_Outcome)
     if not outcome.manifest:
         raise DraftmeshError(outcome.message, status=outcome.status)
-    return outcome.manifest
+    return outcome.manifest, outcome.warnings
 
 
 def _exit_with_the_service() -> None:
@@ -54,7 +55,8 @@ def _main() -> None:
     try:
         job = msgspec.json.decode(sys.stdin.buffer.readline(), type=BuildJob)
         threading.Thread(target=_exit_with_the_service, daemon=True).start()
-        outcome = _Outcome(manifest=build_snapshot(job))
+        warnings: list[str] = []
+        outcome = _Outcome(manifest=build_snapshot(job, warn=warnings.append), warnings=warnings)
     except DraftmeshError as error:
         outcome = _Outcome(message=str(error), status=error.status)
     except KeyboardInterrupt:  # Ctrl-C reaches the whole process group.

@@ -42,6 +42,11 @@ _POLL_S = 0.1
 log = structlog.get_logger()
 
 
+class _CorpusWithWarnings(CorpusInfo, frozen=True, kw_only=True):
+    warnings: list[str]
+    """A sentence for each part of the upload that gave no text, such as the scanned pages of a PDF."""
+
+
 class Corpora:
     _store: Store
 
@@ -92,10 +97,11 @@ class Corpora:
                     publication = Publication(
                         key, mode, self._settings, scratch, shared=shared, preconditions=preconditions
                     )
-                    manifest = await self._publish(publication, source)
+                    manifest, warnings = await self._publish(publication, source)
         self._metrics.tokens.inc(manifest.tokens)
         log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
-        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
+        corpus = msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
+        return _CorpusWithWarnings(**msgspec.structs.asdict(corpus), warnings=warnings) if warnings else corpus
 
     async def share(self, key: CorpusKey, shared: bool, preconditions: Preconditions | None) -> CorpusInfo:
         """Returns once workers have applied the change."""
@@ -138,11 +144,13 @@ class Corpora:
             with scratch_folder(self._settings.data_path) as scratch:
                 yield scratch
 
-    async def _publish(self, publication: Publication, source: Source) -> Manifest:
+    async def _publish(self, publication: Publication, source: Source) -> tuple[Manifest, list[str]]:
+        warnings = []
         while True:
-            manifest = await build_in_child(await publication.plan(self._store, [source], self._model_path))
+            manifest, found = await build_in_child(await publication.plan(self._store, [source], self._model_path))
+            warnings += found  # Only the first build reads the upload.
             if published := await publication.commit(self._store, manifest):
-                return published
+                return published, warnings
 
     async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
         versions = {manifest.version}  # And those that follow it, since a worker may skip this one.

@@ -15,7 +15,7 @@ from draftmesh.services.ingest import logs
 from draftmesh.services.ingest.json_stream import json_records
 from draftmesh.services.ingest.prose import prose_of
 from draftmesh.services.ingest.records import csv_records, listed, read_records
-from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Record, Source, text_blocks
+from draftmesh.services.ingest.sources import BLOCK_CHARS, Progress, Record, Source, Warn, text_blocks
 from draftmesh.shared.chats import RecordedMessage
 
 Document = Iterable[str]
@@ -28,12 +28,14 @@ class _DocumentList(msgspec.Struct):
     documents: list[str]
 
 
-def read_documents(sources: Iterable[Source], progress: Progress = lambda _: None) -> Iterator[Document]:
+def read_documents(
+    sources: Iterable[Source], progress: Progress = lambda _: None, warn: Warn = lambda _: None
+) -> Iterator[Document]:
     for source in sources:
         if source.format == "text":
             yield text_blocks(source, progress)
-        elif source.format in ("html", "pdf", "docx"):
-            yield _drained(_split(prose_of(source, progress)))
+        elif source.format in ("html", "pdf", "docx", "rtf"):
+            yield _drained(_split(prose_of(source, progress, warn)))
         elif source.format == "stream":
             yield from _read_stream(source, progress)
         elif source.format == "document_list":

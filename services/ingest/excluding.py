@@ -1,6 +1,5 @@
 """Which files of a folder or a glob stay out of a corpus. Whoever drafts from a corpus can probe what it holds."""
 
-import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -8,11 +7,11 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.sensitive import holds_keys, is_batch_output, is_request_log, text_head
 
-_KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?P<key>[\w.~+/=-]{16,512})(\s+#.*)?", re.ASCII)
-_SECRET_SETTING = re.compile(r"""^\s*["']?((admin|api)[-_]key|mesh[-_]secret|redis[-_]url)["']?\s*=""", re.MULTILINE)
-_REQUEST_LOG = re.compile(rb'{"time":[\d.]+,"tenant":')
-_MAX_KEY_FILE_BYTES = 1 << 20
+EMPTY = "empty"
+"""An empty file may be a request log that has just been rotated, and that has prompts by the time it is read."""
+_KEYS = "keys or draftmesh's own data"
 
 
 class Exclusions:
@@ -43,12 +42,14 @@ class Exclusions:
         """The same for a file that the user named, perhaps only through the shell's `*`."""
         if self._excluded.match_file(path):
             return "--exclude"
-        return "keys or draftmesh's own data" if _is_key_file(path) else None
+        return _KEYS if holds_keys(path, text_head(path)) else None
 
     def _reason_of_target(self, target: Path) -> str | None:
         steps = [each for each in (target, *target.parents) if not self._root.is_relative_to(each)]
         if target.is_relative_to(self._root):
             return next(filter(None, map(self._own_reason, reversed(steps))), None)
+        if any(each in self._private for each in steps):
+            return _KEYS
         return "hidden" if any(each.name.startswith(".") for each in steps) else None
 
     def _own_reason(self, path: Path) -> str | None:
@@ -58,10 +59,16 @@ class Exclusions:
             return "--exclude"
         if _is_ignored(path, self._rules_in(path.parent)):
             return "ignored by git"
-        if path.resolve() in self._private or _is_key_file(path):
-            return "keys or draftmesh's own data"
-        if _is_request_log(path):
+        if path.resolve() in self._private:
+            return _KEYS
+        if path.is_file() and not path.stat().st_size:
+            return EMPTY
+        if holds_keys(path, head := text_head(path)):
+            return _KEYS
+        if is_request_log(head):
             return "a request log"
+        if is_batch_output(head):
+            return "an output of `batch`"
         return "a virtual environment" if (path / "pyvenv.cfg").is_file() else None
 
     def _rules_in(self, folder: Path) -> list[tuple[Path, GitIgnoreSpec]]:
@@ -91,25 +98,3 @@ def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
 
 def _relative(path: Path, folder: Path) -> str:
     return path.relative_to(folder).as_posix() + "/" * path.is_dir()
-
-
-def _is_key_file(path: Path) -> bool:
-    """`ingest` does not know the key file, so it goes by the form: a key on each line, one with a digit.
-
-    A file for --config counts too, if it sets a secret.
-    """
-    if not path.is_file() or path.stat().st_size > _MAX_KEY_FILE_BYTES:
-        return False
-    if path.suffix == ".toml":
-        return bool(_SECRET_SETTING.search(path.read_text(encoding="utf-8-sig", errors="replace")))
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        entries = [_KEY_LINE.fullmatch(line) for line in map(str.strip, file) if line and not line.startswith("#")]
-    return all(entries) and any(entry and re.search(r"\d", entry["key"]) for entry in entries)
-
-
-def _is_request_log(path: Path) -> bool:
-    """It holds every tenant's requests, so it is read only if it is named."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(_REQUEST_LOG.match(file.read(64)))

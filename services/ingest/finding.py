@@ -16,7 +16,8 @@ from msgspec.structs import replace
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import read_documents
-from draftmesh.services.ingest.excluding import Exclusions
+from draftmesh.services.ingest.excluding import EMPTY, Exclusions
+from draftmesh.services.ingest.sensitive import is_batch_output, is_request_log, text_head
 from draftmesh.services.ingest.sources import (
     BLOCK_CHARS,
     FORMATS,
@@ -24,6 +25,7 @@ from draftmesh.services.ingest.sources import (
     UNKNOWN_SIZE,
     InputSettings,
     Source,
+    compression_of,
     open_bytes,
     require_encoding,
     unreadable,
@@ -32,6 +34,7 @@ from draftmesh.services.ingest.unreadable import all_unreadable, problems_of
 
 _ALSO_SOURCE_FILES = {"json", "csv", "tsv"}
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
+_ROTATION = re.compile(r"[.-][0-9][0-9_-]*$")  # What logrotate appends: a number, or a date.
 _DEFAULTS = InputSettings()
 
 _NAMED_PER_REASON = 8
@@ -51,6 +54,8 @@ class Findings:
 
     def skipped_lines(self, *, whole: bool = False) -> Iterator[str]:
         for reason, paths in self.skipped.items():
+            if reason == EMPTY and not whole:
+                continue
             named = [str(path) if str(path).isprintable() else repr(str(path)) for path in paths]
             more = 0 if whole else max(0, len(named) - _NAMED_PER_REASON)
             yield f"Skipped ({reason}): {', '.join(named[: len(named) - more])}" + f" and {more:,} more" * bool(more)
@@ -98,7 +103,7 @@ def find_sources(
             elif why := named and named.reason_if_named(path):
                 findings.skipped[why][path] = None
             elif stat.S_ISREG(path.stat().st_mode):
-                sources.append(_file(path, given, settings))
+                sources.append(_named_file(path, given, settings))
             else:
                 sources.append(_stream(str(path), given, settings))
         except OSError as error:
@@ -118,7 +123,7 @@ def find_sources(
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix[1:]
+    return Path(_ROTATION.sub("", path.name.lower().removesuffix(".gz"))).suffix[1:]
 
 
 def _file(path: Path, label: str, settings: InputSettings) -> Source:
@@ -128,6 +133,15 @@ def _file(path: Path, label: str, settings: InputSettings) -> Source:
         raise DraftmeshError(f"{label} is Parquet inside gzip; unpack it first.")
     size_bytes = UNKNOWN_SIZE if packed or kind in ("parquet", "pdf", "docx") else path.stat().st_size
     return Source(str(path.absolute()), kind, label, size_bytes, settings.field, settings.encoding, packed)
+
+
+def _named_file(path: Path, label: str, settings: InputSettings) -> Source:
+    """A log under a name such as `requests.log` is still read as records. As text it would bring its prompts along."""
+    source = _file(path, label, settings)
+    if source.format != "text" or settings.input_format:
+        return source
+    head = text_head(path)
+    return replace(source, format="json_lines") if is_request_log(head) or is_batch_output(head) else source
 
 
 def _stream(path: str, label: str, settings: InputSettings) -> Source:
@@ -189,17 +203,19 @@ def _is_binary(source: Source) -> bool:
     """Text in another encoding is not binary: reading it fails, and the message says what to do."""
     if source.format == "parquet":
         return Path(source.path).name.startswith((".", "_"))  # Checksums and markers of Spark and macOS.
-    if source.format in ("pdf", "docx"):
+    if source.format in ("pdf", "docx", "rtf"):
         return Path(source.path).name.startswith("~$")  # Word's lock on an open document.
     try:
         with open_bytes(source, lambda _: None) as file:
             head = file.read(BLOCK_CHARS)
     except DraftmeshError:  # Reading it fails again, and it is then named with all others.
         return False
+    if compression_of(head):
+        return True
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or not _CONTROL_BYTE.search(head):
         return False
     try:
-        return "\0" in codecs.getincrementaldecoder(source.encoding)().decode(head)
+        return "\0" in codecs.getincrementaldecoder(source.text_encoding)().decode(head)
     except UnicodeError:
         return True
 

@@ -15,7 +15,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 from draftmesh.services.ingest.settings import BuildSettings
-from draftmesh.services.ingest.sources import Progress, Source
+from draftmesh.services.ingest.sources import Progress, Source, Warn
 from draftmesh.shared.corpus_api import Sharing
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store import open_store
@@ -184,6 +184,7 @@ def publish_directly(
     append: bool = False,
     shared: Sharing = None,
     from_up: bool = False,
+    warn: Warn = lambda _: None,
 ) -> Manifest:
     """Builds in this process, outside any event loop, so that Ctrl-C takes effect at once."""
 
@@ -199,6 +200,6 @@ def publish_directly(
         )
         while True:
             job = asyncio.run(with_store(partial(publication.plan, sources=sources, model=model)))
-            manifest = build_snapshot(job, progress)
+            manifest = build_snapshot(job, progress, warn)
             if published := asyncio.run(with_store(partial(publication.commit, manifest=manifest))):
                 return published

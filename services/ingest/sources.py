@@ -20,10 +20,12 @@ from draftmesh.errors import DraftmeshError
 if TYPE_CHECKING:
     from typing_extensions import Buffer
 
-Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "html", "pdf", "docx", "stream", "document_list"]
+Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "html", "pdf", "docx", "rtf", "stream", "document_list"]
 """`json_lines` is any series of JSON values or arrays of them. A `stream` has no suffix to tell its format."""
 Progress = Callable[[int], None]
 """Is told the number of bytes read since its last call."""
+Warn = Callable[[str], None]
+"""Is told, in a sentence, of a part of a file that could not be turned into text."""
 
 FORMATS: dict[str, Format] = {
     "text": "text",
@@ -38,6 +40,7 @@ FORMATS: dict[str, Format] = {
     "xhtml": "html",
     "pdf": "pdf",
     "docx": "docx",
+    "rtf": "rtf",
 }
 """By suffix or --input-format."""
 STDIN = "-"
@@ -45,15 +48,19 @@ UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 """NUL, and what `errors="surrogateescape"` makes of undecodable bytes."""
+_COMPRESSED = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zstd>\x28\xb5\x2f\xfd)"
+    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<compress>\x1f\x9d)|(?P<zip>PK\x03\x04)"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class InputSettings:
     field: str | None = None
     """The key, column or dotted path that holds the text in corpus files. By default "text", or a log's answers."""
-    encoding: str = "utf-8"
-    """The encoding of corpus files, such as cp1252 or utf-16."""
-    input_format: Literal["text", "json", "csv", "tsv", "parquet", "html", "pdf", "docx"] | None = None
+    encoding: str | None = None
+    """The encoding of corpus files, such as cp1252 or utf-16. By default UTF-8, or what an HTML page declares."""
+    input_format: Literal["text", "json", "csv", "tsv", "parquet", "html", "pdf", "docx", "rtf"] | None = None
     """Read every corpus file as this, whatever its suffix."""
     exclude: tuple[str, ...] = ()
     """A pattern, as in .gitignore, of what to leave out of folders and globs. Repeat the flag for several."""
@@ -69,7 +76,8 @@ class Source(msgspec.Struct, frozen=True):
     size_bytes: int
     """The most text that it can hold: `UNKNOWN_SIZE` if it is compressed or a pipe."""
     field: str | None = None
-    encoding: str = "utf-8"
+    encoding: str | None = None
+    """The encoding that the user named, if any."""
     gzip: bool = False
     """Whether to unpack it, should it be compressed."""
     is_upload: bool = False
@@ -78,6 +86,10 @@ class Source(msgspec.Struct, frozen=True):
     def field_option(self) -> str:
         """What messages call the way to set `field`."""
         return "`field`" if self.is_upload else "--field"
+
+    @property
+    def text_encoding(self) -> str:
+        return self.encoding or "utf-8"
 
     @property
     def is_pipe(self) -> bool:
@@ -90,6 +102,10 @@ class Source(msgspec.Struct, frozen=True):
 
     def error(self, line: int, problem: str) -> DraftmeshError:
         return DraftmeshError(f"{self.label}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}.")
+
+    def encoding_error(self, line: int) -> DraftmeshError:
+        remedy = "save it as UTF-8" if self.is_upload else "name another encoding with --encoding"
+        return self.error(line, f"this is not {self.text_encoding.upper()} text, or has a NUL byte; {remedy}")
 
 
 class Record(NamedTuple):
@@ -114,6 +130,11 @@ class _Counted(RawIOBase):
         return size
 
 
+def compression_of(head: bytes) -> str | None:
+    """Names the program that compressed a file, from the file's first bytes."""
+    return found.lastgroup if (found := _COMPRESSED.match(head)) else None
+
+
 def is_encoding(name: str) -> bool:
     try:
         return bool("a".encode(name)) and codecs.lookup(name).name not in ("punycode", "idna")  # Those two are slow.
@@ -121,8 +142,8 @@ def is_encoding(name: str) -> bool:
         return False
 
 
-def require_encoding(name: str) -> None:
-    if not is_encoding(name):
+def require_encoding(name: str | None) -> None:
+    if name is not None and not is_encoding(name):
         raise DraftmeshError(f"Unknown --encoding {name!r}; try cp1252, latin-1 or utf-16.")
 
 
@@ -155,10 +176,10 @@ def saved(source: Source, path: Path) -> Source:
 
 def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
     """Without a byte order mark, and with every line end as a newline."""
-    remedy = "save it as UTF-8" if source.is_upload else "name another encoding with --encoding"
-    problem = f"this is not {source.encoding.upper()} text, or has a NUL byte; {remedy}"
     line = 1
-    with open_bytes(source, progress) as file, TextIOWrapper(file, source.encoding, "surrogateescape") as text:
+    with open_bytes(source, progress) as file, TextIOWrapper(file, source.text_encoding, "surrogateescape") as text:
+        if program := compression_of(file.peek(16)):
+            raise DraftmeshError(f"{source.label} is compressed with {program}; unpack it first.")
         try:
             block = text.read(BLOCK_CHARS).removeprefix("\ufeff")
             if re.match(r"%PDF-\d", block):
@@ -166,9 +187,9 @@ def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
                 raise DraftmeshError(f"{source.label} is a PDF; {remedy}.")
             while block:
                 if bad := _NOT_TEXT.search(block):
-                    raise source.error(line + block.count("\n", 0, bad.start()), problem)
+                    raise source.encoding_error(line + block.count("\n", 0, bad.start()))
                 line += block.count("\n")
                 yield block
                 block = text.read(BLOCK_CHARS)
         except UnicodeError:  # Such as UTF-16 without its byte order mark.
-            raise source.error(line, problem) from None
+            raise source.encoding_error(line) from None

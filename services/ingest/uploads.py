@@ -13,7 +13,7 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.documents import read_documents
-from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, Format, Progress, Source, is_encoding
+from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, Format, Progress, Source, Warn, is_encoding
 from draftmesh.shared.corpus_api import JSON_LINES, UPLOAD_FORMATS, CorpusInfo, Sharing
 from draftmesh.shared.store.base import CorpusKey
 from draftmesh.shared.store.files import os_errors
@@ -31,7 +31,7 @@ async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
         if _content_encoding(request) != "identity":
             size = await _inflate(path, max_bytes)
     most_text = size if kind in ("text", "json_lines", "csv", "tsv", "html") else UNKNOWN_SIZE
-    field, encoding = request.query.get("field") or None, request.charset or "utf-8"
+    field, encoding = request.query.get("field") or None, request.charset or None
     return Source(str(path), kind, "The upload", most_text, field, encoding, is_upload=True)
 
 
@@ -89,6 +89,7 @@ def send(
     key: CorpusKey,
     url: str,
     progress: Progress,
+    warn: Warn,
     *,
     append: bool = False,
     shared: Sharing = None,
@@ -99,7 +100,7 @@ def send(
         raise DraftmeshError("A server decides whose corpus an upload is; name a tenant only without --url.")
     method, *path = ("POST", key.name, "append") if append else ("PUT", key.name)
     with os_errors("write a temporary file"), tempfile.TemporaryFile() as body:
-        for document in read_documents(sources, progress):
+        for document in read_documents(sources, progress, warn):
             body.write(b'"')
             body.writelines(msgspec.json.encode(block)[1:-1] for block in document)
             body.write(b'"\n')

@@ -49,7 +49,7 @@ def ingest(
     Parameters
     ----------
     paths
-        Files (text, JSON, CSV, Parquet, PDF, Word or HTML, gzipped or not), folders, globs, or - for standard input.
+        Files (text, JSON, CSV, Parquet, PDF, Word, RTF, HTML, gzipped or not), folders, globs, or - for standard input.
     name
         The corpus's name.
     output
@@ -157,12 +157,14 @@ def publish_corpus(
         if url:
             from draftmesh.services.ingest.uploads import send
 
-            return send(sources, key, url, progress, append=append, shared=shared, api_key=api_key)
+            return send(sources, key, url, progress, _warn, append=append, shared=shared, api_key=api_key)
         if append:  # One that is overtaken by another reads its input again.
             scratch = stack.enter_context(scratch_folder(settings.data_path))
             sources = [saved(each, scratch / str(n)) if each.is_pipe else each for n, each in enumerate(sources)]
         return CorpusInfo.of(
-            publish_directly(sources, key, settings, progress, append=append, shared=shared, from_up=from_up)
+            publish_directly(
+                sources, key, settings, progress, append=append, shared=shared, from_up=from_up, warn=_warn
+            )
         )
 
 
@@ -180,7 +182,7 @@ def _write_corpus(paths: Iterable[str], output: Path, settings: BuildSettings, r
         key=key, sources=sources, model_path=settings.model, max_tokens=settings.max_corpus_tokens, snapshot=str(output)
     )
     with naming_all_unreadable(sources), _progress_bar(output.name, sources) as progress:
-        return CorpusInfo.of(build_snapshot(job, progress))
+        return CorpusInfo.of(build_snapshot(job, progress, _warn))
 
 
 def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
@@ -209,6 +211,10 @@ def find_and_report_sources(
         files = _counted(as_text, "JSON or CSV file")
         print(f'Reading {files} without "text" as plain text; --field picks another key or column.', file=sys.stderr)
     return sources
+
+
+def _warn(sentence: str) -> None:
+    print(f"Warning: {sentence}", file=sys.stderr)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -17,7 +17,7 @@ from draftmesh.shared.store import base, open_store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import key_header, tenant_header
 from tests.harness.corpora import MODEL, worker_info
-from tests.harness.documents import pdf_of
+from tests.harness.documents import SCAN, pdf_of
 
 URL = "/v1/corpora/docs"
 SECRET = "5" * 64
@@ -192,8 +192,15 @@ async def test_the_content_type_chooses_the_reader(client):
         await put("text/csv; charset=utf-16", table.encode("utf-16"), field="reply"),
         await put("application/json", '["Hello world"]'),
         await put("text/html", "<p>Hello <i>world</i></p>"),
+        await put("text/html", "<meta charset=koi8-r><title>мир</title>Hello world".encode("koi8-r")),
         await put("application/pdf", pdf_of(["Hello world"])),
     } == {await put("text/plain", "Hello world")}
+
+
+async def test_the_answer_to_an_upload_names_its_scanned_pages(client):
+    response = await client.put(URL, data=pdf_of(["Hello"], [SCAN]), headers={"Content-Type": "application/pdf"})
+    [warning] = (await response.json())["warnings"]
+    assert "only a picture on 1 of its 2 pages (2)" in warning
 
 
 async def test_spellings_of_a_name_make_no_twins_and_stored_ones_stay(client, settings, monkeypatch, tmp_path):

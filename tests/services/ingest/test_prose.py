@@ -1,6 +1,8 @@
 import gzip
+import tracemalloc
 import zipfile
 from io import BytesIO
+from pathlib import Path
 
 import pytest
 
@@ -10,14 +12,16 @@ from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.ingest.unreadable import naming_all_unreadable
-from tests.harness.documents import pdf_of
+from tests.harness.documents import SCAN, pdf_of
+from tests.harness.processes import run_command
 
 W = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
+PRODUCED = Path(__file__).with_name("produced")
 
 
-def docx_of(body):
-    with zipfile.ZipFile(content := BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("word/document.xml", f'<document xmlns="{W}"><body>{body}</body></document>')
+def docx_of(body, prolog="", compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(content := BytesIO(), "w", compression) as archive:
+        archive.writestr("word/document.xml", f'{prolog}<document xmlns="{W}"><body>{body}</body></document>')
     return content.getvalue()
 
 
@@ -40,10 +44,123 @@ def test_a_page_loses_its_markup_and_keeps_its_code(tmp_path):
 
 
 def test_a_page_without_end_tags_is_read_to_its_end(tmp_path):
-    for part in "<tr><td>a<td>b", "<font>a":
-        assert read(tmp_path / "a.html", f"<table>{part * 400}</table>last".encode())[0].endswith("last")
-    with pytest.raises(DraftmeshError, match="as HTML"):
-        read(tmp_path / "a.html", b"<font>a" * 5000)
+    ending = "<script>no</script><pre>if x:\n  y</pre>last"
+    for part in "<tr><td>a", "<font>a", "<div>a", "<table><tr><td>a", "<ul><li>a":
+        [text] = read(tmp_path / "a.html", f"<table>{part * 5000}</table>{ending}".encode())
+        assert text.endswith("a\nif x:\n  y\nlast")
+        assert text.count("a") == 5001
+        assert len(text) < 25 * 5000
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<html><body>a</body></html><html><head><title>t</title></head><p>b</p></html>c", "a\n\nb\n\nc"),
+        ('<head><title/><script src="a.js"/></head><p>XHTML</p>', "XHTML"),
+        ("<p>中文\u3002\n  中文<b>粗</b>\n<b>体</b>\nです", "中文\u3002中文粗体です"),
+        ("<p>the word\n中文\nmeans 한국\n한국 中 文", "the word 中文 means 한국 한국 中 文"),
+        ("<pre>\na\n\n\n<span>\tb</span><br><br>c\n</pre>d", "a\n\n\n\tb\n\nc\nd"),
+        ("<pre>  a</pre>", "  a"),
+        ("<font><pre>a</font>  b</pre>", "a  b"),
+        ('<div style="white-space: pre-wrap">a  b</div>c  d<br>&nbsp;&nbsp;e', "a  b\nc d\n  e"),
+        ("<ol start=3><li>a<ul><li>b</ul><li>c</ol>d", "3. a\n  * b\n4. c\nd"),
+        ("<dl><dt>a<dd>b</dl><section>c</section><q>d</q> in&shy;to", 'a\nb\nc\n"d" into'),
+        ('<p style="display:none">no<p>a<ul><li style="display:none">no<li>b</ul>', "a\n\n* b"),
+        ('<table><tr style="display:none"><td>no<tr><td style="display:none">no<td>a</table>', "a"),
+        ('<div style="display:none"><div>no</div>no</div><img style="display:none">a', "a"),
+    ],
+)
+def test_a_page_reads_as_a_browser_shows_it(tmp_path, page, text):
+    assert read(tmp_path / "a.html", page.encode()) == [text]
+
+
+@pytest.mark.parametrize(
+    ("declaration", "encoding", "text"),
+    [
+        ("", "utf-8", "café"),
+        ("", "utf-8-sig", "café"),
+        ("", "utf-16", "café"),
+        ("<meta charset=iso-8859-1>", "cp1252", "“café”"),
+        ('<meta http-equiv="Content-Type" content="text/html; charset=Shift_JIS">', "cp932", "日本①語"),
+        ("<meta charset=gb2312>", "gbk", "中镕文"),
+        (f"<!--{' ' * 2000}--><meta charset=koi8-r>", "koi8-r", "мир"),
+        ('<?xml version="1.0" encoding="windows-1251"?>', "cp1251", "мир"),
+        ('<?xml version="1.0" encoding="utf-16"?>', "utf-8", "мир"),
+    ],
+    ids=range(9),
+)
+def test_a_page_is_read_in_the_charset_that_it_declares(tmp_path, declaration, encoding, text):
+    (tmp_path / "a.html").write_bytes(f"{declaration}<p>{text}".encode(encoding))
+    assert read(tmp_path) == [text]
+
+
+def test_a_pages_encoding_is_never_guessed_and_can_be_named(tmp_path):
+    for declaration in b"", b"<meta charset=utf-8>":
+        with pytest.raises(DraftmeshError, match=r"line 2: this is not UTF-8 text.*--encoding"):
+            read(tmp_path / "a.html", declaration + b"\ncaf\xe9")
+        assert read(tmp_path / "a.html", encoding="cp1252") == ["café"]
+    assert read(tmp_path / "a.html", "<meta charset=latin1>café".encode(), encoding="utf-8") == ["café"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.docx", docx_of("<p><r><t>word</t></r></p>" * 20_000)),
+        ("a.html", b"<pre>" + b"<span>word</span>\n" * 20_000),
+        ("a.rtf", rb"{\rtf1 " + rb"{\b word}\par " * 20_000 + b"}"),
+    ],
+    ids=["docx", "html", "rtf"],
+)
+def test_an_element_that_has_been_read_takes_no_memory(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(prose, "MAX_BYTES", 10**6)
+    read(tmp_path / name, content)  # Imports the reader.
+    tracemalloc.start()
+    try:
+        [text] = read(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 200 * 20_000
+    finally:
+        tracemalloc.stop()
+    assert text.count("word") == 20_000
+
+
+def test_libreoffices_word_and_rtf_files_keep_all_their_text():
+    [word], [rtf] = read(PRODUCED / "guide.docx"), read(PRODUCED / "guide.rtf")
+    assert "1. one\n  * inner\n2. two\n" in word
+    assert " 1.\tone\n •\tinner\n 2.\ttwo\n" in rtf
+    for text in word, rtf:
+        lines = list(filter(None, text.strip().split("\n")))
+        assert lines[:2] == ["Café “guide” 😀", "See the site {now} C:\\x. Привет 日本語"]
+        assert "\ndef f(x):\n    if x:\n\t\treturn\t1\n" in text
+        assert (lines[8:12], lines[13:]) == (["left", "right", "Boxed", "Before after"], ["\tA footnote."])
+
+
+def test_words_tracked_changes_to_rows_and_paragraphs_are_accepted(tmp_path):
+    row = "<tbl><tr><trPr><del/></trPr><tc><p><r><t>no</t></r></p></tc></tr></tbl>"
+    joined = '<p><pPr><tabs><tab/></tabs><rPr><del/></rPr></pPr><r><t xml:space="preserve">  a </t></r></p>'
+    moved = "<p><moveFrom><r><t>no</t></r></moveFrom><r><instrText>PAGE</instrText><t>b</t></r></p>"
+    assert read(tmp_path / "a.docx", docx_of(row + joined + moved)) == ["  a b"]
+
+
+@pytest.mark.parametrize(
+    ("rtf", "text"),
+    [
+        (rb"\ansicpg1251 \'ec\'e8\'f0", "мир"),
+        (rb"\deff1{\fonttbl{\f0\fcharset0 A;}{\f1\fcharset128 B;}}\'93\'fa\'96\{{\f0\'e9}", "日本é"),
+        (rb"\u233?\uc2\u26085\'93\'fa{\uc0\u-10179\u-8704 a}", "é日😀a"),
+        (b"a\\\nb\r\nc{\\pict\\bin3 }{\\}d", "a\nbcd"),
+        (rb"{\header no}{\*\unknown no}a{\deleted no}{\footnote c}b", "ab\n\nc"),
+    ],
+)
+def test_rtf_loses_its_markup(tmp_path, rtf, text):
+    assert read(tmp_path / "a.rtf", rb"{\rtf1" + (b"" if rtf[:1] in b"\\{" else b" ") + rtf + b"}\0") == [text]
+
+
+async def test_scanned_pages_are_named(tmp_path, tiny_chat_model):
+    (path := tmp_path / "a.pdf").write_bytes(pdf_of(["Cover"], [SCAN], [SCAN], [], [SCAN, "Page 5"]))
+    flags = "--model", tiny_chat_model, "--name", "n", "--data-dir", tmp_path / "data", "--skip-unreadable"
+    result = await run_command("ingest", path, *flags)
+    assert result.returncode == 0
+    assert result.stderr.count("a.pdf has only a picture on 3 of its 5 pages (2-3, 5)") == 1
 
 
 def test_a_word_document_is_read_with_its_changes_accepted(tmp_path):
@@ -71,8 +188,14 @@ def test_a_pdf_has_its_lines_joined(tmp_path):
         ("a.docx", docx_of("<p>"), "Cannot read .*a.docx as DOCX"),
         ("a.docx", docx_of(" " * 10**6), "holds more than"),
         ("a.html", b"<p>" * 10**5, "holds more than"),
+        ("a.docx", docx_of("<p>" * 2000), "nest more than 1,000 deep"),
+        ("a.docx", docx_of("", prolog='<!DOCTYPE document [<!ENTITY a "b">]>'), "has a DTD"),
+        ("a.docx", docx_of("", compression=zipfile.ZIP_BZIP2), "not stored as Word stores"),
+        ("a.rtf", b"plain", "give --input-format text"),
+        ("a.rtf", rb"{\rtf1 {a}", "cut short"),
+        ("a.rtf", rb"{\rtf1" + b"{" * 2000, "nest more than 1,000 deep"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_what_has_no_prose_says_why(tmp_path, monkeypatch, name, content, sentence):
     monkeypatch.setattr(prose, "MAX_BYTES", 10**5)
