@@ -10,7 +10,7 @@ class ScoreRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     """The name that the pods announce, or a LoRA adapter's."""
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]]
     cache_salt: str | None = None
-    """Only blocks stored under this salt count. Our workers use the request's scope."""
+    """Only blocks stored under this salt count. Our workers use the request's scope, which only the mesh knows."""
 
 
 class ScoreReply(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import ServiceStoreSettings
-from draftmesh.shared.store.base import Store, safe_id
+from draftmesh.shared.store.base import Store, read_secret, safe_id
 from draftmesh.shared.store.files import private_folder, replace_file
 from draftmesh.shared.tasks import repeating
 
@@ -33,8 +33,8 @@ class MeshSecret:
     def __init__(self, settings: ServiceStoreSettings) -> None:
         self._copy = settings.data_path / "secrets" / safe_id(settings.redis_url or "")
         self._copied = ""
-        with suppress(OSError, ValueError):
-            self._copied = self._copy.read_text(encoding="ascii")
+        with suppress(OSError):
+            self._copied = read_secret(self._copy.read_bytes()) or ""
         # The one before stays valid, since the services of a mesh do not all learn of a new one at once.
         self._known = deque([settings.mesh_secret or self._copied or secrets.token_hex(32)], maxlen=2)
         self._store: Store | None = None
@@ -47,6 +47,11 @@ class MeshSecret:
     @property
     def header(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.value}"}
+
+    def keyed_hash(self, *parts: str | None) -> str:
+        """A hash that only the mesh's services can compute. Until the store answers, a random secret is the key."""
+        # A list never prints like the tuple in `_proof`, so the open `/health` cannot be made to give this hash away.
+        return hmac.digest(self.value.encode(), ascii(list(parts)).encode(), "sha256").hex()
 
     async def refresh(self, store: Store) -> None:
         self._refreshed_s = time.monotonic()

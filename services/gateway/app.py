@@ -1,5 +1,6 @@
 """The gateway's application."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -10,11 +11,15 @@ from draftmesh.services.gateway.api import auth, chat, completions, corpora, inf
 from draftmesh.services.gateway.api.anthropic import routes as anthropic
 from draftmesh.services.gateway.api.body import MAX_BODY_BYTES
 from draftmesh.services.gateway.api.browsers import BrowserPolicy
+from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses import routes as responses
+from draftmesh.services.gateway.api.responses.memory import ResponseMemory
 from draftmesh.services.gateway.api.state import (
     CLIENT,
+    FILES,
     GENERATOR,
     INGEST,
+    MEMORIES,
     POOL,
     SETTINGS,
     tenant_of,
@@ -23,6 +28,7 @@ from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.vocabulary import Vocabulary
 from draftmesh.services.gateway.generate import Generator
+from draftmesh.services.gateway.generation.scopes import Scopes
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
 from draftmesh.services.gateway.learning import Learner
@@ -59,6 +65,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
         max_requests=settings.max_requests,
     )
     app[SETTINGS], app[POOL] = settings, pool
+    app[FILES], app[MEMORIES] = FileReader(), defaultdict(ResponseMemory)
     app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body}
     if settings.ingest_url:
         app[INGEST] = IngestClient(settings.ingest_url, secret)
@@ -66,6 +73,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
         encoder=encoder,
         token_bytes=TokenBytes(encoder.tokenizer),
         sampling_defaults=files.sampling_defaults,
+        scopes=Scopes(secret, settings.has_keys),
         pool=pool,
         retries=retries,
         metrics=metrics,

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 import msgspec
 from aiohttp import ClientSession
 
+from draftmesh.errors import context_overflow
 from draftmesh.services.gateway.backends.failover import Failover, RetryBudget
 from draftmesh.services.gateway.backends.pool import Placement, Pool
 from draftmesh.services.gateway.formats.parser import AnswerParser
 from draftmesh.services.gateway.formats.tools import plan_tool_use
 from draftmesh.services.gateway.generation.events import Admitted, Event, Output, ScoredToken, Text
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
+from draftmesh.services.gateway.generation.scopes import Scopes
 from draftmesh.services.gateway.learning import Learner
 from draftmesh.services.gateway.metrics import ChoiceMeter, Metrics
 from draftmesh.services.gateway.output.choice import Choice
@@ -27,6 +29,9 @@ from draftmesh.shared.tally import Tally
 from draftmesh.shared.tasks import merged
 from draftmesh.shared.wire import GenerateRequest, Step
 
+MAX_CHAT_CHARS = 4 << 20
+"""Files and remembered responses can make a chat far longer than its request, and tokenizing takes much memory."""
+
 
 @dataclass(frozen=True)
 class Result:
@@ -37,6 +42,8 @@ class Result:
     """As they stand, for usage and statistics."""
     tally: Tally
     """The output's part is filled in when `events` end."""
+    truncated: bool
+    """Whether text was left out of a prompt to make it fit."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -68,6 +75,7 @@ class Generator:
     encoder: PromptEncoder
     token_bytes: TokenBytes
     sampling_defaults: Mapping[str, float]
+    scopes: Scopes
     pool: Pool
     retries: RetryBudget
     metrics: Metrics
@@ -78,7 +86,8 @@ class Generator:
     async def generate(self, generation: Generation, client: ClientSession, arrived_s: float) -> Result:
         prompts = await self._encode(generation)
         limits = Limits(self.pool.max_model_len(), self.pool.vocab_size(), self.pool.max_choices())
-        requests = await worker_requests(generation, prompts, self.encoder, self.sampling_defaults, limits)
+        scope = self.scopes.of(generation.tenant, generation.cache_salt)
+        requests = await worker_requests(generation, prompts, self.encoder, self.sampling_defaults, limits, scope)
         defaulted = self.sampling_defaults.keys() - generation.sampling.keys()
         if generation.seed is None:
             defaulted.add("seed")
@@ -91,18 +100,21 @@ class Generator:
                 runs.append(_Run(group, sample_index, choice, meter))
         tally = Tally(requests=1, prompt_tokens=sum(len(prompt.ids) for prompt in prompts))
         events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally)
-        return Result(events, [run.choice for run in runs], tally)
+        return Result(events, [run.choice for run in runs], tally, any(prompt.truncated for prompt in prompts))
 
     async def _encode(self, generation: Generation) -> list[Prompt]:
         if isinstance(source := generation.input, Chat):
             return [await self.encode_chat(source, generation.speculation)]
         if isinstance(source, Infill):
-            ids = await self.encoder.gap(source, self.pool.max_model_len())
-            return [Prompt(ids, source.param, continued=ids, stop_token_ids=self.encoder.infill.stop_ids)]
+            ids, truncated = await self.encoder.gap(source, self.pool.max_model_len())
+            stop_ids = self.encoder.infill.stop_ids
+            return [Prompt(ids, source.param, continued=ids, stop_token_ids=stop_ids, truncated=truncated)]
         return [await self._encode_raw(given, source, generation.logprobs is not None) for given in source.prompts]
 
     async def encode_chat(self, chat: Chat, speculation: bool) -> Prompt:
         encoder = self.encoder
+        if (chars := sum(message.chars for message in chat.messages)) > MAX_CHAT_CHARS:
+            raise context_overflow(self.pool.max_model_len(), f"the messages have {chars} characters", "messages")
         use = plan_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         ids = await encoder.chat(chat.messages, self.pool.max_model_len(), use.in_prompt if use else (), chat.options)
         continued = chat.messages[-1].text if chat.options.continue_final_message else ""
@@ -136,6 +148,7 @@ class Generator:
             min_tokens=generation.min_tokens,
             offset=len(prompt.echo),
             parser=parser,
+            may_reason=bool(parser and encoder.format.reasoning),
             with_sources=generation.with_sources,
         )
 

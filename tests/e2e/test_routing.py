@@ -5,7 +5,9 @@ import signal
 
 import aiohttp
 
-from draftmesh.services.gateway.prompt.worker_requests import scope_of
+from draftmesh.services.gateway.generation.scopes import Scopes
+from draftmesh.shared.secret import MeshSecret
+from draftmesh.shared.settings import ServiceStoreSettings
 from draftmesh.shared.store.base import OPERATOR
 from tests.harness.processes import Service, until, until_healthy
 
@@ -27,7 +29,8 @@ async def test_requests_follow_their_prefix_and_outlive_the_index(tiny_chat_mode
         return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     async def holders(prefix, salt):
-        scope = scope_of(OPERATOR, salt) or None
+        secret = MeshSecret(ServiceStoreSettings(data_dir=str(tmp_path / "data")))  # It reads the services' copy.
+        scope = Scopes(secret, has_keys=False).of(OPERATOR, salt) or None
         return list((await post(f"{index.url}/v1/score", model="tiny", token_ids=prefix, cache_salt=scope))["scores"])
 
     async def decisions(reason):

@@ -13,7 +13,7 @@ from draftmesh.services.gateway.api.sse import EventStream, event
 from draftmesh.services.gateway.api.state import SETTINGS, generate
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Finish, Output, Reasoning, ToolCallDelta
-from draftmesh.services.gateway.generation.messages import Json
+from draftmesh.services.gateway.generation.messages import Json, read_object
 from draftmesh.services.gateway.generation.request import Generation
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
@@ -31,6 +31,14 @@ class Block:
     def text(self) -> str:
         """Of a call, its arguments."""
         return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> Json:
+        """Empty for a call that has only begun, or was cut short."""
+        try:
+            return read_object(self.text, "", "")
+        except DraftmeshError:
+            return {}
 
 
 class BlockReply(ABC):
@@ -61,6 +69,9 @@ class BlockReply(ABC):
     @abstractmethod
     def ping(self) -> Json:
         """These clients' timers count events, and not comments."""
+
+    def ended(self) -> None:  # noqa: B027 - a subclass need not override it
+        """Called once the answer is whole, before the client learns that it is."""
 
     def encoded(self, events: Iterable[Json]) -> bytes:
         return b"".join(event(each, each["type"]) for each in events)
@@ -104,6 +115,7 @@ class BlockReply(ABC):
         if output.finish_reason:
             self.finish_reason = output.finish_reason
             yield from self._close_last()
+            self.ended()
 
     def _close_last(self) -> Iterable[Json]:
         return self.closed(self.blocks[-1]) if self.blocks else ()

@@ -17,15 +17,27 @@ from draftmesh.services.gateway.api.models import require_model
 
 Request = TypeVar("Request", bound=ModelRequest)
 
-MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 32 << 20
+MAX_BYTES_BESIDE_FILES = 4 << 20
+"""Decoding can take a hundred times the size of JSON, except for a long string such as a file in base64."""
+_FILE_DATA = re.compile(rb'"(?:data|file_data|url|image_url|audio_url|result)"\s*:\s*"[^"]{256,}+')
 # The first two alternatives step over an escaped backslash and a whole pair.
 _LONE_SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 async def read_request(request: web.Request, kind: type[Request]) -> Request:
-    body = parse_request(await _read_body(request), kind)
+    data = await _read_body(request)
+    _check_size(data)
+    body = parse_request(data, kind)
     require_model(request.app, body.model)
     return body
+
+
+def _check_size(body: bytes) -> None:
+    """An agent sends all the files of its history with each turn, so those may take more room than the rest."""
+    excess_bytes = len(body) - MAX_BYTES_BESIDE_FILES
+    if excess_bytes > 0 and excess_bytes > sum(match.end() - match.start() for match in _FILE_DATA.finditer(body)):
+        raise DraftmeshError(f"The body has more than {MAX_BYTES_BESIDE_FILES} bytes beside its files.", status=413)
 
 
 async def _read_body(request: web.Request) -> bytes:

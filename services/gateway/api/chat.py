@@ -33,13 +33,7 @@ routes = web.RouteTableDef()
 async def complete_chat(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
     body = await read_request(request, ChatRequest)
-    chat = Chat(
-        messages=body.conversation,
-        options=body.options,
-        tools=body.tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-    )
+    chat = await body.chat().resolve(request)
     generation = body.to_generation(chat, body.top_logprobs if body.logprobs else None, tenant_of(request))
     return await _ChatReply(request, generation).send(body, arrived_s)
 

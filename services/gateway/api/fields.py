@@ -7,7 +7,8 @@ from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.foreign_fields import Refusals
-from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, Message, TextPart, read_object
+from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOptions, Think, Thinking
+from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, TextPart, read_object
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS, ProcessorCall, Sampling
 
@@ -75,33 +76,9 @@ def _check_argument(value: object, depth_left: int) -> None:
             _check_argument(item, depth_left - 1)
 
 
-Conversation = Annotated[
-    Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
-    Meta(description="One message alone counts as a list of one."),
-]
 AddGenerationPrompt = Annotated[bool | None, Meta(description="Open the assistant's turn, unless one is continued.")]
 ContinueFinalMessage = Annotated[bool, Meta(description="Leave the last message open, and answer with its rest.")]
 TemplateKwargs = Annotated[Raw, Meta(description="An object of further variables for the chat template.")]
-
-
-class ReasoningOptions(msgspec.Struct, frozen=True):
-    effort: Effort | None = None
-
-
-class Thinking(msgspec.Struct, frozen=True):
-    """As in Anthropic's API. The budget picks an effort, and is no limit."""
-
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Count | None = None
-
-
-def effort_of(stated: Effort | None, thinking: Thinking | bool | None) -> Effort | None:
-    if thinking is False or (isinstance(thinking, Thinking) and thinking.type == "disabled"):
-        return "none"
-    if stated or not thinking:
-        return stated
-    budget = thinking.budget_tokens if isinstance(thinking, Thinking) else None
-    return "medium" if not budget else "low" if budget <= 2048 else "medium" if budget <= 16384 else "high"
 
 
 def chat_options(
@@ -188,3 +165,13 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
             cache_salt=self.cache_salt,
             **fields,
         )
+
+
+class ConversationRequest(GenerationRequest, frozen=True, kw_only=True):
+    """The fields that Responses and Messages share with a chat completion."""
+
+    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: Thinking | bool | None = None
+    enable_thinking: EnableThinking = None
+    think: Think = None

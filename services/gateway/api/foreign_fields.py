@@ -17,6 +17,9 @@ MAX_FIELDS = 256
 _MISSPELLING_RATIO = 0.84  # For long names, which may have two typos. Any name may have one.
 _SHORTEST_CHECKED, _LONG_NAME, _LONGEST_CHECKED = 4, 10, 32
 
+_SDK_FIELDS = frozenset({"speed"})
+"""The fields of OpenAI's and Anthropic's SDKs that look like a misspelling of one of ours. A test finds them all."""
+
 _LIMIT, _SAMPLERS = "`max_tokens`", "`top_p`, `top_k`, `min_p` or `top_n_sigma`"
 _PENALTIES = "`repetition_penalty` or `frequency_penalty`"
 _UNSUPPORTED: Refusals = {
@@ -32,6 +35,7 @@ _UNSUPPORTED: Refusals = {
     "audio": ("",),
     "modalities": ("", ["text"]),
     "max_output_tokens": (_LIMIT,),
+    "web_search_options": ("`tools`",),
     "extra_body": ("its fields at the top level", {}),
     # vLLM's and SGLang's.
     "regex": ("`response_format`",),
@@ -59,6 +63,7 @@ _UNSUPPORTED: Refusals = {
     "documents": ("`chat_template_kwargs`", []),
     "sampling_params": ("its fields at the top level", {}),
     "sampling_seed": ("`seed`",),
+    "enable_thinking": ("/v1/chat/completions", False),
     "thinking_token_budget": (_LIMIT,),
     # llama.cpp's and Ollama's.
     "n_predict": (_LIMIT, -1),
@@ -66,6 +71,7 @@ _UNSUPPORTED: Refusals = {
     "t_max_predict_ms": (_LIMIT, 0, -1),
     "n_probs": ("`logprobs`", 0),
     "n_cmpl": ("`n`", 1),
+    "think": ("/v1/chat/completions", False),
     "n_indent": ("`stop`", 0),
     "grammar": ("`response_format`", ""),
     "format": ("`response_format`", ""),
@@ -112,14 +118,18 @@ _UNSUPPORTED: Refusals = {
     "sequence_bias": ("`logit_bias`", [], {}),
 }
 # For each other name of a field: ours, and the value at which it changes nothing.
-_ALIASES = {"repeat_penalty": ("repetition_penalty", 1), "nsigma": ("top_n_sigma", 0)}
+_ALIASES = {
+    "repeat_penalty": ("repetition_penalty", 1),
+    "nsigma": ("top_n_sigma", 0),
+    "n_cmpl": ("n", 1),
+    "n": ("n_cmpl", 1),
+}
 _PENALTY_FIELDS = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0}
 
 
 def completion_fields(limit: str, stop: str = "", schema: str = "") -> Refusals:
     """Those of the completion routes, for a dialect that calls them by these names, or lacks them."""
-    limits = dict.fromkeys([name for name, (instead, *_) in _UNSUPPORTED.items() if instead == _LIMIT], (limit,))
-    return limits | {
+    return {
         "max_tokens": (limit,),
         "max_completion_tokens": (limit,),
         "min_tokens": ("", 0),
@@ -187,17 +197,32 @@ def _put(fields: Fields, name: str, value: Raw, alias: str) -> None:
 
 
 def _refuse_unless_harmless(name: str, value: Raw, declared: Collection[str], refused: Refusals) -> None:
-    if (
-        entry := refused.get(name)
-        or _UNSUPPORTED.get(name)
-        or (("`response_format`",) if name.startswith("guided_") else None)
-    ):
+    if entry := _refusal_of(name, refused):
         instead, *neutral = entry
         if not _is_among(value, neutral):
+            instead = _advice_for_route(str(instead), declared, refused)
             advice = f"use {instead}" if instead else "leave it out"
             raise DraftmeshError(f"`{name}` is not supported; {advice}.", param=name, code="unsupported_parameter")
-    elif meant := next((own for own in declared if _is_typo(_letters(name[:_LONGEST_CHECKED]), _letters(own))), None):
+    elif name not in _SDK_FIELDS and (
+        meant := next((own for own in declared if _is_typo(_letters(name[:_LONGEST_CHECKED]), _letters(own))), None)
+    ):
         raise DraftmeshError(f"`{name:.40}` is not a field; use `{meant}`.", param=name, code="unsupported_parameter")
+
+
+def _refusal_of(name: str, refused: Refusals) -> tuple[object, ...] | None:
+    return (
+        refused.get(name) or _UNSUPPORTED.get(name) or (("`response_format`",) if name.startswith("guided_") else None)
+    )
+
+
+def _advice_for_route(instead: str, declared: Collection[str], refused: Refusals) -> str:
+    """If `instead` names a field that this route lacks as well, returns the advice for that field."""
+    followed = set()
+    while (field := re.match(r"`(\w+)", instead)) and field[1] not in declared:
+        entry = None if field[1] in followed else _refusal_of(field[1], refused)
+        followed.add(field[1])
+        instead = str(entry[0]) if entry else ""
+    return instead
 
 
 def _is_typo(given: str, wanted: str) -> bool:

@@ -11,7 +11,15 @@ from aiohttp import web
 from msgspec import Meta
 
 from draftmesh.services.gateway.api.body import read_request
-from draftmesh.services.gateway.api.fields import MAX_STOPS, NO_LIMIT, Count, GenerationRequest, Stop, TokenLimit
+from draftmesh.services.gateway.api.fields import (
+    MAX_SAMPLES,
+    MAX_STOPS,
+    NO_LIMIT,
+    Count,
+    GenerationRequest,
+    Stop,
+    TokenLimit,
+)
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
 from draftmesh.services.gateway.api.sse import EventStream, event
 from draftmesh.services.gateway.api.state import generate, tenant_of
@@ -36,13 +44,14 @@ class OtherFile(msgspec.Struct, frozen=True):
 class InfillRequest(GenerationRequest, frozen=True, kw_only=True):
     """Fills the gap between `input_prefix`, with `prompt` after it, and `input_suffix`."""
 
-    refused: ClassVar = completion_fields("`n_predict`")
+    refused: ClassVar = completion_fields("`n_predict`", "`stop`")
 
     input_prefix: str
     input_suffix: str
     prompt: str = ""
     input_extra: Annotated[list[OtherFile], Meta(max_length=_MAX_FILES)] = []
     n_predict: Annotated[TokenLimit, Meta(description="A ceiling; 0 only reads the prompt.")] = NO_LIMIT
+    n_cmpl: Annotated[int, Meta(ge=1, le=MAX_SAMPLES, description="Samples; several are answered as an array.")] = 1
     n_indent: Annotated[Count, Meta(description="End before a line that is indented less.")] = 0
     t_max_predict_ms: Annotated[float, Meta(description="After this long, end at the next line; 0 or less is off.")] = 0
     stop: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
@@ -61,13 +70,14 @@ class InfillRequest(GenerationRequest, frozen=True, kw_only=True):
 class Filling(msgspec.Struct):
     """The answer, or one event of its stream. The counts stand as they are so far."""
 
+    index: int
     content: str
     stop: bool
     stop_type: Literal["none", "eos", "word", "limit"]
     tokens_predicted: int
     tokens_evaluated: int
     tokens_cached: int
-    truncated: bool = False
+    truncated: bool
 
 
 @routes.post("/infill")
@@ -76,16 +86,20 @@ async def fill_in(request: web.Request) -> web.StreamResponse:
     body = (await read_request(request, InfillRequest)).with_samplers()
     files = [(file.filename, file.text) for file in body.input_extra]
     gap = Infill(
-        prefix=body.input_prefix + body.prompt, suffix=body.input_suffix, other_files=files, param="input_suffix"
+        prefix=body.input_prefix + body.prompt,
+        suffix=body.input_suffix,
+        other_files=files,
+        # An editor fills the cache with an `n_predict` of 0, so that prompt is cut like one without a limit.
+        answer_room=max(0, body.n_predict),
+        param="input_suffix",
     )
     limit = None if body.n_predict == NO_LIMIT else max(1, body.n_predict)
-    generation = body.generation(gap, tenant_of(request), max_tokens=limit, stops=body.stop)
+    generation = body.generation(gap, tenant_of(request), n=body.n_cmpl, max_tokens=limit, stops=body.stop)
     result = await generate(request, generation, arrived_s)
     async with aclosing(result.events):
         if not body.stream:
-            fillings = [filling async for filling in _fillings(body, result)]
-            fillings[-1].content = "".join(filling.content for filling in fillings)
-            return json_response(fillings[-1])
+            whole = await _whole_fillings(body, result)
+            return json_response(whole if body.n_cmpl > 1 else whole[0])
         stream = EventStream(request)
         request[ERROR_EVENT] = lambda error: event(envelope_of(error))
         async with stream.kept_alive():
@@ -96,24 +110,39 @@ async def fill_in(request: web.Request) -> web.StreamResponse:
     return stream.response
 
 
+async def _whole_fillings(body: InfillRequest, result: Result) -> list[Filling]:
+    by_choice: list[list[Filling]] = [[] for _ in result.choices]
+    async for filling in _fillings(body, result):
+        by_choice[filling.index].append(filling)
+    return [msgspec.structs.replace(own[-1], content="".join(each.content for each in own)) for own in by_choice]
+
+
 async def _fillings(body: InfillRequest, result: Result) -> AsyncIterator[Filling]:
     """A line's indentation is held back until the line is known to belong."""
-    [choice], held, started_s = result.choices, "", None
+    held, started_s = [""] * len(result.choices), dict[int, float]()
     async for output in result.events:
         if not isinstance(output, Output):
             continue
-        started_s = started_s or time.monotonic()
-        is_late = 0 < body.t_max_predict_ms < 1000 * (time.monotonic() - started_s)
-        text = held + output.text * bool(body.n_predict)
+        index, choice, now_s = output.choice, result.choices[output.choice], time.monotonic()
+        is_late = 0 < body.t_max_predict_ms < 1000 * (now_s - started_s.setdefault(index, now_s))
+        text = held[index] + output.text * bool(body.n_predict)
         lines = (line for line in re.finditer(r"\n([ \t]*)\S", text) if is_late or len(line[1]) < body.n_indent)
         if cut := next(lines, None):
             text = text[: cut.start() + 1]
+            choice.end()
         elif not output.finish_reason:
             open_line = re.search(r"\n[ \t]*\Z", text)
-            text, held = (text[: open_line.start()], open_line[0]) if open_line else (text, "")
+            text, held[index] = (text[: open_line.start()], open_line[0]) if open_line else (text, "")
         kind: Literal["none", "eos", "word", "limit"] = "limit" if cut or output.finish_reason == "length" else "none"
         if kind == "none" and output.finish_reason:
             kind = "word" if choice.stop_string else "eos"
-        yield Filling(text, kind != "none", kind, len(choice.output_ids), result.prompt_tokens, choice.cached_tokens)
-        if cut:
-            return
+        yield Filling(
+            index=index,
+            content=text,
+            stop=kind != "none",
+            stop_type=kind,
+            tokens_predicted=len(choice.output_ids),
+            tokens_evaluated=result.prompt_tokens,
+            tokens_cached=choice.cached_tokens,
+            truncated=result.truncated,
+        )

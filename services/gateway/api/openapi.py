@@ -73,7 +73,7 @@ _OPERATIONS = {
         "Count a conversation's tokens", _json(TokenCount), _json(CountTokensRequest), error=Json
     ),
     "POST /infill": _Operation(
-        "Fill a gap in a file, as llama.cpp does", _streamed(Filling, Filling), _json(InfillRequest)
+        "Fill a gap in a file, as llama.cpp does", _streamed(Filling | list[Filling], Filling), _json(InfillRequest)
     ),
     "GET /v1/models": _Operation("List the served model", _json(ModelList)),
     "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),

@@ -6,6 +6,8 @@ import msgspec
 from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.chat_messages import Conversation, turns_of
+from draftmesh.services.gateway.api.client_chat import ClientChat
 from draftmesh.services.gateway.api.fields import (
     MAX_CHOICES,
     MAX_SAMPLES,
@@ -15,21 +17,18 @@ from draftmesh.services.gateway.api.fields import (
     AddGenerationPrompt,
     ChatStop,
     ContinueFinalMessage,
-    Conversation,
     Count,
     GenerationRequest,
     PromptIds,
     PromptText,
-    ReasoningOptions,
     Stop,
     TemplateKwargs,
-    Thinking,
     TokenLimit,
     TopCount,
     chat_options,
-    effort_of,
 )
-from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, Json, Message
+from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOptions, Think, Thinking, effort_of
+from draftmesh.services.gateway.generation.messages import Effort, Json
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
 from draftmesh.services.gateway.generation.tools import ToolChoice, Tools, read_schema
 
@@ -169,8 +168,10 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
     reasoning_effort: Annotated[
         Effort | None, Meta(description="Sets the template's switch; none turns reasoning off.")
     ] = None
-    reasoning: ReasoningOptions | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
     thinking: Thinking | bool | None = None
+    enable_thinking: EnableThinking = None
+    think: Think = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -183,11 +184,15 @@ class ChatRequest(BaseRequest, frozen=True, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise DraftmeshError("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
 
-    @property
-    def options(self) -> ChatOptions:
-        effort = effort_of(self.reasoning_effort or (self.reasoning.effort if self.reasoning else None), self.thinking)
-        return chat_options(self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs, effort)
-
-    @property
-    def conversation(self) -> list[Message]:
-        return self.messages if isinstance(self.messages, list) else [self.messages]
+    def chat(self) -> ClientChat:
+        effort = effort_of(self, self.reasoning_effort)
+        return ClientChat(
+            turns=turns_of(self.messages),
+            options=chat_options(
+                self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs, effort
+            ),
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            cache_salt=self.cache_salt,
+        )

@@ -1,7 +1,11 @@
 """What the gateway's handlers share."""
 
+from collections import defaultdict
+
 from aiohttp import ClientSession, web
 
+from draftmesh.services.gateway.api.files.reader import FileReader
+from draftmesh.services.gateway.api.responses.memory import ResponseMemory
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.generate import Generator, Result
 from draftmesh.services.gateway.generation.request import Generation
@@ -15,6 +19,9 @@ GENERATOR = web.AppKey("generator", Generator)
 POOL = web.AppKey("pool", Pool)
 CLIENT = web.AppKey("client", ClientSession)
 INGEST = web.AppKey("ingest", IngestClient)
+FILES = web.AppKey("files", FileReader)
+MEMORIES = web.AppKey[defaultdict[str, ResponseMemory]]("memories")
+"""Each tenant's recent responses."""
 TENANT = web.RequestKey("tenant", str)
 
 

@@ -9,16 +9,19 @@ from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.chat_messages import Conversation, turns_of
+from draftmesh.services.gateway.api.client_chat import ClientChat
 from draftmesh.services.gateway.api.fields import (
     AddGenerationPrompt,
     ContinueFinalMessage,
-    Conversation,
     Count,
     ModelRequest,
     TemplateKwargs,
     chat_options,
 )
+from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOptions, Think, Thinking, effort_of
 from draftmesh.services.gateway.api.state import GENERATOR, POOL
+from draftmesh.services.gateway.generation.messages import Effort
 from draftmesh.services.gateway.generation.tools import Tools
 from draftmesh.services.gateway.prompt.worker_requests import require_in_vocabulary
 from draftmesh.shared.responses import json_response
@@ -39,6 +42,11 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
     add_generation_prompt: AddGenerationPrompt = None
     continue_final_message: ContinueFinalMessage = False
     chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: Thinking | bool | None = None
+    enable_thinking: EnableThinking = None
+    think: Think = None
 
 
 class Tokenized(msgspec.Struct, frozen=True):
@@ -70,9 +78,12 @@ async def tokenize(request: web.Request) -> web.Response:
         encode = encoder.tokenizer.encode_batch_fast
         ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
     elif body.messages is not None and body.prompt is None:
-        messages = body.messages if isinstance(body.messages, list) else [body.messages]
-        options = chat_options(body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs)
-        ids = await encoder.chat(messages, max_model_len, [tool.function for tool in body.tools], options)
+        effort = effort_of(body, body.reasoning_effort)
+        options = chat_options(
+            body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs, effort
+        )
+        chat = await ClientChat(turns=turns_of(body.messages), options=options, tools=body.tools).resolve(request)
+        ids = (await request.app[GENERATOR].encode_chat(chat, speculation=False)).ids
     else:
         raise DraftmeshError("Send either `prompt`, or `messages` with any `tools`.", param="prompt")
     return json_response(Tokenized(ids, len(ids), max_model_len))

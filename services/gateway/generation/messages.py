@@ -1,4 +1,4 @@
-"""A chat's messages as requests give them, and as chat templates take them."""
+"""A chat's messages in the terms of no API, and as chat templates take them."""
 
 import re
 from collections.abc import Iterable
@@ -61,13 +61,6 @@ class Message(msgspec.Struct, frozen=True):
     name: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    function_call: None = None  # The legacy form is refused, where an undeclared field would be ignored.
-
-    def __post_init__(self) -> None:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("Only an assistant's message can have `tool_calls`")
-        if self.content is None and self.role != "assistant":
-            raise ValueError("A message needs `content`")
 
     @property
     def text(self) -> str:

@@ -35,7 +35,9 @@ class Infill:
     prefix: str
     suffix: str
     other_files: Sequence[tuple[str, str]] = ()
-    """Names and texts."""
+    """Names and texts. They need `answer_room`."""
+    answer_room: int | None = None
+    """The tokens to keep free for the answer by cutting the texts; 0 picks a default, and None never cuts."""
     param: str
 
 

@@ -8,9 +8,11 @@ from msgspec import Meta, Raw
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.generation.messages import Json, read_object
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 << 10
-"""Of all the schemas in one request field."""
+"""The limit of one schema."""
+MAX_TOTAL_SCHEMA_BYTES = 2 << 20
+"""The limit of all the schemas in `tools` together, which leaves 2 KiB for each of `MAX_TOOLS`."""
 
 
 ToolName = Annotated[str, Meta(pattern=r"^[\x21\x23-\x5b\x5d-\x7e]+$(?!\n)", max_length=128)]
@@ -75,11 +77,11 @@ ToolChoice = Literal["none", "auto", "required"] | NamedChoice | AllowedChoice
 
 def read_schema(raw: Raw, param: str) -> Json | None:
     """Schemas stay raw until their size is known, since untyped decoding can take a hundred times as much memory."""
-    check_schema_size(len(raw), param)
+    check_schema_size(len(raw), param, MAX_SCHEMA_BYTES)
     return None if raw in (Raw(), Raw(b"null")) else read_object(raw, f"A schema in `{param}`", param)
 
 
-def check_schema_size(size_bytes: int, param: str) -> None:
-    if size_bytes > MAX_SCHEMA_BYTES:
-        message = f"`{param}` has {size_bytes} bytes of schema, and the limit is {MAX_SCHEMA_BYTES}."
+def check_schema_size(size_bytes: int, param: str, limit: int = MAX_TOTAL_SCHEMA_BYTES) -> None:
+    if size_bytes > limit:
+        message = f"`{param}` has {size_bytes} bytes of schema, and the limit is {limit}."
         raise DraftmeshError(message, param=param)

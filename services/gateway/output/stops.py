@@ -27,7 +27,8 @@ class StopFilter:
         return text[:cut]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
     def _may_start_stop(self, text: str, start: int) -> bool:
         if text[start] not in self._first_chars:

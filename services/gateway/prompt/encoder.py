@@ -14,7 +14,7 @@ from draftmesh.services.gateway.generation.request import Infill
 from draftmesh.services.gateway.generation.tools import Function
 from draftmesh.services.gateway.prompt.adapting import adapt, reasoning_variables
 from draftmesh.services.gateway.prompt.grammar import Reasoning
-from draftmesh.services.gateway.prompt.infill import InfillEncoder
+from draftmesh.services.gateway.prompt.infill import InfillEncoder, InfillPrompt
 from draftmesh.services.gateway.prompt.probing import Abilities
 from draftmesh.services.gateway.prompt.quotes import quoted_texts
 from draftmesh.services.gateway.prompt.template import ChatTemplate
@@ -112,7 +112,7 @@ class PromptEncoder:
         """The tokens that a grammar must name by id, since llguidance does not take them for text."""
         self.abilities = Abilities(self.template, {token.content for token in added.values()}, files.response_template)
         self.format = self.abilities.format
-        self.infill = InfillEncoder(self.tokenizer)
+        self.infill = InfillEncoder(self.tokenizer, files.fim_token_ids)
         self._files = files
         self._chat = _ChatEncoder(files, self.template, self.abilities)
         self.text_tags, self.call_tags = (
@@ -157,11 +157,8 @@ class PromptEncoder:
             return "open"
         return "closed" if continued or (tail.endswith(tags.close) and not self.format.content) else "may open"
 
-    async def gap(self, infill: Infill, max_model_len: int) -> list[int]:
-        chars = len(infill.prefix) + len(infill.suffix) + sum(len(text) for _, text in infill.other_files)
-        return await self._encode(
-            lambda: self.infill.encode(infill, self._chat.encode_plain), chars, max_model_len, infill.param
-        )
+    async def gap(self, infill: Infill, max_model_len: int) -> InfillPrompt:
+        return await asyncio.to_thread(self.infill.encode, infill, self._chat.encode_plain, max_model_len)
 
     async def quotes(self, messages: Sequence[Message]) -> list[int]:
         def encode() -> list[int]:

@@ -1,20 +1,16 @@
 """The requests that a `Generation` makes of the workers, checked against their limits."""
 
 import asyncio
-import hashlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import msgspec
 
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.formats.tools import ToolUse
 from draftmesh.services.gateway.generation.request import Generation, RawPrompts
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.prompt.grammar import Answer, Reasoning, grammar_for
-from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
 MAX_ECHOED_LOGPROBS = 1 << 20
@@ -37,6 +33,8 @@ class Prompt:
     reasoning: Reasoning = "closed"
     quoted_ids: Sequence[int] = ()
     stop_token_ids: Sequence[int] = ()
+    truncated: bool = False
+    """Whether text was left out to make it fit."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,6 @@ class Limits:
     max_model_len: int
     vocab_size: int
     max_choices: float
-
-
-def scope_of(tenant: str, cache_salt: str | None) -> str:
-    """Requests share caches only within a scope. No choice of salt gives another tenant's."""
-    if tenant == OPERATOR and cache_salt is None:
-        return ""
-    return hashlib.sha256(msgspec.json.encode([tenant, cache_salt])).hexdigest()
 
 
 def require_in_vocabulary(ids: Iterable[int], vocab_size: int, param: str) -> None:
@@ -67,6 +58,7 @@ async def worker_requests(
     encoder: PromptEncoder,
     defaults: Mapping[str, float],
     limits: Limits,
+    scope: str,
 ) -> list[GenerateRequest]:
     """One for each prompt's first choice. `defaults` are the model's own sampling settings."""
     require_in_vocabulary(generation.stop_token_ids, limits.vocab_size, "stop_token_ids")
@@ -109,7 +101,7 @@ async def worker_requests(
             tenant=generation.tenant,
             group=group,
             corpora=generation.corpora,
-            scope=scope_of(generation.tenant, generation.cache_salt),
+            scope=scope,
         )
         for prompt in prompts
     ]
@@ -129,7 +121,7 @@ def _max_tokens(generation: Generation, prompt: Prompt, max_model_len: int, choi
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
     max_tokens, rest = generation.max_tokens, max(1, max_model_len - len(prompt.ids))
     if max_tokens is None or not isinstance(generation.input, RawPrompts):  # Otherwise it is only a ceiling.
-        max_tokens = min(max_tokens or rest, rest)
+        max_tokens = rest if max_tokens is None else min(max_tokens, rest)
     if len(prompt.ids) + max_tokens > max_model_len:
         excess = f"the prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}"
         raise context_overflow(max_model_len, excess, prompt.param)

@@ -2,7 +2,7 @@ import pytest
 
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.services.gateway import app as gateway_app
-from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.api.state import GENERATOR, POOL
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.model_files import open_model
@@ -29,13 +29,14 @@ def script(tokenizer):
 
 
 @pytest.fixture
-def start(smollm, tokenizer, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch):
+def start(smollm, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch):
     """Starts a gateway and its workers, and returns once it has probed them all."""
     monkeypatch.setattr(Pool, "poll_interval_s", lambda self: 0.02)
 
     async def start(workers=1, fingerprint=None, model=smollm, max_model_len=64, max_requests_of_worker=None, **flags):
         settings = GatewaySettings(model=str(model), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
         app = gateway_app.create_app(settings)
+        tokenizer = app[GENERATOR].encoder.tokenizer
         workers = [ScriptedWorker(script) for _ in range(workers)]
         for worker in workers:
             (secret := MeshSecret(settings)).guard(worker.app, lambda worker=worker: worker.info.url)

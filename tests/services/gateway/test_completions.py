@@ -9,8 +9,6 @@ import pytest
 from draftmesh.cython_ext.draft.source_names import PREDICTED
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.prompt import worker_requests as jobs
-from draftmesh.services.gateway.prompt.worker_requests import scope_of
-from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import UNDRAFTED, Failure, Logprobs, ProcessorCall, Sampling, Step
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import complete, error_of, events
@@ -65,12 +63,6 @@ async def test_what_the_model_cannot_hold_is_refused_before_any_work(start):
         status, error = await error_of(await complete(client, echo=True, logprobs=0, **{name: value}))
         assert (status, error["param"]) == (400, name)
     assert not worker.requests
-
-
-def test_scopes():
-    pairs = [(OPERATOR, None), (OPERATOR, "a"), ("a", None), ("a", "b"), ("ab", None), ("a", "bc"), ("ab", "c")]
-    assert scope_of(*pairs[0]) == ""
-    assert len({scope_of(*pair) for pair in pairs}) == len(pairs)
 
 
 async def test_prompts_spread_over_workers_and_their_samples_stay_together(start, tokenizer):

@@ -200,7 +200,8 @@ async def test_each_dialect_sets_the_templates_switch(served, path, fields):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"store": True}, "store"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"input": []}, "input"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": [FUNCTION], "tool_choice": {"type": "file_search"}}, "tool_choice"),
@@ -226,7 +227,7 @@ async def test_messages_has_its_own_errors_and_takes_its_own_key(start, tokenize
         }
         with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
             await client.messages.create(**fields | {"system": "word " * 99})
-        with pytest.raises(anthropic.BadRequestError, match="`image` is not supported"):
+        with pytest.raises(anthropic.BadRequestError, match="cannot be given an image"):
             await client.messages.create(**fields | {"messages": [{"role": "user", "content": [{"type": "image"}]}]})
 
 

@@ -3,8 +3,7 @@ import pytest
 
 from draftmesh.cli.up import UpSettings, child_settings
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.state import POOL
-from draftmesh.services.gateway.prompt.worker_requests import scope_of
+from draftmesh.services.gateway.api.state import GENERATOR, POOL
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import OPERATOR
@@ -43,7 +42,7 @@ async def test_an_engine_serves_alone(front, kind):
     fields = sent.get("sampling_params", sent)
     prompt, limit = ("prompt", "max_tokens") if kind == "vllm" else ("input_ids", "max_new_tokens")
     assert (sent[prompt], fields[limit], fields["top_p"], fields["top_k"]) == ([5, 6, 7], 9, 0.5, -1)
-    assert sent["cache_salt"] == scope_of(OPERATOR, "mine")
+    assert sent["cache_salt"] == client.app[GENERATOR].scopes.of(OPERATOR, "mine") != ""
     assert "Authorization" not in engine.headers
 
     chunks = await events(await complete(client, stream=True, stop="wo"))

@@ -120,7 +120,7 @@ def test_neutral_values_and_unknown_fields_pass():
     openai = "user store metadata service_tier safety_identifier prompt_cache_key verbosity stream_usage"
     unknown = dict.fromkeys([*openai.split(), "cache_prompt", "id_slot", "n_keep", "priority", "request_id"], "x")
     assert parsed(**neutral, **unknown) == parsed(max_tokens=5, temperature=0)
-    assert parse_request(json.dumps({"messages": QUESTION} | unknown).encode(), ChatRequest).conversation
+    assert parse_request(json.dumps({"messages": QUESTION} | unknown).encode(), ChatRequest).chat().turns
 
 
 async def test_limits_and_samplers_as_other_servers_read_them(start):

@@ -27,7 +27,7 @@ def test_token_limits():
 
 def test_one_message_is_a_list_of_one():
     message = {"role": "user", "content": "hi"}
-    assert parse(messages=message).conversation == parse(messages=[message]).conversation
+    assert parse(messages=message).chat() == parse(messages=[message]).chat()
 
 
 @pytest.mark.parametrize(("name", "value"), [("top_logprobs", 1), ("logprobs", 1), ("echo", True), ("max_tokens", 0)])
@@ -96,7 +96,7 @@ def test_what_chat_refuses(name, value):
         ("messages", [{"role": "root", "content": "hi"}]),
         ("messages", [{"role": "user"}]),
         ("messages", [{"content": "hi"}]),
-        ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
+        ("messages", [{"role": "user", "content": [{"type": "text"}]}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]),
     ],
     ids=lambda value: str(value)[:24],

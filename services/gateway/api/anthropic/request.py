@@ -1,97 +1,25 @@
-"""The body of /v1/messages, as a `Chat`."""
+"""The body of /v1/messages."""
 
-from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Raw
 
-from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.anthropic.content import Content, InputMessage, OfferedTool, pieces_of
+from draftmesh.services.gateway.api.client_chat import ClientChat, Turn
 from draftmesh.services.gateway.api.fields import (
     MAX_MESSAGES,
     MAX_STOPS,
+    ConversationRequest,
     Count,
-    GenerationRequest,
     Stop,
-    TemplateKwargs,
-    Thinking,
     chat_options,
-    effort_of,
 )
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
-from draftmesh.services.gateway.generation.messages import (
-    MAX_PARTS,
-    CalledFunction,
-    Effort,
-    Json,
-    Label,
-    Message,
-    ToolCall,
-)
-from draftmesh.services.gateway.generation.request import Chat
-from draftmesh.services.gateway.generation.tools import (
-    MAX_TOOLS,
-    Function,
-    NamedChoice,
-    Tool,
-    ToolChoice,
-    ToolName,
-    read_schema,
-)
-
-
-class TextBlock(msgspec.Struct, frozen=True):
-    type: Label
-    text: str = ""
-
-
-Texts = str | Annotated[list[TextBlock], Meta(max_length=MAX_PARTS)]
-
-
-class InputBlock(TextBlock, frozen=True):
-    """Of the type text, thinking, tool_use or tool_result."""
-
-    thinking: str = ""
-    id: Label = ""
-    name: Label = ""
-    input: Raw = msgspec.field(default_factory=Raw)
-    tool_use_id: Label = ""
-    content: Texts | None = None
-    is_error: bool | None = None
-
-
-class InputMessage(msgspec.Struct, frozen=True):
-    role: Literal["user", "assistant", "system"]
-    content: str | Annotated[list[InputBlock], Meta(max_length=MAX_PARTS)]
-
-    def as_messages(self) -> Iterator[Message]:
-        blocks = [InputBlock("text", self.content)] if isinstance(self.content, str) else self.content
-        kinds = ("thinking", "redacted_thinking", "tool_use") if self.role == "assistant" else ("tool_result",)
-        text = _text([block for block in blocks if block.type not in kinds], "messages")
-        if self.role == "assistant":
-            calls = [
-                ToolCall(CalledFunction(block.name, bytes(block.input).decode()), block.id)
-                for block in blocks
-                if block.type == "tool_use"
-            ]
-            yield Message("assistant", text, calls, reasoning_content="".join(block.thinking for block in blocks))
-            return
-        results = [block for block in blocks if block.type == "tool_result"]
-        for result in results:
-            content = "Error: " * bool(result.is_error) + _text(result.content or "", "messages")
-            yield Message("tool", content, tool_call_id=result.tool_use_id)
-        if text or not results:
-            yield Message(self.role, text)
-
-
-class OfferedTool(msgspec.Struct, frozen=True):
-    """One with a `type` other than custom is hosted."""
-
-    name: ToolName
-    type: Label | None = None
-    description: str | None = None
-    input_schema: Raw = msgspec.field(default_factory=Raw)
-    strict: bool | None = None
+from draftmesh.services.gateway.api.reasoning import effort_of
+from draftmesh.services.gateway.api.toolbox import Toolbox
+from draftmesh.services.gateway.generation.messages import Effort, Json, Label, Message
+from draftmesh.services.gateway.generation.tools import MAX_TOOLS, NamedChoice, ToolChoice, read_schema
 
 
 class ChosenTool(msgspec.Struct, frozen=True):
@@ -115,12 +43,15 @@ class OutputConfig(msgspec.Struct, frozen=True):
     format: OutputFormat | None = None
 
 
-class CountTokensRequest(GenerationRequest, frozen=True, kw_only=True):
+class CountTokensRequest(ConversationRequest, frozen=True, kw_only=True):
     """A conversation in Anthropic's form."""
 
     refused: ClassVar = completion_fields("`max_tokens`", "`stop_sequences`", "`output_config.format`") | {
         "mcp_servers": ("`tools`", []),
         "container": ("",),
+        "compaction": ("a message that asks for a summary",),
+        "thread": ("`messages` with the whole conversation",),
+        "resumption": ("`messages` with the whole conversation", {"type": "disabled"}, {"type": "enabled"}),
         "output_format": ("`output_config.format`",),
         "reasoning_effort": ("`output_config.effort`",),
         "parallel_tool_calls": ("`tool_choice.disable_parallel_tool_use`", True),
@@ -128,35 +59,42 @@ class CountTokensRequest(GenerationRequest, frozen=True, kw_only=True):
 
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None
-    system: Texts = ""
+    system: Content = ""
     tools: Annotated[list[OfferedTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: ChosenTool = ChosenTool()
-    thinking: Annotated[Thinking, Meta(description="Off if absent.")] = Thinking("disabled")
     output_config: OutputConfig = OutputConfig()
-    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
 
-    def chat(self) -> Chat:
-        messages = [Message("system", _text(self.system, "system"))] if self.system else []
-        messages += [message for each in self.messages for message in each.as_messages()]
-        functions = [
-            Function(tool.name, tool.description, tool.input_schema, tool.strict)
-            for tool in self.tools
-            if tool.type in (None, "custom")
-        ]
-        if self.tools and not functions:
-            raise DraftmeshError(
-                f"The tool `{self.tools[0].type}` is a hosted one, and this server hosts none.", param="tools"
-            )
-        is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        return Chat(
-            messages=messages,
-            options=chat_options(
-                None, is_prefilled, self.chat_template_kwargs, effort_of(self.output_config.effort, self.thinking)
-            ),
-            tools=[Tool("function", function) for function in functions],
-            tool_choice=self.tool_choice.as_choice(),
+    def chat(self) -> ClientChat:
+        toolbox, choice = self._toolbox(), self.tool_choice.as_choice()
+        turns = [Turn(Message("system", ""), list(pieces_of(self.system, toolbox)))] if self.system else []
+        last_question = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=0)
+        stated_effort = self.output_config.effort
+        for index, message in enumerate(self.messages):
+            own = message.turns(toolbox)
+            is_cleared = message.role == "system" and message.clear_at == "next_user_message" and index < last_question
+            turns += [] if is_cleared else own
+            stated_effort = (message.output_config.effort if message.output_config else None) or stated_effort
+        is_prefilled = bool(turns) and turns[-1].message.role == "assistant" and not turns[-1].message.tool_calls
+        effort = effort_of(self, stated_effort, off_by_default=True)
+        return ClientChat(
+            turns=turns,
+            options=chat_options(None, is_prefilled, self.chat_template_kwargs, effort),
+            tools=toolbox.offered(choice),
+            tool_choice=choice,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            cache_salt=self.cache_salt,
         )
+
+    def _toolbox(self) -> Toolbox:
+        toolbox = Toolbox()
+        # A hosted search is left out, so nothing would ever load the tools that it was meant to find.
+        may_defer = not any((tool.type or "").startswith("tool_search_tool") for tool in self.tools)
+        for tool in self.tools:
+            if function := tool.as_function():
+                toolbox.declare(function, is_deferred=may_defer and bool(tool.defer_loading))
+            else:
+                toolbox.declare_hosted(tool.type or "")
+        return toolbox
 
     def schema(self) -> Json | None:
         return read_schema(own.schema, "output_config") if (own := self.output_config.format) else None
@@ -165,13 +103,5 @@ class CountTokensRequest(GenerationRequest, frozen=True, kw_only=True):
 class MessagesRequest(CountTokensRequest, frozen=True, kw_only=True):
     """Answers a conversation in Anthropic's form. A last message of the assistant's is continued."""
 
-    max_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1, description="A ceiling.")]
+    max_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1, description="A ceiling; 0 only caches the prompt.")]
     stop_sequences: Annotated[list[Stop], Meta(max_length=MAX_STOPS)] = []
-
-
-def _text(content: str | list[TextBlock] | list[InputBlock], param: str) -> str:
-    if isinstance(content, str):
-        return content
-    if other := next((block.type for block in content if block.type != "text"), None):
-        raise DraftmeshError(f"A block of the type `{other}` is not supported here; send text.", param=param)
-    return "\n".join(block.text for block in content)

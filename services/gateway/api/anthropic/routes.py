@@ -13,7 +13,7 @@ from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest,
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
 from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.state import GENERATOR, tenant_of
-from draftmesh.services.gateway.generation.messages import Json, read_object
+from draftmesh.services.gateway.generation.messages import Json
 from draftmesh.shared.responses import json_response
 
 PATH = "/v1/messages"
@@ -72,7 +72,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
     body = await read_request(request, MessagesRequest)
     generation = body.generation(
-        body.chat(),
+        await body.chat().resolve(request),
         tenant_of(request),
         max_tokens=body.max_tokens,
         stops=body.stop_sequences,
@@ -84,7 +84,8 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     body = await read_request(request, CountTokensRequest)
-    return json_response(TokenCount(len((await request.app[GENERATOR].encode_chat(body.chat(), False)).ids)))
+    prompt = await request.app[GENERATOR].encode_chat(await body.chat().resolve(request), speculation=False)
+    return json_response(TokenCount(len(prompt.ids)))
 
 
 class _MessageReply(BlockReply):
@@ -143,8 +144,4 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.pieces else ""}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    try:
-        arguments = read_object(block.text, "", "")
-    except DraftmeshError:  # It has only begun, or was cut short.
-        arguments = {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}

@@ -1,1 +1,1 @@
-"""OpenAI's /v1/responses, without its server-side state."""
+"""OpenAI's /v1/responses."""

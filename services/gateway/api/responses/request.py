@@ -1,151 +1,86 @@
-"""The body of /v1/responses, as a `Chat`."""
+"""The body of /v1/responses."""
 
-import json
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import Meta
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.fields import (
-    MAX_MESSAGES,
-    GenerationRequest,
-    ReasoningOptions,
-    TemplateKwargs,
-    chat_options,
-)
+from draftmesh.services.gateway.api.client_chat import ClientChat, Turn
+from draftmesh.services.gateway.api.fields import MAX_MESSAGES, ConversationRequest, chat_options
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
-from draftmesh.services.gateway.api.responses.tools import ResponsesChoice, ResponsesTool, flat_name
-from draftmesh.services.gateway.generation.messages import MAX_PARTS, CalledFunction, Json, Label, Message, ToolCall
-from draftmesh.services.gateway.generation.request import Chat
-from draftmesh.services.gateway.generation.tools import MAX_TOOLS, Tool, read_schema
-
-_WHOLE_INPUT = "`input` with the whole conversation, since this server keeps none"
-_TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+from draftmesh.services.gateway.api.reasoning import effort_of
+from draftmesh.services.gateway.api.responses.items import InputItem, TextOptions, turns_of
+from draftmesh.services.gateway.api.responses.tools import ResponsesChoice, ResponsesToolbox, ResponsesTools
+from draftmesh.services.gateway.generation.messages import Json, Label, Message
 
 
-class ItemPart(msgspec.Struct, frozen=True):
-    type: Label
-    text: str = ""
-    refusal: str = ""
+class PromptCacheOptions(msgspec.Struct, frozen=True):
+    prewarm: Annotated[bool | None, Meta(description="Only cache the prompt, and generate nothing.")] = None
 
 
-Parts = str | Annotated[list[ItemPart], Meta(max_length=MAX_PARTS)] | None
-
-
-class InputItem(msgspec.Struct, frozen=True):
-    """A message, reasoning, a function's or a custom tool's call, or its output."""
-
-    type: Label = "message"
-    role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: Parts = None
-    summary: Parts = None
-    call_id: Label | None = None
-    name: Label = ""
-    namespace: Label | None = None
-    arguments: str = ""
-    input: str = ""
-    output: Parts = None
-
-    def as_message(self) -> Message:
-        match self.type:
-            case "message" if self.role:
-                return Message(self.role, _text(self.content))
-            case "reasoning":
-                return Message("assistant", reasoning_content=_text(self.content) or _text(self.summary))
-            case "function_call" | "custom_tool_call":
-                arguments = self.arguments if self.type == "function_call" else json.dumps({"input": self.input})
-                return Message(
-                    "assistant",
-                    tool_calls=[
-                        ToolCall(CalledFunction(flat_name(self.namespace, self.name), arguments), self.call_id)
-                    ],
-                )
-            case "function_call_output" | "custom_tool_call_output":
-                return Message("tool", _text(self.output), tool_call_id=self.call_id)
-        problem = (
-            "needs a `role`"
-            if self.type == "message"
-            else "needs a hosted tool or stored items, and this server has neither"
-        )
-        raise DraftmeshError(f"An item of the type `{self.type}` {problem}.", param="input")
-
-
-class TextFormat(msgspec.Struct, frozen=True):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    schema: Raw = msgspec.field(default_factory=Raw)
-
-
-class TextOptions(msgspec.Struct, frozen=True):
-    format: TextFormat | None = None
-
-
-class ResponsesRequest(GenerationRequest, frozen=True, kw_only=True):
-    """Answers a conversation, which `input` must hold whole."""
+class ResponsesRequest(ConversationRequest, frozen=True, kw_only=True):
+    """Answers a conversation, which may continue a recent response."""
 
     refused: ClassVar = completion_fields("`max_output_tokens`", schema="`text.format`") | {
-        "previous_response_id": (_WHOLE_INPUT,),
-        "conversation": (_WHOLE_INPUT,),
-        "store": ("false, since this server keeps no responses", False),
+        "conversation": ("`previous_response_id`",),
         "background": ("`stream`", False),
         "prompt": ("`instructions`, since this server keeps no prompts",),
         "context_management": ("", []),
-        "truncation": ("", "disabled"),
         "top_logprobs": ("/v1/chat/completions", 0),
         "messages": ("`input`",),
         "reasoning_effort": ("`reasoning.effort`",),
     }
 
-    input: str | Annotated[list[InputItem], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[InputItem], Meta(max_length=MAX_MESSAGES)] = []
+    previous_response_id: Annotated[Label | None, Meta(description="Its input and output come before `input`.")] = None
+    store: Annotated[bool, Meta(description="Keep the response in memory, for later requests to refer to.")] = True
+    truncation: Annotated[
+        Literal["auto", "disabled"], Meta(description="With auto, the oldest turns give way if the context is full.")
+    ] = "disabled"
     instructions: str = ""
     max_output_tokens: Annotated[int, Meta(ge=1, le=2**63 - 1, description="A ceiling.")] | None = None
-    tools: Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)] = []
+    tools: ResponsesTools = []
     tool_choice: Literal["none", "auto", "required"] | ResponsesChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     include: Annotated[list[Label], Meta(max_length=16)] = []
-    chat_template_kwargs: TemplateKwargs = msgspec.field(default_factory=Raw)
+    prompt_cache_options: PromptCacheOptions = PromptCacheOptions()
 
     def __post_init__(self) -> None:
         if "message.output_text.logprobs" in self.include:
             raise DraftmeshError("Logprobs are not supported here; use /v1/chat/completions.", param="include")
+        if self.input == [] and self.previous_response_id is None:
+            raise DraftmeshError("The request needs `input`, or a `previous_response_id`.", param="input")
 
-    def chat(self, tools: Sequence[Tool]) -> Chat:
-        messages = [Message("system", self.instructions)] if self.instructions else []
-        items = [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        for role, run in groupby((item.as_message() for item in items), lambda message: message.role):
-            own = list(run)
-            messages += [_one_answer(own)] if role == "assistant" else own
-        return Chat(
-            messages=messages,
-            options=chat_options(None, False, self.chat_template_kwargs, self.reasoning.effort),
-            tools=tools,
-            tool_choice=self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.as_choice(),
+    @property
+    def items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
+    @property
+    def token_limit(self) -> int | None:
+        return 0 if self.prompt_cache_options.prewarm else self.max_output_tokens
+
+    def chat(self, items: Sequence[InputItem], toolbox: ResponsesToolbox) -> ClientChat:
+        """`items` are the whole conversation, without references."""
+        turns = [Turn(Message("system", ""), [self.instructions])] if self.instructions else []
+        turns += turns_of(items, toolbox)
+        efforts = [item.reasoning.effort for item in items if item.reasoning and item.reasoning.effort]
+        choice = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.as_choice()
+        return ClientChat(
+            turns=turns,
+            options=chat_options(
+                None, False, self.chat_template_kwargs, effort_of(self, efforts[-1] if efforts else None)
+            ),
+            tools=toolbox.functions.offered(choice),
+            tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls,
+            cache_salt=self.cache_salt,
+            may_truncate=self.truncation == "auto",
+            param="input",
         )
 
-    def schema(self) -> Json | None:
-        if not self.text.format or self.text.format.type == "text":
-            return None
-        schema = read_schema(self.text.format.schema, "text")
-        return {"type": "object"} if schema is None else schema
-
-
-def _one_answer(items: list[Message]) -> Message:
-    return Message(
-        "assistant",
-        "".join(item.text for item in items),
-        tool_calls=[call for item in items for call in item.tool_calls or ()],
-        reasoning_content="".join(item.reasoning_content or "" for item in items),
-    )
-
-
-def _text(parts: Parts) -> str:
-    if not isinstance(parts, list):
-        return parts or ""
-    if other := next((part.type for part in parts if part.type not in _TEXT_TYPES), None):
-        raise DraftmeshError(f"A part of the type `{other}` is not supported; send text.", param="input")
-    return "\n".join(part.text or part.refusal for part in parts)
+    def schema(self, items: Sequence[InputItem]) -> Json | None:
+        """The last configuration_update that sets a format wins over the request's own."""
+        return next((item.text for item in reversed(items) if item.text), self.text).schema()

@@ -14,9 +14,10 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
 from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.responses.history import History
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
-from draftmesh.services.gateway.api.responses.tools import Origin, ResponsesChoice, ResponsesTool, flatten
-from draftmesh.services.gateway.api.state import tenant_of
+from draftmesh.services.gateway.api.responses.tools import Origin, ResponsesChoice, ResponsesTool, ResponsesToolbox
+from draftmesh.services.gateway.api.state import MEMORIES, tenant_of
 from draftmesh.services.gateway.generation.messages import Json
 
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
@@ -30,7 +31,9 @@ _KINDS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", "", ""),  # Its arguments come whole, with the item.
 }
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # OpenAI's SDK allows only a fixed set.
 
 routes = web.RouteTableDef()
 
@@ -53,7 +56,9 @@ class Response(msgspec.Struct, kw_only=True):
     error: Json | None = None
     incomplete_details: Json | None
     usage: ResponseUsage | None
-    store: bool = False
+    previous_response_id: str | None
+    store: bool
+    truncation: Literal["auto", "disabled"]
     tools: list[ResponsesTool]
     tool_choice: str | ResponsesChoice
     parallel_tool_calls: bool
@@ -63,11 +68,12 @@ class Response(msgspec.Struct, kw_only=True):
 async def create_response(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
     body = await read_request(request, ResponsesRequest)
-    tools, origins = flatten(body.tools)
-    generation = body.generation(
-        body.chat(tools), tenant_of(request), max_tokens=body.max_output_tokens, json_schema=body.schema()
-    )
-    return await _ResponseReply(request, body, origins).send(generation, arrived_s, stream=body.stream)
+    tenant = tenant_of(request)
+    history = History(request.app[MEMORIES][tenant], body.previous_response_id, body.items)
+    toolbox = ResponsesToolbox(body.tools)
+    chat = await body.chat(history.items, toolbox).resolve(request)
+    generation = body.generation(chat, tenant, max_tokens=body.token_limit, json_schema=body.schema(history.items))
+    return await _ResponseReply(request, body, history, toolbox.origins).send(generation, arrived_s, stream=body.stream)
 
 
 class _CustomInput:
@@ -87,9 +93,12 @@ class _CustomInput:
 
 
 class _ResponseReply(BlockReply):
-    def __init__(self, request: web.Request, body: ResponsesRequest, origins: dict[str, Origin]) -> None:
+    def __init__(
+        self, request: web.Request, body: ResponsesRequest, history: History, origins: dict[str, Origin]
+    ) -> None:
         super().__init__(request)
-        self._body, self._origins = body, origins
+        self._body, self._history, self._origins = body, history, origins
+        self._memory = request.app[MEMORIES][tenant_of(request)] if body.store else None
         self._id, self._created = secrets.token_hex(16), int(time.time())
         self._numbers = itertools.count()
         self._input = _CustomInput()
@@ -98,11 +107,12 @@ class _ResponseReply(BlockReply):
         return super().encoded(each | {"sequence_number": next(self._numbers)} for each in events)
 
     def whole(self) -> Response:
-        [choice], read, is_cut = self.result.choices, self.result.prompt_tokens, self.finish_reason == "length"
+        [choice], read = self.result.choices, self.result.prompt_tokens
+        is_cut = self.finish_reason == "length" and self._body.token_limit != 0
         written = len(choice.output_ids)
         usage = ResponseUsage(
             read,
-            {"cached_tokens": choice.cached_tokens},
+            {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},
             written,
             {"reasoning_tokens": choice.reasoning_tokens},
             read + written,
@@ -115,10 +125,18 @@ class _ResponseReply(BlockReply):
             output=list(map(self._item, self.blocks)) if self.finish_reason else [],
             incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
             usage=usage if self.finish_reason else None,
-            tools=self._body.tools,
+            previous_response_id=self._body.previous_response_id,
+            store=self._body.store,
+            truncation=self._body.truncation,
+            tools=[tool for tool in self._body.tools if not tool.is_hosted],
             tool_choice=self._body.tool_choice,
             parallel_tool_calls=self._body.parallel_tool_calls,
         )
+
+    def ended(self) -> None:
+        if self._memory:
+            output = [msgspec.json.encode(self._item(block)) for block in self.blocks]
+            self._memory.put(f"resp_{self._id}", [*self._history.encoded, *output])
 
     def started(self) -> Iterator[Json]:
         yield {"type": "response.created", "response": self.whole()}
@@ -138,15 +156,18 @@ class _ResponseReply(BlockReply):
 
     def extended(self, block: Block, text: str) -> Iterator[Json]:
         kind = self._kind(block)
-        if delta := self._input.push(text) if kind == "custom_tool_call" else text:
+        delta = self._input.push(text) if kind == "custom_tool_call" else text
+        if delta and _KINDS[kind][1]:
             yield self._event(f"{_KINDS[kind][1]}.delta", block, delta=delta)
 
     def closed(self, block: Block) -> Iterator[Json]:
         item = self._item(block)
+        if self._memory:  # The client may refer to the item even if it leaves before the response ends.
+            self._memory.put(item["id"], [msgspec.json.encode(item)])
         _, name, key = _KINDS[item["type"]]
-        yield self._event(
-            f"{name}.done", block, **{key: item.get(key, block.text)}, **({"name": item["name"]} if block.name else {})
-        )
+        if name:
+            named = {"name": item["name"]} if block.name else {}
+            yield self._event(f"{name}.done", block, **{key: item.get(key, block.text)}, **named)
         for part in item.get("content", ()):
             yield self._event("content_part.done", block, part=part)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
@@ -156,7 +177,7 @@ class _ResponseReply(BlockReply):
         yield {"type": f"response.{response.status}", "response": response}
 
     def failed(self, error: DraftmeshError) -> Json:
-        detail = {"code": error.code or "server_error", "message": str(error)}
+        detail = {"code": _ERROR_CODES.get(error.status, "server_error"), "message": str(error)}
         return {
             "type": "response.failed",
             "response": msgspec.structs.replace(self.whole(), status="failed", error=detail),
@@ -168,7 +189,11 @@ class _ResponseReply(BlockReply):
     def _kind(self, block: Block) -> str:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
-        return "custom_tool_call" if self._origins[block.name].is_custom else "function_call"
+        return self._origin(block).item_type
+
+    def _origin(self, block: Block) -> Origin:
+        """The model may call a function that it was not offered."""
+        return self._origins.get(block.name) or Origin(None, block.name)
 
     def _item_id(self, block: Block) -> str:
         return f"{_KINDS[self._kind(block)][0]}_{self._id}{block.index}"
@@ -183,9 +208,13 @@ class _ResponseReply(BlockReply):
                 "role": "assistant",
                 "content": [{"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}],
             }
-        namespace, name, is_custom = self._origins[block.name]
+        if kind == "tool_search_call":
+            return item | {"call_id": block.call_id, "execution": "client", "arguments": block.arguments}
+        namespace, name, _ = self._origin(block)
         item |= {"call_id": block.call_id, "name": name} | ({"namespace": namespace} if namespace else {})
-        return item | ({"input": _CustomInput().push(block.text)} if is_custom else {"arguments": block.text})
+        return item | (
+            {"input": _CustomInput().push(block.text)} if kind == "custom_tool_call" else {"arguments": block.text}
+        )
 
     def _event(self, name: str, block: Block, /, **fields: object) -> Json:
         place: Json = {"type": f"response.{name}", "item_id": self._item_id(block), "output_index": block.index}
