@@ -13,8 +13,9 @@ _KEY_LINE = re.compile(r"[\w.@-]{1,64}\s+(?P<key>[\w.~+/=-]{16,512})(\s+#.*)?", 
 _SECRET_SETTING = re.compile(
     r"""^[ \t]*["']?((admin|api)[-_]key|mesh[-_]secret|redis[-_]url)["']?[ \t]*=""", re.MULTILINE
 )
-# A row may start on any line, since a log can be cut with `tail -c`, and may be spread out or put in an array by `jq`.
-_REQUEST_LOG = re.compile(r'^[ \t\[]*{\s*"time":\s*[\d.]+,\s*"tenant":\s*(null|"[^"\n]*"),\s*"prompt":', re.MULTILINE)
+_LOG_KEYS = ("time", "tenant", "prompt")
+# A row may start on any line, since `tail -c` cuts a log anywhere. `jq` may have spread it out or sorted its keys.
+_LOG_ROW = re.compile(r'^[ \t\[]*{\s*"(time|tenant|prompt|output)":', re.MULTILINE)
 _BATCH_OUTPUT = re.compile(r'^{"id":"batch_req_\w+","custom_id":', re.MULTILINE)
 
 
@@ -31,7 +32,7 @@ def text_head(path: Path, size_bytes: int = _HEAD_BYTES) -> str:
     if len(head) >= size_bytes and (end := head.rfind(b"\n")) > 0:
         del head[end:]  # Half a line would not look like a key.
     # Dropping the NUL bytes and undecodable bytes leaves the ASCII of UTF-16 and UTF-32 too, in any byte order.
-    return head.replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    return head.replace(b"\0", b"").replace(b"\r", b"\n").decode("utf-8-sig", "ignore")
 
 
 def holds_keys(path: Path, head: str) -> bool:
@@ -42,7 +43,7 @@ def holds_keys(path: Path, head: str) -> bool:
     if ".toml" in path.name.lower():
         return bool(_SECRET_SETTING.search(text_head(path, _CONFIG_BYTES)))
     has_digit = False
-    for line in (found[0].strip() for found in re.finditer(r"[^\r\n]+", head)):
+    for line in (found[0].strip() for found in re.finditer(r".+", head)):
         if line and not line.startswith("#"):
             if not (entry := _KEY_LINE.fullmatch(line)):
                 return False
@@ -51,7 +52,7 @@ def holds_keys(path: Path, head: str) -> bool:
 
 
 def is_request_log(head: str) -> bool:
-    return '"tenant":' in head and bool(_REQUEST_LOG.search(head))
+    return all(f'"{key}":' in head for key in _LOG_KEYS) and bool(_LOG_ROW.search(head))
 
 
 def is_batch_output(head: str) -> bool:

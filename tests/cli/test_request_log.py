@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+import lzma
 
 import pytest
 
@@ -192,3 +193,11 @@ def test_dotted_paths_and_half_a_batch(tmp_path):
 def test_an_answer_that_is_json_stays_text(tmp_path):
     quiz = '{"id": 3, "usage": "daily", "choices": ["a", "b"], "content": "c"}'
     assert exchanges(tmp_path, {"prompt": "q", "response": quiz}) == [("q", quiz)]
+
+
+def test_a_folder_of_rotated_logs_is_read_and_what_is_skipped_is_named(tmp_path, capsys):
+    line = b'{"prompt": "a", "output": "b"}'
+    for name, pack in ("log.jsonl.1", bytes), ("log.jsonl.2.gz", gzip.compress), ("log.jsonl.3.xz", lzma.compress):
+        (tmp_path / name).write_bytes(pack(line))
+    assert list(read_exchanges([tmp_path], 10)) == [("a", "b")] * 2
+    assert "log.jsonl.3.xz" in capsys.readouterr().err

@@ -142,4 +142,5 @@ class _Reader:
 
     def _text(self) -> str:
         text = _SYMBOL_BULLETS.sub("\u2022", f"{self._body.getvalue().rstrip()}\n{self._footnotes.getvalue()}")
+        text = text.replace("\0", "")
         return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # An emoji comes in halves.

@@ -11,7 +11,7 @@ import msgspec
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import logs
-from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.logs import Content
 from draftmesh.services.ingest.records import listed, read_records
 from draftmesh.services.ingest.sources import InputSettings, Source
@@ -157,7 +157,11 @@ def _largest_id(content: Content) -> int:
 
 
 def _rows(paths: Sequence[Path], encoding: str, columns: Sequence[str]) -> Iterator[_Row]:
-    for source in find_sources(paths, InputSettings(field="prompt", encoding=encoding), private=None):
+    findings = Findings()
+    sources = find_sources(paths, InputSettings(field="prompt", encoding=encoding), findings, private=None)
+    for skipped in findings.skipped_lines():
+        print(f"{skipped}.", file=sys.stderr)
+    for source in sources:
         for line, value in read_records(source, columns):
             if not isinstance(value, dict):
                 raise source.error(line, 'expected a row like {"prompt": "...", "output": "..."}')

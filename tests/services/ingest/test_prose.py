@@ -147,7 +147,7 @@ def test_words_tracked_changes_to_rows_and_paragraphs_are_accepted(tmp_path):
         (rb"\ansicpg1251 \'ec\'e8\'f0", "мир"),
         (rb"\deff1{\fonttbl{\f0\fcharset0 A;}{\f1\fcharset128 B;}}\'93\'fa\'96\{{\f0\'e9}", "日本é"),
         (rb"\u233?\uc2\u26085\'93\'fa{\uc0\u-10179\u-8704 a}", "é日😀a"),
-        (b"a\\\nb\r\nc{\\pict\\bin3 }{\\}d", "a\nbcd"),
+        (b"a\\\nb\0\r\nc{\\pict\\bin3 }{\\}d", "a\nbcd"),
         (rb"{\header no}{\*\unknown no}a{\deleted no}{\footnote c}b", "ab\n\nc"),
     ],
 )

@@ -59,10 +59,11 @@ def test_rotated_and_compressed_copies_stay_out_of_a_folder(folder, name, settin
         b"\xef\xbb\xbf" + LOG,
         b"a line of the service's own log\n" + LOG,
         json.dumps([json.loads(LOG.splitlines()[0])], indent=2).encode(),
+        json.dumps(json.loads(LOG.splitlines()[0]), sort_keys=True).encode(),
         LOG.decode().encode("utf-16"),
         gzip.compress(LOG)[:-6],
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_log_that_was_cut_or_rewritten_stays_out_too(folder, content):
     (folder / "requests.gz").write_bytes(content)
@@ -91,6 +92,12 @@ def test_a_log_that_is_named_gives_only_its_answers(tmp_path, name):
     for content in LOG, BATCH:
         (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
         assert read(tmp_path / name) == ["answer"] * 2
+
+
+def test_ordinary_prompts_and_source_code_are_not_taken_for_a_log(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"time": 1, "prompt": "question", "output": "answer"}')
+    (tmp_path / "b.py").write_text(code := 'row = {"time": now, "tenant": tenant, "prompt": prompt}')
+    assert read(tmp_path) == ["answer", code]
 
 
 def test_any_rotated_file_keeps_its_format(tmp_path):
