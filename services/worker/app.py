@@ -19,8 +19,9 @@ from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
 from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
+from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import MeshSecret
@@ -45,12 +46,16 @@ class Worker:
     _publisher: KvPublisher
 
     def __init__(self, settings: WorkerSettings) -> None:
-        files = open_model(settings.model, weights=True)
+        files = open_servable_model(settings.model, settings)
         self._settings = settings
         self._tokenizer_fingerprint = files.tokenizer_fingerprint
-        self._engine = load_engine(files, settings)
-        self._max_requests = self._engine.sizes.sequences + settings.max_waiting
         self._weights_id = weights_id(files, settings.quantize, settings.data_path)
+        _require_expected(files, "weights", self._weights_id, settings.weights_id)
+        _require_expected(files, "tokenizer", self._tokenizer_fingerprint, settings.tokenizer_fingerprint)
+        self._engine = load_engine(files, settings)
+        # The files may have been replaced while they were read.
+        _require_expected(files, "weights", weights_id(files, settings.quantize, settings.data_path), self._weights_id)
+        self._max_requests = self._engine.sizes.sequences + settings.max_waiting
         self._fingerprint = f"{self._engine.model.fingerprint}/{self._weights_id}"
         self._failure: str | None = None
         self.secret = MeshSecret(settings)
@@ -142,6 +147,15 @@ class Worker:
             kv_keys=self._publisher.keys,
             kv_events=self._publisher.events_endpoint,
             kv_replay=self._publisher.replay_endpoint,
+        )
+
+
+def _require_expected(files: ModelFiles, part: str, found: str, expected: str | None) -> None:
+    """The gateway would never use this worker. If it exits, whatever runs it tries again, and so sees a repair."""
+    if expected and found != expected:
+        raise DraftmeshError(
+            f"The {part} in {files.path} changed: the mesh expects {expected[:16]}, but this worker found "
+            f"{found[:16]}. Put the earlier files back, or restart the mesh to serve these."
         )
 
 

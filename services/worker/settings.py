@@ -83,3 +83,7 @@ class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, Engine
     """Port on --host that replays KV events to all; 0 picks one for our kv-index alone."""
     private_kv_events: bool = False
     """Keep --kv-events-port and --kv-replay-port for our kv-index alone, even if they are named."""
+    weights_id: str | None = None
+    """Refuse to start unless the weights have this identity, which a worker logs when it has loaded them."""
+    tokenizer_fingerprint: Annotated[str | None, Parameter(show=False)] = None
+    """The same for the tokenizer. Only `up` sets it."""

@@ -20,8 +20,10 @@ def _plain(keys: ArchitectureKeys, config: Config) -> Config:
 
 
 def _smollm3(keys: ArchitectureKeys, config: Config) -> Config:
-    pattern = keys.get("attention.rope_pattern", list[bool])
-    return {"no_rope_layers": list(map(int, pattern))} if pattern else {}
+    """The usual pattern is left out, because the configuration is part of the weights' identity in every release."""
+    pattern = keys.get("attention.rope_pattern", list[bool]) or []
+    is_usual = all(has_rope == bool((layer + 1) % 4) for layer, has_rope in enumerate(pattern))
+    return {} if is_usual else {"no_rope_layers": list(map(int, pattern))}
 
 
 def _phi3(keys: ArchitectureKeys, config: Config) -> Config:

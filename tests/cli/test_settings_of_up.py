@@ -39,6 +39,7 @@ CHOSEN_BY_UP = {
         "host": _PRIVATE,
         "port": _PRIVATE,
         **dict.fromkeys(["kv_events_port", "kv_replay_port"], "Each worker needs a port of its own."),
+        **dict.fromkeys(["weights_id", "tokenizer_fingerprint"], "They are those of the files that `up` started with."),
         "private_kv_events": "The events hold prompts, and only the mesh's own kv-index needs them.",
     },
 }

@@ -75,3 +75,13 @@ async def test_a_corpus_serves_both_formats_of_a_model(folder, tmp_path, served_
         assert "own" in await listed(up)
         assert await until(lambda: is_drafted(up), "the corpus to be drafted from")
         assert await answer(up) == text
+
+
+@pytest.mark.parametrize("command", ["up", "up --corpus", "worker"])
+async def test_a_model_that_would_be_refused_is_not_downloaded(folder, hub, tmp_path, command):
+    convert(folder, tmp_path / "repo" / "tiny-F32.gguf", changes={"general.architecture": "mamba"})
+    hub.upload(tmp_path / "repo")
+    arguments = command.split() + [__file__] * command.endswith("--corpus")
+    refused = await run_command(*arguments, "--model", "owner/repo:F32", "--port", 0, "--data-dir", tmp_path / "data")
+    assert "has the architecture 'mamba'" in refused.stderr
+    assert not hub.fetched

@@ -66,6 +66,30 @@ async def test_up_serves_restarts_a_child_and_stops(smollm, tmp_path):
         assert "Traceback" not in up.log()
 
 
+async def test_up_serves_again_once_replaced_files_are_put_back(tiny_chat_model, tmp_path):
+    model = shutil.copytree(tiny_chat_model, tmp_path / "model")
+    weights, tokenizer = model / "model.safetensors", model / "tokenizer.json"
+    replacements = {
+        "weights": (weights, weights.read_bytes()[:-4] + bytes(4)),
+        "tokenizer": (tokenizer, tokenizer.read_bytes().replace(b"<|im_start|>", b"<|start|>")),
+    }
+    body = {"messages": [{"role": "user", "content": "Hi"}], "model": "tiny", "max_tokens": 8, "temperature": 0}
+    with Service(
+        tmp_path, "up", "--model", model, "--served-model-name", "tiny", "--data-dir", tmp_path / "data"
+    ) as up:
+        await until(lambda: "curl" in up.log(), "the greeting")
+        url = f"{up.url}/v1/chat/completions"
+        answer = await until(lambda: ask(url, body), "an answer")
+        for part, (path, replacement) in replacements.items():
+            original = path.read_bytes()
+            path.write_bytes(replacement)
+            os.kill(children(up)["worker"], signal.SIGKILL)
+            await until(lambda part=part: f"The {part} in {model}" in up.log(), "the worker to name the cause")
+            assert not await ask(url, body)
+            path.write_bytes(original)
+            assert await until(lambda: ask(url, body), "the restarted worker") == answer
+
+
 async def test_children_do_not_outlive_a_killed_up(smollm, tmp_path):
     with Service(tmp_path, "up", "--model", smollm, "--data-dir", tmp_path) as up:
         await until(lambda: {"gateway", "ingest-server", "kv-index", "worker"} <= children(up).keys(), "the children")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,7 @@ from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import BlockIndexSettings, KvIndexSettings
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.runners.cards import card_count, devices_of
+from draftmesh.services.worker.runners.select import require_servable
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
 from draftmesh.shared.model_files import open_model
@@ -88,15 +90,20 @@ def up(settings: Annotated[UpSettings, Parameter(name="*")], *, sglang: SglangFl
         addresses = [(settings.host, settings.port), *[(_LOOPBACK, 0)] * (2 + 3 * settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         secret, stored = asyncio.run(_check_store(settings))
+        check = partial(require_servable, settings=settings) if settings.workers else None
+        if settings.corpus:  # A corpus needs the tokenizer, and a GGUF's comes with its weights.
+            open_model(settings.model, check=check)
         watchers = publish_corpora(settings)
-        files = open_model(settings.model, weights=settings.workers > 0)
+        files = open_model(settings.model, weights=settings.workers > 0, check=check)
         if settings.draft_model and settings.workers:
             settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files).path))
         weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
+        tokenizer = files.tokenizer_fingerprint if settings.workers else None
         devices = devices_of(settings.workers, files, settings)
     settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
     console = MeshConsole(settings.log_format)
-    children = [Child(*child, console) for child in child_settings(settings, *ports, weights=weights, devices=devices)]
+    services = child_settings(settings, *ports, weights=weights, tokenizer=tokenizer, devices=devices)
+    children = [Child(*service, console) for service in services]
 
     def on_ready() -> None:
         facts = {"has_keys": settings.has_keys, "learn": settings.learn}
@@ -128,6 +135,7 @@ def child_settings(
     kv_index_port: int,
     *worker_ports: int,
     weights: str | None = None,
+    tokenizer: str | None = None,
     devices: Sequence[str | None] = (),
 ) -> list[tuple[str, ListenSettings]]:
     """The commands to run, the gateway first, each with the fields of `settings` that it knows.
@@ -147,6 +155,8 @@ def child_settings(
             kv_events_port=events,
             kv_replay_port=replay,
             private_kv_events=True,
+            weights_id=weights,
+            tokenizer_fingerprint=tokenizer,
             device=devices[index] if devices else settings.device,
         )
         for index, (port, events, replay) in enumerate(
