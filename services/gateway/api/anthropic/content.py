@@ -193,7 +193,7 @@ class InputMessage(msgspec.Struct, frozen=True):
 
 def _answer(blocks: list[InputBlock], toolbox: Toolbox) -> Turn:
     calls = [
-        ToolCall(CalledFunction(block.name, bytes(block.input).decode()), block.id)
+        ToolCall(CalledFunction(block.name, bytes(block.input).decode(errors="replace")), block.id)
         for block in blocks
         if block.type in _CALLS
     ]
