@@ -32,10 +32,10 @@ class ChatPart(msgspec.Struct, frozen=True):
 
     type: Label
     text: str | None = None
-    refusal: str = ""
-    reasoning: str = ""
-    thinking: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] = ""
-    file: PartFile = PartFile()
+    refusal: str | None = None
+    reasoning: str | None = None
+    thinking: str | Annotated[list[TextPart], Meta(max_length=MAX_PARTS)] | None = None
+    file: PartFile | None = None
 
     def __post_init__(self) -> None:
         if self.type == "text" and self.text is None:
@@ -43,14 +43,14 @@ class ChatPart(msgspec.Struct, frozen=True):
 
     def as_piece(self) -> Piece:
         if self.type in ("text", "refusal"):
-            return self.text or self.refusal
-        if self.type == "file":
+            return self.text or self.refusal or ""
+        if self.type == "file" and self.file:
             name = self.file.filename or ""
             return EncodedFile.of(name, self.file.file_data) if self.file.file_data else remote_file(name)
         return _MEDIA.get(self.type) or unknown_part(self.type)
 
     def as_reasoning(self) -> str:
-        thinking = self.thinking if isinstance(self.thinking, str) else "".join(part.text for part in self.thinking)
+        thinking = "".join(part.text for part in self.thinking) if isinstance(self.thinking, list) else self.thinking
         return self.reasoning or thinking or self.text or ""
 
 

@@ -161,6 +161,14 @@ async def test_a_reasoning_part_counts_as_the_messages_reasoning(gateway):
         assert await gateway.prompt_for(CHAT, user("2 + 3?"), answer, user("And?")) == wanted
 
 
+async def test_null_fields_and_other_providers_ids_are_ignored(gateway):
+    text = {"type": "text", "text": "I see."} | dict.fromkeys(["file", "source", "reasoning", "image_url", "title"])
+    for path in DIALECTS:
+        wanted = await gateway.prompt_for(path, user("Hi"), ANSWER, user("More"))
+        answer = ANSWER | {"id": "x" * 500, "content": [text]}
+        assert await gateway.prompt_for(path, user("Hi"), answer, user("More")) == wanted
+
+
 async def test_the_sdks_accept_every_kind_of_answer_and_event(gateway):
     grammar = {"type": "grammar", "syntax": "regex", "definition": ".*"}
     extras = [
@@ -175,6 +183,11 @@ async def test_the_sdks_accept_every_kind_of_answer_and_event(gateway):
         body = body_of(path, user("Hi"), tools=[function(path, "weather"), *others], think=True, stream=stream)
         reply = await gateway.post(path, body)
         assert all(name in json.dumps(reply) for name in ("weather", "tool_search", "run"))
+    named = {"type": "function", "name": "weather"}
+    space = {"type": "namespace", "name": "files", "description": "", "tools": [{"type": "custom", "name": "patch"}]}
+    for choice in named, {"type": "allowed_tools", "mode": "auto", "tools": [named]}:
+        body = {"input": "Hi", "tools": [function(RESPONSES, "weather"), space], "tool_choice": choice}
+        assert (await gateway.post(RESPONSES, body))["tool_choice"]["type"] == choice["type"]
     gateway.worker.script = [gateway.worker.script[0], Failure("No token is left.", 400)]
     events = await gateway.post(RESPONSES, {"input": "Hi", "stream": True})
     assert events[-1]["response"]["error"] == {"code": "invalid_prompt", "message": "No token is left."}

@@ -39,4 +39,4 @@ def _previous(memory: ResponseMemory, response_id: str) -> list[bytes]:
 def _referenced(memory: ResponseMemory, item_id: str) -> bytes:
     if not item_id.startswith("resp_") and (items := memory.get(item_id)):
         return items[0]
-    raise DraftmeshError(f"Item with id {item_id!r} not found. {_WHY_UNKNOWN} item.", param="input")
+    raise DraftmeshError(f"Item with id {item_id!r:.256} not found. {_WHY_UNKNOWN} item.", param="input")

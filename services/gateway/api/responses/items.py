@@ -86,7 +86,7 @@ class InputItem(msgspec.Struct, frozen=True, omit_defaults=True):
     """Any of OpenAI's input items. Each type uses only some of the fields."""
 
     type: Label | None = None
-    id: Label | None = None
+    id: str | None = None
     role: Literal["user", "assistant", "system", "developer"] | None = None
     content: Parts = None
     summary: Parts = None
