@@ -16,7 +16,8 @@ from draftmesh.services.gateway.api.files.attachments import (
     remote_file,
     unknown_part,
 )
-from draftmesh.services.gateway.generation.messages import MAX_CALLS, MAX_PARTS, Label, Message, TextPart, ToolCall
+from draftmesh.services.gateway.generation import messages
+from draftmesh.services.gateway.generation.messages import MAX_CALLS, MAX_PARTS, Label, TextPart, ToolCall
 
 _REASONING_TYPES = ("reasoning", "thinking", "redacted_thinking")
 _MEDIA = {"image_url": IMAGE, "image": IMAGE, "input_audio": AUDIO, "audio_url": AUDIO, "video_url": VIDEO}
@@ -54,7 +55,7 @@ class ChatPart(msgspec.Struct, frozen=True):
         return self.reasoning or thinking or self.text or ""
 
 
-class ChatMessage(msgspec.Struct, frozen=True):
+class Message(msgspec.Struct, frozen=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[ChatPart], Meta(max_length=MAX_PARTS)] | None = None
     tool_calls: Annotated[list[ToolCall], Meta(max_length=MAX_CALLS)] | None = None
@@ -77,7 +78,7 @@ class ChatMessage(msgspec.Struct, frozen=True):
         )
         reasoning_types = _REASONING_TYPES if self.role == "assistant" else ()
         reasoning = "".join(part.as_reasoning() for part in parts if part.type in reasoning_types)
-        message = Message(
+        message = messages.Message(
             self.role,
             "",
             self.tool_calls,
@@ -89,7 +90,7 @@ class ChatMessage(msgspec.Struct, frozen=True):
 
 
 Conversation = Annotated[
-    Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)] | ChatMessage,
+    Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)] | Message,
     Meta(description="One message alone counts as a list of one."),
 ]
 

@@ -296,3 +296,10 @@ async def test_a_stream_without_an_answer_is_whole(gateway):
     gateway.worker.script = [Step(tokens=[], sources=[], finish_reason="length")]
     events = await gateway.post(MESSAGES, body_of(MESSAGES, user("Hi"), max_tokens=0, stream=True))
     assert [event["type"] for event in events] == ["message_start", "message_delta", "message_stop"]
+
+
+async def test_a_system_prompt_may_come_in_blocks(gateway):
+    blocks = [
+        {"type": "text", "text": text, "cache_control": {"type": "ephemeral"}} for text in ("Be brief.", "Be kind.")
+    ]
+    assert "system\nBe brief.\nBe kind.<" in await gateway.prompt_for(MESSAGES, user("Hi"), system=blocks)

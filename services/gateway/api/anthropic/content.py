@@ -94,7 +94,7 @@ class InputBlock(msgspec.Struct, frozen=True):
     def pieces(self, toolbox: Toolbox, depth: int) -> Iterator[Piece]:
         """Yields what the model is to read, and applies the block's changes of the tools to `toolbox`."""
         self._change_tools(toolbox)
-        inner = pieces_of(self.content, toolbox, depth + 1)
+        inner = _pieces_of(self.content, toolbox, depth + 1)
         if self.type == "text":
             yield self.text
         elif self.type == "image":
@@ -111,7 +111,7 @@ class InputBlock(msgspec.Struct, frozen=True):
                 None, [self.title, source, self.url, self.text, self.stdout, self.stderr, self.error_code]
             )
             yield from inner
-            yield from pieces_of(self.tool_references, toolbox, depth + 1)
+            yield from _pieces_of(self.tool_references, toolbox, depth + 1)
         elif self.type not in _WITHOUT_TEXT:
             yield unknown_part(self.type)
 
@@ -124,7 +124,7 @@ class InputBlock(msgspec.Struct, frozen=True):
         elif source.type == "base64":
             yield EncodedFile(title, source.media_type, source.data)
         elif source.type == "content":
-            pieces = list(pieces_of(source.content, toolbox, depth + 1))
+            pieces = list(_pieces_of(source.content, toolbox, depth + 1))
             yield TextFile(title, "\n".join(piece for piece in pieces if isinstance(piece, str)))
             yield from (piece for piece in pieces if not isinstance(piece, str))
         else:
@@ -147,7 +147,7 @@ class InputBlock(msgspec.Struct, frozen=True):
 Content = str | Annotated[list[InputBlock], Meta(max_length=MAX_PARTS)]
 
 
-def pieces_of(
+def _pieces_of(
     content: str | Sequence[InputBlock] | InputBlock | None, toolbox: Toolbox, depth: int = 0
 ) -> Iterator[Piece]:
     if depth > _MAX_NESTING:
@@ -185,7 +185,7 @@ class InputMessage(msgspec.Struct, frozen=True):
                 turns += [_result(block, toolbox) for block in own] if are_results else [_answer(own, toolbox)]
             return turns or [_answer([], toolbox)]
         results = [_result(block, toolbox) for block in blocks if block.is_result]
-        pieces = list(pieces_of([block for block in blocks if not block.is_result], toolbox))
+        pieces = list(_pieces_of([block for block in blocks if not block.is_result], toolbox))
         if not any(pieces) and (results or self.role == "system"):
             return results
         return [*results, Turn(Message(self.role, ""), pieces)]
@@ -199,11 +199,11 @@ def _answer(blocks: list[InputBlock], toolbox: Toolbox) -> Turn:
     ]
     message = Message("assistant", "", calls, reasoning_content="".join(block.thinking for block in blocks))
     others = [block for block in blocks if block.type not in (*_CALLS, "thinking")]
-    return Turn(message, list(pieces_of(others, toolbox)))
+    return Turn(message, list(_pieces_of(others, toolbox)))
 
 
 def _result(block: InputBlock, toolbox: Toolbox) -> Turn:
-    pieces = list(pieces_of(block.content, toolbox))
+    pieces = list(_pieces_of(block.content, toolbox))
     if block.is_error:
         pieces[:1] = [f"Error: {pieces[0]}"] if pieces and isinstance(pieces[0], str) else ["Error: ", *pieces[:1]]
     return Turn(Message("tool", "", tool_call_id=block.tool_use_id), pieces)

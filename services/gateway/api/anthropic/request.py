@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Raw
 
-from draftmesh.services.gateway.api.anthropic.content import Content, InputMessage, OfferedTool, pieces_of
+from draftmesh.services.gateway.api.anthropic.content import InputMessage, OfferedTool
 from draftmesh.services.gateway.api.client_chat import ClientChat, Turn
 from draftmesh.services.gateway.api.fields import (
     MAX_MESSAGES,
@@ -18,8 +18,13 @@ from draftmesh.services.gateway.api.fields import (
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
 from draftmesh.services.gateway.api.reasoning import effort_of
 from draftmesh.services.gateway.api.toolbox import Toolbox
-from draftmesh.services.gateway.generation.messages import Effort, Json, Label, Message
+from draftmesh.services.gateway.generation.messages import MAX_PARTS, Effort, Json, Label, Message
 from draftmesh.services.gateway.generation.tools import MAX_TOOLS, NamedChoice, ToolChoice, read_schema
+
+
+class TextBlock(msgspec.Struct, frozen=True):
+    type: Literal["text"]
+    text: str = ""
 
 
 class ChosenTool(msgspec.Struct, frozen=True):
@@ -59,14 +64,15 @@ class CountTokensRequest(ConversationRequest, frozen=True, kw_only=True):
 
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None
-    system: Content = ""
+    system: str | Annotated[list[TextBlock], Meta(max_length=MAX_PARTS)] = ""
     tools: Annotated[list[OfferedTool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: ChosenTool = ChosenTool()
     output_config: OutputConfig = OutputConfig()
 
     def chat(self) -> ClientChat:
         toolbox, choice = self._toolbox(), self.tool_choice.as_choice()
-        turns = [Turn(Message("system", ""), list(pieces_of(self.system, toolbox)))] if self.system else []
+        system = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
+        turns = [Turn(Message("system", ""), system)] if self.system else []
         last_question = max((i for i, message in enumerate(self.messages) if message.role == "user"), default=0)
         stated_effort = self.output_config.effort
         for index, message in enumerate(self.messages):
