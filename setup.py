@@ -9,6 +9,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("src/draftmesh/cython_ext")
+# musl gives a thread 128 KB of stack, and the kernels' deepest calls pass through two large frames.
+FRAME_LIMIT = "-Werror=frame-larger-than=32768"
 
 cpu_kernels = Extension(
     "draftmesh.cython_ext.cpu.program",
@@ -26,7 +28,8 @@ class ParallelBuild(build_ext):
         compile_serially = self.compiler.compile
 
         def compile_in_parallel(sources, **options):
-            options["extra_postargs"] = [*options["extra_postargs"], "-g0"]  # Debug information is slow to write.
+            # Debug information is slow to write.
+            options["extra_postargs"] = [*options["extra_postargs"], "-g0", FRAME_LIMIT]
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 return list(threads.map(lambda source: compile_serially([source], **options)[0], sources))
 

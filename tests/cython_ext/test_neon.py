@@ -13,6 +13,7 @@ from draftmesh.cython_ext.cpu.program import FORMATS, instruction_sets
 KERNELS = Path(__file__).parents[2] / "cython_ext/cpu/kernels"
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 SAME_SUMS, NEON_LANES = 16, 4
+MUSL_STACK_KB = 128
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR) and "avx2" in instruction_sets()),
@@ -26,6 +27,7 @@ def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     flags = ["-O1", "-ffp-contract=off", "-static", "-pthread", "-I", KERNELS, Path(__file__).with_name("one_layer.c")]
     flags += [KERNELS / name for name in ("dispatch.c", "pack.c", "plan.c", "pool.c")]
+    flags += ["-Werror=frame-larger-than=32768"]  # As in setup.py, which compiles only this processor's kernels.
     unused = [f"-Wl,--defsym=dm_{name}=dm_avx2" for name in ("avx512_vnni", "avx512", "portable")]
     commands = [
         ["cc", *flags, KERNELS / "isa_avx2.c", *unused, "-lm", "-o", folder / "native"],
@@ -54,3 +56,10 @@ def test_neon_has_the_bits_of_avx2(programs, processor, instruction_set):
 
 def test_a_processor_without_dot_products_is_not_offered_them(programs):
     assert subprocess.call([EMULATOR, "-cpu", "cortex-a72", programs / "arm", "neon-dotprod", str(SAME_SUMS)]) == 2
+
+
+def test_a_layer_runs_on_threads_with_the_small_stack_of_musl(programs):
+    """glibc gives every thread as much stack as the shell's limit gives the first."""
+    command = [programs / "native", "avx2", SAME_SUMS]
+    limited = ["sh", "-c", f'ulimit -s {MUSL_STACK_KB} && exec "$@"', "sh", *command]
+    assert outputs(*limited).tobytes() == outputs(*command).tobytes()

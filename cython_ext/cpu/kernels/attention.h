@@ -9,6 +9,19 @@
 #define MOST_PARTIAL (DM_MAX_HEAD_DIM + 16)
 
 typedef struct {
+    _Alignas(64) float queries[TILE_ROWS * QUERY_STRIDE];
+    _Alignas(64) float scores[TILE_ROWS][DM_SPLIT], node_scores[TILE_ROWS][DM_MAX_NODES + 1 + 2 * PANEL];
+    int stored_at[TILE_ROWS][DM_SPLIT];
+} tile_scratch;
+
+typedef struct {
+    _Alignas(64) float totals[DM_QUERY_BLOCK * MOST_PARTIAL], partials[DM_QUERY_BLOCK * MOST_PARTIAL];
+    tile_scratch tile;
+} attention_scratch;
+
+_Static_assert(sizeof(attention_scratch) <= DM_SCRATCH_BYTES, "attention needs a larger DM_SCRATCH_BYTES");
+
+typedef struct {
     const dm_attention *layer;
     const int32_t *pages;
     int kv_head;
@@ -113,11 +126,11 @@ INLINE void softmax_scores(float *scores, int first, int end, int sum_lanes, flo
 
 /* One split's partial results for `count` queries, at most TILE_ROWS, from the span's query number `first_query`. */
 static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const sequence_view *view, int first_query,
-                               int count, int split, float *partials) {
+                               int count, int split, float *partials, tile_scratch *restrict scratch) {
     const dm_attention *layer = view->layer;
     int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer), start = split * DM_SPLIT;
     int rows[TILE_ROWS], ends[TILE_ROWS], least_end = start + DM_SPLIT, most_end = start, earliest = INT32_MAX;
-    _Alignas(64) float queries[TILE_ROWS * QUERY_STRIDE];
+    float *queries = scratch->queries;
     for (int q = 0; q < count; q++) {
         rows[q] = view->first_row + (first_query + q) / group;
         int head = view->kv_head * group + (first_query + q) % group;
@@ -133,16 +146,17 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
     /* Pages behind the window may belong to another sequence by now. Their scores are masked, and their values skipped. */
     int first_key = earliest / PANEL * PANEL, first_value = earliest / DM_PAGE * DM_PAGE;
 
-    _Alignas(64) float scores[TILE_ROWS][DM_SPLIT], node_scores[TILE_ROWS][DM_MAX_NODES + 1 + 2 * PANEL];
-    int stored_at[TILE_ROWS][DM_SPLIT], nodes_from = view->trunk / PANEL * PANEL;
+    float (*scores)[DM_SPLIT] = scratch->scores;
+    int (*stored_at)[DM_SPLIT] = scratch->stored_at, nodes_from = view->trunk / PANEL * PANEL;
     score_tile(count, view, queries, first_key, dm_min(most_end, view->trunk), scores[0] + first_key - start, DM_SPLIT);
     if (most_end > view->trunk)
-        score_tile(count, view, queries, nodes_from, view->length, node_scores[0], sizeof node_scores[0] / sizeof(float));
+        score_tile(count, view, queries, nodes_from, view->length, scratch->node_scores[0],
+                   sizeof scratch->node_scores[0] / sizeof(float));
     for (int q = 0; q < count; q++) {
         for (int node = rows[q]; ends[q] > view->trunk && batch->parents[node] >= 0; node = batch->parents[node]) {
             int position = batch->positions[node], index = view->first_index + node - view->first_row;
             if (position < start || position >= ends[q]) continue;
-            scores[q][position - start] = node_scores[q][index - nodes_from];
+            scores[q][position - start] = scratch->node_scores[q][index - nodes_from];
             stored_at[q][position - start] = index;
         }
         int visible_from = dm_min(ends[q], dm_max(start, batch->positions[rows[q]] + 1 - layer->window));
@@ -164,11 +178,11 @@ static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const seq
 }
 
 static TARGET void attend_split(const dm_op *op, const dm_batch *batch, const sequence_view *view, const dm_span *span,
-                                int split, float *partials) {
+                                int split, float *partials, tile_scratch *scratch) {
     int tiles = dm_ceil_div(span->queries, TILE_ROWS);
     for (int tile = 0; tile < tiles; tile++) {
         int first = dm_share(span->queries, tiles, tile), count = dm_share(span->queries, tiles, tile + 1) - first;
-        attend_tile(op, batch, view, span->query + first, count, split, partials + first * dm_partial_width(view->layer));
+        attend_tile(op, batch, view, span->query + first, count, split, partials + first * dm_partial_width(view->layer), scratch);
     }
 }
 
@@ -191,14 +205,15 @@ static TARGET void fold(const dm_attention *layer, int queries, const float *par
 }
 
 /* Folds all of a block's splits and writes its rows. Splits come from `ready`, or are computed here if that is NULL. */
-static TARGET void finish_block(const dm_op *op, const dm_batch *batch, const dm_span *block, const float *ready) {
+static TARGET void finish_block(const dm_op *op, const dm_batch *batch, const dm_span *block, const float *ready,
+                                attention_scratch *restrict scratch) {
     const dm_attention *layer = &op->attention;
     sequence_view view = view_of(op, batch, block);
     int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer);
-    _Alignas(64) float totals[DM_QUERY_BLOCK * MOST_PARTIAL], partials[DM_QUERY_BLOCK * MOST_PARTIAL];
+    float *totals = scratch->totals, *partials = scratch->partials;
     for (int q = 0; q < block->queries; q++) totals[q * width + layer->value_dim + 1] = 0;
     for (int split = block->split; split < block->split_end; split++) {
-        if (!ready) attend_split(op, batch, &view, block, split, partials);
+        if (!ready) attend_split(op, batch, &view, block, split, partials, &scratch->tile);
         fold(layer, block->queries, ready ? ready + (size_t)(split - block->split) * DM_QUERY_BLOCK * width : partials, totals);
     }
     for (int q = 0; q < block->queries; q++) {
@@ -216,16 +231,16 @@ INLINE float *part_results(const dm_op *op, const dm_plan *plan, int part) {
     return plan->partials + (size_t)part * DM_QUERY_BLOCK * dm_partial_width(&op->attention);
 }
 
-static TARGET void attend_task(const dm_op *op, const dm_plan *plan, int task) {
+static TARGET void attend_task(const dm_op *op, const dm_plan *plan, int task, attention_scratch *scratch) {
     if (!plan->part_count) {
-        finish_block(op, &plan->batch, &plan->blocks[task], NULL);
+        finish_block(op, &plan->batch, &plan->blocks[task], NULL, scratch);
         return;
     }
     const dm_span *part = &plan->parts[task];
     sequence_view view = view_of(op, &plan->batch, part);
-    attend_split(op, &plan->batch, &view, part, part->split, part_results(op, plan, task));
+    attend_split(op, &plan->batch, &view, part, part->split, part_results(op, plan, task), &scratch->tile);
 }
 
-static TARGET void merge_task(const dm_op *op, const dm_plan *plan, int task) {
-    finish_block(op, &plan->batch, &plan->blocks[task], part_results(op, plan, plan->first_part[task]));
+static TARGET void merge_task(const dm_op *op, const dm_plan *plan, int task, attention_scratch *scratch) {
+    finish_block(op, &plan->batch, &plan->blocks[task], part_results(op, plan, plan->first_part[task]), scratch);
 }

@@ -91,12 +91,15 @@ static TARGET void replay_path(const dm_op *op, const dm_batch *batch, int seque
         update_head(&op->recurrence, head_update(op, batch->first_nodes[sequence] + path[depth], head), from, to);
 }
 
-static TARGET void delta_task(const dm_op *op, const dm_batch *batch, int task) {
+_Static_assert(DM_MAX_STATE_DIM * DM_MAX_STATE_DIM * sizeof(float) <= DM_SCRATCH_BYTES, "S needs a larger DM_SCRATCH_BYTES");
+
+/* `branch` is scratch memory for the S of a drafted node. */
+static TARGET void delta_task(const dm_op *op, const dm_batch *batch, int task, float *restrict branch) {
     const dm_recurrence *layer = &op->recurrence;
     int sequence = task / layer->value_heads, head = task % layer->value_heads;
     int start = batch->starts[sequence], root = dm_root(batch, sequence), nodes = batch->starts[sequence + 1] - root - 1;
     float *state = head_state(op, batch->states[sequence], head);
-    _Alignas(64) float branch[DM_MAX_STATE_DIM * DM_MAX_STATE_DIM], update[2 * DM_MAX_STATE_DIM + 1];
+    _Alignas(64) float update[2 * DM_MAX_STATE_DIM + 1];
     if (!batch->positions[start]) memset(state, 0, head_floats(layer) * sizeof(float));
     for (int row = start; row <= root; row++) delta_step(op, row, head, state, state, update);
 

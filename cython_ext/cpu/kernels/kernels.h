@@ -45,7 +45,7 @@ static TARGET int count_tasks(const dm_op *op, const dm_step *step) {
     }
 }
 
-static TARGET void run_task(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming) {
+static TARGET void run_task(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming, void *scratch) {
     if (is_per_expert(op)) {
         expert_task(op, row_count(op, step), task);
         return;
@@ -60,12 +60,12 @@ static TARGET void run_task(const dm_op *op, const dm_step *step, int task, cons
     case DM_LINEAR: case DM_LINEAR_ADD: case DM_LINEAR_GATED: linear_task(op, row_count(op, step), task, upcoming); break;
     case DM_MOVE: move_task(&op->attention, &plan->batch, task); break;
     case DM_ROTATE: rotate_task(op, &plan->batch, task); break;
-    case DM_ATTEND: attend_task(op, plan, task); break;
-    case DM_MERGE: merge_task(op, plan, task); break;
+    case DM_ATTEND: attend_task(op, plan, task, scratch); break;
+    case DM_MERGE: merge_task(op, plan, task, scratch); break;
     case DM_REPLAY_CONVOLUTION: replay_convolution(op, &step->batch, task); break;
     case DM_CONVOLVE: convolve_task(op, &step->batch, task); break;
     case DM_REPLAY_DELTA: replay_delta(op, &step->batch, task); break;
-    case DM_DELTA: delta_task(op, &step->batch, task); break;
+    case DM_DELTA: delta_task(op, &step->batch, task, scratch); break;
     case DM_ROUTE: route_task(op, row_count(op, step)); break;
     case DM_DISPATCH: dispatch_row(op, task); break;
     case DM_COMBINE: case DM_COMBINE_ADD: combine_row(op, task); break;

@@ -26,6 +26,7 @@ typedef struct {
 struct dm_pool {
     int threads, started, capacity;
     helper *helpers;
+    char *scratch; /* DM_SCRATCH_BYTES for each thread */
     pthread_mutex_t lock;
     pthread_cond_t wake;
     unsigned run_number;
@@ -62,6 +63,7 @@ static dm_streams next_weights(const dm_pool *pool, int index, int thread) {
 
 static void work(dm_pool *pool, int thread) {
     int threads = pool->threads;
+    void *scratch = pool->scratch + (size_t)thread * DM_SCRATCH_BYTES;
     for (int index = 0; index < pool->op_count; index++) {
         int tasks = pool->task_counts[index], finished = 0;
         counter *done = &pool->counters[index * (threads + 1)], *next = done + 1;
@@ -70,7 +72,7 @@ static void work(dm_pool *pool, int thread) {
             while (atomic_load_explicit(&next[owner].value, memory_order_relaxed) < end &&
                    (task = atomic_fetch_add_explicit(&next[owner].value, 1, memory_order_relaxed)) < end) {
                 dm_streams upcoming = turn || task == end - 1 ? next_weights(pool, index, thread) : (dm_streams){0};
-                pool->isa->run_task(&pool->ops[index], pool->step, task, upcoming.at ? &upcoming : NULL);
+                pool->isa->run_task(&pool->ops[index], pool->step, task, upcoming.at ? &upcoming : NULL, scratch);
                 finished++;
             }
         }
@@ -145,6 +147,7 @@ dm_pool *dm_new_pool(int threads) {
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
     pool->helpers = calloc(threads, sizeof(helper));
+    pool->scratch = aligned_alloc(64, (size_t)threads * DM_SCRATCH_BYTES);
     while (pool->helpers && pool->started < threads - 1) {
         helper *next = &pool->helpers[pool->started];
         next->pool = pool;
@@ -152,7 +155,7 @@ dm_pool *dm_new_pool(int threads) {
         if (pthread_create(&next->id, NULL, help, next)) break;
         pool->started++;
     }
-    if (pool->started == threads - 1) return pool;
+    if (pool->scratch && pool->started == threads - 1) return pool;
     dm_free_pool(pool);
     return NULL;
 }
@@ -167,6 +170,7 @@ void dm_free_pool(dm_pool *pool) {
     pthread_cond_destroy(&pool->wake);
     pthread_mutex_destroy(&pool->lock);
     free(pool->helpers);
+    free(pool->scratch);
     free(pool->task_counts);
     free(pool->counters);
     free(pool);

@@ -159,12 +159,17 @@ typedef struct {
     size_t stride;
 } dm_streams;
 
+/* Each thread has this much memory for a task's large arrays. They cannot be on the stack, of which musl gives a thread
+ * only 128 KB. setup.py fails the build on a large frame. */
+#define DM_SCRATCH_BYTES (256 << 10)
+
 typedef struct {
     const char *name;
     int lanes;
     int (*count_tasks)(const dm_op *op, const dm_step *step);
-    /* `upcoming` is weight data that this thread will read after this task, or NULL for the next panel. */
-    void (*run_task)(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming);
+    /* `upcoming` is weight data that this thread will read after this task, or NULL for the next panel.
+     * `scratch` is the thread's own DM_SCRATCH_BYTES, aligned to 64. */
+    void (*run_task)(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming, void *scratch);
 } dm_isa;
 
 /* The instruction sets that this processor runs, best first; NULL past the last. */
