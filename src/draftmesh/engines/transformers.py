@@ -2,13 +2,14 @@
 
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from itertools import accumulate
 from typing import Any
 
 import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
 
 from draftmesh._api import Corpus, Drafter
 from draftmesh.errors import DraftmeshError
@@ -17,6 +18,8 @@ _SIZES = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)
 _TIMING_RATE = 0.2
 _CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"  # It was renamed.
 _USUAL_INPUTS = {"attention_mask", "position_ids", "cache_position", _CACHE, "use_cache", "logits_to_keep"}
+_TOKENIZERS = {"tokenizer", "assistant_tokenizer"}  # `generate` has used them by the time that it calls the loop.
+_MODES = {"greedy_search", "sample", "assisted_generation"}  # The last is another way to draft, which ours replaces.
 
 
 class Speculate:
@@ -39,23 +42,24 @@ class Speculate:
         prediction: Iterable[int] = (),
         scope: str = "",
         stream_to: Any = None,
+        streamer: Any = None,
+        synced_gpus: bool = False,
         **model_kwargs: Any,
     ) -> torch.Tensor | GenerateDecoderOnlyOutput:
         config = generation_config
-        _refuse_unsupported(model, input_ids, config, model_kwargs)
+        _refuse_unsupported(model, input_ids, config, model_kwargs, synced_gpus=synced_gpus)
         cache, most_children = self._cache_for(model, model_kwargs.get(_CACHE))
         target = self._targets.setdefault(model, _Target())
         vocab_size = model.get_input_embeddings().num_embeddings
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in model_kwargs else {}
         prompt = input_ids[0].tolist()
         scores: list[torch.Tensor] = []
         raw_logits: list[torch.Tensor] = []
-        if stream_to:
+        streamers = [each for each in (streamer, stream_to) if each is not None]
+        if stream_to is not None:  # `generate` has already given the prompt to `streamer`.
             stream_to.put(input_ids.cpu())
         with self._drafter.open(prompt, corpora=self._corpora, prediction=prediction, scope=scope) as session:
             draft, is_done = session.propose(0), False
-            unread = input_ids[:, cache.get_seq_length() :]
-            logits = model(unread, use_cache=True, **{_CACHE: cache}, **last_only).logits[0, -1:].float()
+            logits = _prefill(model, cache, input_ids, config, model_kwargs)
             while True:
                 children = {edge: node for node, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))}
                 path, emitted = [-1], []
@@ -67,8 +71,8 @@ class Speculate:
                     raw_logits += [row.clone()] if config.output_logits else []
                     input_ids = torch.cat([input_ids, token], -1)
                     emitted.append(int(token))
-                    if stream_to:
-                        stream_to.put(token[0].cpu())
+                    for each in streamers:
+                        each.put(token[0].cpu())
                     is_done = bool(stopping_criteria(input_ids, tuple(scores) or None))
                     if is_done or (node := children.get((path[-1], emitted[-1]))) is None:
                         break
@@ -90,25 +94,50 @@ class Speculate:
                 if logits.is_cuda:
                     torch.cuda.synchronize(logits.device)
                 target.observe(len(draft.tokens), time.perf_counter() - started)
-        if stream_to:
-            stream_to.end()
+        for each in streamers:
+            each.end()
         if not config.return_dict_in_generate:
             return input_ids
         outputs: Any = {"scores": tuple(scores) or None, "logits": tuple(raw_logits) or None, "sequences": input_ids}
-        return GenerateDecoderOnlyOutput(**outputs | {_CACHE: cache})
+        return GenerateDecoderOnlyOutput(**outputs | {_CACHE: cache if config.use_cache else None})
 
     def _cache_for(self, model: Any, given: Any) -> tuple[Any, int]:
         """A cache that can take drafts back if possible, and how many children a node may have: 0 for no drafts."""
-        cache = DynamicCache(config=model.config) if given is None else given
-        kinds = set(map(type, getattr(cache, "layers", [None])))
-        if kinds <= {DynamicLayer}:
-            target = self._targets.setdefault(model, _Target())
-            if target.takes_trees is None:
-                target.takes_trees = _takes_trees(model)
-            return cache, _SIZES[-1] if target.takes_trees else 1
-        if kinds <= {DynamicLayer, DynamicSlidingWindowLayer} and not cache.get_seq_length():
-            return DynamicCache(), 1  # It keeps every token, and the model's own mask slides.
-        return cache, 0
+        usual = DynamicCache(config=model.config)
+        cache = usual if given is None else given
+        if getattr(cache, "offloading", False):  # Its layers move between devices while a draft would be taken back.
+            return cache, 0
+        if _layer_kinds(cache) <= {DynamicLayer, DynamicSlidingWindowLayer} and not cache.get_seq_length():
+            # Such layers keep every token, and the model's own mask slides. The caller may hold on to this cache.
+            cache.layers = [DynamicLayer() for _ in cache.layers]  # type: ignore[no-untyped-call]
+        if not _layer_kinds(cache) <= {DynamicLayer}:
+            return cache, 0
+        if DynamicSlidingWindowLayer in _layer_kinds(usual):  # A tree's mask would replace the one that slides.
+            return cache, 1
+        target = self._targets.setdefault(model, _Target())
+        if target.takes_trees is None:
+            target.takes_trees = _takes_trees(model)
+        return cache, _SIZES[-1] if target.takes_trees else 1
+
+
+def _passing_usual_arguments(extract: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """`generate` drops `tokenizer`, `streamer`, `assistant_model` and `synced_gpus` if `custom_generate` is a callable.
+
+    It does so before it builds the criteria for `stop_strings`, so the loop itself could not make up for it. This
+    wrapper keeps those arguments for a `Speculate`, and changes no other call.
+    """
+
+    @wraps(extract)
+    def extract_all(model: Any, custom_generate: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        usual = extract(model, None, *args, **kwargs) if isinstance(custom_generate, Speculate) else {}
+        return usual | extract(model, custom_generate, *args, **kwargs)
+
+    return extract_all
+
+
+GenerationMixin._extract_generation_mode_kwargs = _passing_usual_arguments(  # type: ignore[method-assign]
+    GenerationMixin._extract_generation_mode_kwargs
+)
 
 
 class _Target:
@@ -138,21 +167,53 @@ class _Target:
         self._seconds = {each: cost * error ** (1 + (each == size)) for each, cost in self._seconds.items()}
 
 
-def _refuse_unsupported(model: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> None:
-    mask, others = (
-        inputs.get("attention_mask"),
-        [name for name in inputs.keys() - _USUAL_INPUTS if inputs[name] is not None],
-    )
+def _refuse_unsupported(
+    model: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any], *, synced_gpus: bool
+) -> None:
+    mask, positions, mode = inputs.get("attention_mask"), inputs.get("position_ids"), config.get_generation_mode().value
+    others = [name for name in inputs.keys() - _USUAL_INPUTS - _TOKENIZERS if inputs[name] is not None]
     for is_present, what in (
-        (config.num_beams not in (None, 1), "beam search"),
+        (mode not in _MODES, mode.replace("_", " ")),
+        (synced_gpus, "synced_gpus"),
         (input_ids.shape[0] != 1, "more than one sequence at a time"),
         (model.config.is_encoder_decoder, "an encoder-decoder model"),
         (mask is not None and not mask.all(), "a padded prompt"),
+        (
+            positions is not None and not _are_usual(positions, _length(input_ids, config, inputs)),
+            "custom position_ids",
+        ),
         (config.output_attentions or config.output_hidden_states, "output_attentions or output_hidden_states"),
         (others, f"the input {min(others, default='')}"),
     ):
         if is_present:
             raise DraftmeshError(f"Speculate does not support {what}; leave custom_generate out.")
+
+
+def _length(input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> int:
+    """The length of the whole context. It exceeds that of `input_ids` if they leave out the cached tokens."""
+    mask = inputs.get("attention_mask")  # `generate` replaces a mask of ones with its length.
+    length: int = getattr(config, "_mask_length", input_ids.shape[1]) if mask is None else mask.shape[1]
+    return length
+
+
+def _are_usual(positions: torch.Tensor, length: int) -> bool:
+    """Whether they count up to the end of the context, as the model would without them."""
+    return bool((positions == torch.arange(length - positions.shape[-1], length, device=positions.device)).all())
+
+
+def _layer_kinds(cache: Any) -> set[type]:
+    return set(map(type, getattr(cache, "layers", [None])))
+
+
+def _prefill(model: Any, cache: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """Reads the tokens that the cache lacks, and gives the last one's logits [1, vocabulary]."""
+    count = _length(input_ids, config, inputs) - int(cache.get_seq_length())
+    if not 0 < count <= input_ids.shape[1]:
+        raise DraftmeshError("The cache must hold the start of the prompt, and not its last token.")
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inputs else {}
+    for chunk in torch.split(input_ids[:, -count:], config.prefill_chunk_size or count, -1):
+        logits: torch.Tensor = model(chunk, use_cache=True, **{_CACHE: cache}, **last_only).logits
+    return logits[0, -1:].float()
 
 
 def _forward(model: Any, cache: Any, root: int, tokens: list[int], parents: list[int]) -> torch.Tensor:
