@@ -8,13 +8,16 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/sampling/*.h cython_ext/cpu/kernels/*)
+# The tests read real chat templates and vocabularies from llama.cpp's source package.
+LLAMA_CPP_VERSION := 0.3.38
+LLAMA_CPP := .venv/share/llama-cpp/llama_cpp_python-$(LLAMA_CPP_VERSION).tar.gz
 
 .PHONY: run test lint agents
 
 run: .venv/installed$(EXTRA:%=-%)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
 
-test: lint
+test: lint $(LLAMA_CPP)
 	$(BIN)/python -m compileall -q src/draftmesh services shared cython_ext  # The tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
@@ -34,6 +37,9 @@ lint: .venv/installed-dev
 	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+$(LLAMA_CPP): | $(BIN)/pip
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP_VERSION)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -50,13 +50,16 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logits_processors: list[ProcessorCall] = []
 
 
+MAX_GRAMMAR_CHARS = 2 << 20
+
+
 class Grammar(msgspec.Struct, frozen=True):
     source: str
     """As llguidance takes it."""
     param: str
     """The request field to name if it cannot be enforced."""
-    fallbacks: dict[str, list[str]] = {}
-    """For rules that may be loosened rather than refused, looser definitions to try in turn. Each rule is one line."""
+    fallback: str | None = None
+    """A looser source, for when `source` is too large or too costly."""
     optional: bool = False
     """Nothing was promised, so a back end that cannot enforce it may do without."""
 

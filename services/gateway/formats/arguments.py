@@ -9,8 +9,9 @@ import regex
 
 from draftmesh.services.gateway.formats.format import GEMMA_QUOTE, CallFormat
 from draftmesh.services.gateway.formats.scanner import AT_END, SPACE, Marker, Reader, Scanner, Sink, pattern_of
-from draftmesh.services.gateway.formats.schemas import parameter_types, type_of
-from draftmesh.services.gateway.generation.messages import MAX_DEPTH, Json
+from draftmesh.services.gateway.formats.schemas import forbids_parameter, parameter_types, type_of
+from draftmesh.services.gateway.generation.messages import MAX_DEPTH
+from draftmesh.services.gateway.generation.tools import Function
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 _ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[0-7]{3}|[0-7]{1,2}(?=[^0-7])|[^uxU0-7])"
@@ -32,40 +33,60 @@ def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reader[bool]:
     return False
 
 
-def read_tags(scanner: Scanner, sink: Sink, calls: CallFormat, schema: Json) -> Reader[bool]:
+def read_tags(scanner: Scanner, sink: Sink, calls: CallFormat, function: Function) -> Reader[bool]:
     """Values are bare text, so the schema says which are strings. Only the line breaks of the tags are dropped."""
     before_key, before_value, after_value = calls.parameter
-    opening, closing = pattern_of(before_key), pattern_of(calls.close)
+    opening, closing, schema = pattern_of(before_key), pattern_of(calls.close), function.schema
     line_break = "\n?" if after_value.startswith("\n") else ""
     # A value may quote its closing tag, so that counts only before the next tag. Models also forget the last one.
     ending = (
         rf"{line_break}(?:{pattern_of(after_value)}(?={SPACE}(?:{opening}|{closing}))|(?={closing}{SPACE}{AT_END}))"
     )
     ends = [Marker(first, ending) for first in {after_value[0], after_value.lstrip()[0], calls.close.lstrip()[0]}]
+    # If the model closes a call too early, the mask has it add the required parameters behind the closing tag.
+    head = rf"(?:{SPACE}{closing})?{SPACE}{opening}([^\n<>]{{1,256}}?){pattern_of(before_value)}"
     separator = "{"
-    while key := (yield from scanner.accept(rf"{SPACE}{opening}([^\n<>]{{1,256}}?){pattern_of(before_value)}")):
-        name = key[1].strip()
-        sink(f"{separator}{_dumped(name)}: ")
-        separator = ", "
+    while key := (yield from scanner.accept(head)):
+        name, *hint = (group.strip() for group in key.groups())
         if before_value.endswith("\n"):
             yield from scanner.accept("\n")
-        types = parameter_types(name, schema)
-        if types - {"null"} == {"string"} and not (
-            "null" in types and (yield from scanner.peek(f"(?:null|None){ending}"))
-        ):
-            sink('"')
-            if (yield from scanner.until(ends, lambda text: sink(_escaped(text)))) is None:
-                return False
-            sink('"')
+        if function.strict and forbids_parameter(name, schema):  # After a string, the mask cannot keep it out.
+            is_complete = (yield from scanner.until(ends, len)) is not None
         else:
-            pieces: list[str] = []
-            if (yield from scanner.until(ends, pieces.append)) is None:
-                return False
-            sink(_dumped(_typed("".join(pieces), types)))
+            sink(f"{separator}{_dumped(name)}: ")
+            separator = ", "
+            is_complete = yield from _read_bare_value(scanner, sink, ends, _hinted(parameter_types(name, schema), hint))
+        if not is_complete:
+            return False
         yield from scanner.accept(ending)
     if not (yield from scanner.peek(SPACE + closing)):
         return False
     sink("{}" if separator == "{" else "}")
+    return True
+
+
+def _hinted(types: set[str], hint: list[str]) -> set[str]:
+    """Some formats say in the tag whether the value is a string. That decides where the schema allows both."""
+    if not hint:
+        return types
+    if hint[0] in ("true", "string"):
+        return {"string"} if "string" in types or not types else types
+    return types - {"string"} or types
+
+
+def _read_bare_value(scanner: Scanner, sink: Sink, ends: list[Marker], types: set[str]) -> Reader[bool]:
+    if types - {"null"} == {"string"} and not (
+        "null" in types and (yield from scanner.peek(f"(?:null|None){ends[0].pattern}"))
+    ):
+        sink('"')
+        if (yield from scanner.until(ends, lambda text: sink(_escaped(text)))) is None:
+            return False
+        sink('"')
+        return True
+    pieces: list[str] = []
+    if (yield from scanner.until(ends, pieces.append)) is None:
+        return False
+    sink(_dumped(_typed("".join(pieces), types)))
     return True
 
 

@@ -66,7 +66,9 @@ _CALLS = {
     ),
     "glm": _GLM,
     "gemma-4": CallFormat(arguments="gemma", open="<|tool_call>call:", close="<tool_call|>"),
-    "mistral": CallFormat(arguments="json", open="[TOOL_CALLS]", after_name="{any}[ARGS]"),
+    "mistral": CallFormat(
+        arguments="json", open="[TOOL_CALLS]", after_name="{any}[ARGS]", other_after_names=("[CALL_ID]{id}[ARGS]",)
+    ),
     "mistral-list": CallFormat(arguments="object", section=Tags("[TOOL_CALLS][", "]"), separator=", "),
     "granite-3": CallFormat(
         arguments="object", section=Tags("<|tool_call|>[", "]"), other_openings=("<tool_call>[",), separator=", "
@@ -122,7 +124,7 @@ BUILT_IN = {name: Format(calls=calls) for name, calls in _CALLS.items()} | {
             after_name="{any: <|constrain|>json}<|message|>",
             other_after_names=tuple(
                 f"{channel}{kind}<|message|>"
-                for channel in ("", "<|channel|>commentary")
+                for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
                 for kind in ("", " json", "<|constrain|>json", " <|constrain|>json")
             ),
             is_compact=True,

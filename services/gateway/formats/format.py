@@ -5,6 +5,7 @@ White space in a literal is what the model writes; the parser takes more or less
     {any}     a few characters that the parser skips, and that are never written
     {any:X}   the same, where X is written
     {index}   the call's number
+    {id}      the call's id, which the parser skips
     {type}    the JSON type of a parameter's value
     {string}  true or false: whether that type is string
 """
@@ -62,8 +63,14 @@ class CallFormat:
         """Nothing sets a call apart from text, so it counts only at the start of an answer."""
         return self.opening in ("", "[")
 
+    @property
+    def name_ends(self) -> str:
+        """The characters at which a function's name ends. With any other after it, it is another name."""
+        return ' \t\r\n{([<>"' + fill(self.after_name)[:1]
+
     def literals(self) -> Iterator[str]:
-        yield from (self.open, self.after_name, self.close, *self.section, *self.other_openings, *self.parameter)
+        yield from (self.open, self.after_name, self.close, *self.section, *self.parameter)
+        yield from (*self.other_openings, *self.other_after_names)
         if self.arguments == "gemma":
             yield GEMMA_QUOTE
 

@@ -10,17 +10,17 @@ from draftmesh.services.gateway.formats.format import Format
 from draftmesh.services.gateway.formats.scanner import SPACE, Reader, Scanner, marker_of, pattern_of
 from draftmesh.services.gateway.formats.tools import ToolUse
 from draftmesh.services.gateway.generation.events import Part, Reasoning, Text, ToolCallDelta
-from draftmesh.services.gateway.generation.messages import Json
 
-_OBJECT_HEAD = r'\{\s*"name"\s*:\s*"([^"]{0,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+_LABELS = r'(?:"(?:type|id)"\s*:\s*"[^"]{0,128}"\s*,\s*){0,2}'
+_OBJECT_HEAD = rf'\{{\s*{_LABELS}"name"\s*:\s*"([^"]{{0,128}})"\s*,\s*{_LABELS}"(?:arguments|parameters)"\s*:\s*(?=\{{)'
 _MOST_FALSE_STARTS = 16  # Each may be read to the end of the answer, and then again as text.
 _ARGUMENTS_START = {"json": r"(?=\{)", "gemma": r"(?=\{)", "python": r"(?=\()"}
 
 
 class _WholeCall(msgspec.Struct):
     name: str
-    arguments: Json | None = None
-    parameters: Json | None = None
+    arguments: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    parameters: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
 
 
 class _Trimmed:
@@ -140,7 +140,7 @@ class AnswerParser:
         yield from scanner.accept(rf"{SPACE}(?=\S)")
         if calls.arguments == "object":
             return (yield from self._read_object())
-        if not (name := (yield from scanner.accept_word(self._names))) or not (
+        if not (name := (yield from scanner.accept_word(self._names, calls.name_ends))) or not (
             yield from scanner.accept_tag(calls.after_name)
         ):
             return False
@@ -152,7 +152,7 @@ class AnswerParser:
             ):
                 return False
             self._begin(name)
-            return (yield from read_tags(scanner, self._add_arguments, calls, self._functions[name].schema))
+            return (yield from read_tags(scanner, self._add_arguments, calls, self._functions[name]))
         if not (yield from scanner.accept(SPACE + _ARGUMENTS_START[calls.arguments])):
             return False
         self._begin(name)
@@ -179,12 +179,17 @@ class AnswerParser:
             call = msgspec.json.decode("".join(chars), type=_WholeCall)
         except (msgspec.DecodeError, RecursionError):
             return False
-        arguments = call.parameters if call.arguments is None else call.arguments
+        arguments = next(
+            (text for raw in (call.arguments, call.parameters) if (text := bytes(raw)) != b"null" and text), None
+        )
+        # The mask learns the name too late to hold these arguments to a strict function's schema.
+        if call.name not in self._functions or self._functions[call.name].strict:
+            return False
         # Without tags, a name alone could well be an answer in JSON.
-        if call.name not in self._functions or (arguments is None and self._format.calls.is_bare):
+        if self._format.calls.is_bare if arguments is None else not arguments.startswith(b"{"):
             return False
         self._begin(call.name)
-        self._add_arguments(msgspec.json.encode(arguments or {}).decode())
+        self._add_arguments(msgspec.json.format(arguments or b"{}", indent=-1).decode())
         return True
 
     def _begin(self, name: str) -> None:

@@ -16,11 +16,11 @@ Result = TypeVar("Result")
 Reader = Generator[None, None, Result]
 Sink = Callable[[str], object]
 
-SPACE = r"\s{0,64}"
+SPACE = r"[ \t\r\n]{0,64}"
 AT_END = "\uffff"
 """In a pattern, the end of the whole text. Until that comes, it is a character to wait for."""
-_SLOTS = {"{index}": r"\d{1,9}", "{type}": r"\w{1,9}", "{string}": r"\w{1,9}"}
-_PARTS = regex.compile(rf"{ANY}|\{{(?:index|type|string)\}}|\s+|.", regex.DOTALL)
+_SLOTS = {"{index}": "[0-9]{1,9}", "{id}": "[0-9A-Za-z]{1,32}", "{type}": "([a-z]{1,9})", "{string}": "(true|false)"}
+_PARTS = regex.compile(rf"{ANY}|\{{(?:index|id|type|string)\}}|\s+|.", regex.DOTALL)
 
 
 class Marker(NamedTuple):
@@ -39,10 +39,16 @@ def pattern_of(literal: str) -> str:
         if match[1] is not None:
             pattern += r"(?s:.{0,64}?)"
         else:
-            is_between_tags = last in (">", "]", "{index}") and part in "<[{"
-            pattern += SPACE if part.isspace() else SPACE * is_between_tags + _SLOTS.get(part, regex.escape(part))
+            space = SPACE if last and may_have_space_between(last, part) else ""
+            pattern += "" if part.isspace() else space + _SLOTS.get(part, regex.escape(part))
         last = part
     return pattern
+
+
+def may_have_space_between(before: str, after: str) -> bool:
+    """Whether white space may stand between these two parts of a literal."""
+    is_between_tags = before.endswith((">", "]", "{index}")) and after.startswith(("<", "[", "{"))
+    return is_between_tags or before[-1].isspace() or after[0].isspace()
 
 
 def marker_of(literal: str) -> Marker:
@@ -97,13 +103,13 @@ class Scanner:
         """After any white space."""
         return not literal.strip() or bool((yield from self.accept(SPACE + pattern_of(literal))))
 
-    def accept_word(self, words: Sequence[str]) -> Reader[str | None]:
-        """The first of `words` that is next, and does not run on."""
+    def accept_word(self, words: Sequence[str], ends: str) -> Reader[str | None]:
+        """The first of `words` that is next, with one of the characters of `ends` after it."""
         for word in words:
             while not self._has_ended and word.startswith(self._text[self._at : self._at + len(word) + 1]):
                 yield
             after = self._text[self._at + len(word) : self._at + len(word) + 1]
-            if self._text.startswith(word, self._at) and not (after.isalnum() or after in ("_", "-", ".")):
+            if self._text.startswith(word, self._at) and after in ends:
                 self._at += len(word)
                 return word
         return None

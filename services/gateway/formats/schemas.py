@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from draftmesh.services.gateway.generation.messages import Json
 
 _MOST_DEPTH = 8
-_JSON_TYPES = {"string", "boolean", "integer", "number", "null", "array", "object"}
+JSON_TYPES = {"string", "boolean", "integer", "number", "null", "array", "object"}
+_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+_SCHEMA_KEYWORDS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 _TYPES = {
     list: "array",
     dict: "object",
@@ -26,20 +29,43 @@ def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def properties_of(schema: Json) -> Json:
+    return as_schema(schema.get("properties"))
+
+
+def merged(first: Json, second: Json) -> Json:
+    """One schema that allows at least what both allow. Of two limits on the same thing, it keeps the second."""
+    schema = first | second
+    if "properties" in first and "properties" in second:
+        schema["properties"] = properties_of(first) | properties_of(second)
+    if "required" in first and "required" in second:
+        schema["required"] = as_list(first["required"]) + as_list(second["required"])
+    return schema
+
+
 def resolved(schema: object, root: Json) -> Json:
-    """With an `allOf` of one schema unwrapped, and its `$ref` followed if that points into `root`."""
+    """With an `allOf` of one schema unwrapped, and its `$ref` followed. One that leads nowhere in `root` is kept."""
     own = as_schema(schema)
     for _ in range(_MOST_DEPTH):
         if len(as_list(own.get("allOf"))) == 1:
-            keyword, target = "allOf", as_schema(own["allOf"][0])
-        elif isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
-            keyword, target = "$ref", root
-            for key in reference.split("/")[1:]:
-                target = as_schema(target.get(key))
+            keyword, target = "allOf", own["allOf"][0]
+        elif (target := _referred_to(own.get("$ref"), root)) is not None:
+            keyword = "$ref"
         else:
             break
-        own = target | {key: value for key, value in own.items() if key != keyword}
+        own = merged(as_schema(target), {key: value for key, value in own.items() if key != keyword})
     return own
+
+
+def _referred_to(reference: object, root: Json) -> object:
+    """The part of `root` that a JSON pointer names, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        members = {str(i): item for i, item in enumerate(target)} if isinstance(target, list) else as_schema(target)
+        target = members.get(step.replace("~1", "/").replace("~0", "~"))
+    return target
 
 
 def standalone(schema: object, root: Json) -> Json:
@@ -59,6 +85,31 @@ def standalone(schema: object, root: Json) -> Json:
     if own == as_schema(schema):
         return own
     return own | {"$defs": {"root": moved({key: root[key] for key in root if key not in ("$id", "$schema")})}}
+
+
+def simplified(schema: Json) -> Json:
+    """The same schema without the keywords that llguidance refuses although they forbid nothing, or that say no more
+    than `properties` can. Zod writes `propertyNames` for every record."""
+    own = {key: value for key, value in schema.items() if (key, value) != ("uniqueItems", False)}
+    for key, value in own.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            own[key] = {name: simplified(each) if isinstance(each, dict) else each for name, each in value.items()}
+        elif key in _SCHEMA_KEYWORDS and isinstance(value, list):
+            own[key] = [simplified(each) if isinstance(each, dict) else each for each in value]
+        elif key in _SCHEMA_KEYWORDS and isinstance(value, dict):
+            own[key] = simplified(value)
+    names = own.get("propertyNames")
+    if names is True or isinstance(names, dict):
+        limits = {key: value for key, value in as_schema(names).items() if (key, value) != ("type", "string")}
+        listed = as_list(limits.get("enum"))
+        lists_names = limits.keys() == {"enum"} and all(isinstance(name, str) for name in listed)
+        if not limits.keys() - {"title", "description"}:
+            del own["propertyNames"]
+        elif lists_names and not own.keys() & {"properties", "patternProperties"}:
+            del own["propertyNames"]
+            own["properties"] = dict.fromkeys(listed, own.get("additionalProperties", {}))
+            own["additionalProperties"] = False
+    return own
 
 
 def alternatives(schema: Json) -> list[Any]:
@@ -81,14 +132,21 @@ def type_of(value: object) -> str:
     return _TYPES[type(value)]
 
 
+def declared_types(schema: Json) -> set[str]:
+    """Those under `type`. Empty if there are none, or one that JSON lacks, such as "any"."""
+    types = {str(name).lower() for name in as_list(schema.get("type")) or [schema.get("type")] if name}
+    return types if types <= JSON_TYPES else set()
+
+
 def types_of(schema: object, root: Json) -> set[str]:
-    """Empty if it does not say, or names a type that JSON lacks, such as "any"."""
+    """The types that a value may have. Empty if the schema, or one of its alternatives, allows any."""
     types: set[str] = set()
     for each in variants(schema, root):
-        names = as_list(each.get("type")) or [each.get("type")]
-        types.update(str(name).lower() for name in names if name)
-        types.update(map(type_of, constants(each)))
-    return types if types <= _JSON_TYPES else set()
+        own = set(map(type_of, constants(each))) or declared_types(each)
+        if not own and not alternatives(each):
+            return declared_types(resolved(schema, root))
+        types |= own | ({"null"} if each.get("nullable") is True else set())
+    return types
 
 
 def only_values(schema: object, root: Json) -> list[Any]:
@@ -97,10 +155,19 @@ def only_values(schema: object, root: Json) -> list[Any]:
     for each in variants(schema, root):
         if not (own := [None] if each.get("type") == "null" else constants(each)) and not alternatives(each):
             return []
-        values += own
+        values += own + ([None] if each.get("nullable") is True else [])
     return values
 
 
 def parameter_types(name: str, root: Json) -> set[str]:
-    schemas = [own[name] for each in variants(root, root) if name in (own := as_schema(each.get("properties")))]
-    return types_of({"anyOf": schemas}, root)
+    schemas = [own[name] for each in variants(root, root) if name in (own := properties_of(each))]
+    top = resolved(root, root)
+    return types_of(
+        {"anyOf": schemas or [None if "patternProperties" in top else top.get("additionalProperties")]}, root
+    )
+
+
+def forbids_parameter(name: str, root: Json) -> bool:
+    top = resolved(root, root)
+    is_listed = name in properties_of(top) or name in as_list(top.get("required"))
+    return not is_listed and top.get("additionalProperties", not properties_of(top)) is False

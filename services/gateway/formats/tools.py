@@ -54,7 +54,7 @@ def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role
         lines += [_line(call["function"]) for call in message.get("tool_calls", ())]
         text = "\n".join(lines)
         if role == "tool":
-            role, text = "user", f"The function returned:\n{text}"
+            role, text = "user", result_as_text(text)
         if previous and "tool" in (previous["role"], message["role"]) and chat[-1]["role"] == role:
             chat[-1]["content"] += f"\n\n{text}"  # Many templates insist that roles alternate.
         else:
@@ -78,6 +78,10 @@ def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role
     else:
         chat[0]["content"] = f"{instructions}\n\n{chat[0]['content']}"
     return chat
+
+
+def result_as_text(result: str) -> str:
+    return f"The function returned:\n{result}"
 
 
 def _line(value: Json) -> str:

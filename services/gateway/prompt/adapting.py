@@ -1,24 +1,50 @@
 """Rewriting a chat so that its template neither refuses nor drops any of it, and leaves every part in its place."""
 
 import hashlib
+import json
+import re
+import secrets
 from itertools import takewhile
 
-from draftmesh.services.gateway.formats.tools import render_tools_as_text
-from draftmesh.services.gateway.generation.messages import Effort, Json
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.formats.format import Format
+from draftmesh.services.gateway.formats.scanner import pattern_of
+from draftmesh.services.gateway.formats.schemas import as_list, as_schema, properties_of, types_of
+from draftmesh.services.gateway.formats.tools import render_tools_as_text, result_as_text
+from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, Json
 from draftmesh.services.gateway.prompt.probing import Abilities
+from draftmesh.services.gateway.prompt.template import ChatTemplate
 
 _SHORT_ID_CHARS = 9  # Mistral's templates take no other length.
 # For each effort, the template's words to try, nearest first. gpt-oss knows only low, medium and high.
 _EFFORTS = {"none": ("none", "low"), "minimal": ("low", "high"), "low": ("low", "high"), "medium": ("medium", "high")}
+_MARK = f"x{secrets.randbits(128)}x"
+_CARRIED_TEXT = f"{_MARK}([0-9a-f]*){_MARK}"
 
 
-def adapt(
-    messages: list[Json], tools: list[Json], can: Abilities, *, has_tool_variant: bool
-) -> tuple[list[Json], list[Json]]:
-    messages = _place_system_messages(messages, can)
-    if not can.shows_tools or (not tools and has_tool_variant):
+def render_adapted(
+    template: ChatTemplate, messages: list[Json], tools: list[Json], can: Abilities, options: ChatOptions
+) -> str:
+    messages, tools = adapt(messages, tools, can)
+    try:
+        chat = template.render(messages, tools, options)
+    except DraftmeshError:
+        if not tools:
+            raise
+        chat = template.render(messages, list(map(_with_flat_parameters, tools)), options)
+    return _place_carried_texts(chat, can.format) if _MARK in chat else chat
+
+
+def adapt(messages: list[Json], tools: list[Json], can: Abilities) -> tuple[list[Json], list[Json]]:
+    if not can.empty_answer:
+        messages = [message for message in messages if not _is_empty_answer(message, can)] or messages
+    messages = _starting_with_a_user(_place_system_messages(messages, can), can)
+    if not can.shows_tools or (not tools and can.has_tool_variant):
         messages, tools = render_tools_as_text(messages, tools, system_role=can.system_role), []
-    return [_adapt_message(dict(message), can) for message in _alternating(messages, can)], tools
+    messages = _alternating(_calls_with_their_results(messages, can), can)
+    if not can.system_without_question and messages[-1]["role"] != "user":
+        messages = _system_in_last_question(messages)
+    return [_adapt_message(dict(message), can) for message in messages], tools
 
 
 def reasoning_variables(effort: Effort | None, can: Abilities) -> Json:
@@ -28,6 +54,13 @@ def reasoning_variables(effort: Effort | None, can: Abilities) -> Json:
     words = ("low",) if effort == "none" and can.format.content else _EFFORTS.get(effort, ("high",))
     variables: Json = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
     return next((variables | own for word in words if can.takes(**(own := {"reasoning_effort": word}))), variables)
+
+
+def _is_empty_answer(message: Json, can: Abilities) -> bool:
+    has_inline_reasoning = message.get("reasoning_content") and can.inlines_reasoning
+    return message["role"] == "assistant" and not (
+        message["content"] or "tool_calls" in message or has_inline_reasoning
+    )
 
 
 def _place_system_messages(messages: list[Json], can: Abilities) -> list[Json]:
@@ -45,6 +78,61 @@ def _place_system_messages(messages: list[Json], can: Abilities) -> list[Json]:
         else:
             chat.append(message | {"role": "user"} if message["role"] == "system" else message)
     return chat
+
+
+def _starting_with_a_user(messages: list[Json], can: Abilities) -> list[Json]:
+    """Where the template demands a user's turn and the chat has none, the last instruction becomes that turn."""
+    start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    has_user = any(message["role"] == "user" for message in messages)
+    if (can.answer_first or messages[start]["role"] == "user") if has_user else can.no_question:
+        return messages
+    if start and not has_user:
+        return [*messages[: start - 1], messages[start - 1] | {"role": "user"}, *messages[start:]]
+    return [*messages[:start], {"role": "user", "content": "(The conversation starts.)"}, *messages[start:]]
+
+
+def _system_in_last_question(messages: list[Json]) -> list[Json]:
+    """That is where Mistral Nemo's template puts it, but only while that question is the last message."""
+    questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
+    if messages[0]["role"] != "system" or not questions:
+        return messages
+    question = messages[last := questions[-1]]
+    joined = question | {"content": f"{messages[0]['content']}\n\n{question['content']}"}
+    return [*messages[1:last], joined, *messages[last + 1 :]]
+
+
+def _calls_with_their_results(messages: list[Json], can: Abilities) -> list[Json]:
+    """Clients that shorten or interrupt a run leave calls without results, and results without calls."""
+    rounds: list[tuple[Json, list[Json]]] = []
+    for message in messages:
+        if message["role"] == "tool" and rounds and "tool_calls" in rounds[-1][0]:
+            rounds[-1][1].append(message)
+        elif message["role"] == "tool" and not can.result_without_call:
+            rounds.append(({"role": "user", "content": result_as_text(message["content"])}, []))
+        else:
+            rounds.append((message, []))
+    chat = []
+    for number, (message, results) in enumerate(rounds, 1):
+        calls = message.get("tool_calls", [])
+        if calls and not results and number < len(rounds) and not can.call_without_result:
+            results = [{"role": "tool", "content": "(No result.)", "tool_call_id": call["id"]} for call in calls]
+        splits = len(calls) > 1 and can.writes_calls and not can.several_calls
+        chat += _one_call_at_a_time(message, results) if splits else [message, *results]
+    return chat
+
+
+def _one_call_at_a_time(message: Json, results: list[Json]) -> list[Json]:
+    """Each call is followed by the result with its id, or else by the next one that has no call's id."""
+    ids = {call["id"] for call in message["tool_calls"]}
+    chat: list[Json] = []
+    results = list(results)
+    for call in message["tool_calls"]:
+        chat.append(({"role": "assistant", "content": ""} if chat else message) | {"tool_calls": [call]})
+        own = [result for result in results if result.get("tool_call_id") == call["id"]]
+        for result in (own or [result for result in results if result.get("tool_call_id") not in ids])[:1]:
+            results.remove(result)
+            chat.append(result)
+    return chat + results
 
 
 def _alternating(messages: list[Json], can: Abilities) -> list[Json]:
@@ -71,26 +159,55 @@ def _joined(turn: list[Json]) -> Json:
 
 def _adapt_message(message: Json, can: Abilities) -> Json:
     calls = message.get("tool_calls", [])
-    would_lose = (len(calls) > 1 and not can.several_calls) or (message["content"] and can.needs_calls_as_text)
-    if calls and (would_lose or not can.writes_calls):
+    would_lose_text = calls and message["content"] and not can.text_beside_calls
+    if calls and (not can.writes_calls or (would_lose_text and (can.calls_as_text or can.format.calls.is_bare))):
         written = can.format.calls.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
         message["content"] = "\n".join(filter(None, [message["content"], written]))
         del message["tool_calls"]
+    elif would_lose_text:  # The text rides through the template in the first call's name.
+        function = calls[0]["function"]
+        name = f"{_MARK}{message['content'].encode().hex()}{_MARK}{function['name']}"
+        message |= {"content": "", "tool_calls": [calls[0] | {"function": function | {"name": name}}, *calls[1:]]}
     if not can.any_call_id and message["role"] == "tool":
         message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
     if not can.any_call_id and "tool_calls" in message:
-        message["tool_calls"] = [call | {"id": _short_id(call["id"])} for call in calls]
+        message["tool_calls"] = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
     if (reasoning := message.pop("reasoning_content", None)) and (tags := can.format.reasoning):
-        if not can.reasoning_key:
-            line = "\n" if can.after_reasoning else ""
-            message["content"] = (
-                f"{tags.open}{line}{reasoning}{line}{tags.close}{can.after_reasoning}{message['content']}"
-            )
-        elif message["content"] and "tool_calls" in message and not can.text_beside_reasoning:
-            message |= {can.reasoning_key: f"{reasoning}\n{message['content']}", "content": ""}
-        else:
+        if can.reasoning_key:
             message[can.reasoning_key] = reasoning
+        elif can.inlines_reasoning:
+            line = "\n" if can.after_reasoning else ""
+            thought = f"{tags.open}{line}{reasoning}{line}{tags.close}{can.after_reasoning}"
+            message["content"] = thought + message["content"]
     return message
+
+
+def _place_carried_texts(chat: str, format: Format) -> str:
+    """Moves each text from the name of a call to before that call's opening, where the model writes it."""
+
+    def placed(match: re.Match[str]) -> str:
+        text = bytes.fromhex(match[2]).decode()
+        return (f"{format.preamble}{text}{format.content.close}" if format.content else text) + match[1]
+
+    openings = "|".join(map(pattern_of, (format.calls.opening, *format.calls.other_openings)))
+    return re.sub(_CARRIED_TEXT, "", re.sub(f"( ?(?:{openings})(?s:.{{0,32}}?)){_CARRIED_TEXT}", placed, chat))
+
+
+def _with_flat_parameters(tool: Json) -> Json:
+    """For a template that fails on a schema's shape: each parameter gets one plain type, and its schema as words."""
+    root = tool["function"]["parameters"]
+    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+
+    def flat(schema: Json) -> Json:
+        rest = {key: value for key, value in schema.items() if key != "description"}
+        spelled = json.dumps(rest | (definitions if "$ref" in json.dumps(rest) else {}), ensure_ascii=False)
+        kind = min(types_of(schema, root) - {"null"}, default="string")
+        described = {"type": kind, "description": f"{schema.get('description', '')} Schema: {spelled}".lstrip()}
+        return described | ({"items": {"type": "string"}} if kind == "array" else {})
+
+    properties = {key: flat(as_schema(schema)) for key, schema in properties_of(root).items()}
+    parameters = {"type": "object", "properties": properties, "required": as_list(root.get("required"))}
+    return tool | {"function": tool["function"] | {"parameters": parameters}}
 
 
 def _short_id(call_id: str) -> str:

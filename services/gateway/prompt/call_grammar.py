@@ -1,209 +1,163 @@
-"""The grammar of one function's call, in each way of writing arguments."""
+"""The grammar of an answer's calls, from the first one's name on."""
 
-import json
+import re
 
-from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.formats.format import GEMMA_QUOTE, CallFormat, fill
-from draftmesh.services.gateway.formats.schemas import (
-    alternatives,
-    as_list,
-    as_schema,
-    constants,
-    only_values,
-    resolved,
-    standalone,
-    types_of,
-    variants,
-)
-from draftmesh.services.gateway.generation.messages import Json
+from draftmesh.services.gateway.formats.format import CallFormat
+from draftmesh.services.gateway.formats.schemas import as_list, resolved
+from draftmesh.services.gateway.formats.tools import ToolUse
+from draftmesh.services.gateway.generation.messages import MAX_CALLS
 from draftmesh.services.gateway.generation.tools import Function
-from draftmesh.services.gateway.prompt.lark import Lark, quoted
+from draftmesh.services.gateway.prompt.lark import SPACE, Lark, either, quoted, regex, uncounted
+from draftmesh.services.gateway.prompt.notations import (
+    FixedJsonNotation,
+    GemmaNotation,
+    JsonNotation,
+    KeywordNotation,
+    PythonNotation,
+)
+from draftmesh.services.gateway.prompt.tag_grammar import tagged_arguments
+from draftmesh.services.gateway.prompt.value_grammar import Demand, ValueGrammar
 
-_MOST_DEPTH = 6
-_MOST_VALUES = 2000
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
-_STRUCTURE = {"type", "enum", "const", "anyOf", "$ref", "properties", "required", "additionalProperties", "items"}
-_INTEGER = "-?(0|[1-9][0-9]*)"
-_PYTHON_STRING = r"""/"([^"\\\n]|\\[^u\n]|\\u[0-9a-fA-F]{4})*"|'([^'\\\n]|\\[^u\n]|\\u[0-9a-fA-F]{4})*'/"""
-
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
-_JSON_KEY = r'/"[^"\\\x00-\x1f]*"/'
-_ANY_KEY = {
-    "{}=": r'/\w[\w.-]*/ "="',
-    "{}:": r"""/[^:,{}()\s"'<][^:,{}()\n]*/ ":" """,
-    '"{}": ': f'{_PYTHON_STRING} ": "',
-}
+_COMMA, _COLON = f'{SPACE} "," {SPACE}', f'{SPACE} ":" {SPACE}'
+_ARGUMENTS_KEY = '/"(arguments|parameters)"/'
+_LABEL = rf'("\"type\"" {_COLON} "\"function\"" | "\"id\"" {_COLON} /"[^"\\\x00-\x1f]{{0,128}}"/)'
+_LABELS = f"({_LABEL} {_COMMA}){{0,2}}"
+_NAME_KEY = rf'{_LABELS} "\"name\"" {_COLON}'
+_OBJECT_END = f'({_COMMA} {_LABEL}){{0,2}} {SPACE} "}}"'
+_MOST_CHECKED_AT_ONCE = 32  # Arguments that come before their name are parsed for every function at the same time.
 
 
 class CallGrammar:
-    """llguidance enforces a schema on JSON. For other notations we enforce its structure, and no limits on values."""
+    """`demand` is what is asked of the functions that are not strict.
 
-    def __init__(self, lark: Lark, calls: CallFormat, function: Function) -> None:
-        self._lark, self._calls, self._function = lark, calls, function
-        self._root = function.schema
-        self._top = resolved(self._root, self._root)
-        self._is_gemma = calls.arguments == "gemma"
-        self._values = 0
-        self._has_any_value = False
+    Unless a call is required, the model may also name a function that was not offered. The mask then stands aside, so
+    that it cannot turn this name into another, and the parser passes the call on as text.
+    """
 
-    def body(self) -> str:
-        """From the name up to the closing tag."""
-        lark, calls, name = self._lark, self._calls, self._function.name
-        if calls.arguments == "object":
-            head = quoted(f'{{"name": "{name}", "{calls.arguments_key}": ')
-            return f'{head} {self._json_arguments()} "}}"'
-        before, has_index, after = fill(calls.after_name, index="\0").partition("\0")
-        ending = f"{lark.literal(before)} {'/[0-9]{1,3}/' * bool(has_index)} {lark.literal(after)}"
-        if calls.other_after_names:
-            ending = f"({' | '.join([ending, *map(lark.literal, calls.other_after_names)])})"
-        head = f"{quoted(name)} {ending}"
-        if calls.arguments == "json":
-            return f"{head} {self._json_arguments()}"
-        if alternatives(self._top):
-            self._check({"alternatives at its top": None})
-        if calls.arguments == "tags":
-            return f"{head} {self._tags()}"
-        if self._is_gemma:
-            return f"{head} {self._object(self._top, 0)}"
-        return f'{head} "(" {self._members(self._top, ("{}=",), ", ", 0)} ")"'
+    def __init__(self, lark: Lark, calls: CallFormat, use: ToolUse, demand: Demand) -> None:
+        self._lark, self._calls, self._use = lark, calls, use
+        self.is_parallel = use.parallel and calls.parallel
+        self._is_object = calls.arguments == "object"
+        self._values = {function.name: self._value_grammar(function, demand) for function in use.callable}
+        self._arguments = {name: self._arguments_of(values) for name, values in self._values.items()}
+        # Kimi writes its calls with or without "functions." before the name.
+        namespace = re.search(r"\w+\.$", calls.open)
+        self._namespace = f"{quoted(namespace[0])}?" if namespace else ""
 
-    def _json_arguments(self) -> str:
-        """llguidance takes properties only in the schema's order, which would cost a call those that it skipped."""
-        properties = as_schema(self._top.get("properties"))
-        all_required = all(key in as_list(self._top.get("required")) for key in properties)
-        if self._function.strict or all_required or self._top.keys() - _NOTES - _PLAIN_OBJECT:
-            return self._json(self._root, {"type": "object"})
-        space = "" if self._calls.is_compact else " "
-        members = {}
-        for key, schema in properties.items():
-            head = quoted(f"{json.dumps(key, ensure_ascii=False)}:{space}")
-            members[key] = f"{head} {self._json(standalone(schema, self._root), {})}"
-        other = f"{_JSON_KEY} {quoted(f':{space}')} {self._json({}, {})}"
-        return f'"{{" {self._ordered(members, self._top, f",{space}", other)} "}}"'
+    @property
+    def first_mark(self) -> str:
+        """What the parser must see after an opening before it takes that for a call's."""
+        return f'{SPACE * bool(self._calls.opening)} "{{"' if self._is_object else ""
 
-    def _json(self, schema: Json, loose: Json) -> str:
-        return self._lark.json(schema, compact=self._calls.is_compact, loose=None if self._function.strict else loose)
+    def offered(self) -> str:
+        """From `first_mark` on, the calls of offered functions up to the end of their section."""
+        return f"{self._call()} {self._later_calls()} {self._section_end()}"
 
-    def _tags(self) -> str:
-        lark, (before_key, before_value, after_value) = self._lark, self._calls.parameter
-        members = {}
-        for key, schema in self._properties(self._top).items():
-            types = types_of(schema, self._root)
-            kind = "string" if "string" in types or not types else min(types)
-            kinds = types | {"integer", "number"} if types & {"integer", "number"} else types or {kind}
-            typed = " | ".join(sorted({lark.literal(fill(before_value, kind=each)) for each in kinds}))
-            opening = f"{lark.literal(before_key)} {quoted(key)} ({typed})"
-            if kind != "string":
-                value = self._json(standalone(schema, self._root), {})
-                if "boolean" in types:  # As templates print them.
-                    value = f'({value} | "True" | "False")'
-                members[key] = f"{opening} {value} {lark.literal(after_value)}"
-            elif values := only_values(schema, self._root):
-                words = (
-                    word for each in values for word in (str(each), each if isinstance(each, str) else json.dumps(each))
-                )
-                members[key] = (
-                    f"{opening} ({' | '.join(map(quoted, dict.fromkeys(words)))}) {lark.literal(after_value)}"
-                )
-            else:
-                for each in variants(schema, self._root):
-                    self._check(each)
-                members[key] = f"{opening} {lark.text_through(after_value)}"
-        opening = f"{lark.literal(before_key)} /[\\w.-]+/ {lark.literal(fill(before_value))}"
-        return self._ordered(members, self._top, "", f"{opening} {lark.text_through(after_value)}")
+    def unknown(self) -> str:
+        """From `first_mark` on, any calls of offered functions and then a name that is not one of theirs."""
+        name = self._unknown_name()
+        return f"({self._call()} {self._later_calls()} {self._next_opening()})? {name}" if self._has_section else name
 
-    def _ordered(self, members: dict[str, str], schema: Json, separator: str, unlisted: str) -> str:
-        """Required members in their order. Unless the function is strict, the others may stand anywhere.
+    def bare_head(self) -> str:
+        """A lexeme for the start of any call that has no opening tag, up to where it cannot be text any more."""
+        return self._bare_head(either(map(self._name, self._values)))
 
-        `unlisted` is a member with any key. It is allowed if there are no others, or if the schema asks for it.
-        """
-        lark, required = self._lark, as_list(schema.get("required"))
-        names = {key: lark.rule(body) for key, body in members.items()}
-        comma = quoted(separator) if separator else ""
-        is_open = schema.get("additionalProperties", not members) is not False
-        optional = " | ".join([*(name for key, name in names.items() if key not in required), *[unlisted] * is_open])
-        if optional and not (self._function.strict and members):
-            other = lark.rule(optional)
-            needed = [f"{name} ({comma} {other})*" for key, name in names.items() if key in required]
-            return f"({other} {comma})* {f' {comma} '.join(needed)}" if needed else f"({other} ({comma} {other})*)?"
-        # Built from the back: what may follow once a member was written, and what may come while none was.
-        later = first = ""
-        for key, name in reversed(names.items()):
-            first = lark.rule(f"{name} {later}" if key in required else f"{name} {later} | {first or quoted('')}")
-            later = lark.rule(f"({comma} {name}){'' if key in required else '?'} {later}")
-        return first
-
-    def _members(self, schema: Json, key_forms: tuple[str, ...], separator: str, depth: int) -> str:
-        """Each of `key_forms` is a way to write a key, which takes the place of its braces."""
-        properties = self._properties(schema)
-        keys = sorted(properties, key=str.lower) if self._is_gemma else list(properties)  # As Gemma's template does.
-        members = {}
-        for key in keys:
-            written = " | ".join(quoted(form.replace("{}", key)) for form in key_forms)
-            members[key] = f"({written}) {self._value(properties[key], depth + 1)}"
-        return self._ordered(members, schema, separator, f"{_ANY_KEY[key_forms[0]]} {self._any_value()}")
-
-    def _object(self, schema: Json, depth: int) -> str:
-        key_forms, separator = (("{}:",), ",") if self._is_gemma else (('"{}": ', "'{}': "), ", ")
-        return f'"{{" {self._members(schema, key_forms, separator, depth)} "}}"'
-
-    def _value(self, given: object, depth: int) -> str:
-        schema = resolved(given, self._root)
-        self._check(schema)
-        self._values += 1
-        if depth > _MOST_DEPTH or self._values > _MOST_VALUES:
-            self._check({"nesting this deep": None})
-            return self._any_value()
-        if options := alternatives(schema):
-            return self._lark.rule(" | ".join(self._value(option, depth + 1) for option in options))
-        if (values := constants(schema)) and not any(isinstance(value, dict | list) for value in values):
-            return self._lark.rule(" | ".join(map(self._constant, values)))
-        types = sorted(types_of(schema, self._root))
-        return (
-            self._lark.rule(" | ".join(self._of_type(kind, schema, depth) for kind in types))
-            if types
-            else self._any_value()
+    def bare(self) -> str:
+        """Such calls, up to the end of their section. Each head is one lexeme, since text can start the same way."""
+        lark, rest = self._lark, self._object_arguments if self._is_object else self._arguments.__getitem__
+        call = lark.rule(
+            either(f"{lark.lexeme(self._bare_head(self._name(each)))} {rest(each)}" for each in self._values)
         )
+        if not self._has_section:
+            return call
+        unknown = f"{self._next_opening()} {self._unknown_name()}"
+        return f"{call} {self._later_calls()} ({self._section_end()} | {unknown})"
 
-    def _of_type(self, kind: str, schema: Json, depth: int) -> str:
-        match kind:
-            case "string" if self._is_gemma:
-                return f"{self._lark.literal(GEMMA_QUOTE)} {self._lark.text_through(GEMMA_QUOTE)}"
-            case "string":
-                return _PYTHON_STRING
-            case "integer":
-                return f"/{_INTEGER}/"
-            case "number":
-                return rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?/"
-            case "boolean":
-                return f"{self._constant(True)} | {self._constant(False)}"
-            case "array":
-                has_one_kind = "items" in schema and "prefixItems" not in schema
-                item = self._value(schema["items"], depth + 1) if has_one_kind else self._any_value()
-                return f'"[" ({item} ({quoted("," if self._is_gemma else ", ")} {item})*)? "]"'
-            case "object":
-                return self._object(schema, depth)
-        return self._constant(None)
+    @property
+    def _has_section(self) -> bool:
+        """Without a section, each call has an opening of its own, and the answer's grammar repeats them."""
+        return bool(self._calls.section.close) and self.is_parallel
 
-    def _constant(self, value: object) -> str:
-        if not self._is_gemma:
-            return " | ".join(map(quoted, {repr(value): None, json.dumps(value, ensure_ascii=False): None}))
-        quote = self._lark.literal(GEMMA_QUOTE)
-        return f"{quote} {quoted(value)} {quote}" if isinstance(value, str) else quoted(json.dumps(value))
+    def _section_end(self) -> str:
+        return f"{SPACE} {self._lark.tag(close)}" if (close := self._calls.section.close) else ""
 
-    def _any_value(self) -> str:
-        if not self._has_any_value:  # Every function defines it alike.
-            self._has_any_value = True
-            kinds = ("string", "number", "boolean", "null", "array", "object")
-            self._lark.define("value", " | ".join(self._of_type(kind, {}, 0) for kind in kinds))
-        return "value"
+    def _later_calls(self) -> str:
+        return f"({self._next_opening()} {self._call()}){{0,{MAX_CALLS - 1}}}" if self._has_section else ""
 
-    def _properties(self, schema: Json) -> Json:
-        self._check(schema)
-        return as_schema(schema.get("properties"))
+    def _next_opening(self) -> str:
+        separator = self._calls.separator.strip()
+        marks = separator and quoted(separator), self._lark.tag(self._calls.open)
+        return " ".join([*(f"{SPACE} {mark}" for mark in marks if mark), self.first_mark])
 
-    def _check(self, schema: Json) -> None:
-        if self._function.strict and (unknown := schema.keys() - _NOTES - _STRUCTURE):
-            cause = f"the strict `{self._function.name}` has {min(unknown):.60}"
-            message = f"`tools` cannot be enforced in this model's format: {cause}."
-            raise DraftmeshError(message, param="tools")
+    def _call(self) -> str:
+        lark, calls = self._lark, self._calls
+        if self._is_object:
+            named = either(f"{self._name(name)} {self._after_object_name(name)}" for name in self._values)
+            body = either([f"{_NAME_KEY} {named}", *self._name_last()])
+        else:
+            spellings = [lark.tag(each) for each in (calls.after_name, *calls.other_after_names)]
+            after_name = lark.rule(f"{SPACE} {either(spellings)}") if calls.after_name else ""
+            space = "" if calls.arguments == "tags" else SPACE
+            opening = '"("' if calls.arguments == "python" else ""
+            body = either(
+                f"{self._name(name)} {after_name} {space} {opening} {self._arguments[name]}" for name in self._values
+            )
+        closing = f"{SPACE} {lark.tag(calls.close)}" if calls.close and calls.arguments != "tags" else ""
+        return lark.rule(f"{SPACE} {body} {closing}")
+
+    def _name(self, name: str) -> str:
+        return self._lark.lexeme(quoted(f'"{name}"') if self._is_object else f"{self._namespace} {quoted(name)}")
+
+    def _unknown_name(self) -> str:
+        ends = "".join(rf"\x{ord(char):02x}" if char.isascii() else char for char in self._calls.name_ends)
+        any_name = '/"[^"]*"/' if self._is_object else regex(rf"[^ \t\r\n][^{ends}]*")
+        name = self._lark.lexeme(f"{any_name} & ~{either(map(self._name, self._values))}")
+        return f"{SPACE} {_NAME_KEY if self._is_object else ''} {name}"
+
+    def _bare_head(self, name: str) -> str:
+        start = f"{SPACE} /[,;]/? {SPACE} {self._lark.tag(self._calls.opening)} {self.first_mark} {SPACE}"
+        if self._is_object:
+            return uncounted(f"{start} {_NAME_KEY} {name} {_COMMA} {_LABELS} {_ARGUMENTS_KEY}")
+        return uncounted(f'{start} {name} {SPACE} "("')
+
+    def _after_object_name(self, name: str) -> str:
+        with_arguments = f"{_COMMA} {_LABELS} {_ARGUMENTS_KEY} {self._object_arguments(name)}"
+        values = self._values[name]
+        is_needed = (
+            values.is_strict or self._calls.is_bare or as_list(resolved(values.root, values.root).get("required"))
+        )
+        return self._lark.rule(with_arguments if is_needed else f"{with_arguments} | {_OBJECT_END}")
+
+    def _object_arguments(self, name: str) -> str:
+        return self._lark.rule(f"{_COLON} {self._arguments[name]} {_OBJECT_END}")
+
+    def _name_last(self) -> list[str]:
+        """Calls whose arguments come before the name. The parser takes none of these for a strict function's."""
+        names = [name for name, values in self._values.items() if not values.is_strict]
+        head = f"{_LABELS} {_ARGUMENTS_KEY} {_COLON}"
+        if not names:
+            return []
+        if self._use.required and len(names) <= _MOST_CHECKED_AT_ONCE:
+            pairs = [(self._arguments[name], self._name(name)) for name in names]
+        else:
+            anything = self._arguments_of(self._value_grammar(Function("any"), Demand.NOTHING))
+            pairs = [(anything, either(map(self._name, names)) if self._use.required else '/"[^"]*"/')]
+        return [f"{head} {arguments} {_COMMA} {_NAME_KEY} {name} {_OBJECT_END}" for arguments, name in pairs]
+
+    def _value_grammar(self, function: Function, demand: Demand) -> ValueGrammar:
+        lark, calls = self._lark, self._calls
+        notation: JsonNotation
+        if calls.arguments in ("gemma", "python"):
+            notation = GemmaNotation(lark) if calls.arguments == "gemma" else PythonNotation(lark)
+        else:
+            notation = FixedJsonNotation(lark, compact=calls.is_compact) if function.strict else JsonNotation(lark)
+        demand = Demand.STRICT if function.strict else demand
+        return ValueGrammar(lark, notation, function.schema, demand, f"the strict `{function.name}`", "tools")
+
+    def _arguments_of(self, values: ValueGrammar) -> str:
+        """Python's start behind their opening parenthesis, which `bare_head` needs. Tags include the call's closing."""
+        if self._calls.arguments == "tags":
+            return tagged_arguments(self._lark, self._calls, values)
+        if self._calls.arguments == "python":
+            return values.keywords(KeywordNotation(self._lark))
+        return values.value(values.root)

@@ -1,118 +1,159 @@
-"""Writing a grammar in llguidance's dialect of Lark, one rule on each line."""
+"""Writing a grammar in llguidance's dialect of Lark.
+
+llguidance cuts the output into lexemes before it parses them. It takes the longest lexeme that the grammar allows at
+that point, and never backtracks. Two alternatives that can start alike must therefore be one lexeme each, up to where
+they differ.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 
-from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.formats.format import ANY
+from draftmesh.services.gateway.formats.scanner import SPACE as SPACE_PATTERN
+from draftmesh.services.gateway.formats.scanner import may_have_space_between, pattern_of
 from draftmesh.services.gateway.generation.messages import Json
+from draftmesh.shared.wire import MAX_GRAMMAR_CHARS
 
 ANY_TEXT = "/(?s:.*)/"
+SPACE = f"/{SPACE_PATTERN}/"
+"""The white space that the parser skips around a tag."""
+_MOST_WORK_CHARS = 4 * MAX_GRAMMAR_CHARS
+
+
+class GrammarTooLargeError(Exception):
+    pass
 
 
 class Lark:
     def __init__(self, markup: Mapping[str, int]) -> None:
-        """`markup` has the tokens that are not text to llguidance."""
+        """`markup` has the special tokens. A grammar names those by id, and all others are text to it."""
         self.markup = markup
-        self.fallbacks: dict[str, list[str]] = {}
         self._names: dict[tuple[str, str], str] = {}
-        self._lines: dict[str, None] = {}
+        self._lines: list[str] = []
+        self._count = self._work_chars = 0
 
-    def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+    def source(self, start: str, *, any_tokenization: bool = False) -> str:
+        """Where only one text can follow, llguidance allows only its usual tokens, unless `any_tokenization` is set."""
+        options = ['%llguidance {"no_forcing": true}'] if any_tokenization else []
+        if len(source := "\n".join([*options, f"start: {start}", *self._lines])) > MAX_GRAMMAR_CHARS:
+            raise GrammarTooLargeError
+        return source
 
-    def rule(self, body: str, *, lazy: bool = False) -> str:
-        """A name for `body`. A lazy one is a single lexeme, which ends as early as it can."""
-        if (key := (body, "[lazy]" * lazy)) not in self._names:
-            self._names[key] = f"rule_{len(self._names)}"
-            if lazy:
-                self.define(self._names[key].upper(), body)
-            self.define(self._names[key] + key[1], self._names[key].upper() if lazy else body)
-        return self._names[key]
+    def count_work(self, text: str) -> None:
+        """A small schema can repeat its parts many times over, so what is written twice counts twice."""
+        self._work_chars += len(text)
+        if self._work_chars > _MOST_WORK_CHARS:
+            raise GrammarTooLargeError
+
+    def new_name(self) -> str:
+        """A rule's name, to be used before `define` gives it a body."""
+        self._count += 1
+        return f"r{self._count}"
+
+    def recursive(self, key: str, body: Callable[[], str]) -> str:
+        """The one rule with this `key`. Making its `body` may ask for the rule itself."""
+        if (key, "recursive") not in self._names:
+            self._names[key, "recursive"] = name = self.new_name()
+            self.define(name, body())
+        return self._names[key, "recursive"]
 
     def define(self, name: str, body: str) -> None:
-        self._lines[f"{name}: {body}"] = None
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, body: str) -> str:
+        self.count_work(body)
+        if (body, "rule") not in self._names:
+            self._names[body, "rule"] = name = self.new_name()
+            self.define(name, body)
+        return self._names[body, "rule"]
+
+    def lexeme(self, body: str) -> str:
+        """A name for `body` as one lexeme. Only there can `&` and `~` be used."""
+        self.count_work(body)
+        if ANY_TEXT in body:  # Counting white space at every place in a text would take too many of the lexer's states.
+            body = uncounted(body)
+        if (body, "lexeme") not in self._names:
+            self._names[body, "lexeme"] = name = self.new_name().upper()
+            self.define(name, body)
+        return self._names[body, "lexeme"]
+
+    def lazy(self, body: str) -> str:
+        """A lexeme that ends at its first match."""
+        if (body, "lazy") not in self._names:
+            self._names[body, "lazy"] = name = self.new_name()
+            self.define(f"{name}[lazy]", self.lexeme(body))
+        return self._names[body, "lazy"]
 
     def pieces(self, text: str) -> list[str]:
-        """`text`, cut around its markup tokens."""
-        tokens = sorted((token for token in self.markup if token in text), key=len, reverse=True)
-        return list(filter(None, re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]))
+        """`text`, cut around its special tokens."""
+        return _pieces(text, self.markup)
 
-    def literal(self, text: str) -> str:
-        return " ".join(
-            f"<[{self.markup[piece]}]>" if piece in self.markup else quoted(piece) for piece in self.pieces(text)
-        )
+    def first_token(self, text: str) -> str | None:
+        return next((piece for piece in self.pieces(text) if piece in self.markup), None)
 
-    def free_text(self, without: Iterable[int], text: str = ANY_TEXT, *, last: str | None = None) -> str:
-        """Runs of `text` between any markup tokens but these. With `last`, that takes the last run's place."""
+    def literal(self, text: str, tokens: Mapping[str, int] | None = None) -> str:
+        """Exactly `text`. Like the special tokens in it, any of `tokens` must be written as that one token."""
+        ids = {**self.markup, **(tokens or {})}
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in _pieces(text, ids))
+
+    def tag(self, literal: str) -> str:
+        """A format's literal with any white space that the parser takes inside it. That around it is left out."""
+        pieces, parts = self.pieces(re.sub(ANY, r"\1", literal).strip()), []
+        for place, piece in enumerate(pieces):
+            before, after = "".join(pieces[:place]), "".join(pieces[place + 1 :])
+            lead = bool(before) and may_have_space_between(before, piece)
+            if piece in self.markup:
+                parts += [SPACE] * (lead and pieces[place - 1] in self.markup) + [self.literal(piece)]
+            else:  # Its white space is part of the lexeme, since another spelling may go on where this one ends.
+                trail = bool(after) and not piece.isspace() and may_have_space_between(piece, after)
+                parts.append(regex(SPACE_PATTERN * lead + pattern_of(piece) + SPACE_PATTERN * trail))
+        return " ".join(parts)
+
+    def text_through(self, literal: str) -> str:
+        """Any text without special tokens, up to and with the first place where `literal` stands."""
+        first, *others = self.pieces(literal.strip())
+        if first in self.markup:
+            return f"{ANY_TEXT} {self.tag(literal)}"
+        if not others:
+            return self.lazy(f"{ANY_TEXT} {self.tag(first)}")
+        # No text can run past a special token, so this lexeme ends there without being lazy.
+        return f"{self.lexeme(f'{ANY_TEXT} {self.tag(first)} {SPACE}')} {self.tag(''.join(others))}"
+
+    def tokens(self, without: Iterable[int]) -> str | None:
+        """Any one special token but these; None if there is no other."""
         ids = sorted(set(self.markup.values()).difference(without))
         runs = [[i for _, i in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
-        name = self._names.setdefault((text, "terminal"), f"TEXT_{len(self._names)}")
-        self.define(name, text)
-        tokens = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
-        return f"({name} <[{tokens}]>)* {last or name}" if runs else last or name
+        return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else None
 
-    def text_through(self, end: str) -> str:
-        """Text without markup tokens, and then `end`, which the text does not hold."""
-        pieces = self.pieces(end)
-        if not any(piece in self.markup for piece in pieces):
-            return self.rule(f"{ANY_TEXT} {quoted(end)}", lazy=True)
-        # The text also takes in what comes before the first token.
-        return f"{ANY_TEXT} {self.literal(end if pieces[0] in self.markup else end.removeprefix(pieces[0]))}"
+    def json(self, schema: Json, *, compact: bool = False) -> str:
+        """Replaces any `x-guidance` in the request's schema, which could turn enforcement off.
 
-    def json(self, schema: Json, *, compact: bool = False, loose: Json | None = None) -> str:
-        """With `loose`, what cannot be enforced is left out, and as a last resort that schema is used."""
-        if _names_a_large_integer(schema):
-            return self._large_integers(schema, compact, loose)
-        name = self.rule(_json(schema, compact))
-        if loose is not None:
-            self.fallbacks[name] = [_json(schema, compact, lenient=True), _json(loose, compact)]
-        return name
-
-    def _large_integers(self, schema: Json, compact: bool, loose: Json | None) -> str:
-        """llguidance would round them to doubles. They can be spelled out only where they are the whole value."""
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        rest = schema.keys() - {"title", "description", "$schema", "$defs", "const" if "const" in schema else "enum"}
-        if schema.get("type") in ("integer", "number") and all(type(value) is int for value in values or ()):
-            rest -= {"type"}
-        if isinstance(values, list) and not rest:
-            separators = (",", ":") if compact else None
-            spellings = (json.dumps(value, ensure_ascii=False, separators=separators) for value in values)
-            return self.rule(" | ".join(map(quoted, spellings)))
-        if loose is not None:
-            return self.json(loose, compact=compact)
-        raise DraftmeshError(
-            "The schema cannot be enforced: inside another value, an integer of `const` or `enum` must lie within "
-            "2**53 of zero; make it a string."
-        )
-
-
-def _names_a_large_integer(value: object, *, is_constant: bool = False) -> bool:
-    if isinstance(value, dict):
-        return any(
-            _names_a_large_integer(member, is_constant=is_constant or key in ("const", "enum"))
-            for key, member in value.items()
-        )
-    if isinstance(value, list):
-        return any(_names_a_large_integer(item, is_constant=is_constant) for item in value)
-    return is_constant and isinstance(value, int) and abs(value) > 2**53
+        White space is fixed: the model cannot pad, and the text between two values is forced, so it is always drafted.
+        """
+        space = "" if compact else " "
+        layout = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
+        return self.rule("%json " + json.dumps(schema | {"x-guidance": layout}, ensure_ascii=False))
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text)
+    return json.dumps(text, ensure_ascii=False)
 
 
-def _json(schema: Json, compact: bool, *, lenient: bool = False) -> str:
-    """Replaces any `x-guidance` in the request's schema, which could turn enforcement off.
+def regex(pattern: str) -> str:
+    return "/" + pattern.replace("/", r"\/") + "/"
 
-    White space is fixed: the model cannot pad, and the text between two values is forced, so it is always drafted.
-    """
-    space = "" if compact else " "
-    layout = {
-        "whitespace_flexible": False,
-        "item_separator": f",{space}",
-        "key_separator": f":{space}",
-        "lenient": lenient,
-    }
-    return "%json " + json.dumps(schema | {"x-guidance": layout}, ensure_ascii=False)
+
+def uncounted(body: str) -> str:
+    """`body` without the limit on the length of its `SPACE`s."""
+    return body.replace(SPACE_PATTERN, r"[ \t\r\n]*")
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
+def _pieces(text: str, tokens: Iterable[str]) -> list[str]:
+    found = sorted((token for token in tokens if token in text), key=len, reverse=True)
+    return list(filter(None, re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]))

@@ -22,48 +22,70 @@ _SCHEMA = {
     "type": "object",
     "properties": {"count": {"type": "integer", "description": "n"}, "text": {"type": "string", "description": "t"}},
 }
-_FUNCTION = Function("probe", "A tool on offer.", msgspec.Raw(msgspec.json.encode(_SCHEMA)))
+_TOOL_DESCRIPTION = "A tool on offer."
+_FUNCTION = Function("probe", _TOOL_DESCRIPTION, msgspec.Raw(msgspec.json.encode(_SCHEMA)))
 _TOOLS = [_FUNCTION.for_template()]
 _QUESTION = {"role": "user", "content": "A question."}
+_NEXT_QUESTION = {"role": "user", "content": "One more."}
+_ANSWER = {"role": "assistant", "content": "An answer."}
+_RULE = {"role": "system", "content": "A rule."}
 _SHORT_ID, _THOUGHT = "123456789", "A thought."
 
 
-def _said(role: str, content: str) -> Json:
-    return {"role": role, "content": content}
+def _call(call_id: str = _SHORT_ID, arguments: Json = _ARGUMENTS) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": arguments}}
 
 
-def _call(call_id: str = _SHORT_ID, count: int = 1, **fields: str) -> list[Json]:
-    """A question, its calls and a result."""
-    call = {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": _ARGUMENTS}}
-    result = _said("tool", "A result.") | {"tool_call_id": call_id, "name": "probe"}
-    return [_QUESTION, _said("assistant", "") | {"tool_calls": [call] * count} | fields, result]
+def _calling(*calls: Json, content: str = "") -> Json:
+    return {"role": "assistant", "content": content, "tool_calls": list(calls)}
+
+
+def _result(call_id: str = _SHORT_ID) -> Json:
+    return {"role": "tool", "content": "A result.", "tool_call_id": call_id, "name": "probe"}
 
 
 class Abilities:
-    """`tokens` are the model's added ones, and `response_template` is its own, if it has one."""
+    """Each flag says that the template takes such a chat and keeps all of its text.
+
+    `tokens` are the model's added ones, and `response_template` is its own, if it has one.
+    """
 
     def __init__(self, template: ChatTemplate, tokens: Collection[str], response_template: object = None) -> None:
         self._template = template
-        self.system_role = bool(self._render([_said("system", "!"), _QUESTION]))
-        several = self._render([_said("system", "Rule 1."), _said("system", "Rule 2."), _QUESTION])
-        self.several_system_messages = "Rule 1." in several and "Rule 2." in several
-        later = self._render([_QUESTION, _said("assistant", "Yes."), _said("system", "Rule 1."), _QUESTION])
-        self.later_system_messages = 0 <= later.find("Yes.") < later.find("Rule 1.")
+        self.has_tool_variant = template.has_tool_variant
+        turns = [_QUESTION, _ANSWER, _NEXT_QUESTION]
+        self._drops_turns = not all(message["content"] in self._render(turns) for message in turns)
+        """A template that leaves out turns of the plainest chat means to, so only what it refuses is adapted."""
+        keeps, one_call = self._keeps, [_QUESTION, _calling(_call()), _result()]
+        self.system_role = keeps([_RULE, _QUESTION])
+        self.several_system_messages = keeps([_RULE, _RULE | {"content": "Another rule."}, _QUESTION])
+        later = self._render([_QUESTION, _ANSWER, _RULE, _NEXT_QUESTION])
+        self.later_system_messages = 0 <= later.find(_ANSWER["content"]) < later.find(_RULE["content"])
+        self.repeated_roles = keeps([_QUESTION, _NEXT_QUESTION, _ANSWER, _ANSWER | {"content": "More."}, _QUESTION])
+        self.empty_answer = keeps([_QUESTION, _ANSWER | {"content": ""}, _NEXT_QUESTION])
+        self.answer_first = keeps([_ANSWER, _QUESTION]) and keeps([_ANSWER, _QUESTION], _TOOLS)
+        self.system_without_question = not self.system_role or keeps([_RULE, _QUESTION, _ANSWER])
+        """The system message stays when the last message is not a user's."""
 
-        self.repeated_roles = bool(self._render([_QUESTION, _QUESTION, *[_said("assistant", "Yes.")] * 2, _QUESTION]))
-
-        prompt, chat = self._render([_QUESTION], _TOOLS), self._render(_call(), _TOOLS)
+        prompt, chat = self._render([_QUESTION], _TOOLS), self._render(one_call, _TOOLS)
         self.writes_calls = "probe" in chat.rpartition(_QUESTION["content"])[2].partition("A result.")[0]
-        self.several_calls = bool(self._render(_call(count=2), _TOOLS))
-        self.any_call_id = bool(self._render(_call("call_1"), _TOOLS))
-        self.user_after_result = bool(self._render([*_call(), _QUESTION], _TOOLS))
-        plain_call = [_QUESTION, _said("assistant", "Yes."), _call()[-1], _said("assistant", "No."), _QUESTION]
-        self.needs_calls_as_text = "Yes." not in self._render(_call(content="Yes."), _TOOLS) and bool(
-            self._render(plain_call, _TOOLS)
-        )
-        """It would drop the text beside a call, and takes a result after an answer without calls."""
+        shows_tools = _TOOL_DESCRIPTION in prompt
+        self.no_question = keeps([_RULE]) and (not shows_tools or _TOOL_DESCRIPTION in self._render([_RULE], _TOOLS))
+        other_id, other_text = _SHORT_ID[::-1], "The second call."
+        two_calls = [_QUESTION, _calling(_call(), _call(other_id, {"text": other_text})), _result(), _result(other_id)]
+        self.several_calls = other_text in self._render(two_calls, _TOOLS)
+        self.any_call_id = keeps([_QUESTION, _calling(_call("call_1")), _result("call_1")], _TOOLS)
+        self.user_after_result = keeps([*one_call, _NEXT_QUESTION], _TOOLS)
+        self.call_without_result = keeps([*one_call[:2], _NEXT_QUESTION], _TOOLS)
+        stray_result = {key: value for key, value in _result().items() if key != "name"}
+        self.result_without_call = keeps([_QUESTION, _ANSWER, stray_result], _TOOLS)
+        with_text = [_QUESTION, _calling(_call(), content="Let me see."), _result()]
+        self.text_beside_calls = keeps(with_text, _TOOLS) and keeps([*with_text, _ANSWER, _NEXT_QUESTION], _TOOLS)
+        self.calls_as_text = keeps([_QUESTION, _ANSWER, stray_result, _ANSWER, _NEXT_QUESTION], _TOOLS)
+        """It takes a result after an answer that only spells its calls out."""
+
         declared = declared_formats(response_template)
-        found = self._find_format(prompt, chat, tokens, declared) if "A tool on offer." in prompt and chat else None
+        found = self._find_format(prompt, chat, tokens, declared) if shows_tools and chat else None
         self.shows_tools = found is not None
         found = found or PROMPTED
         source = template.source or ""
@@ -71,7 +93,7 @@ class Abilities:
         reasoning = found.reasoning or next((each.reasoning for each in declared), None) or next(known, None)
         self.format = replace(found, reasoning=reasoning)
 
-        history = [_QUESTION, _said("assistant", "Yes.")] if not self.writes_calls else _call()
+        history = one_call if self.writes_calls else [_QUESTION, _ANSWER]
         self.reasoning_key = next(
             (
                 key
@@ -80,9 +102,9 @@ class Abilities:
             ),
             None,
         )
-        """Where a message's reasoning goes; None for into its content."""
-        both = {"content": "Yes.", self.reasoning_key or "reasoning_content": _THOUGHT}
-        self.text_beside_reasoning = not self.writes_calls or bool(self._render(_call(**both), _TOOLS))  # type: ignore[arg-type]
+        """The key under which the template takes a message's reasoning."""
+        self.inlines_reasoning = bool(reasoning and not self.reasoning_key and not found.content)
+        """Without such a key, the reasoning goes into the content, unless that is a part of its own."""
         gaps = re.findall(re.escape(reasoning.close) + r"((?:\\n|\n)*)['\"]", source) if reasoning else []
         self.after_reasoning: str = max(gaps, key=len, default="").replace("\\n", "\n")
 
@@ -100,6 +122,10 @@ class Abilities:
         readers = [each for each in (*declared, *BUILT_IN.values()) if any(_reads(each, answer) for answer in answers)]
         exact = (each for each in readers if each.calls.write([("probe", _ARGUMENTS)]) in chat)
         return next(exact, None) or next(iter(readers), None)
+
+    def _keeps(self, messages: list[Json], tools: list[Json] | None = None) -> bool:
+        chat = self._render(messages, tools)
+        return bool(chat) and (self._drops_turns or all(message["content"] in chat for message in messages))
 
     def _render(self, messages: list[Json], tools: list[Json] | None = None, variables: Json | None = None) -> str:
         try:

@@ -1,48 +1,18 @@
 """A model's chat template, rendered as transformers renders it, in a sandbox."""
 
-import json
 import secrets
-from datetime import datetime
-from typing import Any, NoReturn
 
 import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.generation.messages import ChatOptions, Json
+from draftmesh.services.gateway.prompt.sandbox import template_environment
 from draftmesh.shared.model_files.base import ModelFiles
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 class ChatTemplate:
     def __init__(self, files: ModelFiles) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        environment = template_environment()
         source, for_tools = files.chat_template(), files.chat_template("tool_use")
         try:
             self._template = environment.from_string(source) if source else None
@@ -50,8 +20,15 @@ class ChatTemplate:
         except (ValueError, jinja2.TemplateError) as error:
             raise DraftmeshError(f"Cannot read the chat template in {files.path}: {error}.") from None
         self.source = source
+        self.sources = [each for each in (source, for_tools) if each]
         self.named_tokens = files.named_tokens
         self.has_tool_variant = self._tool_template is not self._template
+        self._answer_defaults: Json = {}
+        answered = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        try:
+            self.render(answered, [])
+        except DraftmeshError:  # Some templates insist that every answer has a reasoning, if only an empty one.
+            self._answer_defaults = {"reasoning_content": ""}
 
     def render(self, messages: list[Json], tools: list[Json], options: ChatOptions = ChatOptions()) -> str:
         if not options.continue_final_message:
@@ -70,7 +47,7 @@ class ChatTemplate:
             raise DraftmeshError("This model has no chat template; use /v1/completions.", param="messages")
         try:
             chat = {
-                "messages": messages,
+                "messages": [self._answer_defaults | m if m["role"] == "assistant" else m for m in messages],
                 "tools": tools or None,
                 "add_generation_prompt": options.add_generation_prompt,
             }

@@ -72,7 +72,7 @@ async def worker_requests(
     sampling = _sampling({**defaults, **generation.sampling}, limits.vocab_size)
     first, grammar = prompts[0], None
     if first.tools or generation.json_schema is not None:
-        answer = Answer(encoder.format, encoder.markup, encoder.end_token_ids, first.reasoning)
+        answer = Answer(encoder.format, encoder.markup, encoder.end_token_ids, first.reasoning, encoder.plain_tags)
         grammar = await asyncio.to_thread(grammar_for, generation.json_schema, first.tools, answer)
     if grammar and grammar.optional and (generation.ignore_eos or first.continued):
         grammar = None

@@ -9,10 +9,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.sampling.plain_tags import with_plain_tags_as_text
 from draftmesh.shared.model_files.base import ModelFiles
-from draftmesh.shared.wire import Grammar
+from draftmesh.shared.wire import MAX_GRAMMAR_CHARS, Grammar
 
-_MAX_SOURCE_CHARS = 2 << 20  # Above anything that the gateway's limits on schemas let through.
 _MAX_CAUSE_CHARS = 300
 _TRIAL_TOKENS = 3
 _KEPT_GRAMMARS = 8
@@ -21,9 +21,14 @@ _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 
 class GrammarState:
-    """One request's place in its grammar. It is the sampler's `TokenMask`, and advises the drafting."""
+    """One request's place in its grammar. It is the sampler's `TokenMask`, and advises the drafting.
 
-    def __init__(self, matcher: LLMatcher, param: str) -> None:
+    If the grammar becomes too costly in the middle of the output, the request fails. With `fail_open`, a mask that
+    allows every token, it goes on under that mask instead.
+    """
+
+    def __init__(self, matcher: LLMatcher, param: str, fail_open: bytes | None = None) -> None:
+        self._fail_open = fail_open
         self._matcher = matcher
         self._param = param
         self._bitmask: bytes | None = None
@@ -39,7 +44,7 @@ class GrammarState:
         if self._bitmask is None:
             self._bitmask = self._matcher.compute_bitmask()
         self._check(self._matcher)
-        return self._bitmask
+        return self._fail_open if self._fail_open and self._matcher.is_error() else self._bitmask
 
     def bitmasks_after(self, paths: list[list[int]]) -> list[bytes | None]:
         masks: list[bytes | None] = []
@@ -81,7 +86,7 @@ class GrammarState:
         self._check(trial)
 
     def _check(self, matcher: LLMatcher) -> None:
-        if matcher.is_error():
+        if matcher.is_error() and not self._fail_open:
             raise _unenforceable(self._param, matcher.get_error())
 
 
@@ -108,7 +113,7 @@ class GrammarCompiler:
         self._end_tokens = end_tokens
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._compiled: OrderedDict[tuple[str, str], _Compiled] = OrderedDict()
+        self._compiled: OrderedDict[tuple[str, Grammar], _Compiled] = OrderedDict()
 
     def start(self, grammar: Grammar, output_ids: list[int], scope: str = "") -> GrammarState | None:
         try:
@@ -120,10 +125,7 @@ class GrammarCompiler:
 
     def _start(self, grammar: Grammar, output_ids: list[int], scope: str) -> GrammarState:
         """Recent grammars are compiled once for each scope: a hit would show another tenant's schema in its latency."""
-        if len(grammar.source) > _MAX_SOURCE_CHARS:
-            message = f"The grammar of `{grammar.param}` exceeds {_MAX_SOURCE_CHARS} characters."
-            raise DraftmeshError(message, param=grammar.param)
-        key = scope, repr(grammar)
+        key = scope, grammar
         with self._lock:
             compiled = self._compiled.setdefault(key, _Compiled())
             self._compiled.move_to_end(key)
@@ -135,25 +137,22 @@ class GrammarCompiler:
         if output_ids:
             matcher.consume_tokens(output_ids)
             matcher.compute_bitmask()
-        return GrammarState(matcher, grammar.param)
+        words = -(-self._vocabulary(grammar.param).vocab_size // 32)
+        return GrammarState(matcher, grammar.param, b"\xff" * 4 * words if grammar.optional else None)
 
     def _compile_or_loosen(self, grammar: Grammar) -> LLMatcher:
         try:
             return self._compile(grammar.source, grammar.param)
         except DraftmeshError:
-            if not grammar.fallbacks:
+            if grammar.fallback is None:
                 raise
-        rules = dict(line.split(": ", 1) for line in grammar.source.split("\n"))
-        loosest = {name: definitions[-1] for name, definitions in grammar.fallbacks.items()}
-        self._compile(_source_of(rules | loosest), grammar.param)  # Raises if a strict rule is at fault.
-        for name, definitions in grammar.fallbacks.items():
-            valid = (each for each in (rules[name], *definitions) if _is_valid(each))
-            rules[name] = next(valid, loosest[name])
-        return self._compile(_source_of(rules), grammar.param, tolerant=True)
+        return self._compile(grammar.fallback, grammar.param)
 
-    def _compile(self, source: str, param: str, *, tolerant: bool = False) -> LLMatcher:
+    def _compile(self, source: str, param: str) -> LLMatcher:
+        if len(source) > MAX_GRAMMAR_CHARS:
+            raise DraftmeshError(f"The grammar of `{param}` exceeds {MAX_GRAMMAR_CHARS} characters.", param=param)
         matcher = LLMatcher(self._vocabulary(param), source, log_level=0, limits=_LIMITS)
-        if not tolerant and (warnings := matcher.get_grammar_warnings()):  # Each is about something unenforced.
+        if warnings := matcher.get_grammar_warnings():  # Each is about something unenforced.
             raise _unenforceable(param, warnings[0])
         matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
         GrammarState(matcher, param).try_opening()
@@ -165,17 +164,10 @@ class GrammarCompiler:
                 tokenizer = self._files.tokenizer(control_tokens=False)
                 size = max(self._vocab_size, tokenizer.get_vocab_size())
                 try:
-                    self._tokenizer = LLTokenizer(tokenizer.to_str(), size, sorted(self._end_tokens) or None)
+                    self._tokenizer = LLTokenizer(
+                        with_plain_tags_as_text(tokenizer, self._end_tokens), size, sorted(self._end_tokens) or None
+                    )
                 except ValueError as error:
                     message = f"`{param}` cannot be enforced with this model's tokenizer: {error}."
                     raise DraftmeshError(message, param=param) from None
             return self._tokenizer
-
-
-def _source_of(rules: dict[str, str]) -> str:
-    return "\n".join(f"{name}: {definition}" for name, definition in rules.items())
-
-
-def _is_valid(definition: str) -> bool:
-    is_error, _ = LLMatcher.validate_grammar_with_warnings(f"start: {definition}", limits=_LIMITS)
-    return not is_error

@@ -3,25 +3,18 @@
 import json
 import random
 import re
-import shutil
-from dataclasses import replace
 
-import numpy as np
 import pytest
-from tokenizers import Tokenizer
 from transformers.utils.chat_parsing import parse_response
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.formats.built_in import BUILT_IN, PROMPTED, THINK
 from draftmesh.services.gateway.formats.declared import declared_formats
 from draftmesh.services.gateway.formats.format import fill
 from draftmesh.services.gateway.formats.tools import plan_tool_use
 from draftmesh.services.gateway.prompt.grammar import Answer, grammar_for
-from draftmesh.services.worker.sampling.grammar import GrammarCompiler
-from draftmesh.shared.model_files import open_model
+from tests.harness.masks import END, FORMATS, Masks
 from tests.harness.tool_models import CLOCK, WEATHER, parse, parsed_tools
 
-END = 2
 CODE = "\n    if a < b:  # \"é\" \\n }\n\treturn ['</x>']\n\n"
 EDIT = {
     "name": "edit",
@@ -48,9 +41,6 @@ ARGUMENTS = {
     "options": {"all": True, "tags": [1.5, "x"]},
 }
 FUNCTIONS = (EDIT, CLOCK, WEATHER)
-FORMATS = {
-    name: replace(each, reasoning=each.reasoning or THINK) for name, each in (BUILT_IN | {"prompted": PROMPTED}).items()
-}
 HERMES, QWEN, LLAMA = FORMATS["hermes"], FORMATS["qwen-xml"], FORMATS["llama-3"]
 
 
@@ -204,34 +194,11 @@ def test_a_response_template_that_says_more_than_we_read_is_left_alone():
     assert declared_formats({"fields": {"tool_calls": {"open_pattern": "<(a|b)>"}}}) == declared_formats(None) == []
 
 
-@pytest.fixture(scope="module", params=["spelled", "tokens"])
+@pytest.fixture(scope="module", params=["spelled", "special"])
 def vocabulary(request, tiny_chat_model, tmp_path_factory):
     """Its markup, and whether a grammar lets a text through to its end."""
-    folder = shutil.copytree(tiny_chat_model, tmp_path_factory.mktemp("formats"), dirs_exist_ok=True)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if request.param == "tokens":
-        literals = "".join(
-            text for each in FORMATS.values() for text in (*each.calls.literals(), *each.text_literals())
-        )
-        tags = re.findall(r'</?\|?[\w:|"\u2581\uff5c]+>|\[[A-Z_]+\]', literals)
-        tokenizer.add_special_tokens(
-            sorted(
-                {"\uff5cDSML\uff5c", *(tag for tag in tags if not re.search("DSML|function>|parameter>|invoke", tag))}
-            )
-        )
-        tokenizer.save(str(folder / "tokenizer.json"))
-    compiler = GrammarCompiler(open_model(str(folder)), tokenizer.get_vocab_size(), frozenset([END]))
-
-    def accepts(grammar, text):
-        state = compiler.start(grammar, [])
-        for token in [*tokenizer.encode(text).ids, END]:
-            state.apply(logits := np.zeros(tokenizer.get_vocab_size(), np.float32))
-            if logits[token]:
-                return False
-            state.advance(token)
-        return True
-
-    return {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}, accepts
+    masks = Masks(tiny_chat_model, tmp_path_factory.mktemp("formats"), request.param)
+    return masks.markup, masks.accepts
 
 
 def grammar(format, markup, choice, functions=FUNCTIONS, reasoning="may open", schema=None):
@@ -242,8 +209,6 @@ def grammar(format, markup, choice, functions=FUNCTIONS, reasoning="may open", s
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_grammar_allows_what_is_written_and_no_invalid_call(name, vocabulary):
     format, (markup, accepts) = FORMATS[name], vocabulary
-    if "<tool_call>" not in markup and (format.content or name.startswith("deepseek")):
-        format = FORMATS["granite-3"]  # No model spells such markup out.
     auto, required = grammar(format, markup, "auto"), grammar(format, markup, "required")
     assert (auto.optional, required.optional) == (True, False)
     calls = calls_of(format)
@@ -254,7 +219,7 @@ def test_the_grammar_allows_what_is_written_and_no_invalid_call(name, vocabulary
     assert not accepts(required, "Hello")
     for arguments in ({"code": "a"}, {"code": "a", "line": "three"}, ARGUMENTS | {"mode": "c"}):
         assert not accepts(required, format.calls.write([("edit", arguments)]))
-        assert name == "llama-4" or not accepts(auto, answer_of(format, [("edit", arguments)]))
+        assert not accepts(auto, answer_of(format, [("edit", arguments)]))
     strict = grammar(format, markup, "required", [EDIT | {"strict": True}])
     assert accepts(strict, format.calls.write(calls[:1]))
     assert accepts(strict, format.calls.write([("edit", {"code": "a", "line": 1})]))
@@ -320,7 +285,7 @@ def test_a_strict_function_is_enforced_behind_references_and_alternatives(name, 
     assert [accepts(strict, format.calls.write([("f", each)])) for each in calls] == [True, True, False, False]
 
 
-@pytest.mark.parametrize("vocabulary", ["tokens"], indirect=True)
+@pytest.mark.parametrize("vocabulary", ["special"], indirect=True)
 def test_gpt_oss_may_call_as_its_template_does_and_after_a_preamble(vocabulary):
     format, (markup, accepts) = FORMATS["harmony"], vocabulary
     functions = [{"name": "f", "parameters": takes(a=INTEGER)}]

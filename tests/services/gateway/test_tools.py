@@ -163,7 +163,7 @@ def test_tools_are_taught_to_a_template_without_a_system_role(smollm, tmp_path):
     encoder = PromptEncoder(open_model(str(tmp_path)))
     assert encoder.format == PROMPTED
     messages = [m.for_template() for m in [*history(""), Message("tool", "Wind"), Message("user", "So?")]]
-    chat = encoder.template.render(*adapt(messages, offered(CLOCK), encoder.abilities, has_tool_variant=False))
+    chat = encoder.template.render(*adapt(messages, offered(CLOCK), encoder.abilities))
     assert chat.startswith('[You can call these functions:\n{"name": "clock"')
     assert chat.endswith(
         'Weather?][{"name": "weather", "arguments": {"key": [""]}}]'

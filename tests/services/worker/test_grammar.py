@@ -162,13 +162,14 @@ def test_what_cannot_be_enforced_fails_only_a_strict_tool(compiler, tiny_chat_mo
         start(strict=True)
 
 
-def test_an_integer_that_no_double_holds_is_exact_or_refused(engine, tokenizer):
+def test_an_integer_that_no_double_holds_is_exact(engine, tokenizer):
     large = 2**53 + 1
     for schema in {"const": large}, {"type": "integer", "enum": [large]}:
         [frames] = run_engine(engine, [request(schema)])
         assert tokenizer.decode(output_of(frames)) == str(large)
-    with pytest.raises(DraftmeshError, match="make it a string"):
-        grammar_of({"properties": {"id": {"const": large}}})
+    bounded = {"type": "integer", "minimum": large, "maximum": large}
+    [frames] = run_engine(engine, [request({"type": "object", "properties": {"id": bounded}, "required": ["id"]})])
+    assert json.loads(tokenizer.decode(output_of(frames))) == {"id": large}
 
 
 def test_a_nodes_mask_does_not_depend_on_the_nodes_before_it(smollm, tokenizer):
@@ -178,3 +179,23 @@ def test_a_nodes_mask_does_not_depend_on_the_nodes_before_it(smollm, tokenizer):
     expected = [compiler.start(grammar, path).bitmask() for path in paths]
     assert compiler.start(grammar, []).bitmasks_after(paths) == expected
     assert expected[0] != expected[1]
+
+
+def test_a_grammar_that_becomes_too_costly_fails_only_a_request_that_was_promised_it(compiler, tiny_chat_model):
+    source = 'start: /[ax]{8}/ "b" (' + " | ".join(f'"c{i}" "d"' for i in range(2500)) + ")"
+    ids = open_model(str(tiny_chat_model)).tokenizer(control_tokens=False).encode("aaaaaaaab").ids
+
+    def mask_after(grammar):
+        state = compiler.start(grammar, [])
+        for token in ids:
+            state.advance(token)
+        return state.bitmask()
+
+    assert set(mask_after(Grammar(source, "tools", optional=True))) == {255}
+    with pytest.raises(DraftmeshError, match="items"):
+        mask_after(Grammar(source, "tools"))
+
+
+def test_a_grammar_that_does_not_compile_gives_way_to_its_fallback(compiler):
+    state = compiler.start(Grammar("start: missing", "tools", fallback='start: "a"'), [])
+    assert len(state.forced()) == 1
