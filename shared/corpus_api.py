@@ -24,6 +24,7 @@ UPLOAD_FORMATS = {
     "application/xhtml+xml": "html",
     "application/pdf": "pdf",
     "application/vnd.openxmlformats-officedocument.wordprocessingml.document": "docx",
+    "application/rtf": "rtf",
     "text/plain": "text",
     "text/markdown": "text",
 }
@@ -51,6 +52,8 @@ class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Its stored snapshot fails its checksum."""
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
     """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
+    warnings: list[str] | msgspec.UnsetType = msgspec.UNSET
+    """In the answer to an upload: a sentence for each part that gave no text, such as a PDF's scanned pages."""
 
     @classmethod
     def of(cls, manifest: Manifest, tenant: str | None = None) -> "CorpusInfo":

@@ -42,11 +42,6 @@ _POLL_S = 0.1
 log = structlog.get_logger()
 
 
-class _CorpusWithWarnings(CorpusInfo, frozen=True, kw_only=True):
-    warnings: list[str]
-    """A sentence for each part of the upload that gave no text, such as the scanned pages of a PDF."""
-
-
 class Corpora:
     _store: Store
 
@@ -101,7 +96,7 @@ class Corpora:
         self._metrics.tokens.inc(manifest.tokens)
         log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
         corpus = msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
-        return _CorpusWithWarnings(**msgspec.structs.asdict(corpus), warnings=warnings) if warnings else corpus
+        return msgspec.structs.replace(corpus, warnings=warnings) if warnings else corpus
 
     async def share(self, key: CorpusKey, shared: bool, preconditions: Preconditions | None) -> CorpusInfo:
         """Returns once workers have applied the change."""

@@ -145,7 +145,7 @@ def test_the_network_policies_open_what_the_mesh_needs_and_no_more():
     public, store = {("gateway", "http")}, {("redis", "redis")}
     every_service = {(name, "http") for name in SERVICES}
     labels = {name: pod["metadata"]["labels"] for name, pod in pods("base").items()}
-    assert reachable("draftmesh", labels["gateway"]) == every_service | store
+    assert reachable("draftmesh", labels["gateway"]) == every_service | store | {("worker", "kv-events")}
     assert reachable("draftmesh", labels["kv-index"]) == public | store | {
         ("worker", "kv-events"),
         ("worker", "kv-replay"),

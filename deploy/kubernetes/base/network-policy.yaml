@@ -52,6 +52,11 @@ spec:
         - podSelector:
             matchLabels: {app.kubernetes.io/component: kv-index}
       ports: [{port: kv-events}, {port: kv-replay}]
+    # A worker that is too busy to answer the gateway's probes still shows on this port that it is alive.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: gateway}
+      ports: [{port: kv-events}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

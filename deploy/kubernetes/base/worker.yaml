@@ -35,6 +35,7 @@ spec:
           # A worker's /health depends on nothing but its own engine.
           livenessProbe:
             httpGet: {path: /health, port: http}
+            failureThreshold: 30 # Five minutes, which is how long the gateway waits for a busy worker.
           resources:
             requests: {cpu: "4", memory: 6Gi}
 ---

@@ -15,6 +15,7 @@ const MEDIA_TYPES = new Map([
   ["xhtml", "text/html"],
   ["pdf", "application/pdf"],
   ["docx", "application/vnd.openxmlformats-officedocument.wordprocessingml.document"],
+  ["rtf", "application/rtf"],
 ]);
 const form = $("#upload");
 const status = $("#corpus-status");

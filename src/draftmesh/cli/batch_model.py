@@ -42,9 +42,10 @@ async def served_model(server: Server, patience_s: float) -> ServedModel:
 
 def model_on_disk(settings: ServerSettings) -> ServedModel:
     """Returns what a mesh with these settings would serve, without loading the model."""
-    from draftmesh.shared.model_files import open_model
+    from draftmesh.services.worker.runners.select import open_servable_model
+    from draftmesh.services.worker.settings import EngineSettings
     from draftmesh.shared.model_files.identity import weights_id
 
     assert settings.model
-    files = open_model(settings.model, weights=True)
+    files = open_servable_model(settings.model, EngineSettings(quantize=settings.quantize))
     return ServedModel(settings.model, weights_id(files, settings.quantize, Path(settings.data_dir).expanduser()))

@@ -99,7 +99,7 @@ def replay(
     if plot:
         _check_plot(plot)
     sources = [find_and_report_sources(paths, settings) for paths in named_paths(tuple(corpus or ())).values()]
-    model = open_model(settings.model, weights=settings.speed)
+    model = _open_model(settings)
     with Console(stderr=True).status("Reading the log", refresh_per_second=1) as status:
         log = _read_log(requests, model.tokenizer(control_tokens=False), settings)
         status.update("Indexing the corpus")
@@ -118,8 +118,20 @@ def replay(
         save_plot(result, _summary(result), plot)
 
 
+def _engine_settings(settings: ReplaySettings) -> EngineSettings:
+    return EngineSettings(device=settings.device, quantize=settings.quantize, threads=settings.threads, mtp=False)
+
+
+def _open_model(settings: ReplaySettings) -> ModelFiles:
+    if not settings.speed:
+        return open_model(settings.model)
+    from draftmesh.services.worker.runners.select import open_servable_model
+
+    return open_servable_model(settings.model, _engine_settings(settings))
+
+
 def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, settings: ReplaySettings) -> Load:
-    engine = EngineSettings(device=settings.device, quantize=settings.quantize, threads=settings.threads, mtp=False)
+    engine = _engine_settings(settings)
     cost, max_rows = assumed_cost(settings.free_rows), max(engine.batch().tokens, 8 * settings.free_rows)
     if settings.speed:
         from draftmesh.services.worker.runners.select import load_model
