@@ -92,7 +92,7 @@ async def test_a_store_and_the_services(release, recorded, store, tiny_chat_mode
 
 @releases_with("batch-output.jsonl")
 async def test_a_half_done_batch_resumes(release, recorded, tiny_chat_model, tmp_path):
-    output = Path(shutil.copy(release / "batch-output.jsonl", tmp_path))
+    shutil.copy(release / "batch-output.jsonl", output := tmp_path / "batch-output.jsonl")
     finished = output.read_bytes().splitlines()[:2]
     assert (await run_batch(tmp_path, tiny_chat_model)).returncode == 0
     lines = output.read_bytes().splitlines()
