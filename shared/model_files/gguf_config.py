@@ -26,6 +26,8 @@ _HARMLESS = (
     # The tensors say the same, and one that goes unused is refused.
     *("vocab_size", "full_attention_interval", "attention.recurrent_layers", "tensor_data_layout"),
     *("expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length"),
+    # A Granite 4 without Mamba layers still states their sizes. A file that has such layers is refused for its tensors.
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
     # These are read whenever the file's kind of RoPE scaling has a use for them.
     *("rope.scaling.factor", "rope.scale_linear", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
     *("rope.scaling.yarn_beta_*", "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_truncate"),

@@ -118,3 +118,20 @@ def test_an_architecture_that_we_would_get_wrong_is_refused(tiny_chat_model, tmp
     metadata = architecture_metadata(open_model(str(tiny_chat_model)).config) | changes
     tensors = {"token_embd.weight": random_weight("F32", (4, 72), np.random.default_rng(0))}
     assert cause in refusal(write_gguf(tmp_path / "m.gguf", metadata, tensors))
+
+
+def test_a_granite_4_without_mamba_layers_may_keep_their_sizes(tiny_chat_model, tmp_path):
+    """llama.cpp's converter writes these keys for granite-4.0-micro, whose layers are all attention."""
+    config = open_model(str(tiny_chat_model)).config | {"model_type": "granite"}
+    sizes = {"conv_kernel": 4, "state_size": 256, "group_count": 1, "inner_size": 5120, "time_step_rank": 128}
+    hybrid = {f"granite.ssm.{name}": size for name, size in sizes.items()} | {
+        "granite.attention.head_count_kv": [config["num_key_value_heads"]] * config["num_hidden_layers"],
+        "granite.expert_count": 0,
+        "granite.expert_used_count": 0,
+        "granite.expert_shared_feed_forward_length": 8192,
+        "granite.rope.scaling.finetuned": True,
+    }
+    tensors = {"token_embd.weight": random_weight("F32", (4, 72), np.random.default_rng(0))}
+    plain = write_gguf(tmp_path / "3.gguf", architecture_metadata(config), tensors)
+    fourth = write_gguf(tmp_path / "4.gguf", architecture_metadata(config) | hybrid, tensors)
+    assert open_model(str(fourth)).config == open_model(str(plain)).config
