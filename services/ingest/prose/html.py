@@ -20,21 +20,25 @@ from draftmesh.shared.writing_systems import UNSPACED
 _IGNORED = {"html", "head", "body"}  # Browsers show text wherever it stands relative to these.
 _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"}
 _HIDDEN = {"title", "script", "style", "template", "iframe", "noembed", "noframes", "xml"}
-_PARAGRAPHS = {"p", "figure", "h1", "h2", "h3", "h4", "h5", "h6"}
+_HEADINGS = {"h1", "h2", "h3", "h4", "h5", "h6"}
+_PARAGRAPHS = {"p", "figure", *_HEADINGS}
 _LISTS = {"ul", "ol", "menu", "dir"}
 _PREFORMATTED = {"pre", "xmp", "listing", "plaintext", "textarea"}
 _BLOCKS = {
     *(*_PARAGRAPHS, *_LISTS, *_PREFORMATTED, "li", "dl", "dt", "dd", "div", "center", "hr", "nav", "main", "form"),
     *("address", "article", "aside", "blockquote", "details", "dialog", "fieldset", "figcaption", "footer", "header"),
-    *("hgroup", "legend", "option", "section", "summary", "table", "caption", "thead", "tbody", "tr", "td", "th"),
+    *("hgroup", "legend", "option", "section", "summary", "table", "caption", "tr", "td", "th"),
+    *("thead", "tbody", "tfoot"),
 }
 _IMPLIED_ENDS: dict[str, tuple[Collection[str], Collection[str]]] = {
     "li": (["li"], _LISTS),
     **dict.fromkeys(["dt", "dd"], (["dt", "dd"], ["dl"])),
     **dict.fromkeys(["td", "th"], (["td", "th"], ["table"])),
-    "tr": (["tr"], ["table"]),
-    "tbody": (["thead", "tbody"], ["table"]),
+    "tr": (["caption", "colgroup", "tr"], ["table"]),
+    **dict.fromkeys(["thead", "tbody", "tfoot"], (["caption", "colgroup", "thead", "tbody", "tfoot"], ["table"])),
     "option": (["option"], ["select"]),
+    "optgroup": (["optgroup"], ["select"]),
+    "a": (["a"], _BLOCKS),
 }
 """For a start tag: the open elements that it ends, and the containers that it does not look beyond."""
 _DEEPEST_INDENTED_LIST = 8  # Without a limit, a page of unclosed lists would turn into mostly spaces.
@@ -124,9 +128,15 @@ class _Page:
             self._close_from(len(self._open) - 1)
 
     def end(self, tag: str) -> None:
-        """As in a browser, the end of an inline element such as <font> does not end a block that it holds."""
-        place = self._innermost([tag])
-        if place and (tag in _BLOCKS or tag in _HIDDEN or self._open[place].block_depth == self._open[-1].block_depth):
+        """As in a browser, the end of an inline element such as <font> does not end a block that it holds.
+
+        The end of a hidden element always counts, because the rest of the page would otherwise be lost.
+        """
+        if not (place := self._innermost(_HEADINGS if tag in _HEADINGS else [tag])):
+            return
+        element = self._open[place]
+        holds_block = element.block_depth != self._open[-1].block_depth
+        if tag in _BLOCKS or tag == "select" or element.is_hidden or not holds_block:
             self._close_from(place)
 
     def _end_within(self, tags: Collection[str], containers: Collection[str]) -> None:

@@ -68,6 +68,15 @@ def test_a_page_without_end_tags_is_read_to_its_end(tmp_path):
         ('<p style="display:none">no<p>a<ul><li style="display:none">no<li>b</ul>', "a\n\n* b"),
         ('<table><tr style="display:none"><td>no<tr><td style="display:none">no<td>a</table>', "a"),
         ('<div style="display:none"><div>no</div>no</div><img style="display:none">a', "a"),
+        ('<select style="display:none"><option>no<option>no</select>a', "a"),
+        ('<button style="display:none"><div>no</button>a', "a"),
+        ('<font style="display:none"><p>no</font><p>a', "a"),
+        ('<h2 style="display:none">no</h3>a<h1>b</h2>c', "a\n\nb\n\nc"),
+        ('<a style="display:none">no<a>a</a> b', "a b"),
+        ('<table><caption style="display:none">no<tr><td>a</table>b', "a\nb"),
+        ('<table><colgroup style="display:none"><col><tbody><tr><td>a</table>', "a"),
+        ('<table><thead style="display:none"><tr><td>no<tfoot><tr><td>a</table>', "a"),
+        ('<select><optgroup style="display:none"><option>no<optgroup><option>a</select>b', "a\nb"),
     ],
 )
 def test_a_page_reads_as_a_browser_shows_it(tmp_path, page, text):
