@@ -52,5 +52,8 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
 
     def __post_init__(self) -> None:
         parse_engines(self.engine)
+        for flag, values in (("--cors-origin", self.cors_origin), ("--allowed-host", self.allowed_host)):
+            if spaced := [value for value in values if " " in value]:
+                raise DraftmeshError(f"{flag} takes one value without spaces, not {spaced[0]!r}; repeat the flag.")
         if self.learn and not self.ingest_url:
             raise DraftmeshError("--learn needs --ingest-url, since the ingest server stores what is learned.")

@@ -27,7 +27,7 @@ class BlockIndexSettings:
         for text in self.tier_weight:
             tier, _, weight = text.partition("=")
             try:
-                weights[tier] = float(weight)
+                weights[tier.strip()] = float(weight)
             except ValueError:
                 raise DraftmeshError(f"Invalid value {text!r} for --tier-weight: expected TIER=NUMBER.") from None
         return weights

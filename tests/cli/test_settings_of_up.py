@@ -14,6 +14,7 @@ from draftmesh.cli.configuration import ENVIRONMENT, read_config
 from draftmesh.cli.main import app
 from draftmesh.cli.supervisor import environment
 from draftmesh.cli.up import UpSettings, child_settings
+from draftmesh.errors import DraftmeshError
 from tests.test_docs import FLAG, flags_of
 
 SOURCE = Path(__file__).parents[2] / "src/draftmesh"
@@ -104,6 +105,33 @@ def test_a_setting_reaches_its_service(command, name, arguments_of_up, monkeypat
 
     monkeypatch.setattr(os, "environ", environment(dict(child_settings(by_flag, *PORTS))[command]))
     assert getattr(parse(command), name) == value != getattr(SERVICES[command], name)
+
+
+def test_a_value_of_a_list_keeps_its_spaces(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    up = parse("up", "m", "--tier-weight=local disk=0.3", "--tier-weight=cpu = 0.7", '--allow-processor=my "own" one')
+    children = dict(child_settings(up, *PORTS))
+    monkeypatch.setattr(os, "environ", environment(children["kv-index"]))
+    assert parse("kv-index").tier_weights == {"local disk": 0.3, "cpu": 0.7}
+    monkeypatch.setattr(os, "environ", environment(children["worker"]))
+    assert parse("worker").allow_processor == ('my "own" one',)
+
+
+@pytest.mark.parametrize(
+    ("variable", "values"),
+    [('["My Notes/", "*.log"]', ("My Notes/", "*.log")), ("[ab]* [cd]", ("[ab]*", "[cd]")), ("[1]", ("[1]",))],
+)
+def test_a_variable_gives_a_list_as_words_or_as_json(variable, values, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"DRAFTMESH_EXCLUDE": variable, "DRAFTMESH_SERVED_MODEL_NAME": variable})
+    settings = parse("up", "m")
+    assert (settings.exclude, settings.served_model_name) == (values, variable)
+
+
+@pytest.mark.parametrize("flag", ["--cors-origin", "--allowed-host"])
+def test_two_names_in_one_value_are_refused_since_neither_would_match(flag, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(DraftmeshError, match=f"{flag} takes one value"):
+        child_settings(parse("up", "m", flag, "a.example, b.example"), *PORTS)
 
 
 def test_the_settings_that_up_chooses_exist():

@@ -4,10 +4,13 @@ import os
 import sys
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any, get_origin
 
-from cyclopts import App
+import msgspec
+from cyclopts import App, env_var_split
 from cyclopts.config import Dict, Env
 
 from draftmesh.errors import DraftmeshError
@@ -16,6 +19,14 @@ _PREFIX = "DRAFTMESH_"
 _OTHER_SETTINGS = {"config", "corpora", "share-history", "untested-engine"}  # The last three are the plug-ins'.
 
 ENVIRONMENT = Env(_PREFIX, command=False)
+
+
+def split_variable(hint: Any, value: str) -> list[str]:
+    """A list's variable holds words, or else a JSON array of strings, whose values may contain spaces."""
+    if get_origin(hint) is tuple:
+        with suppress(msgspec.DecodeError, UnicodeError):
+            return msgspec.json.decode(value, type=list[str])
+    return env_var_split(hint, value)
 
 
 def warn_of_unknown_variables(root: App, command: App) -> None:

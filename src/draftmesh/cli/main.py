@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-from draftmesh.cli.configuration import ENVIRONMENT, read_config, warn_of_unknown_variables
+from draftmesh.cli.configuration import ENVIRONMENT, read_config, split_variable, warn_of_unknown_variables
 from draftmesh.cli.help import in_groups
 from draftmesh.cli.lifeline import follow_parent
 from draftmesh.errors import DraftmeshError
@@ -42,7 +42,7 @@ app = App(
     version=lambda: version("draftmesh"),
     config=ENVIRONMENT,
     help_formatter=in_groups,
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), env_var_split=split_variable),
     suppress_keyboard_interrupt=True,
 )
 for position, (name, (target, summary)) in enumerate(_COMMANDS.items()):

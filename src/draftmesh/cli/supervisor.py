@@ -1,6 +1,7 @@
 """Running services as child processes: starting them, restarting them, and stopping them together."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -33,7 +34,7 @@ def environment(settings: "DataclassInstance") -> dict[str, str]:
     """A child's settings travel in its environment, because any user of the machine can read a command line."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTMESH_")}
     own = {
-        f"DRAFTMESH_{name.upper()}": " ".join(value) if isinstance(value, tuple) else str(value)
+        f"DRAFTMESH_{name.upper()}": json.dumps(value) if isinstance(value, tuple) else str(value)
         for name, value in asdict(settings).items()
         if value not in (None, ())
     }
