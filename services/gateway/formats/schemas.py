@@ -1,6 +1,6 @@
 """What a parameter's JSON schema says of its type."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +10,16 @@ _MOST_DEPTH = 8
 JSON_TYPES = {"string", "boolean", "integer", "number", "null", "array", "object"}
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_KEYWORDS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+# The keywords that can make a value invalid. JSON Schema takes all others, such as `title` or `x-order`, for notes.
+_LIMITING_KEYWORDS = _SCHEMA_KEYWORDS | {
+    *("type", "enum", "const", "not", "if", "then", "else", "$ref", "$dynamicRef", "$recursiveRef"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minItems", "maxItems", "uniqueItems", "contains", "minContains", "maxContains"),
+    *("additionalItems", "unevaluatedItems", "unevaluatedProperties"),
+    *("properties", "patternProperties", "propertyNames", "required", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
 _TYPES = {
     list: "array",
     dict: "object",
@@ -33,6 +43,11 @@ def properties_of(schema: Json) -> Json:
     return as_schema(schema.get("properties"))
 
 
+def limits_of(schema: Json) -> Json:
+    """The schema without its notes."""
+    return {key: value for key, value in schema.items() if key in _LIMITING_KEYWORDS}
+
+
 def merged(first: Json, second: Json) -> Json:
     """One schema that allows at least what both allow. Of two limits on the same thing, it keeps the second."""
     schema = first | second
@@ -43,7 +58,26 @@ def merged(first: Json, second: Json) -> Json:
     return schema
 
 
-def resolved(schema: object, root: Json) -> Json:
+def lost_in_merging(first: Json, second: Json) -> str | None:
+    """A keyword that forbids less in `merged` than it does in its own schema."""
+    for own, other in (first, second), (second, first):
+        is_limited = own.get("additionalProperties", True) not in (True, {})
+        if is_limited and properties_of(other).keys() - properties_of(own).keys():
+            return "additionalProperties"
+    for key in sorted(limits_of(first).keys() & second.keys() - {"required"}):
+        if key == "properties":
+            is_kept = all(properties_of(second).get(name, each) == each for name, each in properties_of(first).items())
+        elif key == "type":
+            types = declared_types(first)
+            is_kept = declared_types(second) <= (types | {"integer"} if "number" in types else types)
+        else:
+            is_kept = repr(first[key]) == repr(second[key])
+        if not is_kept:
+            return key
+    return None
+
+
+def resolved(schema: object, root: Json, merge: Callable[[Json, Json], Json] = merged) -> Json:
     """With an `allOf` of one schema unwrapped, and its `$ref` followed. One that leads nowhere in `root` is kept."""
     own = as_schema(schema)
     for _ in range(_MOST_DEPTH):
@@ -53,7 +87,10 @@ def resolved(schema: object, root: Json) -> Json:
             keyword = "$ref"
         else:
             break
-        own = merged(as_schema(target), {key: value for key, value in own.items() if key != keyword})
+        own = merge(
+            {"not": {}} if target is False else as_schema(target),
+            {key: value for key, value in own.items() if key != keyword},
+        )
     return own
 
 

@@ -109,6 +109,8 @@ def _only_calls(lark: Lark, answer: Answer, calls: CallGrammar, after_unknown: s
         first = f"({lark.literal(format.content.close)})? {openings}"
     else:  # A model that would rather write text must not get by with the "<" of a tag that is one token.
         first = lark.literal(fill(opening).rstrip(), answer.plain_tags)
+        if not after_unknown:  # With SentencePiece, an answer's first token starts with a space.
+            first = f'" "? {first}'
     earlier = ""
     if calls.is_parallel and not format.calls.section.close:
         again = f"{_AFTER_CALL} {'/[,;] ?/?' if format.calls.is_bare else lark.tag(opening)}"

@@ -9,7 +9,7 @@ import json
 import re
 
 from draftmesh.services.gateway.formats.format import CallFormat
-from draftmesh.services.gateway.formats.schemas import only_values, types_of, variants
+from draftmesh.services.gateway.formats.schemas import only_values, types_of
 from draftmesh.services.gateway.prompt.lark import ANY_TEXT, SPACE, Lark, either, quoted, regex
 from draftmesh.services.gateway.prompt.member_order import PARAMETER_BITS, Permutation
 from draftmesh.services.gateway.prompt.value_grammar import ValueGrammar
@@ -37,7 +37,7 @@ def tagged_arguments(lark: Lark, calls: CallFormat, values: ValueGrammar) -> str
         options.append(f"{start} {seen.then(key, rule)}")
     any_key = regex(rf"[^\n<>{re.escape(before_value[0])}]{{1,256}}")
     other_key = lark.lexeme(f"{any_key} & ~{either(map(quoted, properties))}" if properties else any_key)
-    start, rule = written(other_key, others)
+    start, rule = written(other_key, others or {})
     is_closed = others is False and not seen.untracked
     # After a string, the model can open one more parameter than a closed schema has. That one must not be a dead end.
     options.append(f"{start} {rule}::_" + (f" %if {seen.has_all}" if others is False else ""))
@@ -65,12 +65,34 @@ def _typed_value(lark: Lark, values: ValueGrammar, schema: object, *, on_own_lin
     if types and "string" not in types:
         printed = [word for kind, word in (("boolean", "/True|False/"), ("null", '"None"')) if kind in types]
         return f"{SPACE} {either([values.value(schema), *printed])} {SPACE}"  # Templates print values as Python does.
-    if constants := only_values(schema, values.root):
+    if constants := _strict_constants(lark, values, schema) if values.is_strict else only_values(schema, values.root):
         words = [quoted(each) for each in constants if isinstance(each, str)]
         line_break = r'"\n"?' if on_own_line else ""
         others = [each for each in constants if not isinstance(each, str)]
         words += [quoted(spelling) for each in others for spelling in (json.dumps(each), repr(each))]
         return lark.lexeme(f"{line_break} {either(words)} {line_break}")
-    for each in variants(schema, values.root):
-        values.check(each, as_text=True)
     return None
+
+
+def _strict_constants(lark: Lark, values: ValueGrammar, schema: object) -> list[object]:
+    """All that a strict schema allows; empty if it allows any text. One that limits text in another way is refused."""
+    if schema is False:
+        values.refuse("a part that nothing fits")
+    constants: list[object] = []
+    is_listed, pending, visited = True, [schema], set()
+    while pending:
+        own = values.resolved(pending.pop())
+        lark.count_work(key := repr(own))
+        if key in visited:
+            continue
+        visited.add(key)
+        if options := values.options(own):
+            pending += options
+        elif listed := [None] if own.get("type") == "null" else values.constants(own):
+            constants += listed
+        else:
+            is_listed = False
+        if not is_listed or not own.keys() & {"const", "enum"}:
+            values.check(own, as_text=True)
+        constants += [None] * (own.get("nullable") is True)
+    return constants if is_listed else []

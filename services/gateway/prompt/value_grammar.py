@@ -6,7 +6,7 @@ any order and spelling: a keyword that cannot be held to that is left out.
 
 from decimal import Decimal
 from enum import Enum
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.formats.schemas import (
@@ -16,11 +16,14 @@ from draftmesh.services.gateway.formats.schemas import (
     as_schema,
     constants,
     declared_types,
+    limits_of,
+    lost_in_merging,
     merged,
     properties_of,
     resolved,
     simplified,
     standalone,
+    type_of,
 )
 from draftmesh.services.gateway.generation.messages import Json
 from draftmesh.services.gateway.prompt import number_grammar as numbers
@@ -31,10 +34,9 @@ from draftmesh.services.gateway.prompt.notations import FixedJsonNotation, Gemma
 _MOST_PROPERTIES = 256  # With more, llguidance has too many candidates for the next key.
 _MOST_CONSTANTS = 1000
 _MOST_COUNT = 4096  # Each item or character that is counted takes a state of the lexer, or a rule.
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment", "$defs", "definitions"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _STRUCTURE = {"type", "enum", "const", "anyOf", "properties", "required", "additionalProperties", "items"}
-_ENFORCED = _NOTES | _STRUCTURE | _BOUNDS | {"minItems", "maxItems"}
+_ENFORCED = _STRUCTURE | _BOUNDS | {"minItems", "maxItems"}
 
 
 class Demand(Enum):
@@ -59,11 +61,13 @@ class ValueGrammar:
         self._is_defining = False
 
     def value(self, given: object) -> str:
+        if given is False:
+            self._give_up("a part that nothing fits")
         schema = as_schema(given)
         if isinstance(self._notation, FixedJsonNotation) and not self._has_inexact_number(schema):
             own = schema if given is self.root else standalone(schema, self.root)
             return self._lark.json(own, compact=self._notation.compact)
-        if not schema.keys() - _NOTES:
+        if not limits_of(schema):
             return self._any_value()
         if "$ref" in schema or "allOf" in schema:
             return self._reference(schema)
@@ -78,7 +82,7 @@ class ValueGrammar:
 
     def top(self) -> Json:
         """The root as one object. Of alternatives there, only a call's parser can tell which is meant."""
-        schema = resolved(self.root, self.root)
+        schema = self.resolved(self.root)
         self.check(schema)
         if alternatives(schema):
             self._give_up("alternatives at its top")
@@ -96,9 +100,34 @@ class ValueGrammar:
 
     def check(self, schema: Json, *, as_text: bool = False) -> None:
         """Refuses a strict schema with a keyword that these rules do not enforce, or that none does on bare text."""
-        enforced = _NOTES | _STRUCTURE if as_text else _ENFORCED
-        if unknown := schema.keys() - enforced:
-            self._give_up(f"{min(unknown):.60}")
+        if self.is_strict and declared_types(schema) and "string" not in declared_types(schema):
+            schema = {key: value for key, value in schema.items() if key != "format"}  # OpenAPI's int64 is a note.
+        if unknown := limits_of(schema).keys() - (_STRUCTURE if as_text else _ENFORCED):
+            self._give_up(min(unknown))
+
+    def resolved(self, schema: object) -> Json:
+        return resolved(schema, self.root, self._merged)
+
+    def options(self, schema: Json) -> list[Json]:
+        """Each of the schema's alternatives, with the keywords that stand beside them."""
+        shared = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
+        possible = [option for option in alternatives(schema) if option is not False]
+        if alternatives(schema) and not possible:
+            self._give_up("a part that nothing fits")
+        return [self._merged(shared, as_schema(option)) for option in possible]
+
+    def constants(self, schema: Json) -> list[Any]:
+        """The values that the schema lists. If it is strict, only those that fit its other keywords too."""
+        values = constants(schema)
+        if not self.is_strict or not schema.keys() & {"const", "enum"}:
+            return values
+        if any(isinstance(value, dict | list) for value in values) and (
+            beside := limits_of(schema).keys() - _BOUNDS - {"type", "const", "enum"}
+        ):
+            self.refuse(f"{min(beside)} beside a constant")
+        if "const" in schema and "enum" in schema:
+            values = [value for value in values if repr(value) in map(repr, as_list(schema["enum"]))]
+        return [value for value in values if _fits(value, schema)] or self.refuse("a part that nothing fits")
 
     def refuse(self, cause: str) -> NoReturn:
         beside = ", beside an integer beyond 2**53" if self._has_large_number else ""
@@ -109,17 +138,22 @@ class ValueGrammar:
         if self.is_strict:
             self.refuse(cause)
 
+    def _merged(self, first: Json, second: Json) -> Json:
+        if self.is_strict and (keyword := lost_in_merging(first, second)):
+            self.refuse(f"{keyword} in two schemas of one value")
+        return merged(first, second)
+
     def _has_inexact_number(self, schema: Json) -> bool:
         """llguidance holds numbers as doubles, so it gets only the parts of a schema that doubles can hold."""
         return self._has_large_number and (_names_a_large_number(schema) or _has_reference(schema))
 
     def _reference(self, schema: Json) -> str:
         """References may form cycles and long chains, so their rules are named first and defined from a list."""
-        key = repr({key: value for key, value in schema.items() if key not in _NOTES})
+        key = repr((limits_of(schema), schema.get("nullable")))
         self._lark.count_work(key)
         if key not in self._references:
             self._references[key] = self._lark.new_name()
-            self._undefined.append((self._references[key], resolved(schema, self.root)))
+            self._undefined.append((self._references[key], self.resolved(schema)))
         if not self._is_defining:
             self._is_defining = True
             while self._undefined:
@@ -133,10 +167,9 @@ class ValueGrammar:
     def _resolved_value(self, schema: Json) -> str:
         self._lark.count_work(" ".join([*schema, *properties_of(schema), *map(str, as_list(schema.get("required")))]))
         self.check(schema)
-        if options := alternatives(schema):
-            shared = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
-            rules = [self.value(merged(shared, as_schema(option))) for option in options]
-        elif 0 < len(values := constants(schema)) <= _MOST_CONSTANTS or (values and self.is_strict):
+        if options := self.options(schema):
+            rules = list(map(self.value, options))
+        elif 0 < len(values := self.constants(schema)) <= _MOST_CONSTANTS or (values and self.is_strict):
             rules = list(map(self._constant, values))
         else:
             kinds = declared_types(schema) or JSON_TYPES
@@ -236,6 +269,17 @@ def _end(notation: JsonNotation, bracket: str) -> str:
     """What follows the last item or member."""
     comma = f'("," {notation.space})?' if notation.allows_trailing_comma else ""
     return f"{notation.space} {comma} {quoted(bracket)}"
+
+
+def _fits(value: object, schema: Json) -> bool:
+    """Whether the value has one of the schema's types, and lies within its bounds."""
+    kinds = {type_of(value)}
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        point, (lower, upper) = numbers.Bound(Decimal(str(value)), is_exclusive=False), numbers.bounds_of(schema)
+        if not all(numbers.has_room(*ends, for_integer=False) for ends in ((lower, point), (point, upper))):
+            return False
+        kinds = {"number"} if value % 1 else {"number", "integer"}
+    return bool(kinds & (declared_types(schema) or JSON_TYPES))
 
 
 def _has_reference(value: object) -> bool:

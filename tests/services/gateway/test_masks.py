@@ -266,3 +266,53 @@ def test_a_schema_that_repeats_its_parts_without_end_is_loosened_or_refused(plai
     assert plain.accepts(plain.grammar(HERMES, "required", [function(schema)]), HERMES.calls.write([("f", {"a": 1})]))
     with pytest.raises(DraftmeshError, match="exceeds"):
         plain.grammar(FORMATS["lfm2"], "required", [function(schema, strict=True)])
+
+
+NOT_JSON = ["qwen-xml", "gemma-4", "lfm2"]
+
+
+def strictly_allowed(masks, name, schema, values):
+    functions = [function(takes(a=schema) | {"$defs": {"small": INTEGER | {"maximum": 1}}}, strict=True)]
+    grammar = masks.grammar(FORMATS[name], "required", functions)
+    return [value for value in values if masks.accepts(grammar, FORMATS[name].calls.write([("f", {"a": value})]))]
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+@pytest.mark.parametrize(
+    ("schema", "allowed"),
+    [
+        (STRING | {"enum": ["x", 1, None]}, ["x"]),
+        ({"enum": [1, 5], "maximum": 3}, [1]),
+        (STRING | {"anyOf": [{"enum": ["x", 5]}]}, ["x"]),
+        ({"anyOf": [False, {"const": 5}]}, [5]),
+        ({"type": "number", "anyOf": [INTEGER]}, [1, 5]),
+    ],
+)
+def test_a_strict_value_fits_all_of_its_keywords(plain, name, schema, allowed):
+    assert strictly_allowed(plain, name, schema, ["x", 1, 5, None]) == allowed
+
+
+@pytest.mark.parametrize("name", NOT_JSON)
+@pytest.mark.parametrize("schema", [False, {"enum": []}, STRING | {"const": 1}, {"allOf": [False]}])
+def test_a_strict_schema_that_nothing_fits_is_refused(plain, name, schema):
+    with pytest.raises(DraftmeshError, match="cannot be enforced"):
+        strictly_allowed(plain, name, schema, [1])
+
+
+def test_a_keyword_beside_a_reference_does_not_loosen_a_strict_schema(plain):
+    with pytest.raises(DraftmeshError, match="maximum in two schemas of one value"):
+        strictly_allowed(plain, "gemma-4", {"$ref": "#/$defs/small", "maximum": 9}, [5])
+
+
+@pytest.mark.parametrize("name", ["hermes", *NOT_JSON])
+def test_keywords_that_forbid_nothing_do_not_get_a_strict_schema_refused(plain, name):
+    notes = {"readOnly": True, "x-order": 1, "example": 2}
+    int64 = INTEGER | {"format": "int64", "minimum": -(2**63), "maximum": 2**63 - 1}
+    assert strictly_allowed(plain, name, int64 | notes, [2**63 - 1, 2**63]) == [2**63 - 1]
+    assert strictly_allowed(plain, name, STRING | notes, ["x"]) == ["x"]
+
+
+@pytest.mark.parametrize("name", ["prompted", "hermes", "llama-3", "mistral"])
+def test_a_required_call_may_start_with_a_space_as_sentencepiece_writes_it(plain, name):
+    text = " " + FORMATS[name].calls.write([("f", {"a": 1})])
+    assert_passes(plain, FORMATS[name], takes(a=INTEGER), {"a": 1}, text)
