@@ -30,7 +30,7 @@ class ScriptedWorker:
         self.proceed.set()
         self.hang_up = asyncio.Event()
         self.hang_up.set()
-        self.app = web.Application()
+        self.app = web.Application(client_max_size=32 << 20)  # A real worker takes as much.
         self.app.router.add_get("/info", self._info)
         self.app.router.add_get("/health", self._health)
         self.app.router.add_post("/generate", self._generate)
