@@ -29,7 +29,8 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     ggufs
         The quantized models that the plot shows.
     peers
-        A JSON object that gives, for each model, the flags of benchmarks.serving that name its peers.
+        A JSON object that gives, for each model, the flags of benchmarks.serving that name its peers, such as
+        {"MODEL.gguf": "--peer.plain http://127.0.0.1:8080"}.
     source
         A folder of source code to make large corpora from.
     """

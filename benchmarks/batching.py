@@ -1,6 +1,21 @@
 """`draftmesh batch` against hand-made clients, and `replay --speed` against `bench`.
 
 python -m benchmarks.batching WORKLOADS
+
+The figures are of SmolLM2-135M-Instruct on two shared Zen 3 cores. The script measures as `bench` does, 24 to 64 greedy
+answers of up to 96 tokens, and then gives those answers to `replay --speed`.
+
+    Set, clients               Chat, 1  Math, 1  SQL, 1  Math, 4  Math, 32
+    Predicted decode speed-up  1.30x    1.80x    1.79x   1.07x    1.00x
+    Measured                   1.27x    1.70x    1.94x   1.03x    0.99x
+
+A prediction holds only while the machine's speed does. Here a neighbour can double a row's cost, which moves the gain
+by a fifth.
+
+It then sends the 81 SQL prompts, shuffled, for 64 tokens each, in four turns. `draftmesh batch` made 245 tokens/s in
+total, with the second that it takes to start. A client in the benchmark's own process made 253 with 16 in flight, 237
+with 16 and sorted prompts, and 235 with all at once. The worker is saturated by each, and they differ by less than the
+machine drifts.
 """
 
 import asyncio

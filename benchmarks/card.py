@@ -4,6 +4,10 @@ python -m benchmarks.card prepare WORKLOADS   # elsewhere: fills build/card/, wh
 python -m benchmarks.card run                 # there: builds, measures and tests, within nine minutes
 
 It imports only the standard library, since `run` starts before anything is installed.
+
+`run` needs Linux on x86-64, torch 2.11, Triton 3.6, transformers 5.17, a C compiler and about 50 GB on the GPU.
+`--rehearse` runs a toy shape under Triton's interpreter, which in 3.6 needs a numpy older than 2.4, and serves on the
+CPU.
 """
 
 import argparse

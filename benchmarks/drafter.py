@@ -1,6 +1,16 @@
 """Tokens per step and time per draft, without a model: python -m benchmarks.drafter WORKLOADS [--source FOLDER]
 
 WORKLOADS holds a folder for each set, with corpus.jsonl ({"text"}) and requests.jsonl ({"prompt", "output"}).
+
+Tokens per step at 16 nodes, with SmolLM2's tokenizer. `recency` and `frequency` give 8 nodes to the corpus.
+
+    Policy     Chat  Math  SQL
+    blend      2.25  2.87  4.01
+    recency    1.99  2.45  3.70
+    frequency  2.03  2.52  3.77
+
+With a corpus of 10M tokens of Python, `blend` makes 16.0 tokens per step on 256-token excerpts of the corpus, and 2.78
+on files held out of it. A draft and its update take 43 to 50 µs on a shared Zen 4 core.
 """
 
 import json

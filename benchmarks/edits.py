@@ -2,6 +2,15 @@
 
 Each request has read a module of Python's standard library. Its answer is replayed, with no model: a call that quotes
 twelve lines and changes one, a call that rewrites the file, or prose that quotes nothing.
+
+Tokens per step at 16 nodes with SmolLM2's tokenizer, from the prompt alone and with its quoted spellings. Prose gains
+nothing.
+
+    Arguments  File as read       Changing a line  Rewriting
+    JSON       with line numbers  6.3, 11.2        4.6, 15.8
+    JSON       without            6.0, 11.4        4.4, 15.9
+    Tags       with line numbers  6.4, 10.8        4.6, 15.4
+    Tags       without            11.1, 11.1       15.6, 15.6
 """
 
 import random

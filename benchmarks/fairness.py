@@ -1,6 +1,14 @@
 """What one client's request costs the others: python -m benchmarks.fairness
 
 The worker has one thread. Each measure stands beside the same request alone, in the same run.
+
+On two shared virtual cores of an AMD EPYC (Zen 3, AVX2), with SmolLM2-135M-Instruct:
+
+- While a prompt of 7,000 tokens is read, a running stream's gaps are 6.9 times its usual 14 ms in the median, and 9.0
+  at most. The long prompt takes 56 s, against 48 s alone.
+- A one-token request, which takes 0.02 s alone, takes 0.41 s beside that prompt and 0.74 s beside a request with
+  `n=128`.
+- A request with a schema of 207 KB takes 0.48 s, with `n=1` and with `n=64`.
 """
 
 import asyncio

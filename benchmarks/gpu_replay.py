@@ -1,4 +1,8 @@
-"""Recorded outputs in place of a random model's samples, which no drafter could guess."""
+"""Recorded outputs in place of a random model's samples, which no drafter could guess.
+
+The benchmark runs the whole real step, sampling included, and only then replaces the samples. The `recycled` source
+still sees the random logits, so it costs its time and guesses nothing.
+"""
 
 import dataclasses
 import tempfile

@@ -1,4 +1,10 @@
-"""`Speculate` against transformers' own prompt lookup: python -m benchmarks.in_transformers PROMPTS"""
+"""`Speculate` against transformers' own prompt lookup: python -m benchmarks.in_transformers PROMPTS
+
+On two shared virtual cores of an AMD EPYC (Zen 3, AVX2), with SmolLM2-135M-Instruct in float32, on every twentieth
+Spec-Bench prompt for up to 96 tokens, timed with the prompt: plain decoding made 12.3 tokens/s, prompt lookup of 10 and
+of 2 tokens 11.8 and 10.4, and `Speculate` 13.5. All outputs were equal. There torch takes 61 ms for one row and over
+100 for two or more, so most drafts do not pay.
+"""
 
 import time
 from collections import Counter

@@ -3,6 +3,14 @@
 Each distinct Python, C or C++ file is one document, in an order shuffled with a fixed seed, so that a small corpus is a
 sample of a large one. Every size is ingested in a fresh process, the way `draftmesh ingest` does it, into a folder
 store. Linux only, since memory is read from /proc.
+
+Measured on two shared virtual cores of an AMD EPYC (Zen 4, AVX-512). Memory is the peak above the idle process.
+
+    Tokens                        Time    Memory    Snapshot, bytes a token  Map and validate
+    1M                            1.3 s   82 MB     25.7                     0.01 s
+    10M                           12.9 s  374 MB    25.5                     0.14 s
+    100M, with --scaling          154 s   3,560 MB  28.0                     2.6 s
+    61M, with --one-document 200  98 s    2,142 MB  27.2                     1.8 s
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Block keys, event rate, memory and scoring of the block index, on Linux: python -m benchmarks.kv_index"""
+"""Block keys, event rate, memory and scoring of the block index, on Linux: python -m benchmarks.kv_index
+
+On a shared Zen 4 core, the keys of 4,096 tokens take 36 µs, and a block takes 114 bytes with 1M blocks over 100 pods.
+Scoring 4,096 tokens takes 35 µs if one pod holds them and 147 if all do; with cold CPU caches, 150 and 953.
+"""
 
 import os
 import statistics

@@ -5,6 +5,9 @@ messages and unpacks them with msgpack. Each message stores a run of new blocks 
 does; only the stored blocks are counted. Figures are medians of five runs.
 
     python -m benchmarks.kv_socket
+
+On a shared Zen 4 core that is 883,000 flat or 595,000 bigram blocks at 16 blocks a message. At one block a message,
+where ZeroMQ's cost dominates, it is 98,000.
 """
 
 import itertools

@@ -1,6 +1,11 @@
 """The time of an engine step under each sampler, against greedy: python -m benchmarks.sampling [--batch 1 8]
 
 The settings take turns step by step, on requests of equal length and without drafts, so only sampling differs.
+
+Measured on two shared virtual cores of an AMD EPYC (Zen 4, AVX-512). Models are SmolLM2-Instruct.
+
+On 135M, at batches of 1 and 8, `top_n_sigma` costs up to 3% more and `top_p` up to 5%. `top_k`, `top_p` and `min_p`
+together cost 6% and 20%.
 """
 
 import random

@@ -1,6 +1,16 @@
 """Where a step's time and a worker's memory go, beside the time to read the weights: python -m benchmarks.step PROMPTS
 
 Clients decode through HTTP. Each prompt is sent once beforehand, so the steps hold no prefill to speak of.
+
+Measured on two shared virtual cores of an AMD EPYC (Zen 4, AVX-512). Models are SmolLM2-Instruct.
+
+A plain step of one client takes 12.6 ms on 135M and 28.2 on 360M, of which the forward pass takes 12.0 and 27.8. With
+about two drafted nodes it takes 14.5 and 29.3 ms, of which drafting takes 0.65 and 0.52. At 64 clients of 135M the
+drafter takes 1.9 of 184 ms.
+
+Reading the weights once takes 8.3 and 24.7 ms, and one row's arithmetic 2.0 and 4.3. So decoding is memory-bound up to
+four to six rows, which is why trees stay small there. The worker holds 518 and 973 MB, KV pages included, for 269 and
+724 MB of weights.
 """
 
 import asyncio

@@ -58,7 +58,7 @@ def flags_page() -> str:
                 literals = [hint for hint in (flag.hint, *get_args(flag.hint)) if get_origin(hint) is Literal]
                 choices = "".join(f" One of {', '.join(get_args(hint))}." for hint in literals)
                 users[flag.name, shown, (flag.parameter.help or "") + choices][name] = None
-    users["--config", "", "A [TOML file](../guide/quick-start.md#settings) with flags as its keys."]["all"] = None
+    users["--config", "", "A [TOML file](../guide/running.md#settings) with flags as its keys."]["all"] = None
     rows = [[f"`{flag}`", ", ".join(names), default, meaning] for (flag, default, meaning), names in users.items()]
     summaries = [[f"`draftmesh {name}`", app[name].help.partition("\n")[0]] for name in app if not name.startswith("-")]
     return f"""{NOTICE}

@@ -1,5 +1,15 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""The `recency` and `frequency` policies, which split a tree's nodes between the corpora and the other sources."""
+"""The `recency` and `frequency` policies, which split a tree's nodes between the corpora and the other sources.
+
+The corpora together get `--corpus-nodes` nodes, half by default. The prompt, history and prediction get the rest. Each
+side takes its matches longest first, whichever of its sources holds them, and adds their continuations to one tree.
+Nodes that a side cannot fill, or that both sides chose, go to the other side.
+
+Within one match, `recency` goes breadth-first with the latest occurrence first. A node has from `--max-breadth`
+children at a match of one token down to `--min-breadth` at `--history-depth` tokens. `frequency` goes best-first, by
+the product of each token's share among its `--max-breadth` most frequent siblings. The chosen nodes are then scored by
+`blend`'s mixture, so that the worker can cut them like any other draft.
+"""
 
 cimport cython
 

@@ -1,3 +1,85 @@
+"""The block index, which turns KV events into an answer to one question: how much of this prompt does each pod hold?
+
+    Term    Meaning
+    Page    An engine's cache unit. Each event states its size, and names pages by opaque hashes.
+    Block   The index's unit: 16 tokens by default, at most 4,096. Any page size works with any block size.
+    Source  One cache: a pod's data-parallel rank. Sources share no pages.
+    Tier    An event's `medium`, lower-cased. None means `gpu`, and `cpu_pinned` is `cpu`.
+
+Keys
+----
+
+Keys equal llm-d's. `H` is FNV-1a 64 over the canonical CBOR of its three arguments as an array.
+
+    root   = H(FNV-1a 64 of the seed, null, LoRA name or else model name)
+    key[i] = H(key[i-1] or root, the tokens of block i, extra)
+
+`extra` is `[{"Hash": salt}]` for the first block of a salted prompt, and otherwise null. An empty salt is no salt. A
+trailing partial block has no key. The seed is empty by default and need not match any engine's.
+
+The last token of a bigram event is lookahead and is dropped, so EAGLE and plain pods give a prompt the same keys.
+
+The salt is the event's `cache_salt`, or the string after any LoRA name in the `extra_keys` of a prompt's first page.
+Later pages inherit the salt and the adapter from their parent.
+
+What is held
+------------
+
+- A block is held while every page that overlaps it is held. Pages may go and come back in any order.
+- An engine loads a page whole, so a block inside a larger page counts only if the prompt matches all of that page.
+- One hash may name pages of two sizes, as when vLLM names a chunk on the CPU by its last page on the GPU.
+- A block whose pages lie on different tiers counts as on the worst of them.
+- If several chains of pages give the same key, the best one counts. Bigram pages that differ only in lookahead do this,
+  so a match can overstate the engine's reuse by one page.
+- A store or a removal applies to one tier and one `group_idx` (0 if absent). Removing an unknown hash does nothing.
+- A store without tokens adds its tier to the pages that are already held in its group, and ignores other hashes.
+- A repeated store changes nothing, and the first removal wins. A source can count duplicates instead, for a vLLM that
+  holds several copies of a page. Counting leaks if requests use `kv_cache_report_mode=full`.
+- `AllBlocksCleared` empties every tier of its source.
+
+An event that can't be indexed is counted by reason:
+
+- `unknown_parent`: cause: No tier holds the parent. Only a nil parent starts a prompt.; left out: The event.
+- `length_mismatch`: cause: The tokens don't fill the pages exactly, as with sliding-window and Mamba layers.; left out:
+  The event.
+- `spec_kind`: cause: The layers are not `full_attention`, `mla_attention` or `sink_full_attention`.; left out: The
+  event.
+- `ownership`, `remote`: cause: The store or removal has `ownership`, or `locality` is `REMOTE`.; left out: The event.
+- `unnamed_lora`: cause: A `lora_id` comes without a name, as from vLLM 0.11 and older.; left out: The event.
+- `too_many_tiers`: cause: The source has already named 32 pairs of tier and group.; left out: The event.
+- `extra_keys`: cause: A page depends on media or prompt embeddings.; left out: That page and those after it.
+- `hash_conflict`: cause: A hash is already held with other tokens or another prefix.; left out: That page and those
+  after it.
+- `memory_cap`: cause: The index is full.; left out: What doesn't fit.
+
+Scoring
+-------
+
+For each of the prompt's keys, from the first, a source gains the weight of its best tier, and stops at its first miss.
+A pod scores as its best rank. A pod without the first key has no score.
+
+    Tier       Default weight          Allowed
+    `gpu`      1.0                     Above 0, at most 1
+    `cpu`      0.8                     Above 0, at most 1
+    Any other  5/8 of `cpu`'s, so 0.5  Above 0, below `cpu`'s; up to 12 such tiers can be named
+
+Blocks on `gpu`, both `gpu` and `cpu`, `cpu`, nowhere and `gpu` score 2.8.
+
+Memory
+------
+
+The index keeps no tokens: a page that ends inside a block keeps the half-finished hash. Each page takes a 56-byte
+record and a slot in a hash table, and each key takes another slot. Memory therefore follows the number of pages: at
+page size 1 a block costs 16 records.
+
+The cap (1 GiB by default) covers the records, tables and salts of all sources together. At the cap, new pages are left
+out and removals still apply, so the index can miss a block but never reports one that is gone. A page that was left out
+stays unknown, with its descendants, until the engine announces it again.
+
+A source reuses the room that its own removals free. It gives memory back to the others only when it is empty, cleared
+or dropped, so a pod that joins a full index gets little room: raise the cap if `memory_cap` is counted.
+"""
+
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import final

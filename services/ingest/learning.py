@@ -1,4 +1,9 @@
-"""Each tenant's learned corpus: its newest outputs, rebuilt in batches."""
+"""Each tenant's learned corpus: its newest outputs, rebuilt in batches.
+
+Each output counts 16 tokens more than it has, and one that is already held or has one token is left out. The pause
+after a build is at least 50 times its CPU time. A damaged corpus is restored from a worker's copy, or else kept aside
+as `learned-unreadable-…`. Any number of gateways and ingest servers can add to one corpus.
+"""
 
 import asyncio
 import time

@@ -1,6 +1,9 @@
 """Documents as tokens: the ids that encoding each one whole would give, on all cores, in bounded memory.
 
 Encoding takes about 150 times a text's size in memory and uses one core for it, so long documents are cut in pieces.
+
+Each cut is tested with the tokenizer. Where no tested place passes, as in one endless word, the cut is forced and a few
+tokens beside it may differ.
 """
 
 import os

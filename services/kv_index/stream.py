@@ -1,4 +1,25 @@
-"""One source's batches, applied to the index in order and once each."""
+"""One source's batches, applied to the index in order and once each.
+
+A source is one rank of one pod. Its batches are applied in order and once each, and waiting for one source's replay
+holds up no other.
+
+    What happens                                          What kv-index does
+    A number is skipped                                   Asks for replay, and again for as long as that makes progress.
+                                                          If the batches are gone, or no answer comes in 3 s, it clears
+                                                          the source and goes on
+    A number does not go up                               The engine has restarted: clears the source
+    The connection ends, or a ping has no answer for 5 s  Forgets the source after 3 s, unless it is back by then
+    The connection comes back                             Keeps the source if replay returns the last applied batch byte
+                                                          for byte, and otherwise clears it. Then it fetches what it
+                                                          lacks
+    A frame is over `--max-frame-bytes`                   Drops the connection and makes a new one. The batch is lost,
+                                                          like any other gap
+    A message or an event cannot be read                  Counts it and goes on. A bad event does not cost the rest of
+                                                          its batch
+    A flood                                               Reads at most 64 messages between two turns of the HTTP
+                                                          server. What the engine drops meanwhile is a gap
+    kv-index restarts                                     Replays every source from its first batch
+"""
 
 import asyncio
 import time

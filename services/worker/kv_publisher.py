@@ -2,6 +2,12 @@
 
 The engine thread only notes changes. They are encoded and sent here, on the event loop, by sockets that drop rather
 than wait.
+
+- A request's scope, a keyed hash of its tenant and `cache_salt`, is the `cache_salt` of its prompt's first page.
+- An idle worker sends an empty batch every second, so that a lost batch shows.
+- The last 1,000 batches are kept. A request for an older one is answered with the whole cache, in one batch that has
+  the newest number and starts with `AllBlocksCleared`. That takes up to 90 bytes a page, so raise `--max-frame-bytes`
+  for a cache of more than 700,000 pages.
 """
 
 import asyncio

@@ -6,6 +6,9 @@ memory outside the trie and disappears with its last node.
 
 A node is always marked as used before its parent and its suffix link are. The oldest node is therefore a leaf that no
 link points to, and can be evicted without any repair.
+
+An output enters history when its request ends, with the last four tokens of its prompt, so that the opening of the next
+answer can be drafted too.
 """
 
 cimport cython

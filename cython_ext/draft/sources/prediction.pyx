@@ -3,6 +3,12 @@
 
 A cursor's state is the position of the token that should come next, and its length is the evidence for that place, in
 matching tokens. Length 0 means that the output has diverged; the state is then where it is likely to rejoin.
+
+The output is assumed to start where the prediction starts. After a token that departs from it, the drafter takes the
+place in the prediction that has the most evidence: one point for each matching token before it, less one point for each
+fourfold distance from where the last good run ended. A jump back counts as four times as far. So the place is kept
+among lines that repeat, and is found again after an insertion, a deletion, a substitution or a preamble. While there is
+no good place, the draft guesses that the output resumes where it left.
 """
 
 from libc.math cimport log2

@@ -2,6 +2,12 @@
 """What the model itself ranked highest after a token or a pair, kept from the logits of verified nodes.
 
 A cursor holds the last two tokens: the last as its state, and the one before as its length.
+
+The eight best tokens of each row are averaged into a table, under the node's last token and under its last two. This
+lets the drafter guess words that it has seen in no text. The table takes up to 21 MB for all scopes together, and a
+scope reads only its own entries, though another's may replace them. Only `blend` uses it, and `draftmesh replay`
+cannot, since a log has no logits. It is not fed while the load is so high that only nodes with a score above 0.5 would
+pay.
 """
 
 cimport cython

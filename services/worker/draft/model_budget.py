@@ -1,4 +1,16 @@
-"""Deciding at which nodes a draft model or an MTP head is worth its time. See docs/internals/drafting.md."""
+"""Deciding at which nodes a draft model or an MTP head is worth its time.
+
+A draft model or an MTP head is asked at one node at a time, and the tree is drafted again after each answer. Its eight
+likeliest tokens enter the mixture as three levels, from sharp to flat, so the mixture learns how far to trust it. Under
+a temperature they are ranked with the sampler's own noise for that position, so the guesses follow the samples.
+
+A pass is run at the node where it would add most to what the text has drafted, and only if that outweighs its measured
+time. The expected gain comes from its recent hit rates, so a model that guesses badly is given up and tried again now
+and then. It never runs in a step that reads a prompt.
+
+A draft model reads a text's first 4 and last 256 tokens, and catches up only once it is worth running. It follows up to
+32 requests. An MTP head scores the first 49,152 tokens of the vocabulary.
+"""
 
 import math
 import time

@@ -1,4 +1,13 @@
-"""The places from which a model with recurrent or sliding layers can resume, and the memory that they hold."""
+"""The places from which a model with recurrent or sliding layers can resume, and the memory that they hold.
+
+They are taken:
+
+- 8, 256, 1,024, 4,096, 16,384 and 65,536 tokens before the end of a prompt;
+- where a prompt leaves a cached one, such as after a shared system prompt;
+- near the end of the output, within 64 tokens for a state and 16 for a window.
+
+KV events announce the tokens between two of them as one block, which a prompt matches whole or not at all.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable

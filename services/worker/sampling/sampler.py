@@ -1,4 +1,9 @@
-"""From rows of logits to one request's tokens, in the order that docs/reference/sampling.md gives."""
+"""From rows of logits to one request's tokens, in the order that docs/reference/sampling.md gives.
+
+Nothing is sorted. The winner among a set of tokens also wins every subset that holds it, so top-p samples first and
+then adds up the mass of the likelier tokens. If that already reaches p, it samples again among them. This takes about
+`1 - ln(p)` rounds, however flat the distribution is.
+"""
 
 import math
 from itertools import chain
