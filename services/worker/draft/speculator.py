@@ -22,7 +22,7 @@ _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logit
 
 def break_even(cost: StepCost, contexts: list[int], other_rows: int = 0) -> tuple[float, float]:
     """The score below which a node lowers tokens per second, so that the drafter can stop; and that rate, undrafted."""
-    plain_rate = len(contexts) / (cost.rows_s(len(contexts)) + cost.reading_s(sum(contexts)))
+    plain_rate = len(contexts) / cost.decode_s(contexts)
     return max(_LEAST_SCORE, plain_rate * cost.cheapest_row_s(len(contexts) + other_rows)), plain_rate
 
 
@@ -40,7 +40,7 @@ def choose_node_counts(
     `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
     """
     rows = len(chances) + other_rows
-    fixed_s = drafting_s + cost.rows_s(len(chances)) + cost.reading_s(sum(contexts)) - cost.rows_s(rows)
+    fixed_s = drafting_s + cost.decode_s(contexts) - cost.rows_s(rows)
     mean_tokens = 1.0
     best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows)), 0
     nodes = sorted(
@@ -135,11 +135,10 @@ class Speculator:
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
         if self._cost:
-            pairs = sum(context * len(tree) for context, tree in zip(contexts, trees, strict=True))
-            attention_s = self._cost.reading_s(sum(contexts)) + pairs * self._cost.pair_s
-            self._cost.observe(len(trees) + sum(map(len, trees)), attention_s, seconds - self.model_s)
+            nodes = [len(tree) for tree in trees]
+            self._cost.observe(len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.model_s)
             if self.model:
-                self.model.observe(seconds, self._cost.rows_s(len(trees)) + self._cost.reading_s(sum(contexts)))
+                self.model.observe(seconds, self._cost.decode_s(contexts))
 
     def close(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from draftmesh.services.worker.runners.base import Model
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
@@ -31,6 +31,15 @@ class StepCost:
     def reading_s(self, context: int) -> float:
         """What attention costs a decoding request, before any draft."""
         return (_PAIRS_PER_KEY + 1) * context * self.pair_s
+
+    def attention_s(self, contexts: Sequence[int], nodes: Sequence[int] = ()) -> float:
+        """The time of attention in a decode step, given each request's context length and number of draft nodes."""
+        pairs = sum(context * count for context, count in zip(contexts, nodes, strict=True)) if nodes else 0
+        return self.reading_s(sum(contexts)) + pairs * self.pair_s
+
+    def decode_s(self, contexts: Sequence[int], nodes: Sequence[int] = ()) -> float:
+        """The time of a whole decode step. Without `nodes`, no request has a draft."""
+        return self.rows_s(len(contexts) + sum(nodes)) + self.attention_s(contexts, nodes)
 
     def cheapest_row_s(self, rows: int) -> float:
         """The lowest marginal cost of a row that is added to a step of `rows`."""

@@ -32,4 +32,4 @@ class PrefillBudget:
             self._correction *= min(4.0, max(0.25, ratio)) ** _CORRECTION_RATE
 
     def _decoding_s(self, contexts: Sequence[int]) -> float:
-        return self._cost.rows_s(len(contexts)) + self._cost.reading_s(sum(contexts)) if contexts else 0.0
+        return self._cost.decode_s(contexts) if contexts else 0.0

@@ -81,8 +81,7 @@ def replay_under_load(
             counts = choose_node_counts(
                 [each.scores for each in drafts], contexts, cost, 0, max(0, max_rows - len(running))
             )
-            now_s += cost.rows_s(len(running) + sum(counts)) + cost.reading_s(sum(contexts))
-            now_s += cost.pair_s * sum(context * count for context, count in zip(contexts, counts, strict=True))
+            now_s += cost.decode_s(contexts, counts)
             now_s += (time.perf_counter() - started_s) * is_measured
             for each, draft, count in zip(running, drafts, counts, strict=True):
                 upcoming = each.output[each.done : each.done + count + 1]
