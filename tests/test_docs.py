@@ -83,3 +83,17 @@ def test_commands_have_the_flags_that_they_are_shown_with(page, flags):
 def test_flags_in_the_text_exist(page, flags):
     named = set(FLAG.findall(" ".join(re.findall(r"`(--[^`]*)`", prose(page)))))
     assert named - set().union(*flags.values()) == FOREIGN.get(page.name, set())
+
+
+def test_the_manual_stays_short():
+    written = [page for page in ROOT.glob("docs/**/*.md") if page.name not in ("flags.md", "metrics.md")]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in written) < 20_000
+
+
+def test_the_quick_start_fits_one_screen():
+    assert len((ROOT / "docs/guide/quick-start.md").read_text(encoding="utf-8").splitlines()) <= 30
+
+
+def test_one_page_says_that_no_gpu_has_been_tried():
+    texts = [" ".join(page.read_text(encoding="utf-8").split()) for page in PAGES if page.name != "CHANGELOG.md"]
+    assert sum(text.count("never run on a GPU") for text in texts) == 1
