@@ -132,7 +132,7 @@ if __name__ == "__main__":
     commands.add_parser("prepare").add_argument("workloads", type=Path)
     running = commands.add_parser("run")
     running.add_argument("--results", type=Path, default=ROOT / "build/card-results.md")
-    running.add_argument("--rehearse", action="store_true", help="without a card, under Triton's interpreter")
+    running.add_argument("--rehearse", action="store_true", help="without a GPU, under Triton's interpreter")
     given = parser.parse_args()
     if given.command == "prepare":
         prepare(given.workloads)

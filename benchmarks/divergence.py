@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from draftmesh.services.worker.runners.batch import Batch, pages_for
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 
@@ -33,11 +33,11 @@ def read_peer(path: Path) -> tuple[NDArray, NDArray]:
 
 
 def exact_network(files: ModelFiles) -> torch.nn.Module:
-    checkpoint, fields = open_checkpoint(files), dict(files.config)
+    weight_files, fields = open_weights(files), dict(files.config)
     network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**fields)).float()
     for name, parameter in network.named_parameters():
-        parameter.data = torch.from_numpy(checkpoint.read(name, *parameter.shape).values().astype(np.float32))
-    checkpoint.check_all_read()
+        parameter.data = torch.from_numpy(weight_files.read(name, *parameter.shape).values().astype(np.float32))
+    weight_files.check_all_read()
     return network
 
 

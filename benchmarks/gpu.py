@@ -1,4 +1,4 @@
-"""The CUDA kernels beside the card's ceilings and transformers: python -m benchmarks.gpu RECORDINGS
+"""The CUDA kernels beside the GPU's ceilings and transformers: python -m benchmarks.gpu RECORDINGS
 
 Weights are random, so it needs no network. `python -m benchmarks.gpu tokenize WORKLOADS RECORDINGS` makes the file.
 """
@@ -238,19 +238,23 @@ app.command(tokenize)
 def main(recordings: Path, *, shape: Literal[*SHAPES] = "llama-3.1-8b", device: str = "cuda") -> None:
     """With --device cpu it rehearses on a toy shape, and needs TRITON_INTERPRET=1."""
     try:
-        card = usable_device(device)
+        torch_device = usable_device(device)
     except DraftmeshError as error:
         raise SystemExit(str(error)) from None
-    sets, is_real = read_recordings(recordings), card.type == "cuda"
-    subject = f"{shape} on {torch.cuda.get_device_name(card)}" if is_real else "A rehearsal"
+    sets, is_real = read_recordings(recordings), torch_device.type == "cuda"
+    subject = f"{shape} on {torch.cuda.get_device_name(torch_device)}" if is_real else "A rehearsal"
     print(f"{subject}, torch {torch.__version__}\n\n| Measure | Result | Target |\n|---|---|---|")
     if is_real:
-        rows = measure(SHAPES[shape], sets, card, torch.bfloat16, Sizes())
+        rows = measure(SHAPES[shape], sets, torch_device, torch.bfloat16, Sizes())
     else:
         rows = measure(
-            TOY, {name: each.folded(TOY["vocab_size"]) for name, each in sets.items()}, card, torch.float16, TOY_SIZES
+            TOY,
+            {name: each.folded(TOY["vocab_size"]) for name, each in sets.items()},
+            torch_device,
+            torch.float16,
+            TOY_SIZES,
         )
-    with Stream(card).current():
+    with Stream(torch_device).current():
         for row in rows:
             print("|", " | ".join(row), "|", flush=True)
 

@@ -7,7 +7,7 @@ import transformers
 from ml_dtypes import bfloat16
 
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.base import Weight, WeightFiles
 
 SHAPES = {
     "llama-3.1-8b": {
@@ -45,7 +45,7 @@ TOY = SHAPES["qwen3-0.6b"] | {
 }
 
 
-class RandomWeights(Checkpoint):
+class RandomWeights(WeightFiles):
     """A transformers model whose parameters our kernels can load."""
 
     def __init__(self, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> None:

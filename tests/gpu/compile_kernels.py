@@ -1,4 +1,4 @@
-"""Compiles what a model's steps launch, for a card that need not be there, and prints each kernel's needs as JSON.
+"""Compiles what a model's steps launch, for a GPU that need not be there, and prints each kernel's needs as JSON.
 
 python -m tests.gpu.compile_kernels ARCHITECTURE SHARED_BYTES {CONFIG_JSON ROWS... | widest-attention | packed ROWS...}
 """
@@ -22,13 +22,13 @@ from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.cuda import attention, hardware, linear, packed
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 from draftmesh.services.worker.runners.cuda.layout import Layout
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.base import Weight, WeightFiles
 
 META = torch.device("meta")
 
 
-class _Shapes(Checkpoint):
-    """A checkpoint whose weights take no memory."""
+class _Shapes(WeightFiles):
+    """Weights that take no memory."""
 
     def __contains__(self, name):
         return False

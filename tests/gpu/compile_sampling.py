@@ -1,4 +1,4 @@
-"""Compiles the sampling kernels for a card that need not be there: python -m tests.gpu.compile_sampling 80 90"""
+"""Compiles the sampling kernels for a GPU that need not be there: python -m tests.gpu.compile_sampling 80 90"""
 
 import sys
 from types import SimpleNamespace

@@ -26,7 +26,7 @@ from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler, GrammarState
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import UNDRAFTED, Failure, GenerateRequest, Grammar, ProcessorCall, Sampling, Step
 from tests.harness.models import accepted_in, output_of, prefilled_logits, run_engine
@@ -55,7 +55,7 @@ def folder(tiny_model):
 
 def build(folder, device, dtype):
     files = open_model(str(folder))
-    return build_model(read_config(files.config), open_checkpoint(files), SETTINGS, device, dtype)
+    return build_model(read_config(files.config), open_weights(files), SETTINGS, device, dtype)
 
 
 @pytest.fixture
@@ -222,20 +222,20 @@ def test_the_generic_path_takes_the_attention_kernel_if_it_can(folder, device, d
 
 
 @pytest.mark.parametrize("implementation", ["auto", "fast"])
-def test_a_missing_card_is_named(folder, implementation):
+def test_a_missing_gpu_is_named(folder, implementation):
     with pytest.raises(DraftmeshError, match="Cannot use --device cuda:99"):
         load_model(open_model(str(folder)), EngineSettings(device="cuda:99", implementation=implementation))
 
 
 @pytest.mark.gpu
-def test_a_cache_larger_than_the_card_names_the_setting(folder):
+def test_a_cache_larger_than_the_gpu_names_the_setting(folder):
     with pytest.raises(DraftmeshError, match="lower --kv-cache-gb"):
         load_model(open_model(str(folder)), EngineSettings(implementation="fast", kv_cache_gb=1e4))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("implementation", "path"), [("auto", "generic"), ("fast", "fast")])
-def test_the_card_is_the_default_and_the_kernels_need_the_flag(folder, implementation, path):
+def test_the_gpu_is_the_default_and_the_kernels_need_the_flag(folder, implementation, path):
     model = load_model(open_model(str(folder)), dataclasses.replace(SETTINGS, implementation=implementation))
     assert model.fingerprint.startswith(path)
     assert "/cuda/" in model.fingerprint

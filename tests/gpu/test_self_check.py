@@ -15,7 +15,7 @@ from draftmesh.services.worker.runners.cuda import attention, linear, runner, se
 from draftmesh.services.worker.runners.cuda.loading import build_model
 from draftmesh.services.worker.runners.cuda.reference import TorchKernels
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight
 from draftmesh.shared.model_files import open_model
 from tests.harness.gguf import architecture_metadata, converted_tensors, tokenizer_metadata, write_gguf
@@ -28,7 +28,7 @@ SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "
 def check(path, device, dtype):
     files = open_model(str(path), weights=True)
     lengths = self_check.Lengths() if device.type == "cuda" else self_check.SHORT
-    self_check.check(read_config(files.config), open_checkpoint(files), device, dtype, lengths=lengths)
+    self_check.check(read_config(files.config), open_weights(files), device, dtype, lengths=lengths)
 
 
 @pytest.mark.parametrize(("family", "options"), [("qwen2", {}), ("qwen3", {}), ("mistral", {"sliding_window": 3})])
@@ -36,7 +36,7 @@ def test_the_reference_is_transformers(tiny_model, family, options):
     folder, tokens = tiny_model(family, **options), list(range(9))
     config = read_config((files := open_model(str(folder))).config)
     found = Decoder(
-        config, open_checkpoint(files), TorchKernels(config, tokens, torch.device("cpu"), torch.float32)
+        config, open_weights(files), TorchKernels(config, tokens, torch.device("cpu"), torch.float32)
     ).forward()
     assert np.abs(found.numpy() - transformers_logits(folder, [tokens])[0]).max() < 1e-4
 
@@ -90,7 +90,7 @@ def test_a_gguf_of_mixed_types_gives_the_cpus_logits(tiny_model, tiny_chat_model
     files, tokens = open_model(str(path), weights=True), [9, 258, 3, 3, 77]
     settings = EngineSettings(kv_cache_gb=0.001, max_batch_tokens=16)
     found = prefilled_logits(
-        build_model(read_config(files.config), open_checkpoint(files), settings, device, dtype), tokens
+        build_model(read_config(files.config), open_weights(files), settings, device, dtype), tokens
     )
     expected = prefilled_logits(load(path, device="cpu"), tokens)
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)  # The CPU rounds activations to int8.

@@ -46,14 +46,14 @@ class Guess(NamedTuple):
     logits: list[float]
 
 
-class _Offer(NamedTuple):
+class Candidate(NamedTuple):
     gain: float
     """In expected tokens."""
     path: list[int]
 
 
 @dataclass
-class _Account:
+class RequestState:
     guesses: list[Guess] = field(default_factory=list)
     """Of this step."""
     missed: float = 0.0
@@ -67,7 +67,7 @@ class ModelBudget:
         self.proposer = proposer
         self.passes = 0
         self._cost = cost
-        self._accounts: dict[Sequence, _Account] = {}
+        self._states: dict[Sequence, RequestState] = {}
         self._guesses = np.zeros(len(_PRIOR_GUESSES))
         self._hits = np.zeros(len(_PRIOR_GUESSES))
         self._speed_up = 1.0
@@ -82,15 +82,15 @@ class ModelBudget:
         paths: dict[Sequence, list[int]] = {}
         rows, gain = 0, 0.0
         for sequence, tree in trees.items():
-            account = self._accounts.setdefault(sequence, _Account())
-            offer = self._best_offer(sequence, tree, account, price)
-            own_rows = self.proposer.rows(sequence, offer.path) if offer else 0
+            state = self._states.setdefault(sequence, RequestState())
+            candidate = self._best_candidate(sequence, tree, state, price)
+            own_rows = self.proposer.rows(sequence, candidate.path) if candidate else 0
             if (
-                offer
+                candidate
                 and 0 < own_rows <= PROPOSER_ROWS - rows
-                and self._pays(account, offer, own_rows, len(trees), rate)
+                and self._pays(state, candidate, own_rows, len(trees), rate)
             ):
-                paths[sequence], rows, gain = offer.path, rows + own_rows, gain + offer.gain
+                paths[sequence], rows, gain = candidate.path, rows + own_rows, gain + candidate.gain
         if not paths or (self._cost and gain < rate * self._cost.rows_s(len(paths))):
             return {}
         started = time.perf_counter()
@@ -98,8 +98,8 @@ class ModelBudget:
         guesses = {}
         for (sequence, path), row in zip(paths.items(), logits, strict=True):
             guesses[sequence] = _as_sampled(sequence, path, row)
-            self._accounts[sequence].guesses.append(guesses[sequence])
-            self._accounts[sequence].missed = min(self._accounts[sequence].missed, _MOST_SAVED)
+            self._states[sequence].guesses.append(guesses[sequence])
+            self._states[sequence].missed = min(self._states[sequence].missed, _MOST_SAVED)
         self.passes += 1
         if self._cost:
             self._cost.observe(rows, 0, time.perf_counter() - started)
@@ -109,7 +109,7 @@ class ModelBudget:
         """Checks the step's guesses against the `tokens` that it gave."""
         self._step_tokens += len(tokens)
         self._step_sequences += 1
-        guesses = account.guesses if (account := self._accounts.get(sequence)) else []
+        guesses = state.guesses if (state := self._states.get(sequence)) else []
         for path, best, logits in guesses:
             if best and tokens[: len(path)] == path and len(tokens) > len(path):
                 confidence = 1 / sum(math.exp(logit - logits[0]) for logit in logits)
@@ -128,40 +128,45 @@ class ModelBudget:
         self._hits *= _DECAY
 
     def close(self, sequence: Sequence) -> None:
-        self._accounts.pop(sequence, None)
+        self._states.pop(sequence, None)
         self.proposer.close(sequence)
 
-    def _best_offer(self, sequence: Sequence, tree: Tree, account: _Account, price: float) -> _Offer | None:
+    def _best_candidate(self, sequence: Sequence, tree: Tree, state: RequestState, price: float) -> Candidate | None:
         """The node at which the model would add most to what the text has drafted."""
-        asked = [guess.path for guess in account.guesses]
+        asked = [guess.path for guess in state.guesses]
         if not sequence.is_decoding or len(asked) == (MAX_PATH if self._cost else _FIXED_PASSES):
             return None
         depth = min(MAX_PATH, sequence.request.max_tokens - sequence.output_length - 1)
         chances = [min(1.0, score * sequence.acceptance_ratio) for score in tree.scores]
         best_child = dict(zip(reversed(tree.parents), reversed(chances), strict=True))
-        offers = []
-        for node, (path, reach) in enumerate(zip([[], *tree.paths()], [1.0, *chances], strict=True), -1):
+        candidates = []
+        for node, (path, path_probability) in enumerate(zip([[], *tree.paths()], [1.0, *chances], strict=True), -1):
             is_next = path[:-1] == asked[-1] if asked else not path
-            if reach > price and len(path) < depth and path not in asked and (is_next or self.proposer.can_skip):
+            if (
+                path_probability > price
+                and len(path) < depth
+                and path not in asked
+                and (is_next or self.proposer.can_skip)
+            ):
                 # The share of this node's worth that the text's best guess has earned already.
-                earned = max(0.0, best_child.get(node, 0.0) - price) / (reach - price)
-                offers.append(_Offer((1 - earned) * self._surplus(reach, price), path))
-        return max(offers, default=None)
+                earned = max(0.0, best_child.get(node, 0.0) - price) / (path_probability - price)
+                candidates.append(Candidate((1 - earned) * self._expected_gain(path_probability, price), path))
+        return max(candidates, default=None)
 
-    def _surplus(self, reach: float, price: float) -> float:
+    def _expected_gain(self, path_probability: float, price: float) -> float:
         """What the model's best guess is expected to yield beyond its row's price, at a node of this chance."""
         guesses, hits = self._guesses + _PRIOR_GUESSES, self._hits + np.multiply(_PRIOR_GUESSES, _PRIOR_HIT_RATES)
-        return float(np.maximum(0, reach * hits - price * guesses).sum() / guesses.sum())
+        return float(np.maximum(0, path_probability * hits - price * guesses).sum() / guesses.sum())
 
-    def _pays(self, account: _Account, offer: _Offer, rows: int, sequences: int, rate: float) -> bool:
+    def _pays(self, state: RequestState, candidate: Candidate, rows: int, sequences: int, rate: float) -> bool:
         """Text that the model has not read yet is read once a few steps' gains would cover that."""
         if not self._cost:
             return True
-        net = offer.gain - rate * self._cost.rows_s(sequences) / sequences
+        net = candidate.gain - rate * self._cost.rows_s(sequences) / sequences
         reading = rate * (self._cost.rows_s(rows) - self._cost.rows_s(1))
-        if not account.guesses:
-            account.missed = account.missed + net if net > 0 else account.missed / 2
-        return net > 0 and reading <= _PAYBACK_STEPS * max(net, account.missed)
+        if not state.guesses:
+            state.missed = state.missed + net if net > 0 else state.missed / 2
+        return net > 0 and reading <= _PAYBACK_STEPS * max(net, state.missed)
 
 
 def _as_sampled(sequence: Sequence, path: list[int], logits: Floats) -> Guess:

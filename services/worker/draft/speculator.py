@@ -63,9 +63,9 @@ class Speculator:
     """Without a `cost`, every request gets `max_nodes` nodes."""
 
     def __init__(
-        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, model: ModelBudget | None = None
+        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, model_budget: ModelBudget | None = None
     ) -> None:
-        self.model = model
+        self.model_budget = model_budget
         self.model_s = 0.0
         """How long the last `draft` ran the model."""
         self._drafter = drafter
@@ -114,8 +114,8 @@ class Speculator:
                     session.recycle(tree.tokens[forced:], parents, top_logits.data, top_ids.data)
                 else:
                     session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
-            if self.model:
-                self.model.accept(sequence, tokens)
+            if self.model_budget:
+                self.model_budget.accept(sequence, tokens)
             given, sources = ahead, enumerate(step.sources[ahead:], ahead)
             places = [place for place, source in sources if source & ~PREDICTED == _CORPUS]
             names = list(self._corpora_of(sequence.request)) if places else []
@@ -129,21 +129,21 @@ class Speculator:
 
     def note_rows(self, sequence: Sequence, rows: list[int]) -> None:
         """These rows of the last pass are about to count as the sequence's next cached tokens."""
-        if self.model:
-            self.model.proposer.note(sequence, sequence.cached, rows)
+        if self.model_budget:
+            self.model_budget.proposer.note(sequence, sequence.cached, rows)
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
         if self._cost:
             nodes = [len(tree) for tree in trees]
             self._cost.observe(len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.model_s)
-            if self.model:
-                self.model.observe(seconds, self._cost.decode_s(contexts))
+            if self.model_budget:
+                self.model_budget.observe(seconds, self._cost.decode_s(contexts))
 
     def close(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)
-        if self.model:
-            self.model.close(sequence)
+        if self.model_budget:
+            self.model_budget.close(sequence)
         if session := self._sessions.pop(sequence, None):
             session.close()
 
@@ -159,11 +159,13 @@ class Speculator:
             return self._propose(sequence, max_nodes, least / sequence.acceptance_ratio)
 
         trees = {sequence: propose(sequence) for sequence in sequences}
-        if self.model and max_nodes and may_guess:
+        if self.model_budget and max_nodes and may_guess:
             started = time.perf_counter()
             # Tokens that a grammar forces are a good step already.
             unsure = [each for each in sequences if each in self._sessions and not self._ahead.get(each)]
-            while guesses := self.model.run({sequence: trees[sequence] for sequence in unsure}, least, plain_rate):
+            while guesses := self.model_budget.run(
+                {sequence: trees[sequence] for sequence in unsure}, least, plain_rate
+            ):
                 for sequence, guess in guesses.items():
                     self._sessions[sequence].guess(guess.path, guess.tokens, guess.logits)
                     trees[sequence] = propose(sequence)
@@ -195,7 +197,7 @@ class Speculator:
             scope=request.scope,
             corpora=self._corpora_of(request).values(),
             prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
-            model=self.model.proposer.source if self.model else None,
+            model=self.model_budget.proposer.source if self.model_budget else None,
         )
         session.extend(array("i", request.output_ids))
         return session

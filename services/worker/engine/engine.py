@@ -15,10 +15,10 @@ from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, P
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
 from draftmesh.services.worker.draft.tree import Tree
-from draftmesh.services.worker.engine.checkpoint_pool import CheckpointPool
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
+from draftmesh.services.worker.engine.snapshot_pool import SnapshotPool
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
 from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.runners.base import PROPOSER_ROWS, DeviceSamples, Edits, Floats, Model, proposer_settings
@@ -53,8 +53,8 @@ class Engine:
         self.speculator = speculator
         capacity = model.capacity
         sizes = self.sizes = settings.batch(model.default_batch)
-        needs_checkpoints = capacity.states or capacity.window
-        self.pool = CheckpointPool(capacity, sizes.tokens) if needs_checkpoints else PagePool(capacity.pages)
+        needs_snapshots = capacity.states or capacity.window
+        self.pool = SnapshotPool(capacity, sizes.tokens) if needs_snapshots else PagePool(capacity.pages)
         self.scheduler = Scheduler(self.pool, max_batch_tokens=sizes.tokens, max_running=sizes.sequences, budget=budget)
         self.counts = StepCounts()
         self.in_forward = False
@@ -135,8 +135,8 @@ class Engine:
         counts.lap("schedule", time.perf_counter())
         drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
         counts.lap("draft", time.perf_counter())
-        if model := self.speculator.model:
-            counts.proposer_passes, counts.proposer_s = model.passes, counts.proposer_s + self.speculator.model_s
+        if model_budget := self.speculator.model_budget:
+            counts.proposer_passes, counts.proposer_s = model_budget.passes, counts.proposer_s + self.speculator.model_s
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())

@@ -13,7 +13,7 @@ compares those tokens, so a hash collision can never serve another prompt's keys
 
 Change = tuple[int, PageKey] | int | None
 """A change to the prefix cache: the serial number and key of a new block that can be reused, the serial number of
-an evicted one, or None for a flush. A block is a page, or all the pages from one checkpoint to the next."""
+an evicted one, or None for a flush. A block is a page, or all the pages from one snapshot to the next."""
 
 
 def path_moves(pages: list[int], cached: int, path: list[int]) -> list[int]:
@@ -30,7 +30,7 @@ class _Entry:
 
 
 class PagePool:
-    """For models whose layers all keep every token. `CheckpointPool` extends it for the others."""
+    """For models whose layers all keep every token. `SnapshotPool` extends it for the others."""
 
     def __init__(self, total: int) -> None:
         self.total = total

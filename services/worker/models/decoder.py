@@ -16,14 +16,14 @@ from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.models.specs import (
     AttentionSpec,
 )
-from draftmesh.services.worker.weights.base import Checkpoint
+from draftmesh.services.worker.weights.base import WeightFiles
 
 
 class Decoder(Generic[Rows, Matrix, Vector]):
     def __init__(
         self,
         config: DecoderConfig,
-        checkpoint: Checkpoint,
+        weight_files: WeightFiles,
         kernels: Kernels[Rows, Matrix, Vector],
         quantize: str | None = None,
         *,
@@ -31,7 +31,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
     ) -> None:
         """With `keeps_hidden`, `forward` leaves the last hidden state of every row in `hidden`."""
         self._keeps_hidden = keeps_hidden
-        load, sandwich = Loader(config, checkpoint, kernels, quantize), config.sandwich()
+        load, sandwich = Loader(config, weight_files, kernels, quantize), config.sandwich()
         self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
         # The largest tensors come first, since each is in memory twice while it is packed.
         size = sandwich.per_layer_size if sandwich else 0
@@ -47,7 +47,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             for index, spec in enumerate(config.mixers())
             if not isinstance(spec, AttentionSpec) or spec.reads_layer is None
         )
-        checkpoint.check_all_read()
+        weight_files.check_all_read()
 
     def forward(self) -> Rows:
         kernels = self._kernels

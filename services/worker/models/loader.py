@@ -1,4 +1,4 @@
-"""Finding a layer's tensors, however the checkpoint names and fuses them, and putting them on the device."""
+"""Finding a layer's tensors, however the weight files name and fuse them, and putting them on the device."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import Kernels, Matrix, Rows, Vector
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.services.worker.weights.quantizing import quantized
 
 
@@ -18,7 +18,7 @@ class Loader(Generic[Rows, Matrix, Vector]):
     """Names are Llama's, and relative to `prefix`."""
 
     config: DecoderConfig
-    checkpoint: Checkpoint
+    weight_files: WeightFiles
     kernels: Kernels[Rows, Matrix, Vector]
     quantize: str | None = None
     """The ggml type that matrices are rounded to."""
@@ -28,20 +28,20 @@ class Loader(Generic[Rows, Matrix, Vector]):
         return replace(self, prefix=f"{self.prefix}{module}.")
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self.checkpoint
+        return self._stored_name(name) in self.weight_files
 
     def read(self, name: str, *shape: int) -> Weight:
-        return self.checkpoint.read(self._stored_name(name), *shape)
+        return self.weight_files.read(self._stored_name(name), *shape)
 
     def discard(self, name: str) -> None:
-        self.checkpoint.discard(self._stored_name(name))
+        self.weight_files.discard(self._stored_name(name))
 
     def values(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self.read(name, *shape).values().astype(np.float32)
 
     def norm_values(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         values = self.values(f"{name}.weight", size or self.config.hidden_size)
-        return values if self.checkpoint.is_converted else values + np.float32(self.config.norm_offset)
+        return values if self.weight_files.is_converted else values + np.float32(self.config.norm_offset)
 
     def norm(self, name: str) -> Vector:
         return self.kernels.load_vector(self.norm_values(name))
@@ -73,6 +73,6 @@ class Loader(Generic[Rows, Matrix, Vector]):
 
     def _stored_name(self, name: str) -> str:
         name = self.prefix + name
-        for ours, theirs in () if self.checkpoint.is_converted else self.config.renamed.items():
+        for ours, theirs in () if self.weight_files.is_converted else self.config.renamed.items():
             name = name.replace(ours, theirs)
         return name

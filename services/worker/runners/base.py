@@ -72,7 +72,7 @@ class Capacity:
     """If not 0, sliding layers have `window_pages` of their own, and look back over at most this many tokens."""
     window_pages: int = 0
     states: int = 0
-    """Of the recurrent layers: one for each running sequence, and the rest for checkpoints."""
+    """Of the recurrent layers: one for each running sequence, and the rest for snapshots."""
 
 
 @dataclass(frozen=True, kw_only=True)

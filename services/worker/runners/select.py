@@ -11,8 +11,8 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model
-from draftmesh.services.worker.runners.cards import device_for, is_quantized
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
+from draftmesh.services.worker.runners.gpus import device_for, is_quantized
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
@@ -35,7 +35,7 @@ def require_runnable(files: ModelFiles, settings: EngineSettings) -> None:
     """Raises if the configuration shows that no path which `load_model` would try can run the model."""
     _refuse_quantization(files, settings)
     if is_quantized(files, settings):
-        # The CUDA kernels take further types and shapes, and only the card can tell which.
+        # The CUDA kernels take further types and shapes, and only the GPU can tell which.
         _ = cpu_config(files) if device_for(files, settings) == "cpu" else read_config(files.config)
         return
     reason = "--implementation generic was given."
@@ -91,7 +91,7 @@ def _generic_path(reason: str) -> ModuleType:
 
 
 def _load_quantized_model(files: ModelFiles, settings: EngineSettings) -> Model:
-    """The generic path cannot run one, so naming a card chooses its kernels, and the CPU is the fallback."""
+    """The generic path cannot run one, so naming a GPU chooses its kernels, and the CPU is the fallback."""
     if (device := device_for(files, settings)) != "cpu":
         try:
             return _load_fast_model(files, replace(settings, implementation="fast"), device)
@@ -115,7 +115,7 @@ def _refuse_quantization(files: ModelFiles, settings: EngineSettings) -> None:
         "compressed-tensors",
     ):
         raise DraftmeshError(
-            f"This checkpoint is quantized as {method}, which is not supported; "
+            f"This model is quantized as {method}, which is not supported; "
             "use the unquantized one, with --quantize q8_0 if it is too large, or a GGUF file."
         )
 

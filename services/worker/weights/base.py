@@ -63,7 +63,7 @@ class Weight:
         return values
 
 
-class Checkpoint(ABC):
+class WeightFiles(ABC):
     """Tensors under transformers' names and in its row order. None stays resident after its `Weight` is dropped."""
 
     quantized_formats: frozenset[str] = frozenset()

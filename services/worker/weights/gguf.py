@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.weights.base import FLOAT_TYPES, Checkpoint, Weight, storage_dtype
+from draftmesh.services.worker.weights.base import FLOAT_TYPES, Weight, WeightFiles, storage_dtype
 from draftmesh.services.worker.weights.gguf_names import gguf_names
 from draftmesh.shared.model_files.base import ModelFiles
 
@@ -17,7 +17,7 @@ _ROTATED = re.compile(r"\.attn_[qk]\.")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
-class GgufCheckpoint(Checkpoint):
+class GgufWeights(WeightFiles):
     is_converted = True
 
     def __init__(self, files: ModelFiles) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.weights.base import Checkpoint, Weight, refuse_left_over, storage_dtype
+from draftmesh.services.worker.weights.base import Weight, WeightFiles, refuse_left_over, storage_dtype
 
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _MXFP4_PARTS = ("_proj_blocks", "_proj_scales")
 _READABLE = ("F64", "F32", "F16", "BF16")
 
 
-class SafetensorsCheckpoint(Checkpoint):
+class SafetensorsWeights(WeightFiles):
     def __init__(self, paths: list[Path]) -> None:
         storage_dtype("BF16")  # safetensors asks numpy for it by name.
         self._files: dict[str, tuple[Path, str]] = {}

@@ -26,7 +26,7 @@ from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import BlockIndexSettings, KvIndexSettings
 from draftmesh.services.worker.draft.draft_model import open_draft_model
-from draftmesh.services.worker.runners.cards import card_count, devices_of
+from draftmesh.services.worker.runners.gpus import devices_of, gpu_count
 from draftmesh.services.worker.runners.select import require_servable
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.engines import parse_engines, pod_of
@@ -108,7 +108,7 @@ def up(settings: Annotated[UpSettings, Parameter(name="*")], *, sglang: SglangFl
     def on_ready() -> None:
         facts = {"has_keys": settings.has_keys, "learn": settings.learn}
         is_default = settings.workers > 0 and settings.implementation == "auto" and settings.device != "cpu"
-        facts["could_use_kernels"] = is_default and card_count() > 0
+        facts["could_use_kernels"] = is_default and gpu_count() > 0
         print(greeting(children[0].url, settings.model_name, stored=stored, **facts), flush=True)
         for watcher in watchers:
             watcher.start()

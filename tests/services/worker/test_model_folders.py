@@ -1,4 +1,4 @@
-"""Checkpoints that load without complaint in a careless server, and then answer wrongly."""
+"""Model folders that load without complaint in a careless server, and then answer wrongly."""
 
 import json
 import random

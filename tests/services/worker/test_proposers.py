@@ -54,7 +54,7 @@ def requests(count=6, prompt=40, max_tokens=40, **fields):
 
 def watched(engine):
     """A list that gets (text, path, logits) for each guess."""
-    proposer, seen = engine.speculator.model.proposer, []
+    proposer, seen = engine.speculator.model_budget.proposer, []
     logits = proposer.logits
 
     def recording(paths):
@@ -73,7 +73,7 @@ def share_of(source, results):
 
 def assert_same_output(engine, batch):
     results = run_engine(engine, batch)
-    engine.speculator.model = None
+    engine.speculator.model_budget = None
     assert list(map(output_of, results)) == list(map(output_of, run_engine(engine, batch)))
     return results
 
@@ -136,7 +136,7 @@ def test_a_model_whose_head_is_incomplete_is_served_without_it(tiny_model):
     folder = family_model(tiny_model, "qwen3_5_text", hidden_size=96, dtype="float32")
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"mtp.fc.weight": np.ones((96, 192), np.float32)}, path)
-    assert engine_for(folder).speculator.model is None
+    assert engine_for(folder).speculator.model_budget is None
 
 
 class KnownCost(StepCost):
@@ -151,7 +151,7 @@ def budgeted(monkeypatch, folder, draft_model):
         "draftmesh.services.worker.engine.engine.measure_step_cost", lambda *_: KnownCost(next(curves), 0)
     )
     engine = engine_for(folder, draft_model, fixed_draft=False)
-    monkeypatch.setattr(engine.speculator.model, "observe", lambda *_: None)
+    monkeypatch.setattr(engine.speculator.model_budget, "observe", lambda *_: None)
     return engine
 
 
@@ -160,7 +160,7 @@ def test_the_budget_runs_a_model_only_where_it_pays(tiny_model, monkeypatch):
 
     def passes(draft_model, batch):
         engine = budgeted(monkeypatch, folder, draft_model)
-        return run_engine(engine, batch), engine.speculator.model.passes
+        return run_engine(engine, batch), engine.speculator.model_budget.passes
 
     [frames], useful = passes(folder, [request])
     assert useful > 120

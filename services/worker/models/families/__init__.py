@@ -42,7 +42,7 @@ _TEXT_MODELS = {
     "mistral3": "mistral",
     **{name: f"{name}_text" for name in ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")},
 }
-"""Multimodal checkpoints, which serve their text model, and its type unless it names another."""
+"""Multimodal models, which serve their text model, and its type unless it names another."""
 
 
 def read_config(config: dict[str, Any]) -> DecoderConfig:

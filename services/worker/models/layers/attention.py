@@ -27,7 +27,7 @@ class Attention(Generic[Rows, Matrix, Vector]):
         sizes = {"q_proj": heads * dim * (1 + spec.has_gate)}
         if spec.reads_layer is None:
             sizes |= dict.fromkeys(["k_proj"] if spec.values_are_keys else ["k_proj", "v_proj"], spec.kv_heads * dim)
-        else:  # Some checkpoints keep what such a layer never uses.
+        else:  # Some weight files keep what such a layer never uses.
             for name in ("k_proj", "v_proj", "k_norm"):
                 load.discard(f"{name}.weight")
         weights = self._arrange(load.projections("qkv_proj", hidden, **sizes))

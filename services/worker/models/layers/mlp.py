@@ -68,7 +68,7 @@ def _matrices(load: Loader[Rows, Matrix, Vector], spec: ExpertsSpec) -> Iterator
         for name, shape in shapes.items():
             yield [load.read(f"{expert}.{name}.weight", *shape) for expert in experts]
         return
-    is_interleaved = spec.is_interleaved and not load.checkpoint.is_converted
+    is_interleaved = spec.is_interleaved and not load.weight_files.is_converted
 
     def stacked(name: str, outputs: int, inputs: int) -> list[Weight]:
         if f"{name}_blocks" in load:

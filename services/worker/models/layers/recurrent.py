@@ -32,7 +32,7 @@ class GatedDelta(Generic[Rows, Matrix, Vector]):
         self._projection = load.unrounded().matrix(*map(load.rounded, inputs), *gates)
         taps = load.values("conv1d.weight", spec.channels, 1, spec.taps).reshape(spec.channels, -1)
         self._convolution = Convolution(weights=taps, bias=None, activation=SILU)
-        rates, is_converted = load.values("A_log", heads), load.checkpoint.is_converted
+        rates, is_converted = load.values("A_log", heads), load.weight_files.is_converted
         self._weights = DeltaWeights(
             spec=spec,
             decay_rates=load.kernels.load_vector(rates if is_converted else -np.exp(rates.astype(np.float64))),

@@ -18,7 +18,7 @@ from draftmesh.services.worker.runners.cpu.cache import Cache
 from draftmesh.services.worker.runners.cpu.rotations import Rotations, query_scales
 from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, padded_floats
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights.base import Weight, WeightFiles
 
 _PART_BYTES = 64 << 20  # Enough weights for a timing of a few milliseconds.
 _PLAIN_ROLES = ("linear", "convolution")
@@ -34,7 +34,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
     def __init__(
         self,
         config: DecoderConfig,
-        checkpoint: Checkpoint,
+        weight_files: WeightFiles,
         settings: EngineSettings,
         instruction_set: str,
         *,
@@ -56,7 +56,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self.capacity = self._cache.capacity
         ropes = {(spec.rope, spec.head_dim): spec for spec in config.mixers() if isinstance(spec, AttentionSpec)}
         self._rotations = {  # A GGUF's scaling is for the model's main RoPE, not for one of the sliding layers' own.
-            key: Rotations(*key, self.capacity.max_model_len, checkpoint if spec.rope is config.rope else None)
+            key: Rotations(*key, self.capacity.max_model_len, weight_files if spec.rope is config.rope else None)
             for key, spec in ropes.items()
         }
         self._query_scales = cache(query_scales)
@@ -64,7 +64,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
     def run(self, batch: Batch, spans: Sequence[tuple[int, int]] | None = None) -> None:
         """Runs the recorded program, or some spans of its operations."""
         for rotations in self._rotations.values():
-            rotations.reach(batch.pages_stride * PAGE_SIZE)
+            rotations.fill_to(batch.pages_stride * PAGE_SIZE)
         views = [batch.view(window=window, outputs_only=outputs_only) for window, outputs_only, *_ in self._plans]
         for first, end in spans or [(0, len(self._program))]:
             self._program.run(batch, first, end, views)

@@ -24,7 +24,7 @@ from draftmesh.services.worker.runners.base import Model
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.cpu.mtp import has_mtp_head, load_mtp_head
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights import open_checkpoint
+from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
@@ -62,18 +62,18 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
         raise DraftmeshError(
             f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
         )
-    checkpoint, quantize = open_checkpoint(files), settings.quantized_type
-    formats = checkpoint.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
-    kernels = CpuKernels(config, checkpoint, settings, instruction_set, quantized=bool(formats))
+    weight_files, quantize = open_weights(files), settings.quantized_type
+    formats = weight_files.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
+    kernels = CpuKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))
     wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model
-    with_head = wants_head and has_mtp_head(config, checkpoint)
-    decoder = Decoder(config, checkpoint, kernels, quantize, keeps_hidden=with_head)
+    with_head = wants_head and has_mtp_head(config, weight_files)
+    decoder = Decoder(config, weight_files, kernels, quantize, keeps_hidden=with_head)
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
     fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
     model = kernels.as_model(decoder.forward(), fingerprint)
     if with_head:
         try:
-            head = load_mtp_head(decoder, Loader(config, checkpoint, kernels, quantize), settings, instruction_set)
+            head = load_mtp_head(decoder, Loader(config, weight_files, kernels, quantize), settings, instruction_set)
             return replace(model, mtp=head)
         except DraftmeshError as error:  # The output does not depend on the head.
             log.warning("drafting without the model's MTP head", reason=str(error))

@@ -14,14 +14,14 @@ from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.runners.base import Floats, MtpHead, proposer_settings
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels, Matrices
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights.base import Checkpoint
+from draftmesh.services.worker.weights.base import WeightFiles
 
 # The whole output matrix would take several times as long as the layer. BPE numbers tokens roughly by frequency.
 DRAFTED_TOKENS = 49152
 
 
-def has_mtp_head(config: DecoderConfig, checkpoint: Checkpoint) -> bool:
-    return isinstance(config, Qwen35Config) and config.hidden_size % COLUMNS == 0 and "mtp.fc.weight" in checkpoint
+def has_mtp_head(config: DecoderConfig, weight_files: WeightFiles) -> bool:
+    return isinstance(config, Qwen35Config) and config.hidden_size % COLUMNS == 0 and "mtp.fc.weight" in weight_files
 
 
 def load_mtp_head(
@@ -32,8 +32,8 @@ def load_mtp_head(
 ) -> MtpHead:
     """`load` is the served model's."""
     config = msgspec.structs.replace(load.config, num_hidden_layers=1, layer_types=["full_attention"])
-    quantized = bool(load.quantize or load.checkpoint.quantized_formats)
-    kernels = CpuKernels(config, load.checkpoint, proposer_settings(settings), instruction_set, quantized=quantized)
+    quantized = bool(load.quantize or load.weight_files.quantized_formats)
+    kernels = CpuKernels(config, load.weight_files, proposer_settings(settings), instruction_set, quantized=quantized)
     load, size = replace(load, config=config, kernels=kernels), config.hidden_size
 
     scales = np.concatenate([load.norm_values(f"mtp.pre_fc_norm_{part}") for part in ("embedding", "hidden")])

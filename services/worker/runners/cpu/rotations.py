@@ -6,7 +6,7 @@ from draftmesh.services.worker.models.rope import Rope, identity_table
 from draftmesh.services.worker.models.specs import AttentionSpec
 from draftmesh.services.worker.runners.base import Floats
 from draftmesh.services.worker.runners.cpu.weights import Arena
-from draftmesh.services.worker.weights.base import Checkpoint
+from draftmesh.services.worker.weights.base import WeightFiles
 
 _BLOCK = 1024
 
@@ -14,14 +14,14 @@ _BLOCK = 1024
 class Rotations:
     """Filled as contexts grow, since the whole table of a long-context model takes hundreds of megabytes."""
 
-    def __init__(self, rope: Rope | None, head_dim: int, length: int, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, rope: Rope | None, head_dim: int, length: int, weight_files: WeightFiles | None) -> None:
         self._rope, self._length, self._filled = rope, length, 0
         self._divisors = None
-        if rope and checkpoint:
-            self._divisors = checkpoint.rope_divisors(rope.rotated(head_dim) // 2, long=rope.is_long(length))
+        if rope and weight_files:
+            self._divisors = weight_files.rope_divisors(rope.rotated(head_dim) // 2, long=rope.is_long(length))
         self.table: Floats = Arena().zeros((length, head_dim), np.float32)
 
-    def reach(self, length: int) -> None:
+    def fill_to(self, length: int) -> None:
         while self._filled < min(length, self._length):
             rows = self.table[self._filled : self._filled + _BLOCK]
             positions, head_dim = range(self._filled, self._filled + len(rows)), rows.shape[1]

@@ -48,7 +48,7 @@ class Arena:
 
 
 def narrowest(weight: Weight) -> Weight:
-    """Many float32 checkpoints were trained in bfloat16, which then holds every value in half the memory."""
+    """Many float32 models were trained in bfloat16, which then holds every value in half the memory."""
     if weight.format == "F32" and np.array_equal(narrow := weight.blocks.astype(storage_dtype("BF16")), weight.blocks):
         return Weight.of(narrow)
     return weight

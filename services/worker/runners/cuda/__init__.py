@@ -4,7 +4,7 @@ Weights, the KV cache and the operands of every product are bfloat16; weights of
 Q4_0, Q4_K and Q6_K are kept as planes of codes and scales, and each tile is expanded and rounded just before its
 product. Sums, the residual stream and logits are float32.
 
-Equal bits rest on two things that only a card can confirm, and `pytest tests/gpu -m gpu` checks both: a tensor core's
+Equal bits rest on two things that only a GPU can confirm, and `pytest tests/gpu -m gpu` checks both: a tensor core's
 result does not depend on the instruction's width, and a product with zero leaves a sum as it was.
 
 Tile sizes come from arithmetic and the compiler's reports, not from timing.

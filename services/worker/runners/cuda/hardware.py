@@ -1,4 +1,4 @@
-"""What the kernels need to know about the card."""
+"""What the kernels need to know about the GPU."""
 
 import functools
 from typing import Any

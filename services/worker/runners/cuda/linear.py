@@ -36,7 +36,7 @@ _PART_STEP = 128  # A multiple of every tiling's inputs.
 
 
 def parts_for(outputs: int) -> int:
-    """Into how many parts to cut k, so that a narrow matrix is read by about as many programs as a card has cores."""
+    """Into how many parts to cut k, so that a narrow matrix is read by about as many programs as a GPU has cores."""
     return max(1, min(4, 128 * 64 // outputs))
 
 

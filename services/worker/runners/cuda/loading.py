@@ -13,15 +13,15 @@ from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Model, plan_capacity
-from draftmesh.services.worker.runners.cards import is_quantized
 from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
 from draftmesh.services.worker.runners.cuda.runner import Runner
 from draftmesh.services.worker.runners.cuda.self_check import require_sound_kernels, rope_divisors
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.gpus import is_quantized
 from draftmesh.services.worker.runners.torch_device import spare_gb, usable_device
 from draftmesh.services.worker.settings import CUDA_BATCH, EngineSettings
-from draftmesh.services.worker.weights import open_checkpoint
-from draftmesh.services.worker.weights.base import Checkpoint
+from draftmesh.services.worker.weights import open_weights
+from draftmesh.services.worker.weights.base import WeightFiles
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
@@ -47,24 +47,24 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
         except UnsupportedModelError as failure:
             raise FailedCheckError(str(failure)) from None
     require_sound_kernels(str(files.path), str(device), settings.quantized_type)
-    return build_model(config, open_checkpoint(files), settings, device, torch.bfloat16)
+    return build_model(config, open_weights(files), settings, device, torch.bfloat16)
 
 
 def build_model(
-    config: DecoderConfig, checkpoint: Checkpoint, settings: EngineSettings, device: torch.device, dtype: torch.dtype
+    config: DecoderConfig, weight_files: WeightFiles, settings: EngineSettings, device: torch.device, dtype: torch.dtype
 ) -> Model:
     sizes, stream = settings.batch(CUDA_BATCH), Stream(device)
     with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
-        kernels = CudaKernels(config, sizes.tokens, device, dtype, rope_divisors(config, checkpoint))
+        kernels = CudaKernels(config, sizes.tokens, device, dtype, rope_divisors(config, weight_files))
     with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
-        network = Decoder(config, checkpoint, kernels, settings.quantized_type)
+        network = Decoder(config, weight_files, kernels, settings.quantized_type)
     capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
     size_gb = settings.kv_cache_gb
     setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"
     with _fitting(f"The KV cache and the CUDA graphs do not fit on {device}; {setting}."):
         kernels.allocate_cache(capacity, sizes.sequences)
         runner = Runner(network, kernels, stream)
-    # The compiler chooses instructions for the card, so both are part of what decides the bits.
+    # The compiler chooses instructions for the GPU, so both are part of what decides the bits.
     target = "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
     arithmetic = str(dtype).removeprefix("torch.")
     return Model(

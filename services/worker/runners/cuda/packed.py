@@ -1,4 +1,4 @@
-"""Quantized matrices on the card: ggml's blocks as separate planes, and the device code that expands a tile of them.
+"""Quantized matrices on the GPU: ggml's blocks as separate planes, and the device code that expands a tile of them.
 
 A tile expands to the float32 values that ggml defines, and is then rounded as any other weight is.
 """

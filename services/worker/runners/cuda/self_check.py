@@ -1,6 +1,6 @@
-"""Checking the kernels on this card, with this model's first layers, before anything depends on them.
+"""Checking the kernels on this GPU, with this model's first layers, before anything depends on them.
 
-It runs in a child process, because after a CUDA fault a process can use the card no more, not even through plain torch.
+It runs in a child process, because after a CUDA fault a process can use the GPU no more, not even through plain torch.
 """
 
 import random
@@ -27,8 +27,8 @@ from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, require_
 from draftmesh.services.worker.runners.cuda.reference import TorchKernels
 from draftmesh.services.worker.runners.cuda.runner import Runner
 from draftmesh.services.worker.runners.cuda.stream import Stream
-from draftmesh.services.worker.weights import open_checkpoint
-from draftmesh.services.worker.weights.base import Checkpoint, Weight
+from draftmesh.services.worker.weights import open_weights
+from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import GenerateRequest, Sampling
@@ -64,14 +64,14 @@ def require_sound_kernels(model_path: str, device: str, quantize: str | None) ->
 
 def check(
     config: DecoderConfig,
-    checkpoint: Checkpoint,
+    weight_files: WeightFiles,
     device: torch.device,
     dtype: torch.dtype,
     quantize: str | None = None,
     lengths: Lengths = Lengths(),  # noqa: B008
 ) -> None:
     """Raises a `DraftmeshError` that says what is wrong."""
-    divisors, weights = rope_divisors(config, checkpoint), _FirstLayers(checkpoint, config.vocab_size)
+    divisors, weights = rope_divisors(config, weight_files), _FirstLayers(weight_files, config.vocab_size)
     config = _shortened(config, lengths.window)
     tokens = random.Random(0).choices(range(config.vocab_size), k=lengths.text)
     expected = (
@@ -146,8 +146,8 @@ def logits_four_ways(forward: Forward, tokens: list[int], count: int, company: i
     }
 
 
-def rope_divisors(config: DecoderConfig, checkpoint: Checkpoint) -> NDArray[Any] | None:
-    return checkpoint.rope_divisors(config.rope.rotated(config.head_dim) // 2, long=False)
+def rope_divisors(config: DecoderConfig, weight_files: WeightFiles) -> NDArray[Any] | None:
+    return weight_files.rope_divisors(config.rope.rotated(config.head_dim) // 2, long=False)
 
 
 def _shortened(config: DecoderConfig, window: int) -> DecoderConfig:
@@ -170,10 +170,10 @@ def _shortened(config: DecoderConfig, window: int) -> DecoderConfig:
     return shortened
 
 
-class _FirstLayers(Checkpoint):
+class _FirstLayers(WeightFiles):
     """Has the first rows of the vocabulary's matrices, and does not mind that most tensors stay unread."""
 
-    def __init__(self, whole: Checkpoint, vocab_size: int) -> None:
+    def __init__(self, whole: WeightFiles, vocab_size: int) -> None:
         self._whole, self._vocab_size, self.is_converted = whole, vocab_size, whole.is_converted
 
     def __contains__(self, name: str) -> bool:
@@ -185,7 +185,7 @@ class _FirstLayers(Checkpoint):
         return self._whole.read(name, *shape)
 
 
-class _RandomWeights(Checkpoint):
+class _RandomWeights(WeightFiles):
     def __contains__(self, name: str) -> bool:
         return False
 
@@ -194,7 +194,7 @@ class _RandomWeights(Checkpoint):
         return Weight.of(values + (len(shape) == 1))
 
 
-def _subject(files: ModelFiles) -> tuple[DecoderConfig, Checkpoint]:
+def _subject(files: ModelFiles) -> tuple[DecoderConfig, WeightFiles]:
     """A model that takes only the attention kernel is stood in for by a random Llama with the same heads."""
     try:
         require_supported(config := read_config(files.config))
@@ -208,7 +208,7 @@ def _subject(files: ModelFiles) -> tuple[DecoderConfig, Checkpoint]:
             "max_position_embeddings": 4096,
         }
         return read_config({"model_type": "llama"} | heads | sizes), _RandomWeights()
-    return config, open_checkpoint(files)
+    return config, open_weights(files)
 
 
 def _main(model_path: str, device: str, quantize: str) -> None:

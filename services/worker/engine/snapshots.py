@@ -17,7 +17,7 @@ from draftmesh.services.worker.engine.page_pool import Change, PageKey
 
 
 class Slots:
-    """Numbered states or pages. Running sequences use them; checkpoints keep them only until they are needed."""
+    """Numbered states or pages. Running sequences use them; snapshots keep them only until they are needed."""
 
     def __init__(self, total: int, evict: Callable[[], None]) -> None:
         self.available = total
@@ -55,51 +55,51 @@ class Slots:
 
 
 @dataclass(eq=False, kw_only=True)
-class Checkpoint:
+class StateSnapshot:
     serial: int
     """That of the cached page at whose end it stands."""
     key: PageKey
-    """The checkpoint before it (the scope, for a first one), and the tokens since then."""
+    """The snapshot before it (the scope, for a first one), and the tokens since then."""
     state: int | None
     window_pages: list[int]
     children: set[int] = field(default_factory=set)
 
 
-class Checkpoints:
+class StateSnapshots:
     """Least recently used first. Each is announced as one block, which a prompt matches whole or not at all."""
 
     def __init__(self, states: int, window_pages: int, note: Callable[[Change], None]) -> None:
         self.states, self.window_pages = Slots(states, self._evict), Slots(window_pages, self._evict)
         self._note = note
-        self._by_serial: OrderedDict[int, Checkpoint] = OrderedDict()
+        self._by_serial: OrderedDict[int, StateSnapshot] = OrderedDict()
 
     def __contains__(self, serial: int) -> bool:
         return serial in self._by_serial
 
-    def use(self, serial: int) -> Checkpoint:
+    def use(self, serial: int) -> StateSnapshot:
         self._by_serial.move_to_end(serial)
         return self._by_serial[serial]
 
-    def add(self, checkpoint: Checkpoint) -> None:
-        self._by_serial[checkpoint.serial] = checkpoint
-        if checkpoint.state is not None:
-            self.states.keep(checkpoint.state)
-        for page in checkpoint.window_pages:
+    def add(self, snapshot: StateSnapshot) -> None:
+        self._by_serial[snapshot.serial] = snapshot
+        if snapshot.state is not None:
+            self.states.keep(snapshot.state)
+        for page in snapshot.window_pages:
             self.window_pages.keep(page)
-        self._announce(checkpoint)
+        self._announce(snapshot)
 
     def remove(self, serial: int) -> None:
-        if not (checkpoint := self._by_serial.pop(serial, None)):
+        if not (snapshot := self._by_serial.pop(serial, None)):
             return
-        if checkpoint.state is not None:
-            self.states.forget(checkpoint.state)
-        for page in checkpoint.window_pages:
+        if snapshot.state is not None:
+            self.states.forget(snapshot.state)
+        for page in snapshot.window_pages:
             self.window_pages.forget(page)
-        before, tokens = checkpoint.key
+        before, tokens = snapshot.key
         if isinstance(before, int):
             self._by_serial[before].children.remove(serial)
         self._note(serial)
-        for child in map(self._by_serial.__getitem__, checkpoint.children):  # Their blocks take its tokens over.
+        for child in map(self._by_serial.__getitem__, snapshot.children):  # Their blocks take its tokens over.
             self._note(child.serial)
             child.key = before, tokens + child.key[1]
             self._announce(child)
@@ -108,10 +108,10 @@ class Checkpoints:
         for serial in sorted(self._by_serial, reverse=True):  # Children first.
             self.remove(serial)
 
-    def _announce(self, checkpoint: Checkpoint) -> None:
-        if isinstance(before := checkpoint.key[0], int):
-            self._by_serial[before].children.add(checkpoint.serial)
-        self._note((checkpoint.serial, checkpoint.key))
+    def _announce(self, snapshot: StateSnapshot) -> None:
+        if isinstance(before := snapshot.key[0], int):
+            self._by_serial[before].children.add(snapshot.serial)
+        self._note((snapshot.serial, snapshot.key))
 
     def _evict(self) -> None:
         self.remove(next(iter(self._by_serial)))

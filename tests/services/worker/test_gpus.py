@@ -1,4 +1,4 @@
-"""Choosing a device and a path, with stand-ins for the driver and the card."""
+"""Choosing a device and a path, with stand-ins for the driver and the GPU."""
 
 import json
 import warnings
@@ -10,7 +10,7 @@ import torch
 from draftmesh.cli.up import UpSettings, child_settings
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import FailedCheckError
-from draftmesh.services.worker.runners import cards, generic, select
+from draftmesh.services.worker.runners import generic, gpus, select
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention
 from draftmesh.services.worker.settings import EngineSettings
@@ -21,16 +21,16 @@ from tests.harness.models import load
 
 @pytest.fixture
 def files(tiny_chat_model, monkeypatch):
-    """On a machine with two cards."""
-    monkeypatch.setattr(cards, "card_count", lambda: 2)
+    """On a machine with two GPUs."""
+    monkeypatch.setattr(gpus, "gpu_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     return open_model(str(tiny_chat_model))
 
 
-def test_each_worker_gets_a_card_of_its_own(files):
+def test_each_worker_gets_a_gpu_of_its_own(files):
     def devices(**flags):
         settings = UpSettings(model="m", **flags)
-        chosen = cards.devices_of(settings.workers, files, settings)
+        chosen = gpus.devices_of(settings.workers, files, settings)
         children = child_settings(settings, *range(3 + 3 * settings.workers), devices=chosen)
         return [own.device for command, own in children if command == "worker"]
 
@@ -46,8 +46,8 @@ def test_too_old_a_driver_is_named(files, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old. More", stacklevel=1))
     with pytest.raises(DraftmeshError, match=r"CUDA 13.0 cannot use it. The driver is too old. Update"):
-        cards.device_for(files, EngineSettings())
-    assert cards.device_for(files, EngineSettings(device="cpu")) == "cpu"
+        gpus.device_for(files, EngineSettings())
+    assert gpus.device_for(files, EngineSettings(device="cpu")) == "cpu"
 
 
 def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
@@ -62,8 +62,8 @@ def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
 
 
 @pytest.fixture
-def card(files, monkeypatch):
-    """What is put on the card runs on the CPU. Gives the devices that the generic path has asked for."""
+def gpu(files, monkeypatch):
+    """What is put on the GPU runs on the CPU. Gives the devices that the generic path has asked for."""
     asked = []
     monkeypatch.setattr(generic, "usable_device", lambda name: asked.append(name) or torch.device("cpu"))
     return asked
@@ -76,22 +76,22 @@ def mistral3(tiny_model):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "mistral3"])
-def test_every_family_starts_on_a_machine_with_a_card(tiny_model, card, family):
+def test_every_family_starts_on_a_machine_with_a_gpu(tiny_model, gpu, family):
     files = open_model(str(mistral3(tiny_model) if family == "mistral3" else family_model(tiny_model, family)))
     settings = EngineSettings(kv_cache_gb=0.01)
     path = select.load_model(files, settings).fingerprint.partition("/")[0]
     if family in ("mistral3", "gemma4_text-small", "qwen3_5_text", "qwen3_5_moe_text", "lfm2"):
-        assert (path, card, cards.devices_of(3, files, settings)) == ("fast-1", [], [None] * 3)
+        assert (path, gpu, gpus.devices_of(3, files, settings)) == ("fast-1", [], [None] * 3)
         with pytest.raises(DraftmeshError, match="Give --device cpu"):
             select.load_model(files, replace(settings, device="cuda"))
     else:
-        assert (path, card) == ("generic", ["cuda"])
+        assert (path, gpu) == ("generic", ["cuda"])
 
 
-def test_a_model_that_fails_its_check_on_the_card_takes_the_cpu(files, card, monkeypatch):
+def test_a_model_that_fails_its_check_on_the_gpu_takes_the_cpu(files, gpu, monkeypatch):
     monkeypatch.setattr(generic, "PagedStep", None)
     assert select.load_model(files, EngineSettings(kv_cache_gb=0.01)).fingerprint.startswith("fast-1/cpu/")
-    assert card == ["cuda"]
+    assert gpu == ["cuda"]
 
 
 @pytest.mark.parametrize("method", ["fp8", "compressed-tensors"])

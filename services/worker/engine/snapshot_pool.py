@@ -1,20 +1,20 @@
 """The page pool of a model with recurrent or sliding layers.
 
-Those layers do not keep every token, so cached pages can be reused only up to a checkpoint: a copy of the recurrent
-state, and the sliding layers' pages of one window. Checkpoints are taken where a later prompt is likely to branch off.
+Those layers do not keep every token, so cached pages can be reused only up to a snapshot: a copy of the recurrent
+state, and the sliding layers' pages of one window. Snapshots are taken where a later prompt is likely to branch off.
 """
 
 from dataclasses import dataclass
 
-from draftmesh.services.worker.engine.checkpoints import Checkpoint, Checkpoints
 from draftmesh.services.worker.engine.page_pool import PageKey, PagePool, path_moves
+from draftmesh.services.worker.engine.snapshots import StateSnapshot, StateSnapshots
 from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 from draftmesh.services.worker.sequence import Sequence
 
 # Before a prompt's end. The first is for the next turn, in which a template may spell the last few tokens otherwise.
 _DISTANCES = (8, 256, 1024, 4096, 16384, 65536)
-_LEAST_GAIN = 32  # A checkpoint must save this many tokens over the one that its sequence started from.
+_LEAST_GAIN = 32  # A snapshot must save this many tokens over the one that its sequence started from.
 _OUTPUT_INTERVAL = 64  # A state is copied this often during output. Sliding pages need no copy, so theirs is a page.
 _PROMPT_INTERVAL = 512  # Likewise during a prompt, for a client that gives up waiting and sends it again.
 _NO_NODE = -1
@@ -23,22 +23,22 @@ _NO_NODE = -1
 @dataclass
 class _Progress:
     stops: set[int]
-    """The lengths at which it takes a checkpoint."""
+    """The lengths at which it takes a snapshot."""
     restores: int | None
     """The state that it starts from."""
     window_start: int
     """The first of its sliding pages that it still holds."""
     latest: int | None = None
-    """The checkpoint that marks its progress, which the next one replaces."""
+    """The snapshot that marks its progress, which the next one replaces."""
 
 
-class CheckpointPool(PagePool):
+class SnapshotPool(PagePool):
     def __init__(self, capacity: Capacity, max_batch_tokens: int) -> None:
         super().__init__(capacity.pages)
         self._window, self._is_recurrent = capacity.window, bool(capacity.states)
         self._max_batch_tokens = max_batch_tokens
-        self._checkpoints = Checkpoints(capacity.states, capacity.window_pages, self._note)
-        self._states, self._window_pages = self._checkpoints.states, self._checkpoints.window_pages
+        self._snapshots = StateSnapshots(capacity.states, capacity.window_pages, self._note)
+        self._states, self._window_pages = self._snapshots.states, self._snapshots.window_pages
         self._progress: dict[Sequence, _Progress] = {}
         self._window_moves: list[int] = []
         # These run in order, so a state can be given away while a copy from or to it is still due.
@@ -51,17 +51,17 @@ class CheckpointPool(PagePool):
 
     def take_prefix(self, sequence: Sequence) -> None:
         super().take_prefix(sequence)
-        matched, pages = sequence.cached, self._last_checkpoint(sequence, sequence.shared_pages)
+        matched, pages = sequence.cached, self._last_snapshot(sequence, sequence.shared_pages)
         sequence.shared_pages, sequence.cached = pages, pages * PAGE_SIZE
         super().resize(sequence, sequence.cached)
         stops = {matched, *((len(sequence.tokens) - distance) // PAGE_SIZE * PAGE_SIZE for distance in _DISTANCES)}
         stops = {stop for stop in stops if stop >= sequence.cached + _LEAST_GAIN}
         progress = self._progress[sequence] = _Progress(stops, None, self._first_visible(sequence.cached))
         if pages:
-            checkpoint = self._checkpoints.use(self._serial(sequence, pages))
-            progress.restores = checkpoint.state
-            sequence.window_pages = [0] * progress.window_start + checkpoint.window_pages
-            for page in checkpoint.window_pages:
+            snapshot = self._snapshots.use(self._serial(sequence, pages))
+            progress.restores = snapshot.state
+            sequence.window_pages = [0] * progress.window_start + snapshot.window_pages
+            for page in snapshot.window_pages:
                 self._window_pages.use(page)
 
     def expect_reuse(self, sequence: Sequence, tokens: int) -> None:
@@ -124,29 +124,29 @@ class CheckpointPool(PagePool):
             if self._is_recurrent and length != sequence.cached:
                 continue
             if length in progress.stops:
-                self._add_checkpoint(sequence, pages)
+                self._add_snapshot(sequence, pages)
             elif length % (interval if length > len(sequence.request.prompt_ids) else _PROMPT_INTERVAL) == 0:
                 if progress.latest is not None:
-                    self._checkpoints.remove(progress.latest)
-                progress.latest = self._add_checkpoint(sequence, pages)
+                    self._snapshots.remove(progress.latest)
+                progress.latest = self._add_snapshot(sequence, pages)
         while progress.window_start < self._first_visible(sequence.cached):
             self._window_pages.leave(sequence.window_pages[progress.window_start])
             progress.window_start += 1
 
     def flush(self) -> None:
-        self._checkpoints.clear()
+        self._snapshots.clear()
         super().flush()
 
     def _entered(self, serial: int, key: PageKey) -> None:
-        """A page is of no use without a checkpoint, so it is not announced."""
+        """A page is of no use without a snapshot, so it is not announced."""
 
     def _evicted(self, serial: int) -> None:
-        self._checkpoints.remove(serial)
+        self._snapshots.remove(serial)
 
-    def _add_checkpoint(self, sequence: Sequence, pages: int) -> int | None:
+    def _add_snapshot(self, sequence: Sequence, pages: int) -> int | None:
         """At the end of the sequence's first `pages`. Gives its serial number, unless it was there or has no room."""
-        if (serial := self._serial(sequence, pages)) in self._checkpoints:
-            self._checkpoints.use(serial)
+        if (serial := self._serial(sequence, pages)) in self._snapshots:
+            self._snapshots.use(serial)
             return None
         state = None
         if sequence.state is not None:
@@ -154,11 +154,11 @@ class CheckpointPool(PagePool):
                 return None
             state = self._states.take()
             self._state_moves += sequence.state, state, _NO_NODE
-        start = self._last_checkpoint(sequence, pages)
+        start = self._last_snapshot(sequence, pages)
         before = self._serial(sequence, start) if start else sequence.request.scope
         key = before, sequence.tokens[start * PAGE_SIZE : pages * PAGE_SIZE].tobytes()
         window_pages = sequence.window_pages[self._first_visible(pages * PAGE_SIZE) : pages]
-        self._checkpoints.add(Checkpoint(serial=serial, key=key, state=state, window_pages=window_pages))
+        self._snapshots.add(StateSnapshot(serial=serial, key=key, state=state, window_pages=window_pages))
         if state is not None:
             self._states.leave(state)
         return serial
@@ -166,9 +166,9 @@ class CheckpointPool(PagePool):
     def _serial(self, sequence: Sequence, pages: int) -> int:
         return self._entries[sequence.pages[pages - 1]].serial
 
-    def _last_checkpoint(self, sequence: Sequence, pages: int) -> int:
-        """How many of the sequence's first `pages` end at a checkpoint."""
-        return next((count for count in range(pages, 0, -1) if self._serial(sequence, count) in self._checkpoints), 0)
+    def _last_snapshot(self, sequence: Sequence, pages: int) -> int:
+        """How many of the sequence's first `pages` end at a snapshot."""
+        return next((count for count in range(pages, 0, -1) if self._serial(sequence, count) in self._snapshots), 0)
 
     def _first_visible(self, position: int) -> int:
         """The first page that a sliding layer reads for a token at `position`."""

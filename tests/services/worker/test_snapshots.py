@@ -51,7 +51,7 @@ def random_requests(count):
 
 
 @pytest.mark.parametrize(
-    "capacity", [{}, {"pages": 30}, {"states": 3, "window_pages": 12}], ids=["roomy", "few pages", "few checkpoints"]
+    "capacity", [{}, {"pages": 30}, {"states": 3, "window_pages": 12}], ids=["roomy", "few pages", "few snapshots"]
 )
 def test_every_token_is_sampled_from_the_same_bits_as_in_one_prefill(folder, monkeypatch, capacity):
     seen, sample = {}, Sampler.sample
@@ -144,7 +144,7 @@ def test_a_long_context_holds_one_window_of_sliding_pages(tiny_model):
     while not engine.idle:
         engine.step()
         most = max(most, engine.model.capacity.window_pages - len(pages._free))
-    assert most <= 4 * 3  # Of its own, and of three checkpoints, where a full layer has 63.
+    assert most <= 4 * 3  # Of its own, and of three snapshots, where a full layer has 63.
 
 
 def test_a_request_that_was_given_up_leaves_what_it_had_read(folder):

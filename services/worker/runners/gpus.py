@@ -15,7 +15,7 @@ from draftmesh.shared.model_files.base import ModelFiles
 log = structlog.get_logger()
 
 
-def card_count() -> int:
+def gpu_count() -> int:
     """By the driver itself, which answers without torch, and also if it is too old for torch."""
     count = ctypes.c_int()
     try:
@@ -30,7 +30,7 @@ def is_quantized(files: ModelFiles, settings: EngineSettings) -> bool:
 
 
 def device_for(files: ModelFiles, settings: EngineSettings) -> str:
-    if settings.device or not card_count():
+    if settings.device or not gpu_count():
         return settings.device or "cpu"
     if is_quantized(files, settings) and settings.implementation != "fast":
         log.info("using the CPU; --implementation fast runs quantized weights on the GPU, with experimental kernels")
@@ -75,10 +75,10 @@ def devices_of(workers: int, files: ModelFiles, settings: EngineSettings) -> lis
     """The --device of each of several workers on this machine."""
     if workers < 2 or not (device := device_for(files, settings)).startswith("cuda"):
         return [settings.device] * workers
-    cards = [f"cuda:{index}" for index in range(card_count() or 1)] if device == "cuda" else [device]
-    if workers > len(cards) and not settings.kv_cache_gb:
+    gpus = [f"cuda:{index}" for index in range(gpu_count() or 1)] if device == "cuda" else [device]
+    if workers > len(gpus) and not settings.kv_cache_gb:
         raise DraftmeshError(
-            f"{workers} workers would share {', '.join(cards)}, and the first on a card takes all of its memory; "
+            f"{workers} workers would share {', '.join(gpus)}, and the first on a GPU takes all of its memory; "
             "lower --workers, or give each a --kv-cache-gb."
         )
-    return [cards[index % len(cards)] for index in range(workers)]
+    return [gpus[index % len(gpus)] for index in range(workers)]
