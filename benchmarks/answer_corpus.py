@@ -7,13 +7,13 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import connect, measure
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import connect, measure
+from draftmesh.simulator.request_log import read_prompts
 
 
 async def main(prompts: Path, *, model: str = SMOLLM, limit: int = 1000, max_tokens: int = 128) -> None:
-    with running_mesh(model) as url:
-        async with connect(url, max_tokens=max_tokens, temperature=0) as server:
+    with running_mesh(model) as mesh:
+        async with connect(mesh.url, max_tokens=max_tokens, temperature=0) as server:
             [run] = (await measure({"answers": server}, read_prompts(prompts)[:limit], 16)).values()
     for sample in run.samples:
         print(json.dumps({"text": sample.text}))

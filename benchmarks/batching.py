@@ -32,8 +32,8 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import connect, measure, speculation_variants
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import connect, measure, speculation_variants
+from draftmesh.simulator.request_log import read_prompts
 
 BATCH_TOKENS = 64
 
@@ -96,12 +96,12 @@ async def predicting(url: str, model: str, name: str, prompts: list[str], client
 
 def main(workloads: Path, *, model: str = SMOLLM, rounds: int = 4) -> None:
     sets = {name: read_prompts(workloads / name / "requests.jsonl") for name in ("chat", "math", "sql")}
-    with running_mesh(model) as url, tempfile.TemporaryDirectory() as folder:
+    with running_mesh(model) as mesh, tempfile.TemporaryDirectory() as folder:
         print("| Set, clients | Speed-up, predicted and measured | Tokens per step |\n|---|---|---|")
         for name, clients, count in ("chat", 1, 24), ("math", 1, 24), ("sql", 1, 40), ("math", 4, 24), ("math", 32, 64):
-            asyncio.run(predicting(url, model, name, sets[name][:count], clients, Path(folder)))
+            asyncio.run(predicting(mesh.url, model, name, sets[name][:count], clients, Path(folder)))
         print()
-        batching(url, sets["sql"], Path(folder), rounds)
+        batching(mesh.url, sets["sql"], Path(folder), rounds)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
-from draftmesh.cli.measure import Run, Sample
+from draftmesh.client.measure import Run, Sample
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import cyclopts
 
 from benchmarks.comparison import decoding, joined, report
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import Run, Target, connect, measure
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import Run, Target, connect, measure
 from draftmesh.shared.model_files import open_model
+from draftmesh.simulator.request_log import read_prompts
 
 WORKLOADS = ("sql", "code", "replies")
 
@@ -28,8 +28,8 @@ async def main(
         How many other prompts the model answers first. Those answers are the corpus "own".
     """
     tokenizer = open_model(model).tokenizer(control_tokens=False)
-    with running_mesh(model) as url:
-        async with connect(url, max_tokens=max_tokens, temperature=0) as server:
+    with running_mesh(model) as mesh:
+        async with connect(mesh.url, max_tokens=max_tokens, temperature=0) as server:
             for name in names or WORKLOADS:
                 every = read_prompts(workloads / name / "requests.jsonl")
                 asked = every[:: len(every) // prompts][:prompts]

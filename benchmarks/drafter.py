@@ -29,8 +29,8 @@ from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
 from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
-from draftmesh.replay import Request, replay
 from draftmesh.shared.model_files import open_model
+from draftmesh.simulator.replay import Request, replay
 
 NODES = 16
 PROMPT_TOKENS = OUTPUT_TOKENS = 256

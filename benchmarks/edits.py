@@ -22,11 +22,11 @@ import cyclopts
 
 from benchmarks.mesh import SMOLLM
 from draftmesh.cython_ext.draft.drafter import Drafter
-from draftmesh.replay import Request, replay
 from draftmesh.services.gateway.formats.built_in import BUILT_IN
 from draftmesh.services.gateway.generation.messages import Message
 from draftmesh.services.gateway.prompt.quotes import quoted_texts
 from draftmesh.shared.model_files import open_model
+from draftmesh.simulator.replay import Request, replay
 
 QUOTED_LINES = 12
 

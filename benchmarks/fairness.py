@@ -80,8 +80,8 @@ def with_schema(properties: int, **fields: object) -> dict[str, object]:
 
 
 async def main(*, model: str = SMOLLM, tokens: int = 7000) -> None:
-    with running_mesh(model, "--threads", "1") as url:
-        async with ClientSession(url, timeout=ClientTimeout(total=None)) as client:
+    with running_mesh(model, "--threads", "1") as mesh:
+        async with ClientSession(mesh.url, timeout=ClientTimeout(total=None)) as client:
             await seconds(client, with_schema(1))
             print(f"One token alone: {await seconds(client, SHORT):.2f} s")
             await long_prompt(client, tokens)

@@ -102,8 +102,8 @@ async def hold(client: ClientSession, gateway: str, count: int) -> None:
     print(f"The slowest of {len(scrapes_s)} scrapes of /metrics took {1000 * max(scrapes_s):.0f} ms")
 
 
-async def measure(gateway: str, data_dir: str, streams: int) -> None:
-    async with open_store(StoreSettings(data_dir=data_dir)) as store:
+async def measure(gateway: str, settings: StoreSettings, streams: int) -> None:
+    async with open_store(settings) as store:
         [worker] = await store.workers(_NAME)
         headers = key_header(await store.secret(secrets.token_hex(32)))
     connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
@@ -123,8 +123,8 @@ def main() -> None:
         model = arguments.model or str(write_tiny_model(Path(folder)))
         batch = ["--max-running", str(arguments.streams), "--max-batch-tokens", str(2 * arguments.streams + 16)]
         flags = ["--served-model-name", _NAME, "--threads", "1", "--fixed-draft", "--draft-tokens", "0", *batch]
-        with running_mesh(model, *flags, data_dir=f"{folder}/data") as gateway:
-            uvloop.run(measure(gateway, f"{folder}/data", arguments.streams))
+        with running_mesh(model, *flags) as mesh:
+            uvloop.run(measure(mesh.url, mesh.settings, arguments.streams))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import cyclopts
 
 from benchmarks.mesh import running_mesh
 from benchmarks.tiny_model import write_tiny_model
-from draftmesh.cli.measure import connect, measure, speculation_variants
+from draftmesh.client.measure import connect, measure, speculation_variants
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 
@@ -20,8 +20,8 @@ FIELDS = {
 }
 
 
-async def compare(url: str, data_dir: str, model: str, device: str) -> bool:
-    async with open_store(StoreSettings(data_dir=data_dir)) as store:
+async def compare(url: str, settings: StoreSettings, model: str, device: str) -> bool:
+    async with open_store(settings) as store:
         [worker] = await store.workers(model)
     print(f"Fingerprint: {worker.fingerprint}\n\n| Streams | Equal on and off | Tokens per step |\n|---|---|---|")
     is_right = worker.fingerprint.startswith("fast") and f"/{device}/" in worker.fingerprint
@@ -38,8 +38,8 @@ async def compare(url: str, data_dir: str, model: str, device: str) -> bool:
 def main(*, device: str = "cuda") -> None:
     with tempfile.TemporaryDirectory() as folder:
         model, flags = str(write_tiny_model(Path(folder))), ("--implementation", "fast", "--kv-cache-gb", "0.1")
-        with running_mesh(model, "--device", device, *flags, data_dir=folder) as url:
-            sys.exit(not asyncio.run(compare(url, folder, model, device)))
+        with running_mesh(model, "--device", device, *flags) as mesh:
+            sys.exit(not asyncio.run(compare(mesh.url, mesh.settings, model, device)))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.mesh import SMOLLM
-from draftmesh.cli.request_log import read_prompts
 from draftmesh.engines.transformers import Speculate
+from draftmesh.simulator.request_log import read_prompts
 
 
 def main(prompts: Path, *, model: str = SMOLLM, every: int = 20, max_tokens: int = 128) -> None:

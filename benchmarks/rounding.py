@@ -10,8 +10,8 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import connect, measure, speculation_variants
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import connect, measure, speculation_variants
+from draftmesh.simulator.request_log import read_prompts
 
 CLIENTS = 8
 
@@ -32,7 +32,7 @@ async def compare(generic_url: str, fast_url: str, prompts: list[str], tokens: i
 def main(prompts: Path, *, model: str = SMOLLM, count: int = 100, tokens: int = 64) -> None:
     drafting = ["--fixed-draft", "--draft-tokens", "4"]  # Left to choose, a busy worker would draft nothing.
     with running_mesh(model, "--implementation", "generic", *drafting) as generic, running_mesh(model) as fast:
-        asyncio.run(compare(generic, fast, read_prompts(prompts)[:count], tokens))
+        asyncio.run(compare(generic.url, fast.url, read_prompts(prompts)[:count], tokens))
 
 
 if __name__ == "__main__":

@@ -68,9 +68,9 @@ def main() -> None:
     medians_s = {}
     for routing in ("round-robin", "prefix"):
         flags = ["--workers", str(WORKERS), "--kv-cache-gb", arguments.kv_cache_gb, "--routing", routing]
-        with running_mesh(arguments.model, *flags) as url:
+        with running_mesh(arguments.model, *flags) as mesh:
             print(f"{routing}: ", end="", flush=True)
-            medians_s[routing] = asyncio.run(measure(url, arguments.passes))
+            medians_s[routing] = asyncio.run(measure(mesh.url, arguments.passes))
     print(f"Routing by prefix makes the median {medians_s['round-robin'] / medians_s['prefix']:.1f} times shorter.")
 
 

@@ -19,9 +19,9 @@ import msgspec
 
 from benchmarks.comparison import Comparison, Transformers, decoding, joined, report, rounds
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import Run, Target, connect, measure, speculation_variants
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import Run, Target, connect, measure, speculation_variants
 from draftmesh.shared.model_files import open_model
+from draftmesh.simulator.request_log import read_prompts
 
 Name = Literal["spec_bench", "plain", "sampled", "math", "prefill", "long_context", "many_clients", "load", "rewrite"]
 Comparisons = AsyncIterator[tuple[str, Comparison]]
@@ -190,11 +190,11 @@ async def compare(workloads: Path, names: tuple[Name, ...], options: Options) ->
             return await stack.enter_async_context(connect(url, max_tokens=options.max_tokens, temperature=0, seed=0))
 
         corpus = ["--corpus", str(options.answers)] if options.answers else []
-        ours = await target(stack.enter_context(running_mesh(options.model, *corpus)))
+        ours = await target(stack.enter_context(running_mesh(options.model, *corpus)).url)
         peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
         batching = {f"peer:{CLIENTS} slots": await target(options.batching_peer)} if options.batching_peer else {}
         second = options.draft_model and running_mesh(options.model, "--draft-model", options.draft_model)
-        with_draft_model = await target(stack.enter_context(second)) if second else None
+        with_draft_model = await target(stack.enter_context(second).url) if second else None
         suite = Suite(workloads, options, ours, with_draft_model, peers, batching)
         for name in names:
             async for title, comparison in getattr(suite, name)():

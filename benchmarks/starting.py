@@ -16,7 +16,7 @@ from pathlib import Path
 
 import cyclopts
 
-from draftmesh.cli.measure import connect
+from draftmesh.client.measure import connect
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.service import listen

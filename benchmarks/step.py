@@ -14,7 +14,6 @@ four to six rows, which is why trees stay small there. The worker holds 518 and 
 """
 
 import asyncio
-import tempfile
 import time
 import timeit
 from collections import Counter
@@ -26,12 +25,11 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.mesh import SMOLLM, running_mesh
-from draftmesh.cli.measure import Target, connect, speculation_variants
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import Target, connect, speculation_variants
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
+from draftmesh.simulator.request_log import read_prompts
 
 PHASES = ("forward", "schedule", "draft", "verify", "commit")
 
@@ -74,10 +72,10 @@ async def main(prompts: Path, *, model: str = SMOLLM, clients: int = 1, count: i
     weights = sum(
         path.stat().st_size for path in (files.path.glob("*.safetensors") if files.path.is_dir() else [files.path])
     )
-    with tempfile.TemporaryDirectory() as data_dir, running_mesh(model, data_dir=data_dir) as url:
+    with running_mesh(model) as mesh:
         async with (
-            open_store(StoreSettings(data_dir=data_dir)) as store,
-            connect(url, max_tokens=128, temperature=0) as server,
+            open_store(mesh.settings) as store,
+            connect(mesh.url, max_tokens=128, temperature=0) as server,
         ):
             [worker] = await store.workers(model)
             print("| ms per step | Requests | Nodes |", " | ".join(PHASES), "| between steps | all |")

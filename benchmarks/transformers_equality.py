@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.mesh import SMOLLM
-from draftmesh.cli.request_log import read_prompts
 from draftmesh.engines.transformers import Speculate
+from draftmesh.simulator.request_log import read_prompts
 
 DRAFT_TOKENS = 10
 

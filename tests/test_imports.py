@@ -16,5 +16,5 @@ def test_compiled_modules_import_nothing_above_them():
 
 
 def test_only_the_runners_import_the_cpu_kernels():
-    importers = files_with("from draftmesh.cython_ext.cpu", "services/**/*.py", "shared/**/*.py", "src/*/cli/*.py")
+    importers = files_with("from draftmesh.cython_ext.cpu", "services/**/*.py", "shared/**/*.py", "src/*/*/*.py")
     assert {path.parent for path in importers} == {Path("services/worker/runners/cpu")}

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from draftmesh.batch.rows import open_batch
 from draftmesh.cli import batch as command
-from draftmesh.cli.batch_files import open_batch
 from draftmesh.cli.server import ServerSettings
 from draftmesh.errors import DraftmeshError
 from tests.harness.processes import DRAFTMESH, environment, run_command, until
@@ -103,7 +103,7 @@ async def test_a_killed_run_is_finished_and_a_running_one_left_alone(job):
 
 
 async def test_a_fault_of_the_server_is_no_rows_answer(job, monkeypatch):
-    monkeypatch.setattr(command, "_PATIENCE_S", 0)
+    monkeypatch.setattr("draftmesh.batch.run.PATIENCE_S", 0)
     for status in 401, 503:
         job.statuses = {"b": [status]}
         with pytest.raises(DraftmeshError, match="Done: 1 of 2 rows, 0 failed"):

@@ -3,7 +3,7 @@ import json
 import pytest
 from aiohttp import web
 
-from draftmesh.cli.measure import Run, Sample, connect, measure, speculation_variants
+from draftmesh.client.measure import Run, Sample, connect, measure, speculation_variants
 from draftmesh.errors import DraftmeshError
 from tests.harness.processes import free_port, run_command
 

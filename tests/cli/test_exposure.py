@@ -2,10 +2,11 @@
 
 import pytest
 
-from draftmesh.cli import up
 from draftmesh.cli.main import app
-from draftmesh.cli.supervisor import environment
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh import preparation
+from draftmesh.mesh.settings import child_settings
+from draftmesh.mesh.supervisor import environment
 from draftmesh.shared import service
 
 ADMIN_KEY = "admin-0123456789abcdef"
@@ -22,7 +23,7 @@ def no_sockets(monkeypatch):
 
     monkeypatch.setattr(service, "listen", listen)
     monkeypatch.setattr(service, "_configure_logs", lambda: None)
-    monkeypatch.setattr(up, "listen", listen)
+    monkeypatch.setattr(preparation, "listen", listen)
 
 
 @pytest.mark.parametrize("command", ["up", "gateway", "worker", "ingest-server"])
@@ -45,6 +46,6 @@ def test_listening_beyond_loopback_needs_keys_or_consent(command, monkeypatch):
 def test_of_the_children_of_up_only_the_gateway_learns_the_admin_key(monkeypatch):
     monkeypatch.setenv("DRAFTMESH_ADMIN_KEY", ADMIN_KEY)
     settings = app.parse_args(["up", "--model", "m"])[1].arguments["settings"]
-    children = up.child_settings(settings, *range(1, 7))
+    children = child_settings(settings, *range(1, 7))
     assert [command for command, own in children if ADMIN_KEY in environment(own).values()] == ["gateway"]
     assert ADMIN_KEY not in repr([settings, children])

@@ -2,7 +2,7 @@ import json
 import subprocess
 import sys
 
-from draftmesh.cli.ingest import publish_corpus
+from draftmesh.corpus_files.building import publish_corpus
 from draftmesh.services.ingest.settings import BuildSettings
 
 

@@ -10,10 +10,10 @@ import pytest
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config
 from draftmesh.cli.main import app
-from draftmesh.cli.supervisor import environment
-from draftmesh.cli.up import UpSettings, child_settings
-from draftmesh.cli.up_corpora import corpus_name, named_paths
+from draftmesh.corpus_files.names import corpus_name, named_paths
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.settings import MeshSettings, child_settings
+from draftmesh.mesh.supervisor import environment
 from draftmesh.services.worker.runners import select as loading
 from tests.harness.models import load
 from tests.harness.processes import run_command
@@ -36,7 +36,7 @@ def test_a_missing_extra_is_one_sentence(monkeypatch, tiny_chat_model):
 
 def test_children_read_back_the_settings_of_up(monkeypatch):
     monkeypatch.setenv("DRAFTMESH_INSTRUCTION_SET", "portable")  # The settings of `up` are the only ones that count.
-    up = UpSettings(
+    up = MeshSettings(
         model="my models/--odd",
         host="0.0.0.0",
         redis_url="redis://:pass word@127.0.0.1",
@@ -56,7 +56,7 @@ def test_children_read_back_the_settings_of_up(monkeypatch):
 
 def test_workers_split_the_cores_and_no_port_is_left_to_chance(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(7), raising=False)
-    children = child_settings(UpSettings(model="m", workers=2), *range(1, 10))
+    children = child_settings(MeshSettings(model="m", workers=2), *range(1, 10))
     workers = [settings for command, settings in children if command == "worker"]
     assert [worker.threads for worker in workers] == [3, 3]
     assert [(w.port, w.kv_events_port, w.kv_replay_port) for w in workers] == [(4, 5, 6), (7, 8, 9)]

@@ -8,12 +8,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from draftmesh.cli import replay as command
 from draftmesh.cli.main import app
-from draftmesh.cli.under_load import replay_under_load
 from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.errors import DraftmeshError
-from draftmesh.replay import Request, replay
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.shared.settings import DraftSettings
+from draftmesh.simulator.replay import Request, replay
+from draftmesh.simulator.under_load import replay_under_load
 
 PROMPT, OUTPUT = list(range(10)), list(range(10, 180))
 

@@ -5,11 +5,11 @@ import lzma
 
 import pytest
 
-from draftmesh.cli.request_log import read_exchanges, read_prompts
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.sources import InputSettings
+from draftmesh.simulator.request_log import read_exchanges, read_prompts
 
 ROWS = [{"prompt": "a\u2028b", "output": "x, y"}, {"prompt": "é", "output": "z"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

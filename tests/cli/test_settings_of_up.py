@@ -12,14 +12,14 @@ import pytest
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config
 from draftmesh.cli.main import app
-from draftmesh.cli.supervisor import environment
-from draftmesh.cli.up import UpSettings, child_settings
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.settings import MeshSettings, child_settings
+from draftmesh.mesh.supervisor import environment
 from tests.test_docs import FLAG, flags_of
 
 SOURCE = Path(__file__).parents[2] / "src/draftmesh"
 PORTS = range(1, 7)
-SERVICES = dict(child_settings(UpSettings(model="m"), *PORTS))
+SERVICES = dict(child_settings(MeshSettings(model="m"), *PORTS))
 _PRIVATE = "Only the gateway checks keys, so `up` keeps this service on a free port of loopback."
 CHOSEN_BY_UP = {
     "gateway": {
@@ -87,7 +87,7 @@ def arguments_of_up():
 
 @pytest.mark.parametrize(("command", "name"), PASSED_ON)
 def test_a_setting_reaches_its_service(command, name, arguments_of_up, monkeypatch, tmp_path):
-    assert name in arguments_of_up, "Add it to UpSettings, or give the reason in CHOSEN_BY_UP."
+    assert name in arguments_of_up, "Add it to MeshSettings, or give the reason in CHOSEN_BY_UP."
     value, flag = example(arguments_of_up[name]), "--" + name.replace("_", "-")
     words = list(map(str, value if isinstance(value, tuple) else [value]))
     up = ["up", *([] if name == "model" else ["m"]), *NEEDS.get(name, [])]

@@ -10,7 +10,7 @@ import subprocess
 import aiohttp
 import pytest
 
-from draftmesh.cli.ingest import publish_corpus
+from draftmesh.corpus_files.building import publish_corpus
 from draftmesh.services.ingest.settings import BuildSettings
 from tests.harness.calls import LETTERS, answer, call, complete, listed
 from tests.harness.processes import DRAFTMESH, Service, environment, run_command, until, until_healthy
@@ -28,7 +28,7 @@ async def test_the_gain_is_shown_by_request_source_and_corpus(tiny_chat_model, t
     flags = "--data-dir", tmp_path, "--request-log", log, "--api-keys-file", tmp_path / "keys", "--admin-key", ADMIN
     with Service(tmp_path, "serve", tiny_chat_model, *ENGINE, *flags) as up:
         await until(lambda: "--learn" in up.log(), "the greeting")
-        assert up.log().startswith("\ndraftmesh serves")
+        assert re.match(r"[\d:]+ Loading .*\n(.* Still .*\n)*\ndraftmesh serves", up.log())
         assert re.search("holds corpora for earlier.*'notes'", up.log())
 
         texts = [await answer(up, seed, key=BOB, speculation=False) for seed in (1, 2)]

@@ -7,34 +7,28 @@ import shlex
 import shutil
 import signal
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 import pytest
 
-from tests.harness.processes import Service, free_port, run_command, until, until_healthy
+from tests.harness.processes import (
+    Service,
+    child_commands,
+    free_port,
+    live_processes,
+    run_command,
+    until,
+    until_healthy,
+)
 
 CORPUS = Path(__file__).parents[2] / "examples" / "corpus.jsonl"
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="these tests find processes in /proc")
 
 
-def processes():
-    """The parent and the command line of every live process, by id."""
-    found = {}
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            state, parent = (folder / "stat").read_text().rpartition(")")[2].split()[:2]
-            if state != "Z":
-                found[int(folder.name)] = int(parent), (folder / "cmdline").read_bytes().decode(errors="replace")
-    return found
-
-
 def children(service):
-    """Process ids by the last word of their command line, which for a child of `up` is its command."""
-    own = {pid: line for pid, (parent, line) in processes().items() if parent == service.process.pid}
-    return {line.rstrip("\0").rpartition("\0")[2]: pid for pid, line in own.items()}
+    return child_commands(service.process.pid)
 
 
 async def ask(url, body):
@@ -62,7 +56,7 @@ async def test_up_serves_restarts_a_child_and_stops(smollm, tmp_path):
 
         up.process.send_signal(signal.SIGINT)
         assert up.process.wait(timeout=30) == 0
-        assert not processes().keys() & second.values()
+        assert not live_processes().keys() & second.values()
         assert "Traceback" not in up.log()
 
 
@@ -95,7 +89,7 @@ async def test_children_do_not_outlive_a_killed_up(smollm, tmp_path):
         await until(lambda: {"gateway", "ingest-server", "kv-index", "worker"} <= children(up).keys(), "the children")
         started = children(up).values()
         up.kill()
-        await until(lambda: not processes().keys() & started, "the children to end")
+        await until(lambda: not live_processes().keys() & started, "the children to end")
 
 
 def the_sentence(result):

@@ -11,12 +11,13 @@ import sys
 import time
 from contextlib import suppress
 from itertools import cycle, islice
+from pathlib import Path
 
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from draftmesh.cli.lifeline import LIFELINE
+from draftmesh.mesh.lifeline import LIFELINE
 
 DRAFTMESH = [sys.executable, "-m", "draftmesh"]
 _PROBE = aiohttp.ClientTimeout(total=10)
@@ -60,6 +61,23 @@ async def run_command(*arguments, **variables):
     return await asyncio.to_thread(
         subprocess.run, command, capture_output=True, text=True, env=environment(**variables), timeout=120
     )
+
+
+def live_processes():
+    """The parent and the command line of every live process, by id."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, parent = (folder / "stat").read_text().rpartition(")")[2].split()[:2]
+            if state != "Z":
+                found[int(folder.name)] = int(parent), (folder / "cmdline").read_bytes().decode(errors="replace")
+    return found
+
+
+def child_commands(parent_pid, excluded=()):
+    """The ids of a process's children, by the last word of their command line, which for a service is its command."""
+    own = {pid: line for pid, (parent, line) in live_processes().items() if parent == parent_pid}
+    return {line.rstrip("\0").rpartition("\0")[2]: pid for pid, line in own.items() if pid not in excluded}
 
 
 class NoSeriesError(AssertionError):

@@ -10,9 +10,9 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.table import Column, Table
 
-from draftmesh.cli.measure import Run, Summary, connect, measure, speculation_variants
-from draftmesh.cli.request_log import read_prompts
+from draftmesh.client.measure import Run, Summary, connect, measure, speculation_variants
 from draftmesh.shared.settings import Positive, checked
+from draftmesh.simulator.request_log import read_prompts
 
 _ROWS = {
     "Requests": ("requests", "d"),

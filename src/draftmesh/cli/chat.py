@@ -14,8 +14,9 @@ from cyclopts import Parameter
 from rich.console import Console
 from rich.text import Text
 
-from draftmesh.cli.measure import Target, connect, request
-from draftmesh.cli.server import Server, ServerSettings, serving
+from draftmesh.cli.server import ServerSettings, serving
+from draftmesh.client.http import Server, request
+from draftmesh.client.measure import Target, connect
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import Positive, checked
 from draftmesh.shared.tally import Tally

@@ -13,7 +13,7 @@ from cyclopts import App, Parameter
 from rich.console import Console
 from rich.table import Column, Table
 
-from draftmesh.cli.ingest import refuse_key_without_url
+from draftmesh.corpus_files.building import refuse_key_without_url
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.publishing import set_shared

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +10,17 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from draftmesh.cli.watching import Watcher
+from draftmesh.corpus_files.building import (
+    counted,
+    find_and_report_sources,
+    private_paths,
+    publish_corpus,
+    write_snapshot,
+)
+from draftmesh.corpus_files.watching import Watcher
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.ingest.finding import Findings, find_sources
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
-from draftmesh.services.ingest.sources import STDIN, InputSettings, Source, saved
-from draftmesh.services.ingest.unreadable import naming_all_unreadable
+from draftmesh.services.ingest.sources import STDIN, InputSettings
 from draftmesh.shared.corpus_api import CorpusInfo, Sharing
 from draftmesh.shared.settings import checked
 
@@ -117,7 +121,7 @@ def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
     if json:
         print(msgspec.json.encode(corpus).decode(), flush=True)
     else:
-        documents = _counted(corpus.documents, "document")
+        documents = counted(corpus.documents, "document")
         print(f"{done}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.", flush=True)
     if corpus.pending_workers:
         print(f"Workers yet to load it: {corpus.pending_workers}. Their logs have the cause.", file=sys.stderr)
@@ -132,108 +136,10 @@ def ingest_server(*, settings: Annotated[IngestSettings, Parameter(name="*")]) -
     run_service("ingest", settings, lambda: create_app(settings))
 
 
-def publish_corpus(
-    paths: Iterable[str | Path],
-    name: str,
-    settings: BuildSettings,
-    reading: InputSettings = _DEFAULT_INPUT,
-    *,
-    append: bool = False,
-    shared: Sharing = None,
-    from_up: bool = False,
-    tenant: str = "",
-    url: str | None = None,
-    api_key: str | None = None,
-    private: Iterable[str | Path] = (),
-) -> CorpusInfo:
-    """Publishes the files as the corpus `name`, by default the operator's. Blocks, so call it outside an event loop."""
-    from draftmesh.services.ingest.publishing import publish_directly, scratch_folder
-    from draftmesh.shared.store.base import CorpusKey
-
-    refuse_key_without_url(api_key, url)
-    key = CorpusKey(model_name=settings.model_name, tenant=tenant, name=name)
-    sources = find_and_report_sources(paths, reading, [settings.data_path, *private])
-    with naming_all_unreadable(sources), _progress_bar(name, sources) as progress, ExitStack() as stack:
-        if url:
-            from draftmesh.services.ingest.uploads import send
-
-            return send(sources, key, url, progress, _warn, append=append, shared=shared, api_key=api_key)
-        if append:  # One that is overtaken by another reads its input again.
-            scratch = stack.enter_context(scratch_folder(settings.data_path))
-            sources = [saved(each, scratch / str(n)) if each.is_pipe else each for n, each in enumerate(sources)]
-        return CorpusInfo.of(
-            publish_directly(
-                sources, key, settings, progress, append=append, shared=shared, from_up=from_up, warn=_warn
-            )
-        )
-
-
 def _write_corpus(paths: Iterable[str], output: Path, settings: BuildSettings, reading: InputSettings) -> CorpusInfo:
-    from draftmesh.services.ingest.building import BuildJob, build_snapshot
-    from draftmesh.shared.store.base import CorpusKey
-
     sources = find_and_report_sources(paths, reading, [settings.data_path])
     if not output.parent.is_dir() or output.is_dir():
         raise DraftmeshError(f"--output must name a file in a folder that exists, not {output}.")
     if output.exists() and any(not each.is_pipe and output.samefile(each.path) for each in sources):
         raise DraftmeshError(f"--output would overwrite {output}, which is one of the inputs.")
-    key = CorpusKey(model_name=settings.model_name, name="snapshot")
-    job = BuildJob(
-        key=key, sources=sources, model_path=settings.model, max_tokens=settings.max_corpus_tokens, snapshot=str(output)
-    )
-    with naming_all_unreadable(sources), _progress_bar(output.name, sources) as progress:
-        return CorpusInfo.of(build_snapshot(job, progress, _warn))
-
-
-def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
-    if api_key is not None and not url:
-        raise DraftmeshError(
-            "--api-key (or DRAFTMESH_API_KEY) needs --url: only a server knows whose key it is. "
-            "To work on the store directly, leave the key out and name any --tenant."
-        )
-
-
-def private_paths(known: Iterable[str | Path]) -> list[str | Path]:
-    return [*known, *filter(None, [os.environ.get("DRAFTMESH_API_KEYS_FILE")])]
-
-
-def find_and_report_sources(
-    paths: Iterable[str | Path], reading: InputSettings, private: Iterable[str | Path] = (), *, whole: bool = False
-) -> list[Source]:
-    """Tells the user what was left out of folders, before the slow part begins."""
-    findings = Findings()
-    sources = find_sources(paths, reading, findings, private=private_paths(private))
-    for problem in findings.unreadable:
-        print(f"Skipped (unreadable): {problem}", file=sys.stderr)
-    for line in findings.skipped_lines(whole=whole):
-        print(f"{line}.", file=sys.stderr)
-    if as_text := findings.read_as_text:
-        files = _counted(as_text, "JSON or CSV file")
-        print(f'Reading {files} without "text" as plain text; --field picks another key or column.', file=sys.stderr)
-    return sources
-
-
-def _warn(sentence: str) -> None:
-    print(f"Warning: {sentence}", file=sys.stderr)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-@contextmanager
-def _progress_bar(name: str, sources: list[Source]) -> Iterator[Callable[[int], None]]:
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        progress.TextColumn("Ingesting {task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ) as bar:
-        task = bar.add_task(name, total=sum(source.stored_bytes for source in sources) or None)
-        yield lambda read_bytes: bar.advance(task, read_bytes)
+    return write_snapshot(sources, output, settings.model, settings.max_corpus_tokens)

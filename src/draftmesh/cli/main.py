@@ -11,8 +11,8 @@ from cyclopts import App, Parameter
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config, split_variable, warn_of_unknown_variables
 from draftmesh.cli.help import in_groups
-from draftmesh.cli.lifeline import follow_parent
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.lifeline import follow_parent
 
 # Commands are named by path, so that each imports only what it needs.
 _COMMANDS = {

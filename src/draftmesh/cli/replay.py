@@ -16,24 +16,21 @@ from rich.console import Console
 from rich.table import Column, Table
 from tokenizers import Tokenizer
 
-from draftmesh.cli.forecast import Forecast, forecast
-from draftmesh.cli.ingest import find_and_report_sources
-from draftmesh.cli.request_log import read_exchanges
-from draftmesh.cli.under_load import Load, assumed_cost, replay_under_load, typical_cost
-from draftmesh.cli.up_corpora import named_paths
+from draftmesh.corpus_files.building import find_and_report_sources, write_snapshot
+from draftmesh.corpus_files.names import named_paths
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.errors import DraftmeshError
-from draftmesh.replay import Request
-from draftmesh.services.ingest.building import BuildJob, build_snapshot
 from draftmesh.services.ingest.logs import Content
 from draftmesh.services.ingest.settings import BuildSettings
 from draftmesh.services.ingest.sources import InputSettings, Source
-from draftmesh.services.ingest.unreadable import naming_all_unreadable
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.settings import DraftSettings, Positive, checked
-from draftmesh.shared.store.base import CorpusKey
+from draftmesh.simulator.forecast import Forecast, forecast
+from draftmesh.simulator.replay import Request
+from draftmesh.simulator.request_log import read_exchanges
+from draftmesh.simulator.under_load import Load, assumed_cost, replay_under_load, typical_cost
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -100,10 +97,10 @@ def replay(
         _check_plot(plot)
     sources = [find_and_report_sources(paths, settings) for paths in named_paths(tuple(corpus or ())).values()]
     model = _open_model(settings)
-    with Console(stderr=True).status("Reading the log", refresh_per_second=1) as status:
+    with Console(stderr=True).status("Reading the log", refresh_per_second=1):
         log = _read_log(requests, model.tokenizer(control_tokens=False), settings)
-        status.update("Indexing the corpus")
-        corpora = [_build(files, model.path, settings) for files in sources]
+    corpora = [_build(files, model.path, settings) for files in sources]
+    with Console(stderr=True).status("Replaying", refresh_per_second=1) as status:
         result = forecast(log, corpora, settings, status.update)
     if settings.concurrency or settings.speed:  # No spinner: its thread would disturb the timing.
         load = _under_load(log, corpora, model, settings)
@@ -113,7 +110,7 @@ def replay(
     else:
         _print_table(result)
     if plot:
-        from draftmesh.cli.plot import save_plot
+        from draftmesh.simulator.plot import save_plot
 
         save_plot(result, _summary(result), plot)
 
@@ -174,18 +171,10 @@ def _read_log(paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings)
 
 
 def _build(sources: list[Source], model_path: Path, settings: ReplaySettings) -> Corpus:
-    """The snapshot that `ingest` would publish. Its mapping outlives its file."""
+    """Builds the corpus in a temporary file. The corpus is memory-mapped, so it outlives that file."""
     with TemporaryDirectory() as scratch:
-        job = BuildJob(
-            key=CorpusKey(model_name=settings.model, name="replay"),
-            sources=sources,
-            model_path=str(model_path),
-            max_tokens=settings.max_corpus_tokens,
-            snapshot=str(Path(scratch, "snapshot")),
-        )
-        with naming_all_unreadable(sources):
-            build_snapshot(job)
-        return Corpus.open(job.snapshot)
+        write_snapshot(sources, snapshot := Path(scratch, "corpus"), str(model_path), settings.max_corpus_tokens)
+        return Corpus.open(snapshot)
 
 
 def _summary(result: Forecast) -> str:

@@ -1,24 +1,22 @@
 """The server that `batch` and `chat` talk to: the one at --url, or a mesh of their own."""
 
 import os
-import re
 import secrets
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, get_type_hints
 
-from cyclopts import ArgumentCollection, Group, Parameter
+import structlog
+from cyclopts import ArgumentCollection, CoercionError, Group, Parameter, convert
 
-from draftmesh.cli.lifeline import LIFELINE
+from draftmesh.client.http import Server
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.shared.settings import Positive, StoreSettings
 
-_INHERITED = ("DEVICE", "IMPLEMENTATION", "INSTRUCTION_SET", "KV_CACHE_GB", "MAX_BATCH_TOKENS", "MAX_RUNNING")
+_FROM_VARIABLES = ("device", "implementation", "instruction_set", "kv_cache_gb", "max_batch_tokens", "max_running")
 _NOT_WITH_URL = ("--corpus", "--draft-model", "--quantize", "--threads", "--max-model-len")
 
 
@@ -60,10 +58,8 @@ class ServerSettings:
     """Folder for local files."""
 
     @property
-    def flags_of_up(self) -> list[str]:
-        names = "draft_model", "quantize", "threads", "max_model_len"
-        given = [(name, getattr(self, name)) for name in names] + [("corpus", path) for path in self.corpus]
-        return [f"--{name.replace('_', '-')}={value}" for name, value in given if value]
+    def data_path(self) -> Path:
+        return Path(self.data_dir).expanduser()
 
     def check(self) -> None:
         if not (self.model or self.url):
@@ -72,34 +68,50 @@ class ServerSettings:
             raise DraftmeshError("The server at --url has its own weights; leave --quantize out.")
 
 
-class Server(NamedTuple):
-    url: str
-    api_key: str | None
-
-
 @contextmanager
 def serving(settings: ServerSettings) -> Iterator[Server]:
-    """A mesh of its own has a random key and an empty store, so that it stays apart from any that `up` runs."""
+    """Yields the server at --url, or else a private mesh that has a random key and an empty store."""
     if settings.url:
         yield Server(settings.url, settings.api_key)
         return
-    key, inherited = secrets.token_hex(24), {f"DRAFTMESH_{name}" for name in _INHERITED}
-    variables = {name: value for name, value in os.environ.items() if name in inherited or "DRAFTMESH_" not in name}
-    with scratch_folder(Path(settings.data_dir).expanduser()) as store:
-        flags = [f"--model={settings.model}", f"--data-dir={store}", "--port=0", "--drain-s=0", "--log-format=warnings"]
-        with subprocess.Popen(
-            [sys.executable, "-P", "-m", "draftmesh", "up", *flags, *settings.flags_of_up],
-            env=variables | {LIFELINE: "1", "DRAFTMESH_ADMIN_KEY": key},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,  # Ctrl-C is this process's to interpret.
-        ) as mesh:
-            assert mesh.stdout
+    # Imported late, since --url needs none of the services.
+    from draftmesh.mesh.embedding import in_background, private_data_dir
+    from draftmesh.mesh.mesh import Mesh
+    from draftmesh.mesh.settings import MeshSettings
+
+    assert settings.model
+    structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
+    with private_data_dir(settings.data_path) as data_dir:
+        mesh = Mesh(
+            MeshSettings(
+                settings.model,
+                corpus=settings.corpus,
+                draft_model=settings.draft_model,
+                quantize=settings.quantize,
+                threads=settings.threads,
+                max_model_len=settings.max_model_len,
+                data_dir=data_dir,
+                admin_key=secrets.token_hex(24),
+                port=0,
+                drain_s=0,
+                log_format="warnings",
+                **_hardware_variables(get_type_hints(MeshSettings)),
+            )
+        )
+        if sys.stderr.isatty():
+            print(f"Loading {settings.model}.", file=sys.stderr)
+        mesh.prepare()
+        with in_background(mesh):
+            yield Server(mesh.url, mesh.settings.admin_key)
+
+
+def _hardware_variables(types: dict[str, Any]) -> dict[str, Any]:
+    """Reads the DRAFTMESH_* variables that describe this machine. The others are meant for the mesh of `up`."""
+    values = {}
+    for name in _FROM_VARIABLES:
+        if text := os.environ.get(variable := f"DRAFTMESH_{name.upper()}"):
             try:
-                if not (url := next(filter(None, (re.search(r"curl (\S+)/v1/", line) for line in mesh.stdout)), None)):
-                    sys.exit(1)  # It has printed its own error.
-                yield Server(url[1], key)
-            finally:
-                mesh.terminate()
-                mesh.wait()
+                values[name] = convert(types[name], [text])
+            except CoercionError:
+                raise DraftmeshError(f"Invalid value {text!r} for {variable}; see `draftmesh up --help`.") from None
+    return values

@@ -8,7 +8,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 
-from draftmesh.cli.measure import client_of, request
+from draftmesh.client.http import client_of, request
 from draftmesh.shared.tally import Stats
 
 

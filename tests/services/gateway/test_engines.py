@@ -1,8 +1,8 @@
 import msgspec
 import pytest
 
-from draftmesh.cli.up import UpSettings, child_settings
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.settings import MeshSettings, child_settings
 from draftmesh.services.gateway.api.state import GENERATOR, POOL
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.model_files import open_model
@@ -121,7 +121,7 @@ def test_the_wire_ignores_unknown_fields():
 
 def test_up_subscribes_the_index_to_engines():
     engines = ("vllm=http://a:8000/,events=tcp://a:5557,replay=tcp://a:5558", "sglang=http://b")
-    children = dict(child_settings(UpSettings(model="m", workers=0, engine=engines), 1, 2, 3))
+    children = dict(child_settings(MeshSettings(model="m", workers=0, engine=engines), 1, 2, 3))
     assert children["kv-index"].connect == ("tcp://a:5557,replay=tcp://a:5558,pod=a:8000,model=m",)
     assert children["gateway"].engine == engines
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp.test_utils import TestServer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from draftmesh.cli.ingest import publish_corpus
+from draftmesh.corpus_files.building import publish_corpus
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import app, corpora, publishing
 from draftmesh.services.ingest.publishing import scratch_folder

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftmesh.cli.up import UpSettings, child_settings
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.settings import MeshSettings, child_settings
 from draftmesh.services.worker.models.errors import FailedCheckError
 from draftmesh.services.worker.runners import generic, gpus, select
 from draftmesh.services.worker.runners.batch import Batch
@@ -29,7 +29,7 @@ def files(tiny_chat_model, monkeypatch):
 
 def test_each_worker_gets_a_gpu_of_its_own(files):
     def devices(**flags):
-        settings = UpSettings(model="m", **flags)
+        settings = MeshSettings(model="m", **flags)
         chosen = gpus.devices_of(settings.workers, files, settings)
         children = child_settings(settings, *range(3 + 3 * settings.workers), devices=chosen)
         return [own.device for command, own in children if command == "worker"]

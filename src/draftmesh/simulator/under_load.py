@@ -9,12 +9,12 @@ from statistics import median
 
 from draftmesh.cython_ext.draft.drafter import DraftSession
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
-from draftmesh.replay import Request, matching_path
 from draftmesh.services.worker.draft.speculator import break_even, choose_node_counts
 from draftmesh.services.worker.draft.step_cost import ROW_COUNTS, StepCost, measure_step_cost
 from draftmesh.services.worker.runners.base import Model
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.settings import DraftSettings
+from draftmesh.simulator.replay import Request, matching_path
 
 _MEASURING_S, _LEAST_MEASUREMENTS, _MOST_MEASUREMENTS = 10.0, 3, 30
 

@@ -16,7 +16,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from draftmesh.cli.batch_output import Origin, Output, OutputRow, open_output
+from draftmesh.batch.model import ModelIdentity
+from draftmesh.batch.output import Origin, Output, OutputRow, open_output
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, open_bytes, require_encoding
 
@@ -41,15 +42,6 @@ class Job(NamedTuple):
     """The model that the body asks for, if it names one."""
     problem: str | None
     """Why the line is no request."""
-
-
-class ServedModel(NamedTuple):
-    name: str
-    weights_id: str | None
-    """None for a server that does not identify its weights."""
-
-    def origin(self, asked_for: str | None) -> Origin:
-        return Origin(model=asked_for or self.name, weights_id=self.weights_id)
 
 
 class Batch:
@@ -79,7 +71,7 @@ class Batch:
         else:
             self.answers_of_unknown_origin += 1
 
-    def require_model(self, served: ServedModel) -> None:
+    def require_model(self, served: ModelIdentity) -> None:
         """Refuses an output with answers from any other model."""
         for (origin, asked_for), number in self._origins.items():
             if not origin.is_same_model(now := served.origin(asked_for)):

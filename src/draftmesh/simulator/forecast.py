@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from draftmesh.cli.under_load import Load
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
-from draftmesh.replay import Request, replay
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.settings import DraftSettings
+from draftmesh.simulator.replay import Request, replay
+from draftmesh.simulator.under_load import Load
 
 _BUDGETS = {4, 8, 16, 32, 64}
 _SOURCES = ("prompt", "history", "corpus")

@@ -3,16 +3,24 @@
 import asyncio
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from draftmesh.cli.batch_files import ServedModel
-from draftmesh.cli.measure import client_of, request
-from draftmesh.cli.server import Server, ServerSettings
+from draftmesh.batch.output import Origin
+from draftmesh.client.http import Server, client_of, request
 from draftmesh.errors import DraftmeshError
 
 _POLL_S = 0.25
+
+
+class ModelIdentity(NamedTuple):
+    name: str
+    weights_id: str | None
+    """None for a server that does not identify its weights."""
+
+    def origin(self, asked_for: str | None) -> Origin:
+        return Origin(model=asked_for or self.name, weights_id=self.weights_id)
 
 
 class _Card(msgspec.Struct):
@@ -26,7 +34,7 @@ class _Cards(msgspec.Struct):
     data: Annotated[list[_Card], msgspec.Meta(min_length=1)]
 
 
-async def served_model(server: Server, patience_s: float) -> ServedModel:
+async def model_of_server(server: Server, patience_s: float) -> ModelIdentity:
     """Waits for a gateway's first worker, since the gateway knows its weights only then."""
     deadline_s = time.monotonic() + patience_s
     async with client_of(server.url, server.api_key) as (client, url):
@@ -34,18 +42,17 @@ async def served_model(server: Server, patience_s: float) -> ServedModel:
             async with request(client, "GET", f"{url}/v1/models") as response:
                 card = msgspec.json.decode(await response.read(), type=_Cards).data[0]
             if card.owned_by != "draftmesh" or card.max_model_len is not None:
-                return ServedModel(card.id, card.weights_id)
+                return ModelIdentity(card.id, card.weights_id)
             if time.monotonic() >= deadline_s:
                 raise DraftmeshError(f"The server at {url} has no worker that is ready; {url}/health says why.")
             await asyncio.sleep(_POLL_S)
 
 
-def model_on_disk(settings: ServerSettings) -> ServedModel:
+def model_on_disk(model: str, quantize: Literal["q8_0", "q4_0"] | None, data_path: Path) -> ModelIdentity:
     """Returns what a mesh with these settings would serve, without loading the model."""
     from draftmesh.services.worker.runners.select import open_servable_model
     from draftmesh.services.worker.settings import EngineSettings
     from draftmesh.shared.model_files.identity import weights_id
 
-    assert settings.model
-    files = open_servable_model(settings.model, EngineSettings(quantize=settings.quantize))
-    return ServedModel(settings.model, weights_id(files, settings.quantize, Path(settings.data_dir).expanduser()))
+    files = open_servable_model(model, EngineSettings(quantize=quantize))
+    return ModelIdentity(model, weights_id(files, quantize, data_path))

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -18,7 +19,16 @@ class MeshConsole:
     def __init__(self, log_format: LogFormat) -> None:
         self._format = log_format
         self._total = Tally()
-        self._held: list[str] | None = []
+        self.expected_down: set[str] = set()
+        """The URLs of services that are starting, or were stopped on purpose. Warnings about them are not shown."""
+
+    def announce(self, sentence: str) -> None:
+        """Says what the mesh is doing, unless the log format has no room for that."""
+        if self._format == "text":
+            self._print(sentence)
+
+    def warn(self, sentence: str) -> None:
+        _write(sentence)
 
     def show(self, command: str, line: bytes) -> None:
         """Takes a line that a service wrote to standard error."""
@@ -27,7 +37,9 @@ class MeshConsole:
         except (msgspec.DecodeError, UnicodeDecodeError):
             entry = {}
         if self._format == "json" or "event" not in entry:
-            print(line.decode(errors="replace").rstrip("\n"), file=sys.stderr)
+            _write(line.decode(errors="replace").rstrip("\n"))
+        elif entry.get("url") in self.expected_down:
+            return
         elif entry["event"] == "request":
             if command == "gateway" and self._format == "text":
                 self._show_request(entry)
@@ -37,16 +49,9 @@ class MeshConsole:
         elif entry["event"] == "draining" and entry["requests"] and command == "gateway":
             self._print(f"Waiting for open requests: {entry['requests']}. Ctrl-C again ends them.")
 
-    def release(self) -> None:
-        """Until now, lines were held back so that the greeting comes first."""
-        held, self._held = self._held, None
-        for text in held or ():
-            print(text, file=sys.stderr)
-
     def close(self) -> None:
-        self.release()
         if self._total.requests:
-            print(f"\nRequests: {self._total.requests:,}. Tokens: {self._total.describe()}.", file=sys.stderr)
+            _write(f"\nRequests: {self._total.requests:,}. Tokens: {self._total.describe()}.")
 
     def _show_request(self, entry: dict[str, Any]) -> None:
         if entry["method"] in ("GET", "OPTIONS") and entry["status"] < 400:
@@ -57,8 +62,9 @@ class MeshConsole:
         self._print(f"{entry['method']} {entry['route']} {entry['status']} {entry['seconds']:.2f} s{outcome}")
 
     def _print(self, line: str, traceback: str = "") -> None:
-        text = f"{time.strftime('%H:%M:%S')} {line}\n{traceback}".rstrip()
-        if self._held is None:
-            print(text, file=sys.stderr)
-        else:
-            self._held.append(text)
+        _write(f"{time.strftime('%H:%M:%S')} {line}\n{traceback}".rstrip())
+
+
+def _write(text: str) -> None:
+    with suppress(OSError):  # The services go on running after whoever read our output has gone.
+        print(text, file=sys.stderr)

@@ -1,46 +1,22 @@
 """The corpora that `up --corpus` names: publishing them, retiring those of earlier starts, and watching them."""
 
 import asyncio
-import glob
-import hashlib
-import re
 import sys
 import threading
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from draftmesh.cli.ingest import private_paths, publish_corpus
-from draftmesh.cli.watching import Watcher
+from draftmesh.corpus_files.building import private_paths, publish_corpus
+from draftmesh.corpus_files.names import named_paths
+from draftmesh.corpus_files.watching import Watcher
 from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.settings import MeshSettings
 from draftmesh.shared.corpus_api import CorpusInfo, Sharing
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import HEARTBEAT_TTL_S, normal_name
 
-if TYPE_CHECKING:
-    from draftmesh.cli.up import UpSettings
 
-
-def corpus_name(path: Path) -> str:
-    """The same for one path at every start, so that a restart replaces the corpus, and different for two paths."""
-    path = path.resolve()
-    stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "corpus"
-    return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-
-
-def named_paths(flags: tuple[Path, ...]) -> dict[str, list[Path]]:
-    """By corpus. `NAME=PATH` is a plain path if there is such a file, as in a table's `year=2025/`."""
-    corpora: dict[str, list[Path]] = {}
-    for flag in flags:
-        name, _, path = str(flag).partition("=")
-        if name and path and "/" not in name and not (flag.exists() or glob.glob(str(flag))):  # noqa: PTH207
-            corpora.setdefault(normal_name(name), []).append(Path(path))
-        else:
-            corpora[corpus_name(flag)] = [flag]
-    return corpora
-
-
-def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
+def publish_corpora(settings: MeshSettings, stop_watching: threading.Event) -> list[threading.Thread]:
     """Gives a thread, not yet started, for each corpus that is to be watched.
 
     A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same.
@@ -54,7 +30,7 @@ def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
                 paths, settings, private_paths([settings.data_path, *filter(None, [settings.api_keys_file])])
             )
             update = partial(_update, name, paths, settings)
-            threads.append(threading.Thread(target=watcher.follow, args=(name, update), daemon=True))
+            threads.append(threading.Thread(target=watcher.follow, args=(name, update, stop_watching), daemon=True))
         try:
             _publish(name, paths, settings, settings.shared)
         except DraftmeshError as error:
@@ -65,17 +41,17 @@ def publish_corpora(settings: "UpSettings") -> list[threading.Thread]:
     return threads
 
 
-def _publish(name: str, paths: list[Path], settings: "UpSettings", shared: Sharing) -> CorpusInfo:
+def _publish(name: str, paths: list[Path], settings: MeshSettings, shared: Sharing) -> CorpusInfo:
     private = filter(None, [settings.api_keys_file])
     return publish_corpus(paths, name, settings, settings, shared=shared, from_up=True, private=private)
 
 
-def _update(name: str, paths: list[Path], settings: "UpSettings") -> None:
+def _update(name: str, paths: list[Path], settings: MeshSettings) -> None:
     corpus = _publish(name, paths, settings, "keep")
     print(f"Updated the corpus {name!r}: {corpus.tokens:,} tokens.", file=sys.stderr)
 
 
-async def _follow_corpus_flags(settings: "UpSettings", names: set[str]) -> None:
+async def _follow_corpus_flags(settings: MeshSettings, names: set[str]) -> None:
     """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
     async with open_store(settings) as store:
         manifests = [each for each in (await store.manifests(settings.model_name)).values() if each.from_up]

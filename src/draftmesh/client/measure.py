@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
-from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector
+from aiohttp import ClientSession
 
+from draftmesh.client.http import client_of, request
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.error_body import error_from_response
-from draftmesh.shared.tenants import key_header
 
 _WARM_UP_PROMPT = "Count from one to twenty."
 _ROUND_PER_CLIENT = 8
@@ -109,16 +108,6 @@ class _ModelList(msgspec.Struct):
 
 
 @asynccontextmanager
-async def client_of(url: str, api_key: str | None) -> AsyncIterator[tuple[ClientSession, str]]:
-    """With `url` less any /v1."""
-    if not url.startswith(("http://", "https://")):
-        raise DraftmeshError(f"The URL {url!r} must start with http:// or https://.")
-    timeout = ClientTimeout(total=None, sock_connect=10, sock_read=600)
-    async with ClientSession(connector=TCPConnector(limit=0), timeout=timeout, headers=key_header(api_key)) as client:
-        yield client, url.rstrip("/").removesuffix("/v1")
-
-
-@asynccontextmanager
 async def connect(
     url: str, *, model: str | None = None, api_key: str | None = None, chat: bool = True, **fields: object
 ) -> AsyncIterator[Target]:
@@ -172,18 +161,6 @@ async def _sample_all(target: Target, prompts: Sequence[str], concurrency: int) 
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return [task.result() for task in tasks]
-
-
-@asynccontextmanager
-async def request(client: ClientSession, method: str, url: str, json: object = None) -> AsyncIterator[ClientResponse]:
-    try:
-        async with client.request(method, url, json=json) as response:
-            if not response.ok:
-                raise error_from_response(response.status, await response.read())
-            yield response
-    except (ClientError, msgspec.DecodeError, DraftmeshError) as error:
-        status = error.status if isinstance(error, DraftmeshError) else 503
-        raise DraftmeshError(f"{method} {url} failed: {str(error).rstrip('.')}.", status=status) from None
 
 
 def _read_sample(events: Sequence[tuple[float, bytes]]) -> Sample:

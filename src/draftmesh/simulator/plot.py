@@ -7,8 +7,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from draftmesh.cli.forecast import Forecast, Run
 from draftmesh.shared.store.files import os_errors
+from draftmesh.simulator.forecast import Forecast, Run
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
 _SOURCE_COLORS = {"model": "#cfd3d8", "prompt": "#e69f00", "history": "#009e73", "corpus": "#0072b2"}

@@ -1,11 +1,11 @@
 """`--watch`: building a corpus again when its files change."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.finding import find_sources
@@ -27,10 +27,11 @@ class Watcher:
             raise DraftmeshError("--watch follows files and folders, and cannot follow a pipe.")
         self._built = self._state()
 
-    def follow(self, name: str, build: Callable[[], object]) -> NoReturn:
+    def follow(self, name: str, build: Callable[[], object], stop: threading.Event | None = None) -> None:
+        """Calls `build` after each change, until `stop` is set."""
+        stop = stop or threading.Event()
         pause_s, last_problem = 0.0, None
-        while True:
-            time.sleep(max(_POLL_S, pause_s))
+        while not stop.wait(max(_POLL_S, pause_s)):
             started_s, state = time.monotonic(), self._state()
             pause_s = _SCAN_PAUSES * (time.monotonic() - started_s)
             if state == self._built:

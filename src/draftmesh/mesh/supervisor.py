@@ -1,0 +1,164 @@
+"""Running services as child processes: starting them, restarting them, and stopping them together."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from aiohttp import ClientError, ClientSession, ClientTimeout
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.mesh.console import MeshConsole
+from draftmesh.mesh.lifeline import LIFELINE
+from draftmesh.shared.settings import ListenSettings
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_FIRST_DELAY_S = 0.5
+_LONGEST_DELAY_S = 30.0
+_STABLE_AFTER_S = 60.0
+_CLEANUP_S = 10.0
+_MAX_LINE_BYTES = 1 << 30
+_ERROR_PREFIX = b"Error: "  # A command's last words start with this when it fails with a DraftmeshError.
+
+
+def environment(settings: "DataclassInstance") -> dict[str, str]:
+    """A child's settings travel in its environment, because any user of the machine can read a command line."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTMESH_")}
+    own = {
+        f"DRAFTMESH_{name.upper()}": json.dumps(value) if isinstance(value, tuple) else str(value)
+        for name, value in asdict(settings).items()
+        if value not in (None, ())
+    }
+    return inherited | own | {LIFELINE: "1"}
+
+
+def local_url(settings: ListenSettings) -> str:
+    """Where this machine reaches a service, which may listen on every address."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+
+
+class Child:
+    """One service. Once it has been ready, it is restarted whenever it dies, until `stop`."""
+
+    def __init__(self, command: str, settings: ListenSettings, console: MeshConsole) -> None:
+        self.url = local_url(settings)
+        self.is_ready = False
+        """Whether the service has passed a health check since `start`."""
+        self._command = command
+        self._console = console
+        self._settings = settings
+        self._stopping = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._start_error = b""
+
+    def start(self) -> None:
+        """Does nothing if the service is running already."""
+        if not self._task or self._task.done():
+            self.is_ready, self._start_error = False, b""
+            self._console.expected_down.add(self.url)
+            self._stopping.clear()
+            self._task = asyncio.create_task(self._keep_running())
+
+    async def wait_ready(self, client: ClientSession) -> None:
+        """Raises the service's own error if it ends before it is ready."""
+        while self._task and not self._task.done():
+            with suppress(ClientError, TimeoutError):
+                async with client.get(f"{self.url}/health", raise_for_status=True):
+                    self.is_ready = True
+                    self._console.expected_down.discard(self.url)
+                    return
+            await asyncio.sleep(0.1)
+        reason = self._start_error.removeprefix(_ERROR_PREFIX).decode(errors="replace").strip()
+        raise DraftmeshError(reason or f"The {self._command} was stopped before it was ready.")
+
+    async def stop(self, *, kill: bool = False) -> None:
+        """Returns when the process has ended. Without `kill`, the service first finishes its open requests."""
+        self._console.expected_down.add(self.url)
+        self._stopping.set()
+        if self._task:
+            if kill:
+                self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _keep_running(self) -> None:
+        delay_s = _FIRST_DELAY_S
+        while not self._stopping.is_set():
+            started_s = time.monotonic()
+            ending = await self._run()
+            if self._stopping.is_set():
+                return
+            if not self.is_ready:
+                self._start_error = self._start_error or f"The {self._command} {ending} before it was ready.".encode()
+                return
+            if time.monotonic() - started_s > _STABLE_AFTER_S:
+                delay_s = _FIRST_DELAY_S
+            self._console.warn(f"The {self._command} at {self.url} {ending}; restarting it in {delay_s:g} s.")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), delay_s)
+            delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
+
+    async def _run(self) -> str:
+        """Runs one process to its end, and says how it ended."""
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "draftmesh", self._command),
+                env=environment(self._settings),
+                stdin=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                limit=_MAX_LINE_BYTES,
+                # Ctrl-C then reaches only this process, and the child's own children can be killed as one group.
+                start_new_session=True,
+            )
+        except OSError as error:
+            return f"could not be run ({error.strerror})"
+        assert process.stderr
+        relaying = asyncio.create_task(self._relay(process.stderr))
+        exited, stopping = asyncio.create_task(process.wait()), asyncio.create_task(self._stopping.wait())
+        try:
+            await asyncio.wait([exited, stopping], return_when=asyncio.FIRST_COMPLETED)
+            with suppress(ProcessLookupError):
+                process.terminate()
+            await asyncio.wait([exited], timeout=self._settings.drain_s + _CLEANUP_S)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            stopping.cancel()
+            await asyncio.wait([exited, stopping, relaying])
+        code = exited.result()
+        return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
+
+    async def _relay(self, log: asyncio.StreamReader) -> None:
+        async for line in log:
+            if not self.is_ready and (self._start_error or line.startswith(_ERROR_PREFIX)):
+                self._start_error += line
+            else:
+                self._console.show(self._command, line)
+
+
+async def wait_ready(children: Sequence[Child]) -> None:
+    """Returns when every child passes its health check, or raises the error of the first that fails to start."""
+    try:
+        async with ClientSession(timeout=ClientTimeout(total=5)) as client, asyncio.TaskGroup() as group:
+            for child in children:
+                group.create_task(child.wait_ready(client))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def stop_all(*groups: Sequence[Child]) -> None:
+    """Stops one group of children after another. If this is cancelled, it kills them all before it returns."""
+    try:
+        for group in groups:
+            await asyncio.gather(*(child.stop() for child in group))
+    except asyncio.CancelledError:
+        await asyncio.gather(*(child.stop(kill=True) for group in groups for child in group))
+        raise
