@@ -7,11 +7,13 @@ from collections import Counter
 
 import aiohttp
 import pytest_asyncio
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.harness.processes import Service, until, until_healthy
 
 CASES = 80
 TOKENS = range(3, 259)
+WHITE_SPACE = [3 + sorted(ByteLevel.alphabet()).index(piece) for piece in "ĉĊčĠ"]  # Tab, LF, CR and space.
 SCHEMA = {
     "type": "object",
     "properties": {"verdict": {"enum": ["guilty", "innocent"]}, "reason": {"type": "string", "maxLength": 4}},
@@ -72,7 +74,10 @@ def random_request(rng):
         {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False},
         {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "appeal"}}},
     ]
-    return body | {"max_tokens": 96} | rng.choice(constraints if chat else constraints[:2])
+    # A call may have any white space, and the random model would fill its tokens with that.
+    no_white_space = dict.fromkeys(map(str, WHITE_SPACE), -100)
+    constraint = rng.choice(constraints if chat else constraints[:2])
+    return body | {"max_tokens": 128} | constraint | ({"logit_bias": no_white_space} if "tools" in constraint else {})
 
 
 def joined(whole, piece):

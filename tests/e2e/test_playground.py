@@ -168,7 +168,7 @@ async def test_markup_in_answers_and_errors_stays_text(page):
 async def test_escape_stops_the_run_and_its_work(page, served):
     finished = await served.gateway.metric("draftmesh_e2e_request_latency_seconds_count")
     await fill(page, max_tokens=8000)
-    await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 5000}))
+    await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 2500}))
     tokens = await served.gateway.metric("draftmesh_generation_tokens_total")
 
     async def started():
@@ -367,7 +367,7 @@ async def test_an_answer_of_one_step_is_compared_by_whole_times(page):
 async def test_a_phone_follows_the_stream_and_keeps_stop_in_view(page, served):
     await page.set_viewport_size({"width": 390, "height": 600})
     await fill(page, max_tokens=8000)
-    await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 5000}))
+    await unfold(page, "JSON schema", json.dumps({"type": "array", "items": {"const": 1}, "minItems": 2500}))
     await page.click("#run")
     await until(lambda: page.evaluate("document.querySelector('#on')?.offsetHeight > 900"), "a long answer")
     served.worker.freeze()

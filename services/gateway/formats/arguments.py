@@ -18,7 +18,10 @@ _ESCAPE = r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|[0-7]{3}|[0-
 
 
 def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reader[bool]:
-    """An object as it is written. With a `depth`, the rest of one."""
+    """Passes a JSON object on as it is written.
+
+    With a `depth`, it reads the rest of an object that is open that deep.
+    """
     in_string = is_escaped = False
     while char := (yield from scanner.take()):
         sink(char)
@@ -50,7 +53,8 @@ def read_tags(scanner: Scanner, sink: Sink, calls: CallFormat, function: Functio
         name, *hint = (group.strip() for group in key.groups())
         if before_value.endswith("\n"):
             yield from scanner.accept("\n")
-        if function.strict and forbids_parameter(name, schema):  # After a string, the mask cannot keep it out.
+        # After a string, the mask cannot keep a forbidden parameter out, so the parser drops it.
+        if function.strict and forbids_parameter(name, schema):
             is_complete = (yield from scanner.until(ends, len)) is not None
         else:
             sink(f"{separator}{_dumped(name)}: ")
@@ -91,7 +95,7 @@ def _read_bare_value(scanner: Scanner, sink: Sink, ends: list[Marker], types: se
 
 
 class LiteralReader:
-    """Python's keyword arguments, and Gemma's objects with their bare keys and their own quotation mark."""
+    """Reads Python's keyword arguments, and Gemma's objects with their bare keys and their own quotation mark."""
 
     def __init__(self, scanner: Scanner, sink: Sink) -> None:
         self._scanner, self._sink = scanner, sink
@@ -155,7 +159,7 @@ class LiteralReader:
 
 
 def _json_escape(escape: str) -> str:
-    """Of one of Python's. Python keeps a backslash that starts no escape."""
+    """Translates one of Python's escapes to JSON. As in Python, a backslash that starts no escape is kept."""
     if escape[1] in '"\\bfnrtu':
         return escape
     if escape[1] in "'av01234567" or len(escape) > 2:
@@ -164,7 +168,10 @@ def _json_escape(escape: str) -> str:
 
 
 def _typed(text: str, types: set[str]) -> object:
-    """What `text` stands for, or else the text itself. That is also taken where the schema allows it and no other."""
+    """Returns the JSON value that `text` spells.
+
+    It stays a string if it spells none, or if only a string fits `types`.
+    """
     value = _CONSTANTS.get(text.strip().lower(), text)
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(text)

@@ -69,7 +69,7 @@ _CALLS = {
     "mistral": CallFormat(
         arguments="json", open="[TOOL_CALLS]", after_name="{any}[ARGS]", other_after_names=("[CALL_ID]{id}[ARGS]",)
     ),
-    "mistral-list": CallFormat(arguments="object", section=Tags("[TOOL_CALLS][", "]"), separator=", "),
+    "mistral-list": CallFormat(arguments="object", section=Tags("[TOOL_CALLS][", "]"), separator=", ", has_id=True),
     "granite-3": CallFormat(
         arguments="object", section=Tags("<|tool_call|>[", "]"), other_openings=("<tool_call>[",), separator=", "
     ),
@@ -150,6 +150,8 @@ BUILT_IN = {name: Format(calls=calls) for name, calls in _CALLS.items()} | {
     ),
 }
 PROMPTED = Format(calls=CallFormat(arguments="object", separator="\n"))
-"""For a template without tools: a system message asks the model to write this."""
+"""The format for a template without tools, where a system message asks the model to write its calls like this."""
 KNOWN_BY_TAG = {"<|tool_call|>": "granite-3", "<|tool_call_start|>": "lfm2", "<tool_call>": "hermes"}
-"""For a template that shows the tools but never writes a call: by a tag in its prompt or among the model's tokens."""
+"""The format of a template that shows tools but never writes a call, by a tag in its prompt or among the
+model's tokens.
+"""

@@ -24,7 +24,7 @@ class _Field(msgspec.Struct):
     content_args: dict[str, Any] = {}
 
     def tags(self, gap: str) -> tuple[list[str], str]:
-        """The opening, cut at the name if it has one, and the closing."""
+        """Returns the opening tag, cut in two at the function's name if it has one, and the closing tag."""
         opening = _literals(self.open_pattern, gap) if self.open_pattern else [_first(self.open)]
         [closing] = _literals(self.close_pattern, gap) if self.close_pattern else [_first(self.close)]
         return [opening[0].lstrip(), *opening[1:]], closing.rstrip()
@@ -35,7 +35,10 @@ class _Template(msgspec.Struct):
 
 
 def declared_formats(template: object) -> list[Format]:
-    """Its readings, which differ in the white space that it leaves open. None if its patterns say more than we read."""
+    """Returns the formats that `template` could mean, which differ in white space.
+
+    The list is empty if the template's patterns need more of the regular expression syntax than we read.
+    """
     try:
         fields = msgspec.convert(template, _Template).fields
         reasoning = None
@@ -76,7 +79,7 @@ def _first(literals: str | list[str]) -> str:
 
 
 def _literals(pattern: str, gap: str) -> list[str]:
-    """The text around a pattern's named groups, with `gap` for any white space."""
+    """Returns the text around a pattern's named groups, with `gap` in place of any white space."""
     pattern = _SPACE.sub(_GAP, _GROUP.sub(_SLOT, pattern))
     if re.search(r"[][(){}|*+?.^$]|\\[^n\W]", re.sub(r"\\\W", "", pattern)):
         raise ValueError(pattern)

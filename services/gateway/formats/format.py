@@ -37,21 +37,23 @@ class CallFormat:
     """A call is `open`, the name, `after_name`, the arguments and `close`."""
 
     arguments: Literal["object", "json", "tags", "gemma", "python"]
-    """With "object", one JSON object holds both the name and the arguments."""
+    """The notation of the arguments. With "object", one JSON object holds both the name and the arguments."""
     open: str = ""
     after_name: str = ""
     close: str = ""
     separator: str = ""
     section: Tags = Tags("", "")  # noqa: RUF009
-    """Around all of an answer's calls."""
+    """The tags around all of an answer's calls."""
     other_openings: tuple[str, ...] = ()
-    """What the model may write in place of `opening`, though a grammar never asks for it."""
+    """What the model may write in place of `opening`."""
     other_after_names: tuple[str, ...] = ()
     """Further spellings of `after_name` that a grammar allows."""
     parameter: ParameterTags = ParameterTags("", "", "")  # noqa: RUF009
     arguments_key: str = "arguments"
+    has_id: bool = False
+    """Whether the model writes an "id" beside the name and the arguments."""
     is_compact: bool = False
-    """Its JSON has no spaces."""
+    """Whether the model writes JSON without spaces."""
     parallel: bool = True
 
     @property
@@ -60,12 +62,12 @@ class CallFormat:
 
     @property
     def is_bare(self) -> bool:
-        """Nothing sets a call apart from text, so it counts only at the start of an answer."""
+        """Whether no tag sets a call apart from text. Such a call counts only at the start of an answer."""
         return self.opening in ("", "[")
 
     @property
     def name_ends(self) -> str:
-        """The characters at which a function's name ends. With any other after it, it is another name."""
+        """The characters at which a function's name ends. If any other follows a name, the two make another name."""
         return ' \t\r\n{([<>"' + fill(self.after_name)[:1]
 
     def literals(self) -> Iterator[str]:
@@ -75,7 +77,7 @@ class CallFormat:
             yield GEMMA_QUOTE
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
-        """Each call is a name and its arguments."""
+        """Spells the calls as the model would. Each call is a name and its arguments."""
         written = (fill(self.open) + self._body(*call, index) + self.close for index, call in enumerate(calls))
         return self.section.open + self.separator.join(written) + self.section.close
 
@@ -111,7 +113,7 @@ class Format:
     calls: CallFormat
     reasoning: Tags | None = None
     content: Tags | None = None
-    """For a format in which the text is a part like the others."""
+    """The tags around the answer's text, in a format that marks it up as it does reasoning and calls."""
     preamble: str = ""
     """What opens, in place of `content.open`, a text that a call follows."""
     ignored: tuple[str, ...] = ()

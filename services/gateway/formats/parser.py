@@ -13,7 +13,7 @@ from draftmesh.services.gateway.generation.events import Part, Reasoning, Text, 
 
 _LABELS = r'(?:"(?:type|id)"\s*:\s*"[^"]{0,128}"\s*,\s*){0,2}'
 _OBJECT_HEAD = rf'\{{\s*{_LABELS}"name"\s*:\s*"([^"]{{0,128}})"\s*,\s*{_LABELS}"(?:arguments|parameters)"\s*:\s*(?=\{{)'
-_MOST_FALSE_STARTS = 16  # Each may be read to the end of the answer, and then again as text.
+_MOST_FALSE_STARTS = 16  # Each false start of a call may be read to the end of the answer, and then again as text.
 _ARGUMENTS_START = {"json": r"(?=\{)", "gemma": r"(?=\{)", "python": r"(?=\()"}
 
 
@@ -24,7 +24,7 @@ class _WholeCall(msgspec.Struct):
 
 
 class _Trimmed:
-    """Holds white space back until text follows it, since that around markup is the format's and not the model's."""
+    """Holds white space back until text follows it, because white space around markup belongs to the format."""
 
     def __init__(self, sink: Callable[[str], None]) -> None:
         self.has_text = False
@@ -50,7 +50,10 @@ class _Trimmed:
 
 
 class AnswerParser:
-    """What turns out to be no call of an offered function is text, and so is a call inside the reasoning."""
+    """Markup that turns out not to be a call of an offered function stays text.
+
+    A call inside the reasoning stays reasoning.
+    """
 
     def __init__(self, format: Format, use: ToolUse | None, *, in_reasoning: bool = False) -> None:
         self.in_reasoning = in_reasoning
@@ -70,7 +73,7 @@ class AnswerParser:
         return 0 < self.calls == self._complete_calls
 
     def push(self, text: str, *, last: bool) -> list[Part]:
-        """What is now certain."""
+        """Takes the answer's next text, and returns the parts that are now certain."""
         self._scanner.add(text, last=last)
         next(self._reader, None)
         parts, self._parts = self._parts, []
@@ -112,7 +115,7 @@ class AnswerParser:
         self._text.follow_markup()
 
     def _read_calls(self, opening: str) -> Reader[bool]:
-        """Reads nothing unless a call starts here."""
+        """Reads the calls that start here, and returns whether there were any. If not, it leaves the text unread."""
         scanner, calls, before = self._scanner, self._format.calls, self.calls
         while True:
             scanner.mark()
@@ -121,7 +124,8 @@ class AnswerParser:
             if self.calls == count:
                 scanner.rewind()
                 break
-            if not is_complete or not (self._use and self._use.parallel):  # What follows is of no use.
+            # The rest of the answer cannot be used, so it is skipped.
+            if not is_complete or not (self._use and self._use.parallel):
                 self._complete_calls += bool(is_complete)
                 yield from scanner.until([], len)
                 break
@@ -135,7 +139,10 @@ class AnswerParser:
         return self.calls > before
 
     def _read_call(self) -> Reader[bool]:
-        """Says whether its arguments were complete. They are passed on once its name is known."""
+        """Reads one call, and returns whether its arguments were complete.
+
+        They are passed on once the call's name is known.
+        """
         scanner, calls = self._scanner, self._format.calls
         yield from scanner.accept(rf"{SPACE}(?=\S)")
         if calls.arguments == "object":

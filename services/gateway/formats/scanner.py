@@ -18,7 +18,7 @@ Sink = Callable[[str], object]
 
 SPACE = r"[ \t\r\n]{0,64}"
 AT_END = "\uffff"
-"""In a pattern, the end of the whole text. Until that comes, it is a character to wait for."""
+"""Stands for the end of the whole text in a pattern. Until the end comes, it is a character that a match waits for."""
 _SLOTS = {"{index}": "[0-9]{1,9}", "{id}": "[0-9A-Za-z]{1,32}", "{type}": "([a-z]{1,9})", "{string}": "(true|false)"}
 _PARTS = regex.compile(rf"{ANY}|\{{(?:index|id|type|string)\}}|\s+|.", regex.DOTALL)
 
@@ -32,7 +32,10 @@ class Marker(NamedTuple):
 
 @cache
 def pattern_of(literal: str) -> str:
-    """With any white space between tags, and wherever the literal has some, but for its ends."""
+    """Returns a pattern for the literal without its outer white space.
+
+    The pattern takes any amount of white space between two tags, and wherever the literal has some.
+    """
     pattern, last = "", ""
     for match in _PARTS.finditer(literal.strip()):
         part = match[0]
@@ -80,7 +83,7 @@ class Scanner:
         self._at, self._mark = self._at if self._mark is None else self._mark, None
 
     def take(self) -> Reader[str]:
-        """The next character, or "" at the end."""
+        """Reads and returns the next character, or "" at the end."""
         while self._at == len(self._text) and not self._has_ended:
             yield
         char = self._text[self._at : self._at + 1]
@@ -100,11 +103,11 @@ class Scanner:
         return match
 
     def accept_tag(self, literal: str) -> Reader[bool]:
-        """After any white space."""
+        """Reads the literal, and any white space before it, if it is next."""
         return not literal.strip() or bool((yield from self.accept(SPACE + pattern_of(literal))))
 
     def accept_word(self, words: Sequence[str], ends: str) -> Reader[str | None]:
-        """The first of `words` that is next, with one of the characters of `ends` after it."""
+        """Reads and returns the first of `words` that is next and has one of the characters of `ends` after it."""
         for word in words:
             while not self._has_ended and word.startswith(self._text[self._at : self._at + len(word) + 1]):
                 yield
@@ -115,7 +118,7 @@ class Scanner:
         return None
 
     def until(self, markers: Sequence[Marker], sink: Sink) -> Reader[int | None]:
-        """Passes text on until a marker is next, and gives that one's index; None at the end."""
+        """Passes text to `sink` until a marker is next, and returns that marker's index, or None at the end."""
         firsts = _compiled(
             f"[{regex.escape(''.join(sorted({marker.first for marker in markers})))}]" if markers else "(?!)"
         )

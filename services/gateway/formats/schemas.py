@@ -44,12 +44,15 @@ def properties_of(schema: Json) -> Json:
 
 
 def limits_of(schema: Json) -> Json:
-    """The schema without its notes."""
+    """Returns the schema without its notes."""
     return {key: value for key, value in schema.items() if key in _LIMITING_KEYWORDS}
 
 
 def merged(first: Json, second: Json) -> Json:
-    """One schema that allows at least what both allow. Of two limits on the same thing, it keeps the second."""
+    """Returns one schema that allows at least what both allow.
+
+    Where both limit the same thing, the second's limit is kept.
+    """
     schema = first | second
     if "properties" in first and "properties" in second:
         schema["properties"] = properties_of(first) | properties_of(second)
@@ -59,7 +62,7 @@ def merged(first: Json, second: Json) -> Json:
 
 
 def lost_in_merging(first: Json, second: Json) -> str | None:
-    """A keyword that forbids less in `merged` than it does in its own schema."""
+    """Returns a keyword that forbids less in `merged` than it does in its own schema, if there is one."""
     for own, other in (first, second), (second, first):
         is_limited = own.get("additionalProperties", True) not in (True, {})
         if is_limited and properties_of(other).keys() - properties_of(own).keys():
@@ -78,7 +81,7 @@ def lost_in_merging(first: Json, second: Json) -> str | None:
 
 
 def resolved(schema: object, root: Json, merge: Callable[[Json, Json], Json] = merged) -> Json:
-    """With an `allOf` of one schema unwrapped, and its `$ref` followed. One that leads nowhere in `root` is kept."""
+    """Returns the schema with an `allOf` of one schema unwrapped, and its `$ref` followed if that leads into `root`."""
     own = as_schema(schema)
     for _ in range(_MOST_DEPTH):
         if len(as_list(own.get("allOf"))) == 1:
@@ -95,7 +98,7 @@ def resolved(schema: object, root: Json, merge: Callable[[Json, Json], Json] = m
 
 
 def _referred_to(reference: object, root: Json) -> object:
-    """The part of `root` that a JSON pointer names, or None."""
+    """Returns the part of `root` that a JSON pointer names, or None."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target: object = root
@@ -106,7 +109,7 @@ def _referred_to(reference: object, root: Json) -> object:
 
 
 def standalone(schema: object, root: Json) -> Json:
-    """A part of `root` as a schema of its own, in which its references still lead where they did."""
+    """Returns a part of `root` as a schema of its own, in which its references still lead where they did."""
 
     def moved(value: Any) -> Any:
         if isinstance(value, list):
@@ -125,8 +128,11 @@ def standalone(schema: object, root: Json) -> Json:
 
 
 def simplified(schema: Json) -> Json:
-    """The same schema without the keywords that llguidance refuses although they forbid nothing, or that say no more
-    than `properties` can. Zod writes `propertyNames` for every record."""
+    """Returns an equivalent schema that llguidance is likelier to take.
+
+    It refuses some keywords even where they forbid nothing, or say no more than `properties` can. One is
+    `propertyNames`, which Zod writes for every record.
+    """
     own = {key: value for key, value in schema.items() if (key, value) != ("uniqueItems", False)}
     for key, value in own.items():
         if key in _SCHEMA_MAPS and isinstance(value, dict):
@@ -158,7 +164,7 @@ def constants(schema: Json) -> list[Any]:
 
 
 def variants(schema: object, root: Json) -> Iterator[Json]:
-    """The schema and its alternatives, and theirs in turn."""
+    """Yields the schema, its alternatives, and theirs in turn."""
     level = [schema]
     for _ in range(_MOST_DEPTH):
         yield from (found := [resolved(each, root) for each in level])
@@ -170,13 +176,16 @@ def type_of(value: object) -> str:
 
 
 def declared_types(schema: Json) -> set[str]:
-    """Those under `type`. Empty if there are none, or one that JSON lacks, such as "any"."""
+    """Returns the types under `type`. The set is empty if there are none, or one that JSON lacks, such as "any"."""
     types = {str(name).lower() for name in as_list(schema.get("type")) or [schema.get("type")] if name}
     return types if types <= JSON_TYPES else set()
 
 
 def types_of(schema: object, root: Json) -> set[str]:
-    """The types that a value may have. Empty if the schema, or one of its alternatives, allows any."""
+    """Returns the types that a value may have.
+
+    The set is empty if the schema, or one of its alternatives, allows any.
+    """
     types: set[str] = set()
     for each in variants(schema, root):
         own = set(map(type_of, constants(each))) or declared_types(each)
@@ -187,7 +196,7 @@ def types_of(schema: object, root: Json) -> set[str]:
 
 
 def only_values(schema: object, root: Json) -> list[Any]:
-    """All that the schema allows, if it lists that."""
+    """Returns all the values that the schema allows if it lists them, and otherwise an empty list."""
     values: list[Any] = []
     for each in variants(schema, root):
         if not (own := [None] if each.get("type") == "null" else constants(each)) and not alternatives(each):

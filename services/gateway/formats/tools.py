@@ -21,7 +21,7 @@ class ToolUse:
 
 
 def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> ToolUse | None:
-    """None if the answer is to be text. The model is then not told of the tools."""
+    """Returns None if the answer is to be text. The model is then not told of the tools."""
     functions = [tool.function for tool in tools]
     if choice == "none" or (choice == "auto" and not functions):
         return None
@@ -47,7 +47,7 @@ def plan_tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> 
 
 
 def render_tools_as_text(messages: list[Json], tools: list[Json], *, system_role: bool) -> list[Json]:
-    """The chat for a template without tools: they, their calls and the results all become text."""
+    """Returns the chat for a template without tools, in which the tools, their calls and the results are all text."""
     chat: list[Json] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         role, lines = message["role"], [message["content"]] if message["content"] else []

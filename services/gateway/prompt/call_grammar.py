@@ -20,24 +20,30 @@ from draftmesh.services.gateway.prompt.value_grammar import Demand, ValueGrammar
 
 _COMMA, _COLON = f'{SPACE} "," {SPACE}', f'{SPACE} ":" {SPACE}'
 _ARGUMENTS_KEY = '/"(arguments|parameters)"/'
-_LABEL = rf'("\"type\"" {_COLON} "\"function\"" | "\"id\"" {_COLON} /"[^"\\\x00-\x1f]{{0,128}}"/)'
-_LABELS = f"({_LABEL} {_COMMA}){{0,2}}"
-_NAME_KEY = rf'{_LABELS} "\"name\"" {_COLON}'
-_OBJECT_END = f'({_COMMA} {_LABEL}){{0,2}} {SPACE} "}}"'
+_TYPE = rf'"\"type\"" {_COLON} "\"function\""'
+_LABEL = rf'({_TYPE} | "\"id\"" {_COLON} /"[^"\\\x00-\x1f]{{0,128}}"/)'
 _MOST_CHECKED_AT_ONCE = 32  # Arguments that come before their name are parsed for every function at the same time.
 
 
 class CallGrammar:
-    """`demand` is what is asked of the functions that are not strict.
+    """Writes the rules of the calls. `demand` says how much of their schemas is enforced for the functions that are not
+    strict.
 
-    Unless a call is required, the model may also name a function that was not offered. The mask then stands aside, so
-    that it cannot turn this name into another, and the parser passes the call on as text.
+    Unless a call is required, the model may also name a function that was not offered. The mask then allows any text,
+    so that it cannot turn this name into another, and the parser passes the call on as text.
     """
 
     def __init__(self, lark: Lark, calls: CallFormat, use: ToolUse, demand: Demand) -> None:
         self._lark, self._calls, self._use = lark, calls, use
         self.is_parallel = use.parallel and calls.parallel
         self._is_object = calls.arguments == "object"
+        # A call's object may also have a "type" and an "id". A small model that is made to call loses its way in
+        # those, so then it gets only the one that its format has a use for.
+        has_labels = not use.required or calls.has_id
+        labels = f"({_LABEL} {_COMMA}){{0,2}}" if has_labels else ""
+        self._name_key = rf'{labels or f"({_TYPE} {_COMMA})?"} "\"name\"" {_COLON}'
+        self._arguments_key = f"{labels} {_ARGUMENTS_KEY}"
+        self._object_end = f'{f"({_COMMA} {_LABEL}){{0,2}}" * has_labels} {SPACE} "}}"'
         self._values = {function.name: self._value_grammar(function, demand) for function in use.callable}
         self._arguments = {name: self._arguments_of(values) for name, values in self._values.items()}
         # Kimi writes its calls with or without "functions." before the name.
@@ -46,24 +52,31 @@ class CallGrammar:
 
     @property
     def first_mark(self) -> str:
-        """What the parser must see after an opening before it takes that for a call's."""
+        """The grammar of what the parser must see after an opening tag before it takes that tag for the
+        start of a call.
+        """
         return f'{SPACE * bool(self._calls.opening)} "{{"' if self._is_object else ""
 
     def offered(self) -> str:
-        """From `first_mark` on, the calls of offered functions up to the end of their section."""
+        """Returns the grammar of calls of offered functions, from behind `first_mark` to the end of their section."""
         return f"{self._call()} {self._later_calls()} {self._section_end()}"
 
     def unknown(self) -> str:
-        """From `first_mark` on, any calls of offered functions and then a name that is not one of theirs."""
+        """Returns the grammar of any calls of offered functions and then an unknown name, from behind `first_mark`."""
         name = self._unknown_name()
         return f"({self._call()} {self._later_calls()} {self._next_opening()})? {name}" if self._has_section else name
 
     def bare_head(self) -> str:
-        """A lexeme for the start of any call that has no opening tag, up to where it cannot be text any more."""
+        """Returns a lexeme for the start of any call that has no opening tag, up to where it cannot be text
+        any more.
+        """
         return self._bare_head(either(map(self._name, self._values)))
 
     def bare(self) -> str:
-        """Such calls, up to the end of their section. Each head is one lexeme, since text can start the same way."""
+        """Returns the grammar of calls without an opening tag.
+
+        Each call's start is one lexeme, since text can start the same way.
+        """
         lark, rest = self._lark, self._object_arguments if self._is_object else self._arguments.__getitem__
         call = lark.rule(
             either(f"{lark.lexeme(self._bare_head(self._name(each)))} {rest(each)}" for each in self._values)
@@ -75,7 +88,10 @@ class CallGrammar:
 
     @property
     def _has_section(self) -> bool:
-        """Without a section, each call has an opening of its own, and the answer's grammar repeats them."""
+        """Whether one pair of tags holds all calls.
+
+        Otherwise each call has its own opening, and the answer's grammar repeats them.
+        """
         return bool(self._calls.section.close) and self.is_parallel
 
     def _section_end(self) -> str:
@@ -93,7 +109,7 @@ class CallGrammar:
         lark, calls = self._lark, self._calls
         if self._is_object:
             named = either(f"{self._name(name)} {self._after_object_name(name)}" for name in self._values)
-            body = either([f"{_NAME_KEY} {named}", *self._name_last()])
+            body = either([f"{self._name_key} {named}", *self._name_last()])
         else:
             spellings = [lark.tag(each) for each in (calls.after_name, *calls.other_after_names)]
             after_name = lark.rule(f"{SPACE} {either(spellings)}") if calls.after_name else ""
@@ -112,29 +128,32 @@ class CallGrammar:
         ends = "".join(rf"\x{ord(char):02x}" if char.isascii() else char for char in self._calls.name_ends)
         any_name = '/"[^"]*"/' if self._is_object else regex(rf"[^ \t\r\n][^{ends}]*")
         name = self._lark.lexeme(f"{any_name} & ~{either(map(self._name, self._values))}")
-        return f"{SPACE} {_NAME_KEY if self._is_object else ''} {name}"
+        return f"{SPACE} {self._name_key if self._is_object else ''} {name}"
 
     def _bare_head(self, name: str) -> str:
         start = f"{SPACE} /[,;]/? {SPACE} {self._lark.tag(self._calls.opening)} {self.first_mark} {SPACE}"
         if self._is_object:
-            return uncounted(f"{start} {_NAME_KEY} {name} {_COMMA} {_LABELS} {_ARGUMENTS_KEY}")
+            return uncounted(f"{start} {self._name_key} {name} {_COMMA} {self._arguments_key}")
         return uncounted(f'{start} {name} {SPACE} "("')
 
     def _after_object_name(self, name: str) -> str:
-        with_arguments = f"{_COMMA} {_LABELS} {_ARGUMENTS_KEY} {self._object_arguments(name)}"
+        with_arguments = f"{_COMMA} {self._arguments_key} {self._object_arguments(name)}"
         values = self._values[name]
         is_needed = (
             values.is_strict or self._calls.is_bare or as_list(resolved(values.root, values.root).get("required"))
         )
-        return self._lark.rule(with_arguments if is_needed else f"{with_arguments} | {_OBJECT_END}")
+        return self._lark.rule(with_arguments if is_needed else f"{with_arguments} | {self._object_end}")
 
     def _object_arguments(self, name: str) -> str:
-        return self._lark.rule(f"{_COLON} {self._arguments[name]} {_OBJECT_END}")
+        return self._lark.rule(f"{_COLON} {self._arguments[name]} {self._object_end}")
 
     def _name_last(self) -> list[str]:
-        """Calls whose arguments come before the name. The parser takes none of these for a strict function's."""
+        """Returns the grammars of calls whose arguments come before the name.
+
+        The parser refuses those for a strict function.
+        """
         names = [name for name, values in self._values.items() if not values.is_strict]
-        head = f"{_LABELS} {_ARGUMENTS_KEY} {_COLON}"
+        head = f"{self._arguments_key} {_COLON}"
         if not names:
             return []
         if self._use.required and len(names) <= _MOST_CHECKED_AT_ONCE:
@@ -142,7 +161,7 @@ class CallGrammar:
         else:
             anything = self._arguments_of(self._value_grammar(Function("any"), Demand.NOTHING))
             pairs = [(anything, either(map(self._name, names)) if self._use.required else '/"[^"]*"/')]
-        return [f"{head} {arguments} {_COMMA} {_NAME_KEY} {name} {_OBJECT_END}" for arguments, name in pairs]
+        return [f"{head} {arguments} {_COMMA} {self._name_key} {name} {self._object_end}" for arguments, name in pairs]
 
     def _value_grammar(self, function: Function, demand: Demand) -> ValueGrammar:
         lark, calls = self._lark, self._calls
@@ -155,7 +174,11 @@ class CallGrammar:
         return ValueGrammar(lark, notation, function.schema, demand, f"the strict `{function.name}`", "tools")
 
     def _arguments_of(self, values: ValueGrammar) -> str:
-        """Python's start behind their opening parenthesis, which `bare_head` needs. Tags include the call's closing."""
+        """Returns the grammar of one function's arguments.
+
+        Python's arguments start behind their opening parenthesis, because `bare_head` takes that. Tagged arguments
+        include the call's closing tag.
+        """
         if self._calls.arguments == "tags":
             return tagged_arguments(self._lark, self._calls, values)
         if self._calls.arguments == "python":

@@ -106,8 +106,14 @@ def test_a_file_may_hold_the_formats_own_tags(name, plain):
 
 
 def test_the_name_may_follow_the_arguments(masks):
-    for body in '{"arguments": {"a": 1}, "name": "f"}', '{"type":"function","name":"f","arguments":{"a":1},"id":"7"}':
+    for body in '{"arguments": {"a": 1}, "name": "f"}', '{"type":"function","name":"f","arguments":{"a":1}}':
         assert_passes(masks, HERMES, takes(a=INTEGER), {"a": 1}, f"<tool_call>{body}</tool_call>")
+
+
+def test_a_call_may_have_an_id(masks):
+    functions, body = [function(takes(a=INTEGER))], '{"name": "f", "arguments": {"a": 1}, "id": "abc"}'
+    assert masks.refusal(masks.grammar(HERMES, "auto", functions), f"<tool_call>{body}</tool_call>") is None
+    assert_passes(masks, FORMATS["mistral-list"], takes(a=INTEGER), {"a": 1}, f"[TOOL_CALLS][{body}]")
 
 
 @pytest.mark.parametrize("name", FORMATS)
