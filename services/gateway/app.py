@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from functools import partial
 
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
@@ -14,83 +15,42 @@ from draftmesh.services.gateway.api.browsers import BrowserPolicy
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses import routes as responses
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
-from draftmesh.services.gateway.api.state import (
-    CLIENT,
-    FILES,
-    GENERATOR,
-    INGEST,
-    MEMORIES,
-    POOL,
-    SETTINGS,
-    tenant_of,
-)
-from draftmesh.services.gateway.backends.failover import RetryBudget
-from draftmesh.services.gateway.backends.pool import Pool
-from draftmesh.services.gateway.backends.vocabulary import Vocabulary
-from draftmesh.services.gateway.generate import Generator
-from draftmesh.services.gateway.generation.scopes import Scopes
+from draftmesh.services.gateway.api.state import CLIENT, FILES, INGEST, MEMORIES, MODELS, STATS, model_of, tenant_of
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
-from draftmesh.services.gateway.learning import Learner
-from draftmesh.services.gateway.metrics import Metrics
-from draftmesh.services.gateway.output.token_bytes import TokenBytes
-from draftmesh.services.gateway.prompt.encoder import PromptEncoder
-from draftmesh.services.gateway.request_log import RequestLog
+from draftmesh.services.gateway.served_model import ServedModel, ServedModels
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.stats import TenantStats
-from draftmesh.shared.model_files import open_model
 from draftmesh.shared.responses import ERROR_SHAPES, json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
-from draftmesh.shared.tasks import repeating
 from draftmesh.shared.traffic import PROBES
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
-    files = open_model(settings.model)
-    encoder = PromptEncoder(files)
-    fingerprint = files.tokenizer_fingerprint
-    secret = MeshSecret(settings)
-    pool = Pool(settings, fingerprint, Vocabulary.of(encoder.tokenizer, files.end_token_ids), secret)
-    retries = RetryBudget(settings.max_requests)
-    metrics = Metrics(settings.metrics_prefix, settings.model_name, pool, retries)
+    secret, stats = MeshSecret(settings), TenantStats()
+    ingest = IngestClient(settings.ingest_url, secret) if settings.ingest_url else None
+    model = ServedModel(settings, secret, ingest, stats)
 
     app = service_app(
         settings,
-        metrics.registry,
-        pool.unready_reason,
+        model.metrics.registry,
+        model.pool.unready_reason,
         max_body_bytes=MAX_BODY_BYTES,
         max_requests=settings.max_requests,
     )
-    app[SETTINGS], app[POOL] = settings, pool
+    app[MODELS], app[STATS] = ServedModels([model]), stats
     app[FILES], app[MEMORIES] = FileReader(), defaultdict(ResponseMemory)
     app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body}
-    if settings.ingest_url:
-        app[INGEST] = IngestClient(settings.ingest_url, secret)
-    app[GENERATOR] = Generator(
-        encoder=encoder,
-        token_bytes=TokenBytes(encoder.tokenizer),
-        sampling_defaults=files.sampling_defaults,
-        scopes=Scopes(secret, settings.has_keys),
-        pool=pool,
-        retries=retries,
-        metrics=metrics,
-        learner=Learner(app[INGEST] if settings.learn else None, fingerprint),
-        stats=TenantStats(),
-        request_log=RequestLog(settings.request_log, encoder.tokenizer, files.end_token_ids),
-    )
+    if ingest:
+        app[INGEST] = ingest
     BrowserPolicy(settings).attach(app)
     if keys:
         app.middlewares.append(auth.requiring(keys))
-    app.cleanup_ctx.append(partial(_connections, secret=secret))
-
-    async def count_response(request: web.Request, response: web.StreamResponse) -> None:
-        if request.path not in PROBES:
-            metrics.count_response(response.status)
-
-    app.on_response_prepare.append(count_response)
+    app.cleanup_ctx.append(partial(_connections, settings=settings, secret=secret))
+    app.on_response_prepare.append(_count_response)
     for module in chat, completions, responses, anthropic, infill, models, corpora, tokenize, playground:
         app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
@@ -100,28 +60,31 @@ def create_app(settings: GatewaySettings) -> web.Application:
     return app
 
 
-async def _connections(app: web.Application, secret: MeshSecret) -> AsyncIterator[None]:
-    settings, pool = app[SETTINGS], app[POOL]
-    # The defaults (100 connections, 5 minutes in all) would queue and cut streams.
+async def _connections(app: web.Application, settings: GatewaySettings, secret: MeshSecret) -> AsyncIterator[None]:
+    # aiohttp's defaults (100 connections, 5 minutes in all) would queue and cut streams.
     timeout = ClientTimeout(total=None, sock_connect=5)
     async with (
         ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
         open_store(settings) as store,
         secret.following(store),
-        # Its own loop, so that a store that hangs does not hold up the probes.
-        repeating("finding workers", partial(pool.discover, store), pool.poll_interval_s),
-        pool.probing(),
-        app[GENERATOR].learner.sending(client),
-        app[GENERATOR].request_log.writing(),
+        AsyncExitStack() as serving,
     ):
+        for model in app[MODELS]:
+            await serving.enter_async_context(model.serving(store, client))
         app[CLIENT] = client
         yield
 
 
+async def _count_response(request: web.Request, response: web.StreamResponse) -> None:
+    if request.path not in PROBES:
+        model_of(request).metrics.count_response(response.status)
+
+
 async def _stats(request: web.Request) -> web.Response:
-    return json_response(request.app[GENERATOR].stats.of(tenant_of(request)))
+    return json_response(request.app[STATS].of(tenant_of(request)))
 
 
 async def _flush_cache(request: web.Request) -> web.Response:
-    await request.app[POOL].flush_caches(request.app[CLIENT])
+    for model in request.app[MODELS]:
+        await model.pool.flush_caches(request.app[CLIENT])
     return json_response(Status("ok"))

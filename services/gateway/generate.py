@@ -1,4 +1,4 @@
-"""Running a `Generation`: encode its prompts, send each choice to a back end, and decode the steps."""
+"""Running a `Generation`: encode its prompts, send each choice to a backend, and decode the steps."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping
@@ -39,9 +39,9 @@ class Result:
 
     events: AsyncGenerator[Event, None]
     choices: list[Choice]
-    """As they stand, for usage and statistics."""
+    """The choices in their current state, from which usage and statistics are read."""
     tally: Tally
-    """The output's part is filled in when `events` end."""
+    """The request's counts. Those of the output are filled in when `events` ends."""
     truncated: bool
     """Whether text was left out of a prompt to make it fit."""
 
@@ -179,7 +179,7 @@ class Generator:
 
 
 async def _dispatch(run: _Run, failover: Failover) -> AsyncGenerator[tuple[_Run, Step | None], None]:
-    """None once a back end has admitted the choice, and then its steps until `_decode` finds its end."""
+    """Yields None once a backend has admitted the choice, and then the choice's steps until `_decode` finds its end."""
     group, request = run.group, run.group.request
     if run.sample_index:
         await group.admitted.wait()

@@ -19,7 +19,7 @@ class IngestClient:
     async def request(
         self, client: ClientSession, method: str, raw_path: str, headers: Mapping[str, str], data: object
     ) -> AsyncIterator[ClientResponse]:
-        """Nothing is sent before the server has proved that it belongs to the mesh."""
+        """Sends a request to the ingest server, but only after that has proved that it belongs to the mesh."""
         try:
             async with client.get(f"{self._url}/health", headers=self._secret.challenge()) as health:
                 await health.read()

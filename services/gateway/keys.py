@@ -25,7 +25,7 @@ class Keys:
         self._tenants = {self._digest(key): tenant for key, tenant in tenants.items()}
 
     def tenant(self, key: str) -> str | None:
-        """`OPERATOR` for the admin key, and None for an unknown one."""
+        """Returns the key's tenant: `OPERATOR` for the admin key, and None for an unknown key."""
         return self._tenants.get(self._digest(key))
 
     def _digest(self, key: str) -> bytes:
@@ -33,7 +33,7 @@ class Keys:
 
 
 def load_keys(settings: ApiSettings) -> Keys | None:
-    """None if the settings ask for no keys."""
+    """Returns None if the settings ask for no keys."""
     if not settings.has_keys:
         return None
     tenants = {} if settings.api_keys_file is None else _read_file(Path(settings.api_keys_file).expanduser())

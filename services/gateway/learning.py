@@ -20,7 +20,10 @@ _SHUTDOWN_FLUSH_S = 1.0
 
 
 class Learner:
-    """Without `ingest` it keeps nothing. While ingest is down it keeps the newest `MAX_BATCH_TOKENS`."""
+    """Collects finished outputs and sends them to the ingest server.
+
+    Without `ingest` it keeps nothing. While that server is down it keeps the newest `MAX_BATCH_TOKENS`.
+    """
 
     def __init__(self, ingest: IngestClient | None, tokenizer_fingerprint: str) -> None:
         self._ingest = ingest

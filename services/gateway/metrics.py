@@ -104,7 +104,7 @@ class ChoiceMeter:
         self, metrics: Metrics, choice: Choice, prompt_tokens: int, arrived_s: float, *, first_sample: bool
     ) -> None:
         self.predicted_tokens: int | None = None
-        """The cached tokens that kv_index predicted, if it was asked."""
+        """The cached tokens that kv-index predicted, if it was asked."""
         self._metrics = metrics
         self._choice = choice
         self._prompt_tokens = prompt_tokens
@@ -129,7 +129,7 @@ class ChoiceMeter:
         self._tokens, self._latest_s = len(self._choice.output_ids), now_s
 
     def tally(self) -> Tally:
-        """Without the request and its prompt, which choices share."""
+        """Returns the choice's counts. They leave out the request and its prompt, which several choices share."""
         choice = self._choice
         return Tally(
             cached_tokens=choice.cached_tokens if self._first_sample else 0,
@@ -152,7 +152,7 @@ class ChoiceMeter:
 
 
 class _PoolCollector(Collector):
-    """The ready workers' own figures, as of their last probe, and the pool's."""
+    """Reports the pool's figures, and those that the ready workers gave at their last probe."""
 
     def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
         self._prefix = prefix
@@ -165,7 +165,7 @@ class _PoolCollector(Collector):
         pages = sum(info.total_pages for info in infos)
         usage = sum(info.used_pages for info in infos) / pages if pages else 0
         layout = {"block_size": str(infos[0].page_size if infos else 0), "num_gpu_blocks": str(pages)}
-        yield self._gauge("workers_ready", "Workers and outside engines that can generate.", len(self._pool.ready()))
+        yield self._gauge("workers_ready", "Workers and external backends that can generate.", len(self._pool.ready()))
         yield self._gauge("num_requests_running", "Requests in a batch.", sum(info.running for info in infos))
         yield self._gauge("num_requests_waiting", "Requests in a queue.", sum(info.waiting for info in infos))
         yield self._gauge("kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", usage)
@@ -176,14 +176,14 @@ class _PoolCollector(Collector):
         preemptions.add_metric([self._model_name], self._pool.preemptions)
         yield preemptions
         decisions = CounterMetricFamily(
-            self._prefix + "routing_decisions", "Back ends chosen, by reason.", labels=["model_name", "reason"]
+            self._prefix + "routing_decisions", "Backends chosen, by reason.", labels=["model_name", "reason"]
         )
         for reason in get_args(Reason):
             decisions.add_metric([self._model_name, reason], self._pool.decisions[reason])
         yield decisions
         failovers = CounterMetricFamily(
             self._prefix + "failovers",
-            "Answers that lost their back end, by outcome.",
+            "Answers that lost their backend, by outcome.",
             labels=["model_name", "outcome"],
         )
         for outcome in get_args(Outcome):

@@ -18,11 +18,11 @@ from draftmesh.shared.tasks import repeating
 _WRITE_INTERVAL_S = 0.2
 
 _Answer = tuple[float, str, Sequence[int], Sequence[int]]
-"""When it ended, its tenant, and the token ids of its prompt and its output."""
+"""A finished answer: the time at which it ended, its tenant, and the token ids of its prompt and its output."""
 
 
 def open_private(path: str) -> int:
-    """A descriptor that appends to a file which only its owner can read."""
+    """Opens the file for appending, readable by its owner alone, and returns the descriptor."""
     with os_errors(f"write the request log {path}"):
         descriptor = os.open(Path(path).expanduser(), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
@@ -66,7 +66,10 @@ class _LogFile:
 
 
 class RequestLog:
-    """Without a `path` it keeps nothing. No request waits for it, or fails with it."""
+    """Appends finished answers to the file at `path`, if there is one.
+
+    No request waits for the log, or fails with it.
+    """
 
     def __init__(self, path: str | None, tokenizer: Tokenizer, end_token_ids: frozenset[int]) -> None:
         self._tokenizer, self._end_token_ids = tokenizer, end_token_ids

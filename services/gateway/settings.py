@@ -27,9 +27,9 @@ class ApiSettings:
     allowed_host: tuple[str, ...] = ()
     """A name that requests may have as their Host, beside localhost and addresses; for a proxy."""
     routing: Literal["prefix", "round-robin"] = "prefix"
-    """How a request finds its back end: by cached prefix and load, or in turn, for comparison."""
+    """How a request finds its backend: by cached prefix and load, or in turn, for comparison."""
     engine: tuple[str, ...] = ()
-    """An outside back end, as sglang=URL or vllm=URL[,events=ENDPOINT[,replay=ENDPOINT]]; repeat it for several."""
+    """An external backend, as sglang=URL or vllm=URL[,events=ENDPOINT[,replay=ENDPOINT]]; repeat it for several."""
     max_requests: Positive = 4096
     """The most requests that the gateway has open at once; further ones get a 429."""
 
@@ -43,7 +43,7 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
     ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The ingest server that /v1/corpora is relayed to."""
     kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
-    """The kv-index that knows which back end holds a prompt. Without it, requests go by load alone."""
+    """The kv-index that knows which backend holds a prompt. Without it, requests go by load alone."""
 
     worker_url: tuple[Annotated[str, msgspec.Meta(pattern="^https?://.")], ...] = ()
     """A worker to use even while the store cannot list it, by the URL that it logs. Repeat the flag for several."""

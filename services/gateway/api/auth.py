@@ -14,8 +14,11 @@ from draftmesh.shared.store.base import OPERATOR
 OPEN_PATHS = ("/health", "/metrics")
 ADMIN_PATHS = ("/flush_cache", "/reset_prefix_cache")
 PAGE_PATHS = ("/", "/playground", "/playground/", "/playground/{name}")
-"""A browser opens these and cannot add a bearer header, so they also take the key as an HTTP Basic password. No other
-route may: a browser repeats that password by itself, also in requests that another site makes it send."""
+"""The playground's paths. A browser opens them and cannot add a bearer header, so they also take the key as an HTTP
+Basic password.
+
+No other route may: a browser repeats that password by itself, also in requests that another site makes it send.
+"""
 
 
 def requiring(keys: Keys) -> Middleware:
@@ -56,7 +59,7 @@ def _ask_for_password() -> web.Response:
 def _authenticate(request: web.Request, keys: Keys) -> str:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
     given = [key] * (scheme.lower() == "bearer") + request.headers.getall("x-api-key", [])[:1]
-    for each in given:  # Anthropic's clients may send both, one of them a placeholder.
+    for each in given:  # Anthropic's clients may send both headers, with a placeholder in one of them.
         if (tenant := keys.tenant(each.strip())) is not None:
             return tenant
     problem = (

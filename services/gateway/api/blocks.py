@@ -10,7 +10,7 @@ from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.sse import EventStream, event
-from draftmesh.services.gateway.api.state import SETTINGS, generate
+from draftmesh.services.gateway.api.state import generate, model_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Finish, Output, Reasoning, ToolCallDelta
 from draftmesh.services.gateway.generation.messages import Json, read_object
@@ -29,12 +29,12 @@ class Block:
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """Returns the block's text, or a call's arguments."""
         return "".join(self.pieces)
 
     @property
     def arguments(self) -> Json:
-        """Empty for a call that has only begun, or was cut short."""
+        """Returns a call's decoded arguments. They are empty for a call that has only begun, or was cut short."""
         try:
             return read_object(self.text, "", "")
         except DraftmeshError:
@@ -47,7 +47,7 @@ class BlockReply(ABC):
     result: Result
 
     def __init__(self, request: web.Request) -> None:
-        self.model = request.app[SETTINGS].model_name
+        self.model = model_of(request).name
         self.blocks: list[Block] = []
         self.finish_reason: Finish | None = None
         self._request = request
@@ -68,7 +68,10 @@ class BlockReply(ABC):
     def failed(self, error: DraftmeshError) -> Json: ...
     @abstractmethod
     def ping(self) -> Json:
-        """These clients' timers count events, and not comments."""
+        """Returns the keep-alive event.
+
+        A comment would not do, because the timers of these APIs' clients count only events.
+        """
 
     def ended(self) -> None:  # noqa: B027 - a subclass need not override it
         """Called once the answer is whole, before the client learns that it is."""

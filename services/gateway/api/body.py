@@ -13,23 +13,27 @@ from msgspec import Raw
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest
 from draftmesh.services.gateway.api.foreign_fields import translate
-from draftmesh.services.gateway.api.models import require_model
+from draftmesh.services.gateway.api.state import MODEL, MODELS
 
 Request = TypeVar("Request", bound=ModelRequest)
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BYTES_BESIDE_FILES = 4 << 20
-"""Decoding can take a hundred times the size of JSON, except for a long string such as a file in base64."""
+"""The limit on a body without its files.
+
+Decoded JSON can take a hundred times its size, but a file in base64 does not.
+"""
 _FILE_DATA = re.compile(rb'"(?:data|file_data|url|image_url|audio_url|result)"\s*:\s*"[^"]{256,}+')
 # The first two alternatives step over an escaped backslash and a whole pair.
 _LONE_SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 async def read_request(request: web.Request, kind: type[Request]) -> Request:
+    """Also finds the model that the body names, which `model_of` then returns."""
     data = await _read_body(request)
     _check_size(data)
     body = parse_request(data, kind)
-    require_model(request.app, body.model)
+    request[MODEL] = request.app[MODELS].find(body.model)
     return body
 
 

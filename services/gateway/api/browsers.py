@@ -16,9 +16,10 @@ _PREFLIGHT_MAX_AGE_S = 600
 
 
 class BrowserPolicy:
-    """A gateway without keys trusts whoever reaches it, and a browser on this machine does so for any page.
+    """Checks where a request comes from.
 
-    `Origin` shows a cross-site request, and `Host` shows DNS rebinding.
+    A gateway without keys trusts whoever reaches it, and a browser on this machine can reach it for any web page. The
+    `Origin` header shows a cross-site request, and `Host` shows DNS rebinding.
     """
 
     def __init__(self, settings: GatewaySettings) -> None:
@@ -28,7 +29,7 @@ class BrowserPolicy:
         self._checks_host = not settings.has_keys and (bool(settings.allowed_host) or is_loopback(settings.host))
 
     def attach(self, app: web.Application) -> None:
-        """Before the check of keys, since a preflight carries none."""
+        """Call this before adding the check of API keys, since a browser's preflight request carries no key."""
         app.middlewares.append(self._guard)
         app.on_response_prepare.append(self._add_headers)
 
@@ -73,7 +74,10 @@ class BrowserPolicy:
 
 
 def _is_foreign_page(request: web.Request, origin: str) -> bool:
-    """Other schemes belong to extensions and desktop programs, which the user has installed."""
+    """Only http and https origins count.
+
+    Other schemes belong to extensions and desktop programs, which the user has installed.
+    """
     scheme, _, address = origin.partition("://")
     is_own = address == request.host or request.headers.get("Sec-Fetch-Site") == "same-origin"
     return scheme in ("http", "https", "null") and not is_own

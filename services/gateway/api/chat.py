@@ -76,7 +76,10 @@ class _ChatReply(Reply):
         return ChatChunkChoice(output.choice, delta, self._logprobs(output), output.finish_reason, sources)
 
     def _content(self, output: Output) -> str | None:
-        """A choice that is only tool calls has null content, so empty text is null for as long as that may be so."""
+        """A choice that has only tool calls must have null content.
+
+        So empty text is reported as null while calls may still come.
+        """
         chat = self.generation.input
         if output.tool_calls:
             self._choices_with_calls.add(output.choice)

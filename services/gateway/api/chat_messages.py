@@ -64,7 +64,8 @@ class Message(msgspec.Struct, frozen=True):
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    function_call: None = None  # The legacy form is refused, where an undeclared field would be ignored.
+    # The legacy form of a call is declared so that it is refused, since an undeclared field would be ignored.
+    function_call: None = None
 
     def __post_init__(self) -> None:
         if self.tool_calls and self.role != "assistant":

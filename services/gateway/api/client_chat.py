@@ -11,7 +11,7 @@ from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.api.files.attachments import EncodedFile, Piece, TextFile, Unreadable
 from draftmesh.services.gateway.api.files.reader import MAX_FILE_CHARS
 from draftmesh.services.gateway.api.fitting import file_limits, first_that_fits, truncated, truncation_points
-from draftmesh.services.gateway.api.state import FILES, GENERATOR, POOL, tenant_of
+from draftmesh.services.gateway.api.state import FILES, model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import ChatOptions, Message
 from draftmesh.services.gateway.generation.request import Chat
 from draftmesh.services.gateway.generation.tools import Tool, ToolChoice
@@ -47,7 +47,11 @@ class ClientChat:
         """
         if not self.turns:
             raise DraftmeshError(f"`{self.param}` holds no message.", param=self.param)
-        generator, max_model_len, newest = request.app[GENERATOR], request.app[POOL].max_model_len(), self._newest()
+        generator, max_model_len, newest = (
+            model_of(request).generator,
+            model_of(request).pool.max_model_len(),
+            self._newest(),
+        )
         contents = await self._read_files(request, newest, max_model_len)
         history = (piece for index, pieces in enumerate(contents) if index != newest for piece in pieces)
         longest = max((len(piece.text) for piece in history if isinstance(piece, TextFile)), default=0)

@@ -66,7 +66,7 @@ class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _check_argument(value: object, depth_left: int) -> None:
-    """msgpack, which carries it to the worker, limits depth and integers."""
+    """Refuses a processor's argument that msgpack could not carry to the worker, since it limits depth and integers."""
     if isinstance(value, int) and value not in _INT64:
         raise ValueError("An integer in `args` must fit in 64 bits")
     if isinstance(value, dict | list):
@@ -150,7 +150,7 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
     ] = None
 
     def generation(self, input: Chat | RawPrompts | Infill, tenant: str, **fields: Any) -> Generation:
-        """`fields` are those of `Generation` that the dialect has its own names for."""
+        """Builds the `Generation`. `fields` holds those of its fields that the dialect has its own names for."""
         sampling = {name: value for name in Sampling.__struct_fields__ if (value := getattr(self, name)) is not None}
         sampling["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         sampling["logits_processors"] = [ProcessorCall(call.name, call.args or {}) for call in self.logits_processors]

@@ -11,10 +11,11 @@ from draftmesh.errors import DraftmeshError
 
 Fields = dict[str, Raw]
 Refusals = dict[str, tuple[object, ...]]
-"""For each field: what to use instead, and then the values at which it changes nothing."""
+"""Maps each refused field to what to use instead, followed by the values at which the field changes nothing."""
 
 MAX_FIELDS = 256
-_MISSPELLING_RATIO = 0.84  # For long names, which may have two typos. Any name may have one.
+# A long name counts as misspelt if it is this alike to one of ours, which allows two typos. Any name may have one.
+_MISSPELLING_RATIO = 0.84
 _SHORTEST_CHECKED, _LONG_NAME, _LONGEST_CHECKED = 4, 10, 32
 
 _SDK_FIELDS = frozenset({"speed"})
@@ -23,7 +24,7 @@ _SDK_FIELDS = frozenset({"speed"})
 _LIMIT, _SAMPLERS = "`max_tokens`", "`top_p`, `top_k`, `min_p` or `top_n_sigma`"
 _PENALTIES = "`repetition_penalty` or `frequency_penalty`"
 _UNSUPPORTED: Refusals = {
-    # OpenAI's, on a route that lacks them.
+    # These are OpenAI's fields, on a route that lacks them.
     "top_logprobs": ("`logprobs`", 0),
     "echo": ("/v1/completions", False),
     "suffix": ("/v1/completions", ""),
@@ -37,7 +38,7 @@ _UNSUPPORTED: Refusals = {
     "max_output_tokens": (_LIMIT,),
     "web_search_options": ("`tools`",),
     "extra_body": ("its fields at the top level", {}),
-    # vLLM's and SGLang's.
+    # These are vLLM's and SGLang's fields.
     "regex": ("`response_format`",),
     "structural_tag": ("`response_format`",),
     "ebnf": ("`response_format`",),
@@ -65,7 +66,7 @@ _UNSUPPORTED: Refusals = {
     "sampling_seed": ("`seed`",),
     "enable_thinking": ("/v1/chat/completions", False),
     "thinking_token_budget": (_LIMIT,),
-    # llama.cpp's and Ollama's.
+    # These are llama.cpp's and Ollama's fields.
     "n_predict": (_LIMIT, -1),
     "num_predict": (_LIMIT, -1),
     "t_max_predict_ms": (_LIMIT, 0, -1),
@@ -90,7 +91,7 @@ _UNSUPPORTED: Refusals = {
     "xtc_probability": (_SAMPLERS, 0),
     "adaptive_target": (_SAMPLERS, -1),
     "dynatemp_range": ("`temperature`", 0),
-    # transformers'.
+    # These are the fields of transformers.
     "max_new_tokens": (_LIMIT,),
     "max_length": (_LIMIT,),
     "min_new_tokens": ("`min_tokens`", 0),
@@ -117,7 +118,7 @@ _UNSUPPORTED: Refusals = {
     "suppress_tokens": ("`logit_bias`", []),
     "sequence_bias": ("`logit_bias`", [], {}),
 }
-# For each other name of a field: ours, and the value at which it changes nothing.
+# Each alias maps to our name for the field, and to the value at which the field changes nothing.
 _ALIASES = {
     "repeat_penalty": ("repetition_penalty", 1),
     "nsigma": ("top_n_sigma", 0),
@@ -128,7 +129,9 @@ _PENALTY_FIELDS = {"repetition_penalty": 1, "frequency_penalty": 0, "presence_pe
 
 
 def completion_fields(limit: str, stop: str = "", schema: str = "") -> Refusals:
-    """Those of the completion routes, for a dialect that calls them by these names, or lacks them."""
+    """Returns the refusals of the completion routes' fields, for a dialect that has the given names for
+    them, or lacks them.
+    """
     return {
         "max_tokens": (limit,),
         "max_completion_tokens": (limit,),
@@ -155,7 +158,7 @@ def translate(fields: Fields, declared: Collection[str], refused: Refusals) -> N
     if "response_format" in declared:
         _translate_schema(fields)
     if all(name not in fields or _is_among(fields[name], [off]) for name, off in _PENALTY_FIELDS.items()):
-        fields.pop("repeat_last_n", None)  # Only the window of the penalties.
+        fields.pop("repeat_last_n", None)  # This field only sets the window of the penalties.
     if _is_among(fields.get("temperature", Raw(b"1")), [0]):
         fields.pop("do_sample", None)
     if "echo" in declared and "max_tokens" not in fields:  # Not even -1 is neutral where the default limit is 16.
@@ -226,7 +229,7 @@ def _advice_for_route(instead: str, declared: Collection[str], refused: Refusals
 
 
 def _is_typo(given: str, wanted: str) -> bool:
-    """One letter added, left out, changed, or swapped with the next."""
+    """Whether `given` is `wanted` with one letter added, left out, changed, or swapped with the next."""
     if len(given) < _SHORTEST_CHECKED:
         return False
     if len(wanted) >= _LONG_NAME and difflib.get_close_matches(given, [wanted], 1, _MISSPELLING_RATIO):

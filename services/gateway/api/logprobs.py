@@ -29,7 +29,7 @@ def completion_logprobs(table: TokenBytes, scored: Sequence[ScoredToken]) -> Com
 
 def _top_map(table: TokenBytes, token: int, logprobs: Logprobs) -> dict[str, float]:
     top: dict[str, float] = {}
-    # Likeliest first, so of two tokens that print alike the likelier stays.
+    # The likeliest token comes first, so that it is kept if two tokens print alike.
     for other, value in zip(logprobs.top_ids, logprobs.top, strict=True):
         top.setdefault(table.text(other), value)
     top.setdefault(table.text(token), logprobs.own)

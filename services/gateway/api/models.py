@@ -5,8 +5,8 @@ import time
 import msgspec
 from aiohttp import web
 
-from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.state import POOL, SETTINGS
+from draftmesh.services.gateway.api.state import MODELS
+from draftmesh.services.gateway.served_model import ServedModel
 from draftmesh.shared.responses import json_response
 
 _STARTED = int(time.time())
@@ -29,29 +29,21 @@ class ModelList(msgspec.Struct, frozen=True, kw_only=True):
     object: str = "list"
     data: list[ModelCard]
     models: tuple[()] = ()
-    """Codex fails to read a list without it."""
+    """Codex fails to read a list of models that lacks this field."""
 
 
-def require_model(app: web.Application, name: str | None) -> None:
-    served = app[SETTINGS].model_name
-    if name not in (None, served):
-        message = f"The model {name!r:.200} is not served here; use {served!r}."
-        raise DraftmeshError(message, status=404, param="model", code="model_not_found")
-
-
-def _card(app: web.Application) -> ModelCard:
-    name = app[SETTINGS].model_name
-    max_model_len = app[POOL].max_model_len() if app[POOL].ready() else None
-    weights_id = next((info.weights_id for info in app[POOL].worker_infos()), None)
+def _card(model: ServedModel) -> ModelCard:
+    name, pool = model.name, model.pool
+    max_model_len = pool.max_model_len() if pool.ready() else None
+    weights_id = next((info.weights_id for info in pool.worker_infos()), None)
     return ModelCard(id=name, created=_STARTED, root=name, max_model_len=max_model_len, weights_id=weights_id)
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return json_response(ModelList(data=[_card(request.app)]))
+    return json_response(ModelList(data=list(map(_card, request.app[MODELS]))))
 
 
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
-    require_model(request.app, request.match_info["name"])
-    return json_response(_card(request.app))
+    return json_response(_card(request.app[MODELS].find(request.match_info["name"])))

@@ -137,7 +137,7 @@ def _document() -> Json:
 
 
 def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
-    """Adds the structs that it refers to to `schemas`."""
+    """Returns the operation's description, and adds the structs that it refers to to `schemas`."""
 
     def content(kinds: Content) -> Json:
         return {media: {"schema": _schema(kind, schemas)} for media, kind in kinds.items()}

@@ -13,7 +13,7 @@ from aiohttp import web
 from draftmesh.services.gateway.api.answers import Envelope
 from draftmesh.services.gateway.api.requests import BaseRequest, StreamOptions
 from draftmesh.services.gateway.api.sse import EventStream, event
-from draftmesh.services.gateway.api.state import GENERATOR, SETTINGS, generate
+from draftmesh.services.gateway.api.state import generate, model_of
 from draftmesh.services.gateway.api.usage import metrics_of, usage_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Admitted, Output
@@ -23,7 +23,8 @@ from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 
 _DONE = b"data: [DONE]\n\n"
-_INLINE_LOGPROBS = 256  # Formatting more, as for an echoed prompt, would stall other streams, so a thread does it.
+# Formatting more logprobs than this, as for an echoed prompt, would stall other streams, so a thread does it.
+_INLINE_LOGPROBS = 256
 
 
 class _Head(TypedDict):
@@ -39,14 +40,14 @@ class Reply(ABC):
 
     def __init__(self, request: web.Request, generation: Generation) -> None:
         self.generation = generation
-        self.token_bytes = request.app[GENERATOR].token_bytes
-        model = request.app[SETTINGS].model_name
+        self.token_bytes = model_of(request).generator.token_bytes
+        model = model_of(request).name
         self.head = _Head(id=self.id_prefix + secrets.token_hex(16), created=int(time.time()), model=model)
         self._request = request
 
     @abstractmethod
     def whole(self, outputs: Sequence[Output]) -> Envelope:
-        """Each output is all of one choice."""
+        """Formats the answer of a request that does not stream. Each of `outputs` is all of one choice."""
 
     @abstractmethod
     def chunk(self, outputs: Sequence[Output]) -> Envelope: ...
@@ -74,7 +75,7 @@ class Reply(ABC):
             async for output in result.events:
                 if isinstance(output, Admitted):
                     await stream.open()
-                # The first is sent even if it is empty, because clients time the first token by it.
+                # A choice's first output is sent even if it is empty, because clients time the first token by it.
                 elif output.is_first or output.parts or output.sources or output.scored or output.finish_reason:
                     is_large = len(output.scored) > _INLINE_LOGPROBS
                     chunk = await asyncio.to_thread(self.chunk, [output]) if is_large else self.chunk([output])

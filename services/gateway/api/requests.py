@@ -52,7 +52,7 @@ class ResponseFormat(msgspec.Struct, frozen=True):
     """Some servers take the schema here. It is declared so that it can be refused instead of ignored."""
 
     def read(self) -> Json | None:
-        """The schema to enforce."""
+        """Returns the JSON schema to enforce, or None for plain text."""
         misplaced = read_schema(self.schema, "response_format") is not None
         if misplaced or (self.type == "json_schema") != (self.json_schema is not None):
             raise DraftmeshError(
@@ -85,7 +85,7 @@ class BaseRequest(GenerationRequest, frozen=True, kw_only=True):
 
     @property
     def token_limit(self) -> int | None:
-        """None stands for the rest of the context."""
+        """Returns the most output tokens, or None for the rest of the context."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return None if limit == NO_LIMIT else limit
 

@@ -9,9 +9,13 @@ from aiohttp import web
 from draftmesh.shared.tasks import repeating
 
 KEEP_ALIVE_S = 15.0
-"""A stream is never silent for twice as long, so that a proxy does not cut one that is queued or prefilling."""
+"""The interval of keep-alives.
+
+A stream is never silent for twice as long, so a proxy does not cut one that is queued or prefilling.
+"""
 _HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_UNICODE_LINE_ENDS = "\x85\u2028\u2029"  # JSON allows them unescaped, but clients that use str.splitlines cut there.
+# JSON allows these line separators unescaped, but clients that use str.splitlines would cut an event at them.
+_UNICODE_LINE_ENDS = "\x85\u2028\u2029"
 
 
 def event(body: object, name: str = "") -> bytes:
@@ -46,7 +50,7 @@ class EventStream:
 
     @asynccontextmanager
     async def kept_alive(self, ping: Callable[[], bytes] = lambda: b": keep-alive\n\n") -> AsyncIterator[None]:
-        """A keep-alive also opens the stream, because an external back end admits only with its first token."""
+        """A keep-alive also opens the stream, because an external backend admits only with its first token."""
 
         async def keep_alive() -> None:
             if self._is_silent:

@@ -6,23 +6,29 @@ from aiohttp import ClientSession, web
 
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
-from draftmesh.services.gateway.backends.pool import Pool
-from draftmesh.services.gateway.generate import Generator, Result
+from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.request import Generation
 from draftmesh.services.gateway.ingest_client import IngestClient
-from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.gateway.served_model import ServedModel, ServedModels
+from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.traffic import TALLY
 
-SETTINGS = web.AppKey("settings", GatewaySettings)
-GENERATOR = web.AppKey("generator", Generator)
-POOL = web.AppKey("pool", Pool)
+MODELS = web.AppKey("models", ServedModels)
+STATS = web.AppKey("stats", TenantStats)
 CLIENT = web.AppKey("client", ClientSession)
 INGEST = web.AppKey("ingest", IngestClient)
 FILES = web.AppKey("files", FileReader)
 MEMORIES = web.AppKey[defaultdict[str, ResponseMemory]]("memories")
 """Each tenant's recent responses."""
 TENANT = web.RequestKey("tenant", str)
+MODEL = web.RequestKey("model", ServedModel)
+
+
+def model_of(request: web.Request) -> ServedModel:
+    """Returns the model that `read_request` found for the body's `model`, or the default if no body was read."""
+    model: ServedModel = request.get(MODEL, request.app[MODELS].default)
+    return model
 
 
 def tenant_of(request: web.Request) -> str:
@@ -32,6 +38,6 @@ def tenant_of(request: web.Request) -> str:
 
 
 async def generate(request: web.Request, generation: Generation, arrived_s: float) -> Result:
-    result = await request.app[GENERATOR].generate(generation, request.app[CLIENT], arrived_s)
+    result = await model_of(request).generator.generate(generation, request.app[CLIENT], arrived_s)
     request[TALLY] = result.tally
     return result

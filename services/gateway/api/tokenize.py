@@ -20,20 +20,20 @@ from draftmesh.services.gateway.api.fields import (
     chat_options,
 )
 from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOptions, Think, Thinking, effort_of
-from draftmesh.services.gateway.api.state import GENERATOR, POOL
+from draftmesh.services.gateway.api.state import model_of
 from draftmesh.services.gateway.generation.messages import Effort
 from draftmesh.services.gateway.generation.tools import Tools
 from draftmesh.services.gateway.prompt.worker_requests import require_in_vocabulary
 from draftmesh.shared.responses import json_response
 
-# Not tied to the context: clients tokenize a whole document in order to cut it into windows.
+# These limits ignore the context, because clients tokenize a whole document in order to cut it into windows.
 MAX_CHARS = MAX_TOKENS = 1 << 18
 
 routes = web.RouteTableDef()
 
 
 class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
-    """Either `prompt` or `messages`."""
+    """The request has either `prompt` or `messages`."""
 
     prompt: Annotated[str, Meta(max_length=MAX_CHARS)] | None = None
     messages: Conversation | None = None
@@ -73,7 +73,7 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     body = await read_request(request, TokenizeRequest)
-    encoder, max_model_len = request.app[GENERATOR].encoder, request.app[POOL].max_model_len()
+    encoder, max_model_len = model_of(request).encoder, model_of(request).pool.max_model_len()
     if body.prompt is not None and body.messages is None and not body.tools:
         encode = encoder.tokenizer.encode_batch_fast
         ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
@@ -83,7 +83,7 @@ async def tokenize(request: web.Request) -> web.Response:
             body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs, effort
         )
         chat = await ClientChat(turns=turns_of(body.messages), options=options, tools=body.tools).resolve(request)
-        ids = (await request.app[GENERATOR].encode_chat(chat, speculation=False)).ids
+        ids = (await model_of(request).generator.encode_chat(chat, speculation=False)).ids
     else:
         raise DraftmeshError("Send either `prompt`, or `messages` with any `tools`.", param="prompt")
     return json_response(Tokenized(ids, len(ids), max_model_len))
@@ -92,14 +92,14 @@ async def tokenize(request: web.Request) -> web.Response:
 @routes.post("/detokenize")
 async def detokenize(request: web.Request) -> web.Response:
     body = await read_request(request, DetokenizeRequest)
-    require_in_vocabulary(body.tokens, request.app[POOL].vocab_size(), "tokens")
-    decode = request.app[GENERATOR].encoder.tokenizer.decode_batch
+    require_in_vocabulary(body.tokens, model_of(request).pool.vocab_size(), "tokens")
+    decode = model_of(request).encoder.tokenizer.decode_batch
     [text] = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
     return json_response(Detokenized(text))
 
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: web.Request) -> web.Response:
-    template = request.app[GENERATOR].encoder.template
+    template = model_of(request).encoder.template
     named = template.named_tokens.get
     return json_response(TokenizerInfo(named("eos_token"), named("bos_token"), named("pad_token"), template.source))

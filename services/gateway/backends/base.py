@@ -1,4 +1,4 @@
-"""What the pool needs of a back end."""
+"""What the pool needs of a backend."""
 
 import asyncio
 import math
@@ -25,14 +25,14 @@ from draftmesh.shared.wire import GenerateRequest, Step
 Steps = AsyncIterator[Step]
 
 UNREACHED = (ClientConnectorError, ConnectionTimeoutError)
-"""Failures before a back end has seen anything of a request."""
+"""Failures before a backend has seen anything of a request."""
 _FLUSH_TIMEOUT = ClientTimeout(total=60)
 
 log = structlog.get_logger()
 
 
 class BackendLostError(Exception):
-    """A back end died or fell silent while it had a request."""
+    """A backend died or fell silent while it had a request."""
 
     def __init__(self, backend: "Backend") -> None:
         super().__init__(str(backend))
@@ -49,7 +49,7 @@ class _Flushed(msgspec.Struct):
 
 class Backend(ABC):
     noun: str
-    """Its kind, for error messages."""
+    """The kind of backend, as error messages name it."""
     flush_path = "/flush_cache"
 
     def __init__(self, url: str) -> None:
@@ -57,19 +57,19 @@ class Backend(ABC):
         self.pod = pod_of(url)
         self.problem: str | None = "has not been probed yet"
         self.is_slow = False
-        """It is alive but missed its last probe, so it gets new requests only if no other back end can take them."""
+        """Whether it is alive but missed its last probe. It then gets only requests that no other can take."""
         self.fingerprint: str | None = None
-        """Back ends that announce the same one compute the same bits."""
+        """Workers on the fast path that announce the same fingerprint compute the same bits."""
         self.weights_id: str | None = None
         self.max_model_len = 0
         self.vocab_size = 0
         self.max_requests: float = math.inf
         self.in_flight = 0
-        """Requests of this gateway."""
+        """The number of this gateway's requests that the backend has."""
         self.others = 0
-        """Requests of other gateways at the last probe, if it reports them."""
+        """The number of other gateways' requests at the last probe, if the backend reports them."""
         self.turn = 0
-        """The router's counter when it last won a tie, for round-robin."""
+        """The router's counter when this backend last won a tie, for round-robin."""
         self._hang_ups: set[Callable[[], None]] = set()
 
     def __str__(self) -> str:
@@ -85,23 +85,26 @@ class Backend(ABC):
         self.problem = problem
 
     def give_up(self, problem: str) -> None:
-        """Also aborts its requests. Only a failed health check marks it dead: a long prefill sends nothing either."""
+        """Marks the backend as lost, and aborts its requests.
+
+        Only a failed health check leads here. A silent stream does not, since a long prefill sends nothing either.
+        """
         self.set_problem(problem)
         while self._hang_ups:
             self._hang_ups.pop()()
 
     @property
     def headers(self) -> dict[str, str]:
-        """For every call but a probe of its health."""
+        """The headers of every call to the backend, except a probe of its health."""
         return {}
 
     def unsupported_field(self, request: GenerateRequest, defaulted: Collection[str] = ()) -> str | None:
-        """A request field that it cannot honour, if any. Fields in `defaulted` were not set by the client."""
+        """Returns a field that the backend cannot honour, if any. The client did not set those in `defaulted`."""
         return None
 
     @abstractmethod
     async def probe(self, client: ClientSession) -> None:
-        """Checks its health, and refreshes its limits and load."""
+        """Checks the backend's health, and refreshes its limits and load."""
 
     @abstractmethod
     def generate(self, client: ClientSession, request: GenerateRequest) -> AbstractAsyncContextManager[Steps]:
@@ -128,7 +131,10 @@ class Backend(ABC):
     async def _post(
         self, client: ClientSession, path: str, body: bytes, content_type: str, buffer_bytes: int | None = None
     ) -> AsyncIterator[ClientResponse]:
-        """A call that `give_up` ends. Leaving closes a connection whose body is unread, which the back end notices."""
+        """Makes a call that `give_up` can end.
+
+        Leaving closes a connection whose body is unread, which tells the backend to stop the work.
+        """
         response: ClientResponse | None = None
 
         def hang_up() -> None:

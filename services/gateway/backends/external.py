@@ -1,4 +1,4 @@
-"""What SGLang and vLLM back ends share: token ids in as JSON, and out as server-sent events."""
+"""What SGLang and vLLM backends share: token ids in as JSON, and out as server-sent events."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ _PROBE_TIMEOUT = ClientTimeout(total=25, sock_connect=5)
 # An event can hold all of the prompt's ids (vLLM's first) or of the output's (SGLang's).
 _BUFFER_BYTES = 8 << 20
 _SALT_PROBE_TRIES = 9
-_SALT_PROBE_TOKENS = 260  # More than the largest page.
+_SALT_PROBE_TOKENS = 260  # This is longer than the largest KV page, so that a pod caches some of it.
 _JOIN_CHECK_TIMEOUT_S = 120
 
 log = structlog.get_logger()
@@ -61,7 +61,10 @@ def plain_step(tokens: list[int], finish_reason: FinishReason | None, cached_tok
 
 
 def common_fields(request: GenerateRequest) -> dict[str, object]:
-    """Those that both engines name alike. Each is sent, since they would fill a gap from generation_config.json."""
+    """Returns the fields that SGLang and vLLM name alike.
+
+    Each is sent, since they would fill a gap from generation_config.json.
+    """
     sampling = request.sampling
     return {
         "temperature": sampling.temperature if is_random(sampling) else 0,
@@ -89,14 +92,16 @@ class ExternalBackend(Backend):
 
     @abstractmethod
     def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
-        """For fields of the API, whether this kind of engine would treat the request's value in its own way."""
+        """Maps fields of the API to whether this kind of backend would treat the request's value
+        differently from a worker.
+        """
 
     @abstractmethod
     def _body(self, request: GenerateRequest) -> dict[str, object]: ...
 
     @abstractmethod
     def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
-        """Ends after a step with a `finish_reason`, or raises."""
+        """Turns the pod's events into steps. It ends after a step with a `finish_reason`, or raises."""
 
     def unsupported_field(self, request: GenerateRequest, defaulted: Collection[str] = ()) -> str | None:
         if request.grammar and not request.grammar.optional:
@@ -136,13 +141,16 @@ class ExternalBackend(Backend):
             self.max_model_len = length
             if not health.ok:
                 self.set_problem("fails its health check")
-            elif self.problem:  # It joins, or is back and may have been restarted with other flags.
+            elif self.problem:  # The pod is new, or is back and may have been restarted with other flags.
                 self.set_problem(await self._check_on_join(client))
         else:
             self.set_problem(f"serves {list(lengths)}; give it and the gateway the same --served-model-name")
 
     async def _check_on_join(self, client: ClientSession) -> str | None:
-        """Why the pod must not be used, if anything. It also finds out whether it honours `cache_salt`."""
+        """Returns the reason why the pod must not be used, if there is one.
+
+        It also finds out whether the pod honours `cache_salt`.
+        """
         body = {"model": self._model_name, "prompt": SAMPLE_TEXT, "add_special_tokens": False}
         try:
             async with asyncio.timeout(_JOIN_CHECK_TIMEOUT_S):
@@ -186,7 +194,8 @@ class ExternalBackend(Backend):
                     message = msgspec.json.decode(await response.read(), type=_Refusal).error.message
                 raise self._failure(message, response.status)
             async with aclosing(self._steps(response)) as steps:
-                # Engines send their headers before they look at a request, so only a first step shows admission.
+                # Pods send their headers before they look at a request, so only a first step shows that it was
+                # admitted.
                 yield _chained(await anext(steps), steps)
 
     async def _steps(self, response: ClientResponse) -> AsyncGenerator[Step, None]:
@@ -199,7 +208,10 @@ class ExternalBackend(Backend):
             raise DraftmeshError(f"The {self.noun} sent an event of an unknown form: {error}.", status=500) from None
 
     def _failure(self, message: str, code: int | str | None) -> DraftmeshError:
-        """Other statuses, such as 401 and 404, are not about what our client sent."""
+        """Turns the pod's error into ours.
+
+        A status such as 401 or 404 is not passed on, since it is not about our client's request.
+        """
         status = code if isinstance(code, int) and code in (400, 429, 503) else 500
         return DraftmeshError(f"The {self.noun} gave no answer: {message.rstrip('.')}.", status=status)
 

@@ -1,4 +1,4 @@
-"""Resuming a choice on another back end when its own is lost."""
+"""Resuming a choice on another backend when its own is lost."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from draftmesh.shared.wire import GenerateRequest, Step
 Outcome = Literal["resumed", "no_backend", "over_budget"]
 
 MAX_LOSSES = 2
-"""The most back ends that one request may lose, over all its choices."""
+"""The most backends that one request may lose, over all its choices."""
 _TOKENS_PER_ANSWER = 0.2
 _CAPACITY_WAIT_S = 10.0
 _CAPACITY_POLL_S = 0.5
@@ -53,8 +53,8 @@ class Failover:
         self._budget = budget
         self._lost: set[Backend] = set()
 
-    async def steps(self, job: GenerateRequest, placement: Placement) -> AsyncGenerator[Step | None, None]:
-        """None once a back end has admitted the choice, and then its steps, as if all came from that back end."""
+    async def steps(self, request: GenerateRequest, placement: Placement) -> AsyncGenerator[Step | None, None]:
+        """Yields None once a backend has admitted the choice, and then its steps, as if all came from that backend."""
         self._budget.deposit()
         output_ids: list[int] = []
         lost: Backend | None = None
@@ -62,7 +62,7 @@ class Failover:
         while True:
             is_retrying = lost is not None
             try:
-                async with self._pool.generate(self._client, job, placement, lost) as steps:
+                async with self._pool.generate(self._client, request, placement, lost) as steps:
                     if is_retrying:
                         is_retrying = False
                         self._count("resumed", lost, output_ids)
@@ -71,23 +71,23 @@ class Failover:
                         yield None
                     async for step in steps:
                         output_ids += step.tokens
-                        if job.output_ids:
-                            step.cached_tokens = 0  # Usage reports the cache hits of the first back end.
+                        if request.output_ids:
+                            step.cached_tokens = 0  # Usage reports the cache hits of the first backend.
                         yield step
                     return
             except BackendLostError as loss:
-                if is_retrying and loss.backend is lost:  # It is the only one, and its sockets are still closing.
+                if is_retrying and loss.backend is lost:  # The lost backend is the only one, and is still exiting.
                     self._count("no_backend", lost, output_ids)
                     raise loss.final("no other could take over", status=503) from None
                 lost, losses = loss.backend, losses + 1
                 self._lost.add(lost)
-                # Two back ends lost at the same token point to the request itself as the cause.
-                suspect = losses > 1 and output_ids == job.output_ids
+                # Two backends lost at the same token point to the request itself as the cause.
+                suspect = losses > 1 and output_ids == request.output_ids
                 if suspect or max(losses, len(self._lost)) > MAX_LOSSES or not self._budget.withdraw():
                     self._count("over_budget", lost, output_ids)
                     raise loss.final("no retries are left", status=500, code="retries_exhausted") from None
                 if output_ids:
-                    job = replace(job, output_ids=output_ids.copy(), prompt_logprobs=False)
+                    request = replace(request, output_ids=output_ids.copy(), prompt_logprobs=False)
                 capacity_deadline_s = time.monotonic() + _CAPACITY_WAIT_S
             except DraftmeshError as refusal:
                 if not lost or not is_retrying:

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 
 class IndexClient:
-    """After one failure no request asks again until `probe` has had an answer in time."""
+    """After one failure, no request asks kv-index again until `probe` has had an answer in time."""
 
     def __init__(self, url: str, model_name: str) -> None:
         self.up = True
@@ -27,7 +27,10 @@ class IndexClient:
         return len(prompt_ids) > self._block_size
 
     async def cached_tokens(self, client: ClientSession, prompt_ids: list[int], scope: str) -> dict[str, int] | None:
-        """By pod; None if kv_index does not say. A prompt's last token is always computed, for its logits."""
+        """Returns each pod's cached tokens, or None if kv-index does not answer.
+
+        The prompt's last token is left out, since a backend always computes it for its logits.
+        """
         return await self._ask(client, prompt_ids[:-1], scope) if self.up else None
 
     async def probe(self, client: ClientSession) -> None:

@@ -1,4 +1,4 @@
-"""The back ends that serve the model: finding them, probing them, and sending each request to one."""
+"""The backends that serve the model: finding them, probing them, and sending each request to one."""
 
 import asyncio
 from collections import Counter
@@ -24,21 +24,21 @@ from draftmesh.shared.store.base import Store
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import GenerateRequest, WorkerInfo
 
-_ENGINES: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
+_EXTERNAL_KINDS: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
 _BUSY = (429, 503)
 _POLL_S, _UNREADY_POLL_S = 0.5, 0.1
 
 
 @dataclass
 class Placement:
-    """Requests that share one go to the same back end while it takes them, and so share their prompt's KV."""
+    """Requests with the same placement go to one backend while it takes them, and so share their prompt's KV."""
 
     defaulted: frozenset[str] = frozenset({"seed"})
-    """Fields whose value is not the client's but a default, which an outside pod may apply in its own way."""
+    """Fields whose value is not the client's but a default, which an external backend may apply in its own way."""
     backend: Backend | None = None
     weights_id: str | None = None
     predicted_tokens: int | None = None
-    """The prompt tokens that kv_index said the back end holds; None if it was not asked."""
+    """The prompt tokens that kv-index said the backend holds; None if it was not asked."""
 
 
 class Pool:
@@ -53,7 +53,7 @@ class Pool:
         self._round_robin = settings.routing == "round-robin"
         self._router = Router()
         self._index = IndexClient(settings.kv_index_url, name) if settings.kv_index_url else None
-        self._engines = [_ENGINES[at.kind](at.url, name, vocabulary) for at in parse_engines(settings.engine)]
+        self._externals = [_EXTERNAL_KINDS[at.kind](at.url, name, vocabulary) for at in parse_engines(settings.engine)]
         self._workers: dict[str, Worker] = {}
         self._named_urls = {url.rstrip("/") for url in settings.worker_url}
         self._secret = secret
@@ -63,10 +63,10 @@ class Pool:
         self._list(self._named_urls)
 
     def ready(self) -> list[Backend]:
-        return [*self._ready_workers(), *(engine for engine in self._engines if not engine.problem)]
+        return [*self._ready_workers(), *(pod for pod in self._externals if not pod.problem)]
 
     def poll_interval_s(self) -> float:
-        """Short while nothing can serve, so that a worker is used as soon as it has loaded."""
+        """The interval is short while no backend is ready, so that a worker is used as soon as it has loaded."""
         return _POLL_S if self.ready() else _UNREADY_POLL_S
 
     def worker_infos(self) -> list[WorkerInfo]:
@@ -76,7 +76,8 @@ class Pool:
         if self.ready():
             return None
         causes = (
-            f"the one at {b.url} {b.problem or 'has other weights'}" for b in (*self._workers.values(), *self._engines)
+            f"the one at {b.url} {b.problem or 'has other weights'}"
+            for b in (*self._workers.values(), *self._externals)
         )
         cause = next(causes, "none is in the store")
         return f"No worker is ready for {self._model_name!r}: {cause}."
@@ -87,14 +88,14 @@ class Pool:
         return self.ready()
 
     def max_model_len(self) -> int:
-        """The context that every ready back end can hold."""
+        """The context that every ready backend can hold."""
         return min(backend.max_model_len for backend in self.require_ready())
 
     def vocab_size(self) -> int:
         return min(backend.vocab_size for backend in self.require_ready())
 
     def max_choices(self) -> float:
-        """How many the ready back ends could hold at once, if they were idle."""
+        """The number of choices that the ready backends could hold at once, if they were idle."""
         return sum(backend.max_requests for backend in self.require_ready())
 
     async def discover(self, store: Store) -> None:
@@ -109,7 +110,10 @@ class Pool:
             worker.listed = url in urls
 
     def _ready_workers(self) -> list[Worker]:
-        """Only those with the pinned weights. Without --weights-id, the pin moves when its last worker has left."""
+        """Returns the healthy workers that have the pinned weights.
+
+        Without --weights-id, when no worker has the pinned weights any more, those of a healthy one are pinned.
+        """
         healthy = [worker for worker in self._workers.values() if not worker.problem]
         known = {
             worker.weights_id
@@ -122,12 +126,12 @@ class Pool:
 
     @asynccontextmanager
     async def probing(self) -> AsyncIterator[None]:
-        """Separate loops, so that a slow engine or index does not hold up the rest."""
-        probes = {"workers": self._probe_workers} | {str(engine): engine.probe for engine in self._engines}
+        """Probes workers, external backends and kv-index in separate loops, so that a slow one delays no other."""
+        probes = {"workers": self._probe_workers} | {str(pod): pod.probe for pod in self._externals}
         if self._index:
             probes["kv-index"] = self._index.probe
         async with AsyncExitStack() as loops:
-            # Connections of their own: a burst of requests would take shared ones, and new ones queue behind it.
+            # Probes have their own connections. A burst of requests would take shared ones, and delay new ones.
             client = await loops.enter_async_context(ClientSession(connector=TCPConnector(limit=0)))
             loops.push_async_callback(self._end_probes)
             for name, probe in probes.items():
@@ -143,9 +147,9 @@ class Pool:
     async def generate(
         self, client: ClientSession, request: GenerateRequest, placement: Placement, lost: Backend | None = None
     ) -> AsyncIterator[Steps]:
-        """The steps of one choice. Enters once a back end has admitted the request; leaving early ends the work.
+        """Yields the steps of one choice once a backend has admitted the request. Leaving early ends the work.
 
-        `lost` is the back end that had the request before.
+        `lost` is the backend that had the request before.
         """
         untried = self._capable(request, placement)
         if request.output_ids and not (
@@ -183,7 +187,7 @@ class Pool:
         raise refusal
 
     def _capable(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
-        """The ready back ends that would honour every field."""
+        """Returns the ready backends that would honour every field of the request."""
         unsupported = {
             backend: backend.unsupported_field(request, placement.defaulted) for backend in self.require_ready()
         }
@@ -194,13 +198,13 @@ class Pool:
         if (
             self._has_had_workers
             or self._named_urls
-            or not all(e.unsupported_field(request, placement.defaulted) for e in self._engines)
+            or not all(e.unsupported_field(request, placement.defaulted) for e in self._externals)
         ):
-            raise DraftmeshError(f"{problem}, and no back end that can is ready.", status=503, param=field)
+            raise DraftmeshError(f"{problem}, and no backend that can is ready.", status=503, param=field)
         raise DraftmeshError(f"{problem}, and there is no draftmesh worker to take it.", param=field)
 
     async def _look_up(self, client: ClientSession, request: GenerateRequest) -> tuple[dict[str, int] | None, bool]:
-        """Cached tokens by pod, or None; and whether kv-index was asked and failed."""
+        """Returns each pod's cached tokens, or None if they are unknown, and whether kv-index was asked and failed."""
         if not self._index or request.prompt_logprobs or not self._index.could_hold(request.prompt_ids):
             return None, False
         cached = await self._index.cached_tokens(client, request.prompt_ids, request.scope)
@@ -219,7 +223,7 @@ class Pool:
         return self._router.cheapest(backends, len(request.prompt_ids), cached)
 
     async def _probe_workers(self, client: ClientSession) -> None:
-        """One task for each worker, so that a frozen one does not delay the others' health checks."""
+        """Probes each worker in its own task, so that a frozen one does not delay the others' health checks."""
 
         async def probe(worker: Worker) -> None:
             before = worker.info
@@ -243,6 +247,6 @@ class Pool:
 
 
 def _failover_candidates(backends: list[Backend], lost: Backend) -> list[Backend]:
-    """Prefer back ends with the same fingerprint, then any other, then `lost`, whose connection may have failed."""
+    """Prefer backends with the same fingerprint, then any other, then `lost`, whose connection may have failed."""
     others = [backend for backend in backends if backend is not lost]
     return [backend for backend in others if backend.fingerprint == lost.fingerprint] or others or backends

@@ -9,9 +9,9 @@ from draftmesh.services.gateway.backends.base import Backend
 Reason = Literal["prefix", "spread", "load", "index_down", "round_robin", "only", "sibling", "retry"]
 
 MARGIN_TOKENS = 64
-"""Smaller differences are ties. Otherwise the first back end to cache the chat preamble would get every prompt."""
+"""Costs that differ by less tie. Otherwise the first backend to cache the chat preamble would get every prompt."""
 MAX_LEAD = 8
-"""The most requests by which a cached prompt lets a back end's load exceed another's."""
+"""The most requests by which a cached prompt lets a backend's load exceed another's."""
 
 
 class Router:
@@ -19,7 +19,7 @@ class Router:
         self._turns = count(1)
 
     def in_turn(self, backends: Sequence[Backend]) -> Backend:
-        """Round-robin. Only ties advance it, so new prefixes spread evenly whatever cache hits come between them."""
+        """Picks by round-robin. Only ties advance the turn, so cache hits do not skew how new prefixes spread."""
         chosen = min(backends, key=lambda backend: backend.turn)
         if len(backends) > 1:
             chosen.turn = next(self._turns)

@@ -44,17 +44,20 @@ class Sglang(ExternalBackend):
     def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
         sampling, random = request.sampling, is_random(request.sampling)
         return {
-            "repetition_penalty": sampling.repetition_penalty != 1,  # It leaves the prompt out.
-            # While it speculates, it holds penalties fixed across a draft and may skip min_p.
+            # SGLang's repetition penalty leaves the prompt out.
+            "repetition_penalty": sampling.repetition_penalty != 1,
+            # While SGLang speculates, it holds penalties fixed across a draft and may skip min_p.
             "frequency_penalty": sampling.frequency_penalty != 0,
             "presence_penalty": sampling.presence_penalty != 0,
             "min_p": random and sampling.min_p > 0,
-            "top_k": random and sampling.top_k > 0 and sampling.top_p < 1,  # It does not renormalise between them.
-            "stop_token_ids": bool(request.stop_token_ids) and request.ignore_eos,  # It ignores those too.
+            # SGLang does not renormalise between top_k and top_p.
+            "top_k": random and sampling.top_k > 0 and sampling.top_p < 1,
+            # With ignore_eos, SGLang ignores stop_token_ids too.
+            "stop_token_ids": bool(request.stop_token_ids) and request.ignore_eos,
         }
 
     def _body(self, request: GenerateRequest) -> dict[str, object]:
-        # It may keep the last few positions for itself, and refuses a limit that reaches into them.
+        # SGLang may keep the context's last few positions for itself, and refuses a limit that reaches into them.
         fills_context = len(request.prompt_ids) + request.max_tokens == self.max_model_len
         limits = {"max_new_tokens": None if fills_context else request.max_tokens, "min_new_tokens": request.min_tokens}
         return {

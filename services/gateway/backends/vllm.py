@@ -35,7 +35,7 @@ class _Event(msgspec.Struct, frozen=True):
 
 
 _DECODER = msgspec.json.Decoder(_Event)
-# Past these, its sampler raises inside the engine's process, which ends the pod.
+# Past these limits vLLM's sampler raises inside its main process, which ends the pod.
 _MAX_BIASES, _MAX_MASKED_STOPS = 1024, 128
 
 
@@ -48,7 +48,8 @@ class Vllm(ExternalBackend):
         sampling = request.sampling
         stops = self._vocabulary.end_token_ids.union(request.stop_token_ids)
         return {
-            "min_p": is_random(sampling) and sampling.min_p > 0 and sampling.top_p < 1,  # It cuts by min_p first.
+            # vLLM applies min_p before top_p, and we apply it after.
+            "min_p": is_random(sampling) and sampling.min_p > 0 and sampling.top_p < 1,
             "logit_bias": len(sampling.logit_bias) > _MAX_BIASES,
             "min_tokens": request.min_tokens > 0 and len(stops) > _MAX_MASKED_STOPS,
         }
@@ -66,7 +67,8 @@ class Vllm(ExternalBackend):
         }
 
     async def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
-        last = None  # Held back for the usage that follows it, which alone has the cached tokens.
+        # The last step is held back until the usage event that follows it, since only that has the cached tokens.
+        last = None
         async for data in events:
             event = _DECODER.decode(data)
             if event.error:

@@ -1,4 +1,4 @@
-"""Facts about the gateway's tokenizer, for checking an external back end."""
+"""Facts about the gateway's tokenizer, for checking an external backend."""
 
 from dataclasses import dataclass
 
@@ -9,12 +9,12 @@ SAMPLE_TEXT = "The 12,345 naïve bakers didn't ask:\n\tdef f(x):  return x_1 + 0
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The gateway's, since outside engines do not tell their model's."""
+    """The vocabulary of the gateway's tokenizer. External backends do not report that of their model."""
 
     size: int
     end_token_ids: frozenset[int]
     sample_ids: list[int]
-    """Of `SAMPLE_TEXT`."""
+    """The token ids of `SAMPLE_TEXT`."""
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, end_token_ids: frozenset[int]) -> "Vocabulary":

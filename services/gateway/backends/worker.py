@@ -18,11 +18,17 @@ from draftmesh.shared.traffic import DRAINING
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, read_frames
 
 _PROBE_TIMEOUTS_S = (4.0, 2.0)
-"""Two tries, so that a pause of the gateway's own is not held against a worker."""
+"""A probe has two tries, so that a pause of the gateway's own is not held against a worker."""
 _PULSE_AFTER_S = 1.0
-"""Most probes are answered by then, and so need no second connection."""
+"""How long a probe waits before it checks the KV events' port too.
+
+Most are answered by then, and need no second connection.
+"""
 _MAX_SILENT_PROBES = 50
-"""Five minutes. An interpreter that is held for so long hangs, and the worker's own watchdog cannot run either."""
+"""This makes five minutes.
+
+An interpreter that is held for so long hangs, and the worker's own watchdog cannot run either.
+"""
 _ZMTP_GREETING_START = b"\xff"
 
 log = structlog.get_logger()
@@ -35,11 +41,11 @@ class Worker(Backend):
         super().__init__(url)
         self.info: WorkerInfo | None = None
         self.listed = True
-        """Whether the store held its heartbeat when last asked."""
+        """Whether the store held the worker's heartbeat when it was last asked."""
         self._secret = secret
         self._frames = 0
         self._silent_probes = 0
-        """Probes in a row during which it sent neither an answer nor a frame."""
+        """The number of probes in a row during which the worker sent neither an answer nor a frame."""
         self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
 
@@ -100,7 +106,9 @@ class Worker(Backend):
         if not self._secret.is_proved(health, self.url):
             self.set_problem("does not have the mesh's secret; give it the same store and release as the gateway")
             return
-        own = self.in_flight  # One that ends during the call is still in the worker's count, and is not another's.
+        # A request that ends during the call is still in the worker's count, and must not be taken for another
+        # gateway's.
+        own = self.in_flight
         async with client.get(f"{self.url}/info", headers=self.headers, raise_for_status=True) as response:
             info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
             others = max(0, info.running + info.waiting - max(own, self.in_flight))

@@ -12,15 +12,15 @@ Finish = Literal[FinishReason, "tool_calls"]
 
 
 class Admitted:
-    """Back ends have accepted every choice, so no refusal can follow. Outputs of early choices may precede it."""
+    """Backends have accepted every choice, so no refusal can follow. Outputs of early choices may precede it."""
 
 
 class ScoredToken(NamedTuple):
     token: int
     offset: int
-    """Characters of the choice's text before it."""
+    """The number of characters of the choice's text before this token."""
     logprobs: Logprobs | None
-    """None for the first token of a prompt."""
+    """The token's logprobs. The first token of a prompt has none."""
 
 
 class SourcedText(Struct):
@@ -42,7 +42,7 @@ class Reasoning(NamedTuple):
 class ToolCallDelta:
     index: int
     arguments: str
-    """The next part of their JSON."""
+    """The next part of the arguments' JSON."""
     name: str = ""
     id: str = ""
     """Only a call's first delta has the name and the id."""
@@ -58,9 +58,9 @@ class Output:
     choice: int
     is_first: bool
     parts: list[Part] = field(default_factory=list)
-    """In the order in which the model wrote them."""
+    """The new reasoning, text and calls, in the order in which the model wrote them."""
     scored: list[ScoredToken] = field(default_factory=list)
-    """One for each new token, if logprobs were asked for. Its text may come in a later output."""
+    """An entry for each new token, if logprobs were asked for. The token's text may come in a later output."""
     sources: list[SourcedText] | None = None
     """All that the model wrote, markup included, cut into tokens, if sources were asked for."""
     finish_reason: Finish | None = None
@@ -75,7 +75,7 @@ class Output:
 
     @property
     def tool_calls(self) -> list[ToolCallDelta]:
-        """At most one delta of each call."""
+        """Returns the calls' deltas, joined so that each call has at most one."""
         deltas = (part for part in self.parts if isinstance(part, ToolCallDelta))
         calls = [list(own) for _, own in groupby(deltas, lambda delta: delta.index)]
         return [replace(own[0], arguments="".join(delta.arguments for delta in own)) for own in calls]

@@ -35,7 +35,7 @@ class Infill:
     prefix: str
     suffix: str
     other_files: Sequence[tuple[str, str]] = ()
-    """Names and texts. They need `answer_room`."""
+    """The name and text of each further file. Such files need `answer_room` to be set."""
     answer_room: int | None = None
     """The tokens to keep free for the answer by cutting the texts; 0 picks a default, and None never cuts."""
     param: str
@@ -45,9 +45,12 @@ class Infill:
 class Generation:
     input: Chat | RawPrompts | Infill
     n: int = 1
-    """Choices for each prompt."""
+    """The number of choices for each prompt."""
     max_tokens: int | None = None
-    """None is the rest of the context. A chat's is only a ceiling; a raw prompt's must fit."""
+    """The most output tokens; None is the rest of the context.
+
+    A chat's limit is only a ceiling, but a raw prompt's must fit.
+    """
     min_tokens: int = 0
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `wire.Sampling` that the client set. The model's defaults fill the others."""

@@ -16,7 +16,7 @@ MAX_TOTAL_SCHEMA_BYTES = 2 << 20
 
 
 ToolName = Annotated[str, Meta(pattern=r"^[\x21\x23-\x5b\x5d-\x7e]+$(?!\n)", max_length=128)]
-"""Printable ASCII that JSON writes without escapes."""
+"""A function's name, in the printable ASCII characters that JSON writes without escapes."""
 
 
 class Function(msgspec.Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""One choice as it grows: a back end's steps in, reasoning, text and tool calls out."""
+"""One choice as it grows: a backend's steps in, reasoning, text and tool calls out."""
 
 from collections.abc import Sequence
 
@@ -49,7 +49,7 @@ class Choice:
         return self._parsed_stop_filter.stopped or self._stop_filter.stopped
 
     def end(self) -> None:
-        """Ends the choice at a limit of the caller's own, so that its back end is asked for no further step."""
+        """Ends the choice at a limit of the caller's own, so that its backend is asked for no further step."""
         self.finish_reason = self.finish_reason or "length"
 
     def advance(self, step: Step) -> Output:
@@ -106,7 +106,7 @@ class Choice:
         return len(self.output_ids) > self._min_tokens
 
     def _count(self, step: Step, kept: int) -> None:
-        # vLLM reports cached tokens in its last step, and the other back ends in their first.
+        # vLLM reports cached tokens in its last step, and the other backends in their first.
         self.cached_tokens = max(self.cached_tokens, step.cached_tokens)
         if not self.steps:
             self.queued_s = step.queued_s

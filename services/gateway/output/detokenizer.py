@@ -22,5 +22,5 @@ class Detokenizer:
         return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the output ends inside a character."""
+        """Returns U+FFFD if the output ends inside a character, and otherwise an empty string."""
         return self._decoder.decode(b"", final=True)

@@ -19,11 +19,11 @@ class Outcome(Struct, frozen=True):
 class DraftStats:
     def __init__(self) -> None:
         self.drafted: Counter[int] = Counter()
-        """Nodes verified, by source as the wire has it."""
+        """The nodes that were verified, by the number that their source has on the wire."""
         self.accepted: Counter[int] = Counter()
-        """Nodes kept, likewise."""
+        """The nodes that became output, by the same numbers."""
         self.by_corpus: Counter[str] = Counter()
-        """The nodes kept of the source `corpus`, by the corpus's name."""
+        """The accepted nodes of the source `corpus`, by the corpus's name."""
         self.histogram: list[int] = []
         """Entry j counts the steps that had a draft and kept j tokens of it."""
         self._predicted: Outcome | None = None
@@ -32,7 +32,10 @@ class DraftStats:
         return {name: self._outcome(lambda s, n=number: s & ~PREDICTED == n) for number, name in enumerate(SOURCES)}
 
     def predicted(self) -> Outcome:
-        """Cached: continuous usage reads it for every choice at every step."""
+        """The outcome of the prediction's nodes.
+
+        It is cached, since continuous usage reads it for every choice at every step.
+        """
         if self._predicted is None:
             self._predicted = self._outcome(lambda source: bool(source & PREDICTED))
         return self._predicted

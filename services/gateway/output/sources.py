@@ -15,7 +15,7 @@ class SourceQueue:
         self._source: str | None = None
 
     def push(self, text: str, source: int | None) -> None:
-        """Without a `source`, the text is what was left of the token before."""
+        """Queues a token's text. Without a `source`, the text is the rest of the previous token's."""
         if source is not None:
             self._source = None if source == UNDRAFTED else SOURCES[source & ~PREDICTED]
         if text:

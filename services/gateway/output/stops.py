@@ -8,13 +8,16 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = ""
-        """The stop string, once one has come."""
+        """The stop string that was found, or an empty string."""
         self._stops = stops
         self._first_chars = {stop[0] for stop in stops}
         self._held = ""
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
-        """Only a match that ends in `text` counts, so one that was completed without `may_stop` never does."""
+        """Returns the text that is now certain.
+
+        A stop string counts only if it ends in `text`, and only with `may_stop`.
+        """
         if not self._stops:
             return text
         old_chars, text = len(self._held), self._held + text

@@ -24,18 +24,18 @@ class TokenBytes:
         decoder = repr(tokenizer.decoder)
         self._is_byte_level, self._has_byte_tokens = "ByteLevel" in decoder, "ByteFallback" in decoder
         self.special = frozenset(i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special)
-        # Cached, so that an answer with many logprobs holds each token's text once.
+        # These are cached, so that an answer with many logprobs holds each token's text once.
         self.of = cache(self._bytes_of)
         self.text = cache(lambda token: self.of(token).decode(errors="replace"))
         self.integers = cache(lambda token: tuple(self.of(token)))
 
     def at_start(self, token: int) -> bytes:
-        """As a text's first token. SentencePiece drops its leading space there."""
+        """Returns the token's bytes as the first token of a text, where SentencePiece drops its leading space."""
         data = self.of(token)
         return self._decode([token]).encode() if data.startswith(b" ") and not self._is_byte_level else data
 
     def echo(self, prompt: str | list[int]) -> tuple[str, list[int]]:
-        """A prompt's text, special tokens included, and the offset of each of its tokens."""
+        """Returns a prompt's text, special tokens included, and the offset of each of its tokens."""
         offsets, reached = [], 0
         if isinstance(prompt, str):
             for start, end in self._tokenizer.encode_batch([prompt])[0].offsets:

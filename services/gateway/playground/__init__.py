@@ -26,7 +26,7 @@ routes = web.RouteTableDef()
 
 @routes.get("/")
 async def lead_there(request: web.Request) -> web.Response:
-    # Relative, like every link in the page, so that a proxy may mount the gateway under a prefix.
+    # The redirect is relative, like every link in the page, so that a proxy may mount the gateway under a prefix.
     return web.Response(status=302, headers={"Location": "playground"})
 
 

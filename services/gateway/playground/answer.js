@@ -7,12 +7,12 @@ import { encode } from "./form.js";
 export class Answer {
   /** All that the model wrote, markup included. */
   text = "";
-  /** As the next turn sends it back. */
+  /** The answer as a message, which the next turn sends back. */
   message = { role: "assistant", content: "" };
   /** Tokens per second after the first step, so the prompt's length has no part in it. NaN after a single step. */
   speed = NaN;
   seconds = NaN;
-  /** Tokens by source so far. */
+  /** The number of tokens that each source has drafted so far. */
   counts = { model: 0 };
   card = fromTemplate("#answer");
   /** Tokens whose text has not come as content, reasoning or arguments. It may yet, unless it is markup. */

@@ -67,7 +67,7 @@ export function clearFaults() {
   for (const field of typed) field.ariaInvalid = null;
 }
 
-/** Call it after changing a field from code. */
+/** Saves the fields. Call it after changing one from code. */
 export function remember() {
   const prompt = $("#prompt");
   prompt.style.height = "auto";

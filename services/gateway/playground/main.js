@@ -33,7 +33,7 @@ function connectIn(delayMs) {
   connecting = setTimeout(connect, delayMs);
 }
 
-/** Whatever the last key could see goes at once. */
+/** Clears the page at once of everything that the previous key could see. */
 function followKey() {
   if (keyInUse === (keyInUse = $("#key").value.trim())) return;
   abortForNewKey();
@@ -74,7 +74,7 @@ async function run(comparing) {
     const draw = (answer, update) => {
       const isNew = !answers[0].card.isConnected;
       if (isNew) {
-        // Only now, so that a refused request leaves the last answer.
+        // The last answer is cleared only now, so that a refused request leaves it on the page.
         accepted(answers[0]);
         $("#answers").replaceChildren(...answers.map(({ card }) => card));
         filter(null);
@@ -136,7 +136,7 @@ function setRunning(controller) {
   const hadFocus = buttons.includes(document.activeElement);
   running = controller;
   for (const button of buttons) button.disabled = Boolean(running) !== (button.id === "stop");
-  if (hadFocus) $(running ? "#stop" : "#run").focus({ preventScroll: true }); // A disabled button would drop it.
+  if (hadFocus) $(running ? "#stop" : "#run").focus({ preventScroll: true }); // A disabled button would drop the focus.
   return running;
 }
 

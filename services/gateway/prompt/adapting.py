@@ -48,7 +48,7 @@ def adapt(messages: list[Json], tools: list[Json], can: Abilities) -> tuple[list
 
 
 def reasoning_variables(effort: Effort | None, can: Abilities) -> Json:
-    """The switches by which templates turn reasoning on or off."""
+    """Returns the variables by which templates turn reasoning on or off."""
     if effort is None or not can.format.reasoning:
         return {}
     words = ("low",) if effort == "none" and can.format.content else _EFFORTS.get(effort, ("high",))
@@ -64,7 +64,7 @@ def _is_empty_answer(message: Json, can: Abilities) -> bool:
 
 
 def _place_system_messages(messages: list[Json], can: Abilities) -> list[Json]:
-    """A later one that the template cannot take joins the turn beside it, which keeps the prefix cached."""
+    """A later system message that the template cannot take joins the turn beside it, which keeps the prefix cached."""
     chat = list(takewhile(lambda message: message["role"] == "system" and can.system_role, messages))
     rest = messages[len(chat) :]
     if len(chat) > 1 and not can.several_system_messages:
@@ -92,7 +92,10 @@ def _starting_with_a_user(messages: list[Json], can: Abilities) -> list[Json]:
 
 
 def _system_in_last_question(messages: list[Json]) -> list[Json]:
-    """That is where Mistral Nemo's template puts it, but only while that question is the last message."""
+    """Moves the system message into the last question.
+
+    Mistral Nemo's template does so only while that question is the last message.
+    """
     questions = [i for i, message in enumerate(messages) if message["role"] == "user"]
     if messages[0]["role"] != "system" or not questions:
         return messages
@@ -102,7 +105,10 @@ def _system_in_last_question(messages: list[Json]) -> list[Json]:
 
 
 def _calls_with_their_results(messages: list[Json], can: Abilities) -> list[Json]:
-    """Clients that shorten or interrupt a run leave calls without results, and results without calls."""
+    """Gives each call a result and each result a call, where the template needs that.
+
+    Clients that shorten or interrupt a run leave calls without results, and results without calls.
+    """
     rounds: list[tuple[Json, list[Json]]] = []
     for message in messages:
         if message["role"] == "tool" and rounds and "tool_calls" in rounds[-1][0]:
@@ -122,7 +128,10 @@ def _calls_with_their_results(messages: list[Json], can: Abilities) -> list[Json
 
 
 def _one_call_at_a_time(message: Json, results: list[Json]) -> list[Json]:
-    """Each call is followed by the result with its id, or else by the next one that has no call's id."""
+    """Splits parallel calls into turns.
+
+    Each call gets the result with its id, or else the next result that has no call's id.
+    """
     ids = {call["id"] for call in message["tool_calls"]}
     chat: list[Json] = []
     results = list(results)
@@ -164,7 +173,8 @@ def _adapt_message(message: Json, can: Abilities) -> Json:
         written = can.format.calls.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
         message["content"] = "\n".join(filter(None, [message["content"], written]))
         del message["tool_calls"]
-    elif would_lose_text:  # The text rides through the template in the first call's name.
+    # The text passes through the template inside the first call's name, and `_place_carried_texts` takes it out.
+    elif would_lose_text:
         function = calls[0]["function"]
         name = f"{_MARK}{message['content'].encode().hex()}{_MARK}{function['name']}"
         message |= {"content": "", "tool_calls": [calls[0] | {"function": function | {"name": name}}, *calls[1:]]}
@@ -194,7 +204,7 @@ def _place_carried_texts(chat: str, format: Format) -> str:
 
 
 def _with_flat_parameters(tool: Json) -> Json:
-    """For a template that fails on a schema's shape: each parameter gets one plain type, and its schema as words."""
+    """Gives each parameter one plain type and its schema in words, for a template that fails on the schema's shape."""
     root = tool["function"]["parameters"]
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
 

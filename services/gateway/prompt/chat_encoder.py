@@ -56,7 +56,8 @@ class ChatEncoder:
             template, hidden, self._hidden(tools, stand_ins), can, options._replace(variables=variables)
         )
         if options.effort == "none" and (tags := can.format.reasoning) and chat.rstrip().endswith(tags.open.rstrip()):
-            chat += tags.close + can.after_reasoning  # The template has no switch.
+            # The template has no switch for reasoning, so the block that it opened is closed at once.
+            chat += tags.close + can.after_reasoning
         chat = self._any_control.sub(lambda match: self._aliases[match[0]], chat)
         for original, stand_in in stand_ins.items():
             chat = chat.replace(stand_in, original).replace(json.dumps(stand_in)[1:-1], json.dumps(original)[1:-1])
@@ -64,12 +65,14 @@ class ChatEncoder:
         return ids if self._bos_id is None or ids[:1] == [self._bos_id] else [self._bos_id, *ids]
 
     def encode_plain(self, text: str) -> list[int]:
-        """No control token counts in `text`."""
+        """Encodes a text in which control tokens are plain text."""
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
     def _hidden_message(self, message: Json, stand_ins: dict[str, str]) -> Json:
-        """An assistant's message may start with its reasoning, as other servers return it. Those two tags count."""
+        """Hides the message's brackets, except those of the reasoning tags that start an assistant's
+        message, as other servers return it.
+        """
         hidden: Json = self._hidden(message, stand_ins) | {"role": message["role"]}
         tags = self._abilities.format.reasoning
         if message["role"] == "assistant" and tags and message["content"].lstrip().startswith(tags.open):
@@ -110,7 +113,9 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 
 def _stand_ins(request: object) -> dict[str, str]:
-    """For each bracket, and for the empty string, a character that `request` has neither as it is nor escaped."""
+    """Picks a stand-in for each bracket and for the empty string: a character that `request` has neither as
+    it is nor escaped.
+    """
     text = "".join(_strings(request))
     present, originals = set(text), [*_BRACKETS, ""]
     escaped = set(re.findall(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", text))

@@ -16,7 +16,7 @@ from draftmesh.services.gateway.prompt.quotes import quoted_texts
 from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.shared.model_files.base import ModelFiles
 
-_INLINE_CHARS = 1024  # Below this, encoding takes less than handing it to a thread.
+_INLINE_CHARS = 1024  # Encoding fewer characters than this takes less time than handing them to a thread.
 _TAG = re.compile("<.*>")
 _TAIL_TOKENS = 16
 
@@ -69,7 +69,10 @@ class PromptEncoder:
         return self._files.end_token_ids
 
     def reasoning_after(self, ids: list[int], continued: str) -> Reasoning:
-        """Where a chat's answer starts. `continued` is the text of a last message that is left open."""
+        """Returns the state of the reasoning where the answer starts.
+
+        `continued` is the text of a last message that is left open.
+        """
         if not (tags := self.format.reasoning):
             return "closed"
         opening = tags.open.rstrip()

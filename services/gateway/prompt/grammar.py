@@ -37,7 +37,7 @@ class Answer:
 
 
 def grammar_for(schema: Json | None, use: ToolUse | None, answer: Answer) -> Grammar | None:
-    """None if any output will do. Reasoning is left free, and the rest of the grammar starts after it."""
+    """Returns None if any output will do. Reasoning is left free, and the rest of the grammar starts after it."""
     schema = None if use and use.required else schema
     if use is None and schema is None:
         return None
@@ -84,7 +84,10 @@ def _source(schema: Json | None, use: ToolUse | None, answer: Answer, demand: De
 
 
 def _reasoning(lark: Lark, answer: Answer, tags: Tags) -> str:
-    """Some models start a call without ending their reasoning. They are kept from that, and so end it first."""
+    """Returns the grammar of the reasoning.
+
+    It forbids a call there, since some models would start one without ending the reasoning.
+    """
     opening, call = "" if answer.reasoning == "open" else tags.open.rstrip(), fill(answer.format.calls.opening)
     call_token, end_token = lark.first_token(call), lark.first_token(tags.close)
     text = ANY_TEXT
@@ -102,12 +105,16 @@ def _reasoning(lark: Lark, answer: Answer, tags: Tags) -> str:
 
 
 def _only_calls(lark: Lark, answer: Answer, calls: CallGrammar, after_unknown: str | None) -> str:
-    """With `after_unknown`, the model may name a function that was not offered, and that rule follows the name."""
+    """Returns the grammar of an answer that is only calls.
+
+    With `after_unknown`, the model may name a function that was not offered, and that rule follows the name.
+    """
     format, opening = answer.format, answer.format.calls.opening
     if format.content:
         openings = either(lark.literal(fill(each)) for each in (opening, *format.calls.other_openings))
         first = f"({lark.literal(format.content.close)})? {openings}"
-    else:  # A model that would rather write text must not get by with the "<" of a tag that is one token.
+    # The opening must be its own token. Otherwise a model that would rather write text could spell it from a "<".
+    else:
         first = lark.literal(fill(opening).rstrip(), answer.plain_tags)
         if not after_unknown:  # With SentencePiece, an answer's first token starts with a space.
             first = f'" "? {first}'
@@ -121,12 +128,15 @@ def _only_calls(lark: Lark, answer: Answer, calls: CallGrammar, after_unknown: s
 
 
 def _answer_end(lark: Lark, format: Format) -> str:
-    """What may follow the last call. If a line break could only start another call, the mask would invent one."""
+    """Returns the grammar of what may follow the last call.
+
+    If a line break could only start another call, the mask would invent one.
+    """
     return f"{_AFTER_CALL} {either(map(lark.literal, format.ignored))}?" if format.ignored else _AFTER_CALL
 
 
 def _text_and_calls(lark: Lark, answer: Answer, calls: CallGrammar) -> str:
-    """Any text, in which each opening that the parser would find starts a call."""
+    """Returns the grammar of any text, in which each opening tag that the parser would find starts a call."""
     format, spelled = answer.format, Lark({})
     openings = [*([] if format.calls.is_bare else [format.calls.opening]), *format.calls.other_openings]
     excluded = [f"{calls.bare_head()} {ANY_TEXT}"] if format.calls.is_bare else []
@@ -147,7 +157,7 @@ def _text_and_calls(lark: Lark, answer: Answer, calls: CallGrammar) -> str:
     for token, own in by_token.items():
         leads.append(f"{text} {either(map(lark.tag, own))} {calls.first_mark}")
         if tokens and (format.content or lark.pieces(format.calls.opening)[1:2] == [token]):
-            # This token is part of other markup too, and the text after it says of which.
+            # This token also starts other markup, and the text after it tells which.
             headers = either(lark.tag(lark.pieces(each)[1]) for each in own)
             header = lark.lexeme(f"/(?s:.+)/ & ~({SPACE} {headers} {ANY_TEXT})")
             other_parts.append(f"{text} {lark.literal(token)} {header} {tokens if format.content else ''}")

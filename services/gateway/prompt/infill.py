@@ -30,7 +30,7 @@ class InfillEncoder:
         self._mistral_ids = [i for i in map(tokenizer.token_to_id, ("[SUFFIX]", "[PREFIX]")) if i is not None]
         self._start = tokenizer.encode("").ids[:1]
         self.stop_ids = [*self._ids.values(), *self._mistral_ids]
-        """Each of them would start another file or gap."""
+        """The tokens that end the answer, since each would start another file or gap."""
 
     def encode(self, infill: Infill, plain: PlainEncoder, max_model_len: int) -> InfillPrompt:
         """With `infill.answer_room`, leaves out what is farthest from the gap until the prompt and the room fit."""

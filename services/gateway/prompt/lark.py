@@ -42,18 +42,21 @@ class Lark:
         return source
 
     def count_work(self, text: str) -> None:
-        """A small schema can repeat its parts many times over, so what is written twice counts twice."""
+        """Counts text against a limit on the work, even if a rule has it already.
+
+        A small schema can repeat its parts many times over.
+        """
         self._work_chars += len(text)
         if self._work_chars > _MOST_WORK_CHARS:
             raise GrammarTooLargeError
 
     def new_name(self) -> str:
-        """A rule's name, to be used before `define` gives it a body."""
+        """Returns a new rule's name, which may be used before `define` gives it a body."""
         self._count += 1
         return f"r{self._count}"
 
     def recursive(self, key: str, body: Callable[[], str]) -> str:
-        """The one rule with this `key`. Making its `body` may ask for the rule itself."""
+        """Returns the name of the one rule with this `key`. Making its `body` may ask for the rule itself."""
         if (key, "recursive") not in self._names:
             self._names[key, "recursive"] = name = self.new_name()
             self.define(name, body())
@@ -70,7 +73,7 @@ class Lark:
         return self._names[body, "rule"]
 
     def lexeme(self, body: str) -> str:
-        """A name for `body` as one lexeme. Only there can `&` and `~` be used."""
+        """Returns a name for `body` as one lexeme. The operators `&` and `~` can be used only in a lexeme."""
         self.count_work(body)
         if ANY_TEXT in body:  # Counting white space at every place in a text would take too many of the lexer's states.
             body = uncounted(body)
@@ -80,39 +83,44 @@ class Lark:
         return self._names[body, "lexeme"]
 
     def lazy(self, body: str) -> str:
-        """A lexeme that ends at its first match."""
+        """Returns a name for `body` as a lexeme that ends at its first match."""
         if (body, "lazy") not in self._names:
             self._names[body, "lazy"] = name = self.new_name()
             self.define(f"{name}[lazy]", self.lexeme(body))
         return self._names[body, "lazy"]
 
     def pieces(self, text: str) -> list[str]:
-        """`text`, cut around its special tokens."""
+        """Cuts `text` around its special tokens."""
         return _pieces(text, self.markup)
 
     def first_token(self, text: str) -> str | None:
         return next((piece for piece in self.pieces(text) if piece in self.markup), None)
 
     def literal(self, text: str, tokens: Mapping[str, int] | None = None) -> str:
-        """Exactly `text`. Like the special tokens in it, any of `tokens` must be written as that one token."""
+        """Returns the grammar of exactly `text`.
+
+        Its special tokens, and any of `tokens`, must each be written as that one token.
+        """
         ids = {**self.markup, **(tokens or {})}
         return " ".join(f"<[{ids[piece]}]>" if piece in ids else quoted(piece) for piece in _pieces(text, ids))
 
     def tag(self, literal: str) -> str:
-        """A format's literal with any white space that the parser takes inside it. That around it is left out."""
+        """Returns the grammar of a format's literal, with any white space that the parser takes inside it,
+        and none around it.
+        """
         pieces, parts = self.pieces(re.sub(ANY, r"\1", literal).strip()), []
         for place, piece in enumerate(pieces):
             before, after = "".join(pieces[:place]), "".join(pieces[place + 1 :])
             lead = bool(before) and may_have_space_between(before, piece)
             if piece in self.markup:
                 parts += [SPACE] * (lead and pieces[place - 1] in self.markup) + [self.literal(piece)]
-            else:  # Its white space is part of the lexeme, since another spelling may go on where this one ends.
+            else:  # The white space is part of the text's lexeme, since another spelling may go on where this one ends.
                 trail = bool(after) and not piece.isspace() and may_have_space_between(piece, after)
                 parts.append(regex(SPACE_PATTERN * lead + pattern_of(piece) + SPACE_PATTERN * trail))
         return " ".join(parts)
 
     def text_through(self, literal: str) -> str:
-        """Any text without special tokens, up to and with the first place where `literal` stands."""
+        """Returns the grammar of any text without special tokens, up to and including the first `literal`."""
         first, *others = self.pieces(literal.strip())
         if first in self.markup:
             return f"{ANY_TEXT} {self.tag(literal)}"
@@ -122,7 +130,7 @@ class Lark:
         return f"{self.lexeme(f'{ANY_TEXT} {self.tag(first)} {SPACE}')} {self.tag(''.join(others))}"
 
     def tokens(self, without: Iterable[int]) -> str | None:
-        """Any one special token but these; None if there is no other."""
+        """Returns the grammar of any one special token but those in `without`, or None if there is no other."""
         ids = sorted(set(self.markup.values()).difference(without))
         runs = [[i for _, i in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0])]
         return f"<[{','.join(f'{run[0]}-{run[-1]}' for run in runs)}]>" if runs else None
@@ -146,7 +154,7 @@ def regex(pattern: str) -> str:
 
 
 def uncounted(body: str) -> str:
-    """`body` without the limit on the length of its `SPACE`s."""
+    """Returns `body` without the limit on the length of its `SPACE`s."""
     return body.replace(SPACE_PATTERN, r"[ \t\r\n]*")
 
 

@@ -17,11 +17,13 @@ class Permutation:
         ordered = list(dict.fromkeys([*required, *keys]))
         self.tracked, self.untracked = ordered[:PARAMETER_BITS], ordered[PARAMETER_BITS:]
         self.has_required = _all_of(min(len(required), PARAMETER_BITS))
-        """A condition, as is `has_all`."""
+        """The condition that all required keys were written. `has_all` is the same for all keys that have a bit."""
         self.has_all = _all_of(len(self.tracked))
 
     def then(self, key: str, rule: str) -> str:
-        """The end of the alternative that writes `key`: it goes on with the parametric `rule`, if the key is new."""
+        """Returns the end of the alternative that writes `key`, which goes on with the parametric `rule` if
+        the key is new.
+        """
         if key not in self.tracked:
             return f"{rule}::_"
         bit = self.tracked.index(key)
@@ -29,7 +31,7 @@ class Permutation:
 
 
 def in_order(lark: Lark, members: dict[str, str], required: list[str], other: str | None, comma: str) -> str:
-    """One member or more, in the schema's order, and then any others."""
+    """Returns the grammar of one member or more, in the schema's order, followed by any unlisted ones."""
     # The rules are built from the back: what may follow once a member was written, and what may come first.
     later = f"({comma} {other})*" if other else ""
     first = [f"{other} {later}"] if other else []
@@ -40,7 +42,7 @@ def in_order(lark: Lark, members: dict[str, str], required: list[str], other: st
 
 
 def in_any_order(lark: Lark, members: dict[str, str], required: list[str], other: str | None, comma: str) -> str:
-    """One member or more, among them all that are required."""
+    """Returns the grammar of one member or more in any order, among them all that are required."""
     seen = Permutation(members, required)
     # Members without a bit repeat to the left, which llguidance parses in constant space however many there are.
     loose = either(each) if (each := [members[key] for key in seen.untracked] + ([other] if other else [])) else None

@@ -11,7 +11,8 @@ from draftmesh.services.gateway.prompt.lark import SPACE, Lark, either, quoted, 
 _HEX = "[0-9a-fA-F]"
 # A pair of surrogates is one character, as JSON Schema counts lengths.
 _JSON_CHAR = rf'([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u([dD][89abAB]{_HEX}{{2}}\\u)?{_HEX}{{4}})'
-_JSON_SPACE = r"/[ \t\r\n]{0,512}/"  # The bound keeps a model that the mask thwarts from padding without end.
+# The bound keeps a model from padding without end where the mask forbids what it wants to write.
+_JSON_SPACE = r"/[ \t\r\n]{0,512}/"
 _PYTHON_STRING = r"""/"([^"\\]|\\(?s:.))*"|'([^'\\]|\\(?s:.))*'/"""
 _ESCAPABLE = re.compile(r"[^A-Za-z0-9_ -]")
 
@@ -27,14 +28,14 @@ class JsonNotation:
         self._lark = lark
 
     def punctuation(self, mark: str) -> str:
-        """What stands between two values, or between a key and its value."""
+        """Returns the grammar of a comma or an assignment, with the white space around it."""
         return f"{self.space} {quoted(mark)} {self.space}"
 
     def string(self, least_chars: int = 0, most_chars: int | None = None) -> str:
         return regex(f'"{_JSON_CHAR}{{{least_chars},{"" if most_chars is None else most_chars}}}"')
 
     def text(self, value: str) -> str:
-        """The strings that mean `value`."""
+        """Returns the grammar of the string literals that mean `value`."""
         return _spellings(value, '"')
 
     def atom(self, value: bool | None) -> str:
@@ -93,7 +94,10 @@ class KeywordNotation(PythonNotation):
 
 
 class GemmaNotation(PythonNotation):
-    """Bare keys, and strings between a quotation mark of its own, without escapes. Gemma also uses Python's."""
+    """Gemma writes bare keys, and strings without escapes between its own quotation marks.
+
+    It also uses Python's strings.
+    """
 
     def string(self, least_chars: int = 0, most_chars: int | None = None) -> str:
         return either([f"{self._lark.literal(GEMMA_QUOTE)} {self._lark.text_through(GEMMA_QUOTE)}", _PYTHON_STRING])
@@ -118,7 +122,9 @@ class GemmaNotation(PythonNotation):
 
 
 def _spellings(value: str, quote: str, *, is_python: bool = False) -> str:
-    """A string literal in which any character but a letter, digit, space, `_` or `-` of ASCII may be escaped."""
+    """Returns the pattern of a string literal in which any character but an ASCII letter, digit, space, `_`
+    or `-` may be escaped.
+    """
     return regex(quote + _ESCAPABLE.sub(lambda char: _char_spellings(char[0], quote, is_python), value) + quote)
 
 
@@ -137,6 +143,6 @@ def _char_spellings(char: str, quote: str, is_python: bool) -> str:
 
 
 def _escape_pattern(escape: str) -> str:
-    """Hexadecimal digits may be in either case."""
+    """Returns the pattern of an escape, whose hexadecimal digits may be in either case."""
     pattern = escape.replace("\\", "\\\\")
     return re.sub("[a-f]", lambda digit: f"[{digit[0]}{digit[0].upper()}]", pattern) if len(escape) > 2 else pattern

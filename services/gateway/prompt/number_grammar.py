@@ -31,7 +31,10 @@ class Bound(NamedTuple):
 
 
 def bounds_of(schema: Json) -> tuple[Bound | None, Bound | None]:
-    """The tightest lower and upper bound. Draft 4 writes an exclusive one as a flag beside the plain keyword."""
+    """Returns the tightest lower and upper bound.
+
+    Draft 4 writes an exclusive one as a flag beside the plain keyword.
+    """
 
     def given(plain: str, exclusive: str) -> list[Bound]:
         pairs = (schema.get(plain), schema.get(exclusive) is True), (schema.get(exclusive), True)
@@ -59,7 +62,10 @@ def has_room(lower: Bound | None, upper: Bound | None, *, for_integer: bool) -> 
 
 
 def between(lark: Lark, spellings: str, lower: Bound | None, upper: Bound | None) -> str:
-    """Those of `spellings` within the bounds. An exponent must then follow one digit before the point, as in 2.5e-3."""
+    """Returns a lexeme for those of `spellings` that lie within the bounds.
+
+    If there is a bound, a number with an exponent must have one digit before the point, as 2.5e-3 has.
+    """
     conditions = [spellings, f'("-"? {_UNSIGNED})'] if lower or upper else [spellings]
     if lower:
         conditions.append("~" + either([_less(lower.value), *[equal(lower.value)] * lower.is_exclusive]))
@@ -84,7 +90,7 @@ def _less(bound: Decimal) -> str:
 
 
 def _unsigned_less(bound: Decimal) -> str:
-    """The numbers without a sign that are less than the bound's magnitude."""
+    """Returns the grammar of the numbers without a sign that are less than the bound's magnitude."""
     mantissa, exponent = _scientific(bound)
     size = str(abs(exponent))
     if exponent > 0:
@@ -102,7 +108,7 @@ def _unsigned_less(bound: Decimal) -> str:
 
 
 def _plain(value: Decimal) -> str:
-    """The digits of the magnitude, with a point and without zeros at the end."""
+    """Returns the digits of the magnitude, with a point and without zeros at the end."""
     whole, _, fraction = format(value.copy_abs(), "f").partition(".")
     return f"{whole}.{fraction.rstrip('0')}"
 
@@ -118,7 +124,7 @@ def _same(digits: str) -> str:
 
 
 def _below(digits: str) -> str:
-    """The numbers without sign or exponent that are less than `digits`."""
+    """Returns the grammar of the numbers without sign or exponent that are less than `digits`."""
     whole, fraction = digits.split(".")
     options = [f"({each}){_FRACTION}" for each in _fewer(whole)]
     for place, digit in enumerate(fraction):
@@ -130,7 +136,7 @@ def _below(digits: str) -> str:
 
 
 def _fewer(whole: str) -> list[str]:
-    """Patterns for the whole numbers below this one."""
+    """Returns patterns for the whole numbers below `whole`."""
     patterns = [f"0|[1-9][0-9]{{0,{len(whole) - 2}}}"] if len(whole) > 1 else []
     for place, digit in enumerate(whole):
         least = int(place == 0 and len(whole) > 1)

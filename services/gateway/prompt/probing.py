@@ -45,9 +45,9 @@ def _result(call_id: str = _SHORT_ID) -> Json:
 
 
 class Abilities:
-    """Each flag says that the template takes such a chat and keeps all of its text.
+    """What a template can render. Each flag says that it takes a chat of that shape, and keeps all of its text.
 
-    `tokens` are the model's added ones, and `response_template` is its own, if it has one.
+    `tokens` are the model's added tokens, and `response_template` is the model's own, if it has one.
     """
 
     def __init__(self, template: ChatTemplate, tokens: Collection[str], response_template: object = None) -> None:
@@ -55,7 +55,9 @@ class Abilities:
         self.has_tool_variant = template.has_tool_variant
         turns = [_QUESTION, _ANSWER, _NEXT_QUESTION]
         self._drops_turns = not all(message["content"] in self._render(turns) for message in turns)
-        """A template that leaves out turns of the plainest chat means to, so only what it refuses is adapted."""
+        """If a template leaves out turns of the plainest chat, it does so on purpose, and only the chats
+        that it refuses are adapted.
+        """
         keeps, one_call = self._keeps, [_QUESTION, _calling(_call()), _result()]
         self.system_role = keeps([_RULE, _QUESTION])
         self.several_system_messages = keeps([_RULE, _RULE | {"content": "Another rule."}, _QUESTION])
@@ -65,7 +67,7 @@ class Abilities:
         self.empty_answer = keeps([_QUESTION, _ANSWER | {"content": ""}, _NEXT_QUESTION])
         self.answer_first = keeps([_ANSWER, _QUESTION]) and keeps([_ANSWER, _QUESTION], _TOOLS)
         self.system_without_question = not self.system_role or keeps([_RULE, _QUESTION, _ANSWER])
-        """The system message stays when the last message is not a user's."""
+        """Whether the template keeps the system message when the last message is not a user's."""
 
         prompt, chat = self._render([_QUESTION], _TOOLS), self._render(one_call, _TOOLS)
         self.writes_calls = "probe" in chat.rpartition(_QUESTION["content"])[2].partition("A result.")[0]
@@ -82,7 +84,7 @@ class Abilities:
         with_text = [_QUESTION, _calling(_call(), content="Let me see."), _result()]
         self.text_beside_calls = keeps(with_text, _TOOLS) and keeps([*with_text, _ANSWER, _NEXT_QUESTION], _TOOLS)
         self.calls_as_text = keeps([_QUESTION, _ANSWER, stray_result, _ANSWER, _NEXT_QUESTION], _TOOLS)
-        """It takes a result after an answer that only spells its calls out."""
+        """Whether the template takes a tool's result after an answer that has its calls only as text."""
 
         declared = declared_formats(response_template)
         found = self._find_format(prompt, chat, tokens, declared) if shows_tools and chat else None
@@ -104,7 +106,10 @@ class Abilities:
         )
         """The key under which the template takes a message's reasoning."""
         self.inlines_reasoning = bool(reasoning and not self.reasoning_key and not found.content)
-        """Without such a key, the reasoning goes into the content, unless that is a part of its own."""
+        """Whether the reasoning goes into the content.
+
+        It does without such a key, unless the format marks the content up too.
+        """
         gaps = re.findall(re.escape(reasoning.close) + r"((?:\\n|\n)*)['\"]", source) if reasoning else []
         self.after_reasoning: str = max(gaps, key=len, default="").replace("\\n", "\n")
 

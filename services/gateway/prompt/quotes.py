@@ -18,7 +18,7 @@ _LEAST_LINES = 3
 
 
 def quoted_texts(messages: Sequence[Message], calls: CallFormat) -> str:
-    """Of the latest messages, within `MAX_CHARS`."""
+    """Returns the quoted spellings of the latest messages, in at most `MAX_CHARS`."""
     spellings: dict[str, None] = {}
     room = MAX_CHARS
     for message in reversed(messages):

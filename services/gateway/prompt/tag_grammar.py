@@ -16,7 +16,7 @@ from draftmesh.services.gateway.prompt.value_grammar import ValueGrammar
 
 
 def tagged_arguments(lark: Lark, calls: CallFormat, values: ValueGrammar) -> str:
-    """The parameters in any order, and the call's closing tag."""
+    """Returns the grammar of the parameters in any order, followed by the call's closing tag."""
     before_key, before_value, after_value = calls.parameter
     properties, required, others = values.members(values.top())
     if values.is_strict and len(required) > PARAMETER_BITS:
@@ -26,7 +26,7 @@ def tagged_arguments(lark: Lark, calls: CallFormat, values: ValueGrammar) -> str
     parameter, after_typed, in_string = lark.new_name(), lark.new_name(), lark.new_name()
 
     def written(key: str, schema: object) -> tuple[str, str]:
-        """The parameter up to where the parametric rule takes over, and that rule."""
+        """Returns the parameter's grammar up to where a parametric rule takes over, and the name of that rule."""
         head = f"{key} {lark.tag(before_value)}"
         value = _typed_value(lark, values, schema, on_own_line=before_value.endswith("\n"))
         return (head, in_string) if value is None else (f"{head} {value} {lark.tag(after_value)}", after_typed)
@@ -60,7 +60,7 @@ def tagged_arguments(lark: Lark, calls: CallFormat, values: ValueGrammar) -> str
 
 
 def _typed_value(lark: Lark, values: ValueGrammar, schema: object, *, on_own_line: bool) -> str | None:
-    """The value with the white space around it; None if any text will do."""
+    """Returns the grammar of the value with the white space around it, or None if any text will do."""
     types = types_of(schema, values.root)
     if types and "string" not in types:
         printed = [word for kind, word in (("boolean", "/True|False/"), ("null", '"None"')) if kind in types]
@@ -75,7 +75,10 @@ def _typed_value(lark: Lark, values: ValueGrammar, schema: object, *, on_own_lin
 
 
 def _strict_constants(lark: Lark, values: ValueGrammar, schema: object) -> list[object]:
-    """All that a strict schema allows; empty if it allows any text. One that limits text in another way is refused."""
+    """Returns all values that a strict schema allows, or none if it allows any text.
+
+    It refuses any other limit on text.
+    """
     if schema is False:
         values.refuse("a part that nothing fits")
     constants: list[object] = []

@@ -31,7 +31,7 @@ from draftmesh.services.gateway.prompt.lark import Lark, either, quoted
 from draftmesh.services.gateway.prompt.member_order import in_any_order, in_order
 from draftmesh.services.gateway.prompt.notations import FixedJsonNotation, GemmaNotation, JsonNotation
 
-_MOST_PROPERTIES = 256  # With more, llguidance has too many candidates for the next key.
+_MOST_PROPERTIES = 256  # With more properties, llguidance has too many candidates for the next key.
 _MOST_CONSTANTS = 1000
 _MOST_COUNT = 4096  # Each item or character that is counted takes a state of the lexer, or a rule.
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
@@ -47,7 +47,7 @@ class Demand(Enum):
 
 
 class ValueGrammar:
-    """`subject` names the schema in an error, and `param` is its request field."""
+    """Writes the rules of one schema. `subject` names the schema in an error, and `param` is its request field."""
 
     def __init__(self, lark: Lark, notation: JsonNotation, root: Json, demand: Demand, subject: str, param: str):
         self.root = {"type": "object"} if demand is Demand.NOTHING else simplified(root)
@@ -74,14 +74,17 @@ class ValueGrammar:
         return self._resolved_value(schema)
 
     def keywords(self, notation: JsonNotation) -> str:
-        """The root as the arguments of a Python call, from behind the opening parenthesis."""
+        """Returns the grammar of the root as a Python call's arguments, from behind the opening parenthesis."""
         properties, required, others = self.members(self.top())
         return self._members(
             {key: self.value(each) for key, each in properties.items()}, required, others, notation, ")"
         )
 
     def top(self) -> Json:
-        """The root as one object. Of alternatives there, only a call's parser can tell which is meant."""
+        """Returns the root as one object.
+
+        Alternatives at the top are not enforced, so a strict schema with them is refused.
+        """
         schema = self.resolved(self.root)
         self.check(schema)
         if alternatives(schema):
@@ -89,7 +92,9 @@ class ValueGrammar:
         return schema
 
     def members(self, schema: Json) -> tuple[Json, list[str], object]:
-        """An object's properties, its required keys, and the schema of any other key, which is False for none."""
+        """Returns an object's properties, its required keys, and the schema of any other key, which is
+        False if there may be none.
+        """
         properties = properties_of(schema)
         required = list(dict.fromkeys(key for key in as_list(schema.get("required")) if isinstance(key, str)))
         if len(properties.keys() | required) > _MOST_PROPERTIES and not self.is_strict:
@@ -109,7 +114,7 @@ class ValueGrammar:
         return resolved(schema, self.root, self._merged)
 
     def options(self, schema: Json) -> list[Json]:
-        """Each of the schema's alternatives, with the keywords that stand beside them."""
+        """Returns each of the schema's alternatives, merged with the keywords that stand beside them."""
         shared = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
         possible = [option for option in alternatives(schema) if option is not False]
         if alternatives(schema) and not possible:
@@ -117,7 +122,10 @@ class ValueGrammar:
         return [self._merged(shared, as_schema(option)) for option in possible]
 
     def constants(self, schema: Json) -> list[Any]:
-        """The values that the schema lists. If it is strict, only those that fit its other keywords too."""
+        """Returns the values that the schema lists.
+
+        If it is strict, only those that fit its other keywords too are returned.
+        """
         values = constants(schema)
         if not self.is_strict or not schema.keys() & {"const", "enum"}:
             return values
@@ -176,7 +184,7 @@ class ValueGrammar:
             rules = [
                 self._of_type(kind, schema) for kind in sorted(kinds - {"integer"} if "number" in kinds else kinds)
             ]
-        if schema.get("nullable") is True:  # OpenAPI's keyword, which the makers of tools use too.
+        if schema.get("nullable") is True:  # `nullable` is OpenAPI's keyword, which the makers of tools use too.
             rules.append(self._notation.atom(None))
         return self._lark.rule(either(rules))
 
@@ -209,7 +217,7 @@ class ValueGrammar:
         return numbers.between(self._lark, integer if is_integer else numbers.NUMBER, lower, upper)
 
     def _counts(self, schema: Json, of: str) -> tuple[int, int | None]:
-        """The least and the most items or characters."""
+        """Returns the least and the most items or characters that are enforced."""
         least, most = (schema.get(f"{end}{of}") if self._holds_limits else None for end in ("min", "max"))
         least, most = least if type(least) is int and least > 0 else 0, most if type(most) is int else None
         if most is not None and most < least:
@@ -232,7 +240,10 @@ class ValueGrammar:
     def _members(
         self, values: dict[str, str], required: list[str], others: object, notation: JsonNotation, bracket: str
     ) -> str:
-        """An object from behind its opening bracket. `values` has the rule of each listed key's value."""
+        """Returns the grammar of an object from behind its opening bracket.
+
+        `values` has the rule of each listed key's value.
+        """
         lark, assignment, comma = self._lark, notation.punctuation(notation.assignment), notation.punctuation(",")
         # Gemma's template sorts the keys, so that is the order that the model has learned.
         keys = sorted(values, key=str.lower) if isinstance(notation, GemmaNotation) else list(values)
@@ -266,7 +277,7 @@ class ValueGrammar:
 
 
 def _end(notation: JsonNotation, bracket: str) -> str:
-    """What follows the last item or member."""
+    """Returns the grammar of what follows the last item or member."""
     comma = f'("," {notation.space})?' if notation.allows_trailing_comma else ""
     return f"{notation.space} {comma} {quoted(bracket)}"
 

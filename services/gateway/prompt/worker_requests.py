@@ -15,14 +15,14 @@ from draftmesh.shared.wire import GenerateRequest, Sampling
 
 MAX_ECHOED_LOGPROBS = 1 << 20
 MAX_OUTPUT_LOGPROBS = 1 << 19
-"""Of one request. Each takes about 270 bytes until the answer is sent."""
+"""The most output logprobs of one request. Each takes about 270 bytes until the answer is sent."""
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
     param: str
-    """The request field that it came from."""
+    """The request field that the prompt came from."""
     continued: Sequence[int] = ()
     """Tokens whose text the answer continues, which decides whether it may start with a space."""
     echo: str = ""
@@ -34,12 +34,12 @@ class Prompt:
     quoted_ids: Sequence[int] = ()
     stop_token_ids: Sequence[int] = ()
     truncated: bool = False
-    """Whether text was left out to make it fit."""
+    """Whether text was left out to make the prompt fit."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What every ready back end can take."""
+    """The limits that every ready backend can meet."""
 
     max_model_len: int
     vocab_size: int
@@ -60,7 +60,7 @@ async def worker_requests(
     limits: Limits,
     scope: str,
 ) -> list[GenerateRequest]:
-    """One for each prompt's first choice. `defaults` are the model's own sampling settings."""
+    """Returns a request for each prompt's first choice. `defaults` are the model's own sampling settings."""
     require_in_vocabulary(generation.stop_token_ids, limits.vocab_size, "stop_token_ids")
     echoed = generation.n * sum(len(prompt.echo_offsets) for prompt in prompts) * (1 + (generation.logprobs or 0))
     if echoed > MAX_ECHOED_LOGPROBS:
@@ -120,7 +120,8 @@ def _max_tokens(generation: Generation, prompt: Prompt, max_model_len: int, choi
     if not prompt.ids:
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
     max_tokens, rest = generation.max_tokens, max(1, max_model_len - len(prompt.ids))
-    if max_tokens is None or not isinstance(generation.input, RawPrompts):  # Otherwise it is only a ceiling.
+    # In a chat or an infill, the limit is only a ceiling.
+    if max_tokens is None or not isinstance(generation.input, RawPrompts):
         max_tokens = rest if max_tokens is None else min(max_tokens, rest)
     if len(prompt.ids) + max_tokens > max_model_len:
         excess = f"the prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}"

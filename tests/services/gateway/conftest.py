@@ -2,7 +2,7 @@ import pytest
 
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.services.gateway import app as gateway_app
-from draftmesh.services.gateway.api.state import GENERATOR, POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.shared.model_files import open_model
@@ -36,7 +36,7 @@ def start(smollm, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch)
     async def start(workers=1, fingerprint=None, model=smollm, max_model_len=64, max_requests_of_worker=None, **flags):
         settings = GatewaySettings(model=str(model), served_model_name=MODEL, data_dir=str(tmp_path), **flags)
         app = gateway_app.create_app(settings)
-        tokenizer = app[GENERATOR].encoder.tokenizer
+        tokenizer = app[MODELS].default.encoder.tokenizer
         workers = [ScriptedWorker(script) for _ in range(workers)]
         for worker in workers:
             (secret := MeshSecret(settings)).guard(worker.app, lambda worker=worker: worker.info.url)
@@ -58,7 +58,7 @@ def start(smollm, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch)
                 await store.heartbeat(worker.info)
         client = await aiohttp_client(await aiohttp_server(app, auto_decompress=False))
         if not fingerprint:
-            await until(lambda: len(app[POOL].worker_infos()) == len(workers), "the workers to be found")
+            await until(lambda: len(app[MODELS].default.pool.worker_infos()) == len(workers), "the workers to be found")
         return client, *workers
 
     return start

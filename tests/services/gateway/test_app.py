@@ -7,7 +7,7 @@ from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import app as gateway_app
-from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.shared.wire import Failure
 from tests.harness.processes import metric_value, until
 from tests.harness.scripted import MODEL, SECRET, complete, error_of, events, ingest_app
@@ -142,23 +142,23 @@ async def test_generation_goes_on_without_the_store(start, redis_server):
     client, worker = await start(redis_url=redis_server.url)
     redis_server.kill()
     worker.info = msgspec.structs.replace(worker.info, max_model_len=32)
-    await until(lambda: client.app[POOL].max_model_len() == 32, "a probe")
+    await until(lambda: client.app[MODELS].default.pool.max_model_len() == 32, "a probe")
     assert (await complete(client)).ok
 
 
 async def test_health_follows_the_workers(start):
     client, worker = await start()
     worker.healthy = False
-    await until(client.app[POOL].unready_reason, "a probe")
+    await until(client.app[MODELS].default.pool.unready_reason, "a probe")
     assert (await client.get("/health")).status == 503
     worker.healthy = True
-    await until(client.app[POOL].ready, "a probe")
+    await until(client.app[MODELS].default.pool.ready, "a probe")
     assert (await client.get("/health")).status == 200
 
 
 async def test_a_worker_with_another_tokenizer_is_refused(start):
     client, worker = await start(fingerprint="0" * 64)
-    await until(lambda: "another tokenizer" in client.app[POOL].unready_reason(), "the probe")
+    await until(lambda: "another tokenizer" in client.app[MODELS].default.pool.unready_reason(), "the probe")
     assert (await complete(client)).status == (await client.get("/health")).status == 503
     assert not worker.requests
 

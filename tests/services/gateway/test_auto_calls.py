@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.processes import until
 from tests.harness.scripted import events
@@ -20,7 +20,7 @@ def smollm(smollm, tmp_path_factory):
 async def test_text_and_calls_are_the_same_whole_and_streamed(start, tokenizer):
     client, worker = await start()
     worker.info = msgspec.structs.replace(worker.info, max_model_len=512)
-    await until(lambda: client.app[POOL].max_model_len() == 512, "the longer context")
+    await until(lambda: client.app[MODELS].default.pool.max_model_len() == 512, "the longer context")
     ids = tokenizer.encode(f"Looking.{CALL}{CALL}<|im_end|>").ids
     worker.script = [Step(tokens=[token], sources=[UNDRAFTED]) for token in ids]
     worker.script[-1].finish_reason = "stop"

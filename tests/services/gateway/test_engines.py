@@ -3,7 +3,7 @@ import pytest
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.settings import MeshSettings, child_settings
-from draftmesh.services.gateway.api.state import GENERATOR, POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.shared.engines import parse_engines
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import OPERATOR
@@ -23,7 +23,7 @@ def front(start, tokenizer, aiohttp_server):
         vars(engine).update(traits)
         server = await aiohttp_server(engine.app)
         client, *scripted = await start(workers=workers, engine=(f"{engine.flavour}={server.make_url('')}",))
-        await until(lambda: len(client.app[POOL].ready()) == workers + ready, "the engine to be probed")
+        await until(lambda: len(client.app[MODELS].default.pool.ready()) == workers + ready, "the engine to be probed")
         return client, engine, *scripted
 
     return front
@@ -42,7 +42,7 @@ async def test_an_engine_serves_alone(front, kind):
     fields = sent.get("sampling_params", sent)
     prompt, limit = ("prompt", "max_tokens") if kind == "vllm" else ("input_ids", "max_new_tokens")
     assert (sent[prompt], fields[limit], fields["top_p"], fields["top_k"]) == ([5, 6, 7], 9, 0.5, -1)
-    assert sent["cache_salt"] == client.app[GENERATOR].scopes.of(OPERATOR, "mine") != ""
+    assert sent["cache_salt"] == client.app[MODELS].default.generator.scopes.of(OPERATOR, "mine") != ""
     assert "Authorization" not in engine.headers
 
     chunks = await events(await complete(client, stream=True, stop="wo"))
@@ -83,7 +83,7 @@ async def test_what_an_engine_lacks_goes_to_a_worker(front):
         assert (await complete(client, **fields)).ok
     assert (len(worker.requests), len(engine.requests)) == (4, 1)
     worker.healthy = False
-    await until(lambda: len(client.app[POOL].ready()) == 1, "a probe")
+    await until(lambda: len(client.app[MODELS].default.pool.ready()) == 1, "a probe")
     assert (await complete(client, seed=1)).status == 503
 
 
@@ -91,7 +91,7 @@ async def test_a_pod_with_another_tokenizer_does_not_join(front, tiny_chat_model
     client, _ = await front(
         "vllm", ready=False, tokenizer=open_model(str(tiny_chat_model)).tokenizer(control_tokens=True)
     )
-    await until(lambda: "has another tokenizer" in client.app[POOL].unready_reason(), "the probe")
+    await until(lambda: "has another tokenizer" in client.app[MODELS].default.pool.unready_reason(), "the probe")
     assert (await complete(client)).status == 503
 
 

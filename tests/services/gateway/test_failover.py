@@ -3,7 +3,7 @@
 import msgspec
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.backends.failover import MAX_LOSSES
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.processes import metric_value, until
@@ -23,7 +23,9 @@ async def test_an_equal_fingerprint_is_preferred(start, script):
     for worker, fingerprint in zip(workers, "aabb", strict=True):
         worker.info = msgspec.structs.replace(worker.info, fingerprint=fingerprint)
         worker.script = breaking_once(script)
-    await until(lambda: all(backend.fingerprint in "ab" for backend in client.app[POOL].ready()), "probes")
+    await until(
+        lambda: all(backend.fingerprint in "ab" for backend in client.app[MODELS].default.pool.ready()), "probes"
+    )
     for seed in range(8):
         body = await (await complete(client, prompt=[5, 6], seed=seed)).json()
         assert (body["choices"][0]["text"], body["usage"]["prompt_tokens"]) == ("one two three four five", 2)

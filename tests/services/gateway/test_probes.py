@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import zmq
 
-from draftmesh.services.gateway.api.state import POOL
+from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.backends import worker as backend
 from tests.harness.processes import free_port, until
 from tests.harness.scripted import ScriptedWorker, complete, events
@@ -28,13 +28,13 @@ def silenced(start, monkeypatch):
     async def silenced(port):
         client, worker = await start()
         worker.info = msgspec.structs.replace(worker.info, kv_events=f"tcp://127.0.0.1:{port}")
-        await until(lambda: client.app[POOL].worker_infos()[0].kv_events, "a probe")
+        await until(lambda: client.app[MODELS].default.pool.worker_infos()[0].kv_events, "a probe")
         worker.proceed.clear()
         response = await complete(client, stream=True)
         monkeypatch.setattr(backend, "_PROBE_TIMEOUTS_S", (0.4, 0.2))
         monkeypatch.setattr(backend, "_PULSE_AFTER_S", 0)
         is_silent.set()
-        return client.app[POOL].ready()[0], response
+        return client.app[MODELS].default.pool.ready()[0], response
 
     return silenced
 

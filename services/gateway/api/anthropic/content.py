@@ -28,7 +28,7 @@ _MAX_NESTING = 8
 
 
 class OfferedTool(msgspec.Struct, frozen=True):
-    """One with a `type` other than custom is hosted."""
+    """An entry of `tools`. If it has a `type` other than custom, it is a hosted tool."""
 
     name: ToolName | None = None
     type: Label | None = None

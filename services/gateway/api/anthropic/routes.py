@@ -12,7 +12,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
 from draftmesh.services.gateway.api.body import read_request
-from draftmesh.services.gateway.api.state import GENERATOR, tenant_of
+from draftmesh.services.gateway.api.state import model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import Json
 from draftmesh.shared.responses import json_response
 
@@ -31,7 +31,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
+_SIGNATURE = "unsigned"  # Clients drop a thinking block that has no signature.
 
 routes = web.RouteTableDef()
 
@@ -84,7 +84,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     body = await read_request(request, CountTokensRequest)
-    prompt = await request.app[GENERATOR].encode_chat(await body.chat().resolve(request), speculation=False)
+    prompt = await model_of(request).generator.encode_chat(await body.chat().resolve(request), speculation=False)
     return json_response(TokenCount(len(prompt.ids)))
 
 

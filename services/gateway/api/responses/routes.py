@@ -21,7 +21,7 @@ from draftmesh.services.gateway.api.state import MEMORIES, tenant_of
 from draftmesh.services.gateway.generation.messages import Json
 
 _INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-# Whole characters of a JSON string. A pair of surrogates is one.
+# This matches whole characters of a JSON string, where a pair of surrogates is one character.
 _CHARACTERS = re.compile(
     r'(?:[^"\\]|\\["\\/bfnrt]|\\ud[89ab]\w\w\\ud[c-f]\w\w|\\u(?!d[89a-f])[0-9a-f]{4})*', re.IGNORECASE
 )
@@ -31,9 +31,10 @@ _KINDS = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
-    "tool_search_call": ("tsc", "", ""),  # Its arguments come whole, with the item.
+    "tool_search_call": ("tsc", "", ""),  # A tool search's arguments are not streamed, but come whole with the item.
 }
-_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}  # OpenAI's SDK allows only a fixed set.
+# OpenAI's SDK allows only a fixed set of error codes.
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 routes = web.RouteTableDef()
 
