@@ -5,7 +5,6 @@ answer is drafted from an earlier run of itself.
 """
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
@@ -123,12 +122,12 @@ class Suite:
                 yield f"{clients} at once, temperature {temperature}", await self._throughput(targets, clients)
 
     async def rewrite(self) -> Comparisons:
-        """A function is renamed in each of this project's small modules.
+        """A function is renamed in each module of rewrite_inputs.jsonl, which holds fixed copies of some of ours.
 
         The prompt is raw text, because a small model that is asked in a chat does not give the file back.
         """
         turns, edited = [], []
-        for code, name in islice(_small_modules(), self._options.rounds):
+        for code, name in islice(_rewrite_inputs(), self._options.rounds):
             before = f"Before:\n\n```python\n{code}```\n\n"
             first_line, _, rest = code.partition("\n")
             prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
@@ -170,12 +169,11 @@ async def _take_turns(turns: Iterable[tuple[Mapping[str, Target], list[str]]]) -
     return results
 
 
-def _small_modules() -> Iterator[tuple[str, str]]:
-    """The text of each, and the name of its first function."""
-    for path in sorted(Path(__file__).parents[1].glob("shared/[a-z]*.py")):
-        code = path.read_text(encoding="utf-8")
-        if 600 <= len(code) <= 1600 and (function := re.search(r"^def (\w+)", code, re.MULTILINE)):
-            yield code, function[1]
+def _rewrite_inputs() -> Iterator[tuple[str, str]]:
+    """Yields each module's text, and the name of the function to rename."""
+    for line in Path(__file__).with_name("rewrite_inputs.jsonl").read_bytes().splitlines():
+        row = msgspec.json.decode(line)
+        yield row["code"], row["function"]
 
 
 def _raw(targets: Mapping[str, Target], **fields: object) -> dict[str, Target]:
