@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import subprocess
 import sys
 from dataclasses import fields
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config
+from draftmesh.cli.help import COMMON_FLAGS
 from draftmesh.cli.main import app
 from draftmesh.corpus_files.names import corpus_name, named_paths
 from draftmesh.errors import DraftmeshError
@@ -17,6 +19,7 @@ from draftmesh.mesh.supervisor import environment
 from draftmesh.services.worker.runners import select as loading
 from tests.harness.models import load
 from tests.harness.processes import run_command
+from tests.test_docs import FLAG, flags_of
 
 
 async def test_version():
@@ -120,8 +123,21 @@ async def test_a_misspelt_variable_is_named_and_another_commands_is_not(tmp_path
     assert result.stdout.strip() == (tmp_path / "store/secret").read_text()
 
 
-async def test_help_has_the_everyday_flags_first():
-    text = (await run_command("up", "--help")).stdout
+async def test_help_has_a_dozen_flags_and_points_to_the_rest():
+    text = (await run_command("up", "--help", COLUMNS="80")).stdout
+    assert len(re.findall(r"^│ [* ]  (?:MODEL )?--", text, re.MULTILINE)) == 12
+    assert "draftmesh up --help-all" in text
+    assert len(text.splitlines()) < 45
+
+
+def test_the_common_flags_exist():
+    for command, names in COMMON_FLAGS.items():
+        assert {f"--{name}" for name in names.split()} <= flags_of(app[command]) | {"--config"}
+
+
+async def test_help_all_has_every_flag_and_the_everyday_ones_first():
+    text = (await run_command("up", "--help-all", COLUMNS="200")).stdout
+    assert flags_of(app["up"]) - set(FLAG.findall(text)) <= {"*", "--help", "--help-all", "--version"}
     places = [text.index(word) for word in ("Everyday", " --corpus ", "Drafting", " --history-depth ", "Limits")]
     assert places == sorted(places)
 

@@ -1,10 +1,31 @@
-"""The groups of `--help`."""
+"""The help pages: `--help` shows a long command's common flags, and `--help-all` shows all of them in groups.
 
+The tables are here, and not beside the flags, because the flags come from settings that many commands share.
+"""
+
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from cyclopts import App
     from cyclopts.help import HelpPanel
     from rich.console import Console, ConsoleOptions
+
+HELP_ALL = "--help-all"
+
+_SERVICE = "model served-model-name host port data-dir redis-url config"
+_UP = "model corpus watch draft-model quantize host port served-model-name max-model-len api-keys-file learn config"
+COMMON_FLAGS = {
+    "up": _UP,
+    "serve": _UP,
+    "gateway": f"{_SERVICE} api-keys-file ingest-url kv-index-url engine learn",
+    "worker": f"{_SERVICE} device quantize threads max-model-len draft-model",
+    "ingest-server": f"{_SERVICE} max-upload-bytes max-corpus-tokens",
+    "kv-index": f"{_SERVICE} connect bind block-size",
+    "ingest": "name model url api-key output field exclude append watch dry-run config",
+    "replay": "requests model corpus plot limit prompt-field output-field concurrency speed json config",
+}
+"""The flags that `--help` shows, in this order. A command that is not listed has few enough to show them all."""
 
 _EVERYDAY = "Everyday"
 _GROUPS = {
@@ -21,13 +42,13 @@ _GROUPS = {
     "kv-replay-port private-kv-events",
     "KV index": "block-size tier-weight max-index-bytes max-frame-bytes",
 }
-"""A flag that is in none is particular to its command, and so comes first."""
+"""A flag that is in no group is particular to its command, and is shown with the everyday flags."""
 _GROUP_OF = {f"--{flag}": title for title, flags in _GROUPS.items() for flag in flags.split()}
 _SHORT_PANEL = 12
 
 
 def in_groups(console: "Console", options: "ConsoleOptions", panel: "HelpPanel") -> None:
-    """One table here, since the flags come from settings that many commands share."""
+    """Prints a long panel of flags as one panel for each group."""
     from cyclopts.help import DefaultFormatter
 
     if panel.format == "command" or len(panel.entries) <= _SHORT_PANEL:
@@ -36,3 +57,19 @@ def in_groups(console: "Console", options: "ConsoleOptions", panel: "HelpPanel")
     for title in _GROUPS:
         if own := [each for each in panel.entries if _GROUP_OF.get((*each.names, "")[0], _EVERYDAY) == title]:
             DefaultFormatter()(console, options, panel.copy(title=title, entries=own))
+
+
+def shorten_help(app: "App", command: str) -> None:
+    """Limits the help page to the command's common flags, if it has a list of them."""
+    if names := COMMON_FLAGS.get(command):
+        app.help_formatter = partial(_only, [f"--{name}" for name in names.split()])
+        app.help_epilogue = f"`draftmesh {command} {HELP_ALL}` shows every flag, with its variable."
+
+
+def _only(flags: list[str], console: "Console", options: "ConsoleOptions", panel: "HelpPanel") -> None:
+    from cyclopts.help import DefaultFormatter
+
+    shown = [each for each in panel.entries if not each.names]  # These are the positional arguments.
+    shown += [each for flag in flags for each in panel.entries if flag in each.names]
+    if entries := [each.copy(env_var=()) for each in shown]:
+        DefaultFormatter()(console, options, panel.copy(entries=entries))

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config, split_variable, warn_of_unknown_variables
-from draftmesh.cli.help import in_groups
+from draftmesh.cli.help import HELP_ALL, in_groups, shorten_help
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.lifeline import follow_parent
 
@@ -41,6 +41,7 @@ app = App(
     help="Serve a language model faster with drafts from your own text.",
     version=lambda: version("draftmesh"),
     config=ENVIRONMENT,
+    help_flags=("--help", "-h", HELP_ALL),
     help_formatter=in_groups,
     default_parameter=Parameter(negative=(), env_var_split=split_variable),
     suppress_keyboard_interrupt=True,
@@ -84,8 +85,11 @@ def _config_first(tokens: list[str]) -> list[str]:
 
 def main() -> None:
     follow_parent()
+    tokens = _config_first(sys.argv[1:])
+    if HELP_ALL not in tokens:
+        shorten_help(app, next((token for token in tokens if token in _COMMANDS), ""))
     try:
-        app.meta(_config_first(sys.argv[1:]))
+        app.meta(tokens)
     except BrokenPipeError:  # As under `| head`. Python would complain again as it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

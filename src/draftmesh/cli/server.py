@@ -113,5 +113,5 @@ def _hardware_variables(types: dict[str, Any]) -> dict[str, Any]:
             try:
                 values[name] = convert(types[name], [text])
             except CoercionError:
-                raise DraftmeshError(f"Invalid value {text!r} for {variable}; see `draftmesh up --help`.") from None
+                raise DraftmeshError(f"Invalid value {text!r} for {variable}; see `draftmesh up --help-all`.") from None
     return values
