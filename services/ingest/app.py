@@ -34,17 +34,17 @@ async def get(request: web.Request) -> web.Response:
     corpora = {corpus.id: corpus for corpus in await request.app[CORPORA].readable(request)}
     if (name := stored_name(request.match_info["name"], corpora)) not in corpora:
         raise not_found(name)
-    return _tagged(corpora[name])
+    return _response_with_etag(corpora[name])
 
 
 @routes.put(_CORPUS)
 async def put(request: web.Request) -> web.Response:
-    return _tagged(await request.app[CORPORA].upload(request, request.match_info["name"], "replace"))
+    return _response_with_etag(await request.app[CORPORA].upload(request, request.match_info["name"], "replace"))
 
 
 @routes.post(f"{_CORPUS}/append")
 async def append(request: web.Request) -> web.Response:
-    return _tagged(await request.app[CORPORA].upload(request, request.match_info["name"], "append"))
+    return _response_with_etag(await request.app[CORPORA].upload(request, request.match_info["name"], "append"))
 
 
 @routes.patch(_CORPUS)
@@ -55,7 +55,7 @@ async def change(request: web.Request) -> web.Response:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DraftmeshError(f'Send {{"shared": true}} or false: {error}.') from None
     key = await corpora.key(request, request.match_info["name"])
-    return _tagged(await corpora.share(key, body.shared, Preconditions.of(request.headers)))
+    return _response_with_etag(await corpora.share(key, body.shared, Preconditions.of(request.headers)))
 
 
 @routes.delete(_CORPUS)
@@ -77,7 +77,7 @@ async def learn(request: web.Request) -> web.Response:
     return web.Response(status=202)
 
 
-def _tagged(corpus: CorpusInfo) -> web.Response:
+def _response_with_etag(corpus: CorpusInfo) -> web.Response:
     response = json_response(corpus)
     response.etag = corpus.version
     return response

@@ -37,9 +37,12 @@ class BuildJob(msgspec.Struct, frozen=True, kw_only=True):
     base: str | None = None
     """A snapshot whose documents come first."""
     overtaken: tuple[str, int] | None = None
-    """On a retry, read in place of `sources`, which may be pipes: the last snapshot, and how many documents to skip."""
+    """Set on a retry, and read in place of `sources`, which may be pipes that cannot be read again.
+
+    It holds the path of the previous attempt's snapshot, and the number of documents at its start to skip.
+    """
     limit_flag: str = "--max-corpus-tokens"
-    """The setting that `max_tokens` follows from."""
+    """The flag that set `max_tokens`, for the error message."""
 
 
 def build_snapshot(job: BuildJob, progress: Progress = lambda _: None, warn: Warn = lambda _: None) -> Manifest:
@@ -60,7 +63,7 @@ def build_snapshot(job: BuildJob, progress: Progress = lambda _: None, warn: War
         runs, most_tokens = chain(document_runs(base.iter_documents()), runs), most_tokens + base.tokens
     runs = _capped(runs, max_tokens, job.limit_flag)
     if most_tokens > max_tokens:
-        runs = _read_to_the_end_first(runs, snapshot.parent)
+        runs = _spooled_to_disk(runs, snapshot.parent)
     return write_snapshot(runs, job.key, fingerprint, vocabulary_size(tokenizer), snapshot)
 
 
@@ -106,7 +109,7 @@ def write_snapshot(runs: Iterable[Run], key: CorpusKey, fingerprint: str, vocab_
 
 
 def _not_blank(documents: Iterable[Document], sources: list[Source]) -> Iterator[Document]:
-    """Fails at the end unless there was more than white space."""
+    """Passes the documents through, and raises after the last one if they held nothing but white space."""
     blank = True
 
     def watched(document: Document) -> Iterator[str]:
@@ -127,12 +130,12 @@ def _capped(runs: Iterable[Run], max_tokens: int, flag: str) -> Iterator[Run]:
         tokens += len(run)
         if tokens > max_tokens:
             raise DraftmeshError(
-                f"The corpus has more than {max_tokens:,} tokens, which is all that {flag} leaves for it.", status=413
+                f"The corpus has more than {max_tokens:,} tokens, the most that {flag} allows it.", status=413
             )
         yield run
 
 
-def _read_to_the_end_first(runs: Iterable[Run], folder: Path) -> Iterator[Run]:
+def _spooled_to_disk(runs: Iterable[Run], folder: Path) -> Iterator[Run]:
     """Spools the tokens to disk, so that a corpus over the cap is refused before its automaton takes any memory."""
     with tempfile.TemporaryFile(dir=folder) as spool:
         for run in runs:

@@ -1,4 +1,4 @@
-"""A build in a process of its own, whose memory goes back to the system and whose death spares the service.
+"""Runs a build in a child process, so that its memory goes back to the system and a crash spares the service.
 
 The child reads a `BuildJob` from a line of stdin and writes an `_Outcome` to stdout, both as JSON. It ends when stdin
 does, so a service that is killed leaves no build running.
@@ -25,7 +25,7 @@ class _Outcome(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def build_in_child(job: BuildJob) -> tuple[Manifest, list[str]]:
-    """Also returns the build's warnings. Cancelling this ends the child."""
+    """Returns the manifest and the build's warnings. Cancelling this call kills the child process."""
     child = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=PIPE, stdout=PIPE)
     assert child.stdin
     assert child.stdout

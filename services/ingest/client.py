@@ -24,7 +24,11 @@ async def call(
     body: BinaryIO | None = None,
     shared: Sharing = None,
 ) -> Answer:
-    """`path` follows `/v1/corpora`, and `body` is JSON Lines. `shared` is an upload's query, or else the body."""
+    """Sends one request to `/v1/corpora` plus `path`, and decodes the response as `answer`.
+
+    `body` is an upload in JSON Lines. `shared` goes in the query string of an upload; without a `body`, it is sent as
+    the request's JSON.
+    """
     target = "/".join([url.rstrip("/").removesuffix("/v1"), "v1/corpora", *(quote(part, safe="") for part in path)])
     query = {"model": model_name} if model_name else {}
     change = None if body or shared is None else {"shared": shared}
@@ -45,7 +49,7 @@ async def call(
     if response.status == 401 and not api_key:
         raise DraftmeshError(
             f"{url} needs a key; give --api-key or set DRAFTMESH_API_KEY. "
-            "An ingest server's is what `draftmesh secret` prints.",
+            "For an ingest server, use the key that `draftmesh secret` prints.",
             status=401,
         )
     if response.status != 200:

@@ -51,7 +51,8 @@ class Corpora:
         files = open_model(settings.model)
         self._model_path = files.path
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
-        self._building = asyncio.Lock()  # One build already uses every core, and the token cap bounds only one.
+        # Builds run one at a time: each uses every core, and the token cap bounds the memory of only one.
+        self._building = asyncio.Lock()
         vocab_size = vocabulary_size(files.tokenizer(control_tokens=False))
         self.learned = LearnedCorpora(settings, files.tokenizer_fingerprint, vocab_size, metrics)
         self.store_failure: str | None = None
@@ -76,14 +77,17 @@ class Corpora:
         return [CorpusInfo.of(await self._store.checked(manifest), tenant) for manifest in manifests]
 
     async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
-        """Answers once workers draft from it. `name` may be a function that finds the name in SGLang's body."""
+        """Builds and publishes the request's body as a corpus, and waits for the workers to load it.
+
+        `name` may be a function that reads the name from the uploaded body, where SGLang's route has it.
+        """
         with self._metrics.upload():
-            shared, preconditions = _asked_sharing(request), Preconditions.of(request.headers)
+            shared, preconditions = _requested_sharing(request), Preconditions.of(request.headers)
             if isinstance(name, str):
                 key = await self.key(request, name)  # A bad name is refused before the body is read.
                 if shared is True:
                     require_shareable(key)
-            async with self._upload_room() as scratch:
+            async with self._upload_slot() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
                 async with self._building:
                     if not isinstance(name, str):
@@ -99,7 +103,7 @@ class Corpora:
         return msgspec.structs.replace(corpus, warnings=warnings) if warnings else corpus
 
     async def share(self, key: CorpusKey, shared: bool, preconditions: Preconditions | None) -> CorpusInfo:
-        """Returns once workers have applied the change."""
+        """Shares the corpus with tenants or stops sharing it, and waits for the workers to apply the change."""
         manifest = await set_shared(self._store, key, shared, preconditions)
 
         async def count_pending() -> int:
@@ -111,7 +115,7 @@ class Corpora:
         return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _await_workers(count_pending))
 
     async def delete(self, key: CorpusKey, preconditions: Preconditions | None = None) -> Deletion:
-        """Answers once workers have dropped it."""
+        """Deletes the corpus, and waits for the workers to unload it."""
         manifests = await self._store.manifests(key.model_name)
         require_own(key, manifests)
         if preconditions:
@@ -132,7 +136,7 @@ class Corpora:
         return Deletion(id=key.name, pending_workers=await _await_workers(holders))
 
     @asynccontextmanager
-    async def _upload_room(self) -> AsyncIterator[Path]:
+    async def _upload_slot(self) -> AsyncIterator[Path]:
         if self._upload_slots.locked():
             raise DraftmeshError(f"{MAX_UPLOADS} uploads are in progress; try again shortly.", status=429)
         async with self._upload_slots:
@@ -148,7 +152,8 @@ class Corpora:
                 return published, warnings
 
     async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
-        versions = {manifest.version}  # And those that follow it, since a worker may skip this one.
+        # Later versions are added as they appear, since a worker may skip this one and load a newer one.
+        versions = {manifest.version}
 
         async def count_pending() -> int:
             if not (current := await self._store.current_version(manifest.key)):
@@ -179,7 +184,7 @@ class Corpora:
             raise
 
 
-def _asked_sharing(request: web.Request) -> Sharing:
+def _requested_sharing(request: web.Request) -> Sharing:
     choices: dict[str | None, Sharing] = {None: None, "true": True, "false": False, "keep": "keep"}
     if (text := request.query.get("shared")) not in choices:
         raise DraftmeshError("The query parameter `shared` must be true, false or keep.", param="shared")

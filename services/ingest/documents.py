@@ -72,7 +72,7 @@ def _read_document_list(source: Source, progress: Progress) -> Iterator[Document
 
 
 def _fields(source: Source) -> tuple[str, ...]:
-    """The columns to read of a table."""
+    """Returns the names of the columns to read if the source is a table."""
     return (source.field, source.field.partition(".")[0]) if source.field else _DEFAULT_COLUMNS
 
 
@@ -127,13 +127,13 @@ def _texts(source: Source, record: Record) -> list[str]:
 
 
 def _answers(source: Source, row: logs.Row) -> list[str] | None:
-    """The texts in a row of a log, a chat or a list of documents. None if it is none of these."""
+    """Returns the texts in a row of a log, a chat or a list of documents, or None if the row is none of these."""
     request = logs.request_of(row)
     messages = msgspec.convert(request.get("messages"), list[RecordedMessage] | None)
     is_log = request or source.format in ("csv", "tsv", "parquet") or not row.keys().isdisjoint({"custom_id", "object"})
     if is_log and (answer := logs.answer_of(row, messages)) is not None:
         return [msgspec.convert(logs.content_of(answer), str)]
-    if "custom_id" in row and "body" in row:  # A batch's input. Its answers are in the output.
+    if "custom_id" in row and "body" in row:  # A row of a batch's input file has no answer; that is in the output file.
         return []
     if messages is not None:
         return [message.text for message in messages if message.is_answer and message.text]
@@ -145,11 +145,15 @@ def _answers(source: Source, row: logs.Row) -> list[str] | None:
 
 
 def _split(text: str) -> deque[str]:
-    """One emoji makes a string take four bytes for every character; split, it widens only its own block."""
+    """Splits `text` into blocks to save memory.
+
+    One emoji makes Python store four bytes for every character of a string. After the split, it widens only its own
+    block.
+    """
     return deque(text[start : start + BLOCK_CHARS] for start in range(0, len(text), BLOCK_CHARS))
 
 
 def _drained(blocks: deque[str]) -> Iterator[str]:
-    """Frees the text as the automaton grows."""
+    """Yields the blocks and drops each one, so that the text is freed while the automaton grows."""
     while blocks:
         yield blocks.popleft()

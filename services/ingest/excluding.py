@@ -10,12 +10,16 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sensitive import holds_keys, is_batch_output, is_request_log, text_head
 
 EMPTY = "empty"
-"""An empty file may be a request log that has just been rotated, and that has prompts by the time it is read."""
+"""The reason given for an empty file.
+
+Empty files are skipped because one may be a request log that has just been rotated, and that holds prompts by the time
+it is read.
+"""
 _KEYS = "keys or draftmesh's own data"
 
 
 class Exclusions:
-    """For what lies under `root`, an absolute path that the user named and so wants read."""
+    """Decides which paths under `root` to skip. `root` is absolute, and is never skipped, since the user named it."""
 
     def __init__(self, root: Path, patterns: Iterable[str], private: Collection[Path]) -> None:
         self._root = root
@@ -30,16 +34,16 @@ class Exclusions:
         for folder in reversed(root.parents):
             if folder.is_relative_to(repository):
                 inherited += _read_rules(folder, ".gitignore")
-        # A folder that git ignores, and that is named all the same, is read by its own rules alone.
+        # If the user names a folder that git ignores, the rules of its parents are dropped and only its own apply.
         named_anyway = any(_is_ignored(folder, inherited) for folder in (root, *root.parents))
         self._rules[root] = ([] if named_anyway else inherited) + _read_rules(root, ".gitignore")
 
     def reason(self, path: Path) -> str | None:
-        """Why to leave out a file or folder whose parent is read."""
+        """Returns why to skip `path`, or None to read it. The caller has already accepted its parent folder."""
         return self._own_reason(path) or (self._reason_of_target(path.resolve()) if path.is_symlink() else None)
 
     def reason_if_named(self, path: Path) -> str | None:
-        """The same for a file that the user named, perhaps only through the shell's `*`."""
+        """Returns why to skip a file that the user named, perhaps only through the shell's `*`, or None to read it."""
         if self._excluded.match_file(path):
             return "--exclude"
         return _KEYS if holds_keys(path, text_head(path)) else None
@@ -89,7 +93,7 @@ def _read_rules(folder: Path, name: str) -> list[tuple[Path, GitIgnoreSpec]]:
 
 
 def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """The deepest file with a matching pattern decides."""
+    """Applies gitignore rules. As in git, the deepest ignore file that has a matching pattern decides."""
     verdicts = (
         spec.check_file(_relative(path, folder)).include for folder, spec in reversed(rules) if folder in path.parents
     )

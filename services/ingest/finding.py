@@ -1,4 +1,4 @@
-"""From the paths that a user gives to the files to read."""
+"""Expands the paths, folders and globs that a user gives into the files to read."""
 
 import codecs
 import glob
@@ -47,10 +47,10 @@ class Findings:
     """What the user should know about the files that were found in folders and globs."""
 
     skipped: defaultdict[str, dict[Path, None]] = field(default_factory=lambda: defaultdict(dict))
-    """By reason, in order."""
+    """The skipped paths for each reason. The inner dict serves as an ordered set."""
     read_as_text: int = 0
     unreadable: list[str] = field(default_factory=list)
-    """A sentence for each file or folder."""
+    """An error message for each file or folder that cannot be read."""
 
     def skipped_lines(self, *, whole: bool = False) -> Iterator[str]:
         for reason, paths in self.skipped.items():
@@ -69,7 +69,7 @@ def find_sources(
     private: Iterable[str | Path] | None = (),
     check: bool = True,
 ) -> list[Source]:
-    """Finds every path before any is read. `private` paths are never read; None turns all `Exclusions` off.
+    """Lists the files to build a corpus from. Paths in `private` are never read; None turns all `Exclusions` off.
 
     Without `check`, unreadable files are neither looked for nor refused.
     """
@@ -136,7 +136,11 @@ def _file(path: Path, label: str, settings: InputSettings) -> Source:
 
 
 def _named_file(path: Path, label: str, settings: InputSettings) -> Source:
-    """A log under a name such as `requests.log` is still read as records. As text it would bring its prompts along."""
+    """Makes the source for a file that the user named.
+
+    A log with a name such as `requests.log` is still read as records, because reading it as text would put its prompts
+    in the corpus.
+    """
     source = _file(path, label, settings)
     if source.format != "text" or settings.input_format:
         return source
@@ -152,7 +156,7 @@ def _stream(path: str, label: str, settings: InputSettings) -> Source:
 
 
 def _walk(folder: Path, reason: Reason, findings: Findings) -> Iterator[Path]:
-    """All that is not a folder. Links to folders are not followed."""
+    """Yields every path under `folder` that is not skipped or a folder. Links to folders are not followed."""
     for path in sorted(folder.iterdir()):
         try:
             if why := reason(path):
@@ -200,7 +204,10 @@ def _chosen(
 
 
 def _is_binary(source: Source) -> bool:
-    """Text in another encoding is not binary: reading it fails, and the message says what to do."""
+    """Whether to skip a file as binary.
+
+    Text in another encoding does not count as binary, so that reading it fails with a message that says what to do.
+    """
     if source.format == "parquet":
         return Path(source.path).name.startswith((".", "_"))  # Checksums and markers of Spark and macOS.
     if source.format in ("pdf", "docx", "rtf"):
@@ -208,7 +215,7 @@ def _is_binary(source: Source) -> bool:
     try:
         with open_bytes(source, lambda _: None) as file:
             head = file.read(BLOCK_CHARS)
-    except DraftmeshError:  # Reading it fails again, and it is then named with all others.
+    except DraftmeshError:  # The build will hit the same error, and report this file with the other unreadable ones.
         return False
     if compression_of(head):
         return True

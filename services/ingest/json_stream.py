@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from draftmesh.services.ingest.sources import BLOCK_CHARS, Record, Source
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joining files leaves byte order marks between records.
-# From the place of an error: a token or a string that the end of the buffer may have cut.
+# Matches, at the position of a JSON error, a token or a string that the end of the buffer may have cut off.
 _CUT_OFF = re.compile(r'(?s:.{0,12})\Z|"(?:[^"\\\n]++|\\.)*+\\?\Z')
 
 
 def json_records(source: Source, blocks: Iterator[str]) -> Iterator[Record]:
-    """The values at the top level, however they are spread over lines. An array there stands for its items."""
+    """Yields each top-level JSON value, however many lines it spans. A top-level array yields its items instead."""
     cursor = _JsonCursor(source, blocks)
     while cursor.peek():
         if not cursor.take("["):
@@ -38,7 +38,7 @@ class _JsonCursor:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character after white space, or none at the end."""
+        """Skips white space and returns the next character, or an empty string at the end of the file."""
         while True:
             match = _NOT_SPACE.search(self._text, self._at)
             self._advance(match.start() if match else len(self._text))
@@ -77,11 +77,15 @@ class _JsonCursor:
             self._text, self._at = self._text[to:], 0
 
     def _read_more(self) -> bool:
-        """At least doubles what is unread, so that parsing a long record again and again takes linear time."""
+        """Reads more blocks into the buffer, and returns False at the end of the file.
+
+        The unparsed text at least doubles, so that the repeated attempts to parse a long record take linear time in
+        all.
+        """
         parts, added = [self._text[self._at :]], 0
         while added <= len(parts[0]) and (block := next(self._blocks, None)):
             parts.append(block)
             added += len(block)
-        self._text, self._at = "", 0  # Freed before the longer text is made.
+        self._text, self._at = "", 0  # Free the old buffer before the longer one is allocated.
         self._text = "".join(parts)
         return added > 0

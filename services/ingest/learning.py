@@ -1,8 +1,9 @@
 """Each tenant's learned corpus: its newest outputs, rebuilt in batches.
 
-Each output counts 16 tokens more than it has, and one that is already held or has one token is left out. The pause
-after a build is at least 50 times its CPU time. A damaged corpus is restored from a worker's copy, or else kept aside
-as `learned-unreadable-…`. Any number of gateways and ingest servers can add to one corpus.
+Each output counts toward the limit as its length plus 16 tokens. An output is left out if the corpus already holds it
+or it has only one token. The pause after a build is at least 50 times the build's CPU time. A damaged corpus is
+restored from a worker's copy, or else kept aside as `learned-unreadable-…`. Any number of gateways and ingest servers
+can add to one corpus.
 """
 
 import asyncio
@@ -26,25 +27,31 @@ from draftmesh.shared.store.base import CORPUS_CHANGED, LEARNED, CorpusKey, Mani
 from draftmesh.shared.tasks import repeating
 
 _CPU_SHARE = 0.02
-"""Of one core, at most, for rebuilds. The model may need the rest."""
+"""The largest share of one core that rebuilds may use. The model may need the rest."""
 _SHUTDOWN_FLUSH_S = 3.0
 
 log = structlog.get_logger()
 
 
 class LearnedCorpora:
-    """The store has the only lasting copy, so a deletion holds, and several ingest servers can add to one corpus."""
+    """Collects outputs, and adds them to each tenant's learned corpus at intervals.
+
+    Every rebuild starts from the corpus in the store, and no copy is kept here. A deleted corpus therefore stays
+    deleted, and several ingest servers can add to one corpus.
+    """
 
     def __init__(self, settings: IngestSettings, fingerprint: str, vocab_size: int, metrics: IngestMetrics) -> None:
         self._settings = settings
         self._metrics = metrics
         self._fingerprint, self._vocab_size = fingerprint, vocab_size
         self._waiting = RecentOutputs(max(settings.learn_tokens, MAX_BATCH_TOKENS))
-        self._owed_rest_s = 0.0
+        self._cooldown_s = 0.0
 
     def add(self, batch: Outputs) -> None:
         if batch.tokenizer_fingerprint != self._fingerprint:
-            raise DraftmeshError("The ingest server has another tokenizer; give it the gateway's --model.", status=409)
+            raise DraftmeshError(
+                "The ingest server's tokenizer differs from the gateway's; give both the same --model.", status=409
+            )
         for tenant, ids in batch.outputs:
             if max(ids, default=0) < self._vocab_size:  # A model may have more rows than its tokenizer has tokens.
                 self._waiting.add(tenant, ids)
@@ -55,7 +62,7 @@ class LearnedCorpora:
     @asynccontextmanager
     async def rebuilding(self, store: Store) -> AsyncIterator[None]:
         async def rest_and_rebuild() -> None:
-            rest_s, self._owed_rest_s = self._owed_rest_s - self._settings.learn_interval_s, 0.0
+            rest_s, self._cooldown_s = self._cooldown_s - self._settings.learn_interval_s, 0.0
             await asyncio.sleep(rest_s)
             await self._rebuild_all(store)
 
@@ -72,7 +79,7 @@ class LearnedCorpora:
             try:
                 await self._rebuild(store, CorpusKey(model_name=self._settings.model_name, tenant=tenant, name=LEARNED))
             except DraftmeshError as error:
-                if error.code != CORPUS_CHANGED:  # Then its outputs wait for the next round.
+                if error.code != CORPUS_CHANGED:  # After a lost race, the outputs stay queued for the next rebuild.
                     raise
 
     async def _rebuild(self, store: Store, key: CorpusKey) -> None:
@@ -87,7 +94,7 @@ class LearnedCorpora:
         self._waiting.remove(outputs)
 
     async def _open(self, store: Store, manifest: Manifest, path: Path) -> Corpus | None:
-        """None if it cannot be read, and has been set aside under another name."""
+        """Opens the stored corpus. If it cannot be read, keeps a copy under another name and returns None."""
         for last_try in False, True:
             try:
                 await store.fetch(manifest, path)
@@ -110,7 +117,7 @@ class LearnedCorpora:
         return None
 
     def _build(self, key: CorpusKey, old: Corpus | None, outputs: list[Output], snapshot: Path) -> Manifest | None:
-        """None if the corpus already holds all the outputs."""
+        """Writes a snapshot of `old` plus `outputs`, or returns None if `old` already holds all of them."""
         started_s = time.thread_time()
         try:
             kept = RecentOutputs(self._settings.learn_tokens)
@@ -123,4 +130,4 @@ class LearnedCorpora:
             runs = document_runs(output.ids for output in kept)
             return write_snapshot(runs, key, self._fingerprint, self._vocab_size, snapshot)
         finally:
-            self._owed_rest_s += (time.thread_time() - started_s) / _CPU_SHARE
+            self._cooldown_s += (time.thread_time() - started_s) / _CPU_SHARE

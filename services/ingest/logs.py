@@ -16,7 +16,7 @@ ANSWER_KEYS = ("output", "response", "completion", "answer")
 _REQUEST_KEYS = ("prompt", "messages", "conversations")
 _WRAPPER_KEYS = ("proxy_server_request", "request", "body")
 COLUMNS = (*_REQUEST_KEYS, *ANSWER_KEYS, "proxy_server_request", "call_type", "status")
-"""What to read of a table."""
+"""The columns to read when a log is a table."""
 _GENERATING_CALLS = ("completion", "responses", "messages")
 _REPLY_KINDS = ("chat.completion", "chat.completion.chunk", "text_completion", "response", "message")
 MISSING: Any = object()
@@ -28,7 +28,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Reply(msgspec.Struct):
-    """An API's whole answer."""
+    """A whole response of the chat, completions, Responses or Messages API."""
 
     choices: list[_Choice] = []
     output: list[Part] | None = None
@@ -45,12 +45,12 @@ class _Reply(msgspec.Struct):
 
 
 def at_path(row: Row, path: str) -> Any:
-    """The value under a key, or at a dotted path of keys and list places, or `MISSING`."""
+    """Returns the value under the key `path`, or at a dotted path of keys and list indexes, or else `MISSING`."""
     if path in row:
         return row[path]
     value: Any = row
     for step in path.split("."):
-        value = _unpacked(value)
+        value = _parsed_if_json(value)
         try:
             value = value[int(step)] if isinstance(value, list) else value[step]
         except (LookupError, TypeError, ValueError):
@@ -64,16 +64,16 @@ def has_failed(row: Row) -> bool:
         response = row.get("response")
         return bool(row.get("error")) or (isinstance(response, dict) and response.get("status_code", 200) != 200)
     if kind := row.get("call_type"):  # LiteLLM
-        is_empty = not _unpacked(row.get("response"))
+        is_empty = not _parsed_if_json(row.get("response"))
         return row.get("status") == "failure" or is_empty or not str(kind).endswith(_GENERATING_CALLS)
     return False
 
 
 def request_of(row: Row) -> Row:
-    """The row's prompt or messages, or those of the request that it wraps, under those two keys."""
-    for source in (row, *(_unpacked(row.get(key)) for key in _WRAPPER_KEYS)):
+    """Returns the `prompt` and `messages` of the row or of the request that it wraps, or {} if it has neither."""
+    for source in (row, *(_parsed_if_json(row.get(key)) for key in _WRAPPER_KEYS)):
         if isinstance(source, dict):
-            chat = _unpacked(source.get("messages")) or _unpacked(source.get("conversations"))
+            chat = _parsed_if_json(source.get("messages")) or _parsed_if_json(source.get("conversations"))
             found = {"prompt": source.get("prompt"), "messages": chat or None}
             if source is not row and isinstance(given := source.get("input"), str | list):  # /v1/responses
                 found["prompt"] = given if isinstance(given, str) else joined(msgspec.convert(given, list[Part]))
@@ -85,7 +85,11 @@ def request_of(row: Row) -> Row:
 
 
 def answer_of(row: Row, messages: list[RecordedMessage] | None) -> Any:
-    """The value that holds the answer, or None. Beside a chat that ends in one, other keys may hold anything."""
+    """Returns the value in `row` that holds the answer, or None.
+
+    If `messages` already ends in an answer, only the key `output` counts, because keys such as `response` may then hold
+    anything.
+    """
     if "choices" in row and "object" in row:
         return row
     has_ended = messages and messages[-1].is_answer and "call_type" not in row
@@ -93,8 +97,11 @@ def answer_of(row: Row, messages: list[RecordedMessage] | None) -> Any:
 
 
 def content_of(answer: Any) -> Content:
-    """Of text, token ids, a message or an API's reply. Raises `msgspec.ValidationError` for anything else."""
-    if isinstance(reply := _unpacked(answer), dict) and (reply is answer or _is_whole_reply(reply)):
+    """Returns the text or token ids in `answer`, which may be text, token ids, a message or an API's response.
+
+    Raises `msgspec.ValidationError` for anything else.
+    """
+    if isinstance(reply := _parsed_if_json(answer), dict) and (reply is answer or _is_whole_reply(reply)):
         reply = reply["body"] if isinstance(reply.get("body"), dict) else reply
         return msgspec.convert(reply, RecordedMessage).text if "role" in reply else msgspec.convert(reply, _Reply).text
     content: Content = msgspec.convert({"output": answer}, _Output).output
@@ -102,7 +109,7 @@ def content_of(answer: Any) -> Content:
 
 
 def _is_whole_reply(value: Row) -> bool:
-    """As opposed to an answer that happens to be JSON."""
+    """Whether `value` is an API's response object, and not a model's answer that happens to be JSON."""
     kind = str(value.get("object") or value.get("type"))
     return "id" in value and kind in _REPLY_KINDS and not value.keys().isdisjoint({"choices", "output", "role"})
 
@@ -111,8 +118,8 @@ class _Output(msgspec.Struct):
     output: Content
 
 
-def _unpacked(value: Any) -> Any:
-    """Tables and databases keep nested values as JSON text."""
+def _parsed_if_json(value: Any) -> Any:
+    """Parses a string that holds a JSON object or array, which is how tables and databases store nested values."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)

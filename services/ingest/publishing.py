@@ -35,14 +35,20 @@ Mode = Literal["create", "replace", "append"]
 Result = TypeVar("Result")
 
 MAX_CORPORA = 64
-"""For each tenant, beside the learned one. Every corpus that a request drafts from adds to the time of a draft."""
+"""The most corpora that a tenant may have, besides the learned one.
+
+Every corpus that a request drafts from makes drafting slower.
+"""
 _APPEND_TRIES = 32
 _UNLOCKED_GRACE_S = 60
 
 
 @contextmanager
 def scratch_folder(data_path: Path) -> Iterator[Path]:
-    """Room for an upload and a snapshot, outside /tmp, which is often memory. Clears what killed builds left."""
+    """Yields a temporary folder for an upload and a snapshot, after removing those that killed builds left.
+
+    The folder is under `data_path` because /tmp is often held in memory.
+    """
     parent = data_path / "scratch"
     with ExitStack() as stack:
         with os_errors(f"write to {parent}"):
@@ -57,7 +63,7 @@ def scratch_folder(data_path: Path) -> Iterator[Path]:
 
 
 class Publication:
-    """One change to a corpus: `plan`, build the job, `commit`, and again for as long as that gives None."""
+    """One change to a corpus. Call `plan`, build its job, then `commit`; repeat while `commit` returns None."""
 
     def __init__(
         self,
@@ -70,11 +76,11 @@ class Publication:
         from_up: bool = False,
         preconditions: Preconditions | None = None,
     ) -> None:
-        """Unless `shared` says otherwise, new text is unshared, but an append leaves the corpus as it was."""
+        """With `shared` None, a new or replaced corpus is not shared, and an append keeps the current sharing."""
         if shared is True:
             require_shareable(key)
         if key.name == LEARNED:
-            raise DraftmeshError(f"The name {LEARNED!r} is kept for --learn; choose another.", param="name")
+            raise DraftmeshError(f"The name {LEARNED!r} is reserved for --learn; choose another.", param="name")
         self._key, self._mode, self._settings = key, mode, settings
         self._shared, self._from_up, self._preconditions = shared, from_up, preconditions
         self._snapshot, self._base = scratch / "snapshot", scratch / "base"
@@ -83,7 +89,11 @@ class Publication:
         self._tries_left = _APPEND_TRIES if mode == "append" else 1
 
     async def plan(self, store: Store, sources: list[Source], model: Path) -> BuildJob:
-        """Notes the current version: a slow build must not overwrite one that is published in the meantime."""
+        """Returns the job to build.
+
+        It also records the corpus's current version, so that a slow build cannot overwrite a version that is published
+        in the meantime.
+        """
         if (self._mode != "replace" or self._preconditions) and not await store.await_restoration(self._key):
             message = f"The store has lost the corpus {self._key.name!r}, and the workers have yet to put it back."
             raise DraftmeshError(f"{message} Their logs have the cause.", status=503)
@@ -94,7 +104,7 @@ class Publication:
         current = self._replaces = manifests.get(self._key)
         if self._preconditions:
             self._preconditions.check(self._key, current)
-        max_tokens, flag = self._room(manifests)
+        max_tokens, flag = self._token_limit(manifests)
         if current and self._mode == "create":
             raise DraftmeshError(f"The corpus {self._key.name!r} already exists; remove it first.", status=409)
         if self._mode == "append":
@@ -107,7 +117,7 @@ class Publication:
                 if (now := await store.current(self._key)) and now.version == base.version:
                     await store.fetch(base, self._base)
                 else:
-                    return await self.plan(store, sources, model)  # It was replaced while we copied it.
+                    return await self.plan(store, sources, model)  # The corpus was replaced during the copy.
         return BuildJob(
             key=self._key,
             sources=sources,
@@ -120,12 +130,12 @@ class Publication:
         )
 
     async def commit(self, store: Store, manifest: Manifest) -> Manifest | None:
-        """None if an append was overtaken, and must be built again on the newer version."""
+        """Publishes the snapshot. Returns None if another writer got in first, and the append must be rebuilt."""
         manifests = await store.manifests(self._key.model_name)
         is_kept = self._shared == "keep" or (self._shared is None and self._mode == "append")
         shared = self._key in manifests and manifests[self._key].shared if is_kept else bool(self._shared)
         manifest = replace(manifest, shared=shared, from_up=self._from_up)
-        max_tokens, flag = self._room(manifests)
+        max_tokens, flag = self._token_limit(manifests)
         if manifest.tokens > max_tokens:
             raise DraftmeshError(f"Other corpora have grown, and {flag} leaves no room for this one.", status=413)
         self._tries_left -= 1
@@ -134,7 +144,7 @@ class Publication:
             await store.publish(manifest, self._snapshot, replaces=old.version if old else None)
         except DraftmeshError as error:
             if error.code == CORPUS_CHANGED and self._tries_left:
-                # The next build replaces this file only when it has read it.
+                # The retry reads the new documents from this snapshot, and overwrites it only afterwards.
                 self._overtaken = str(self._snapshot), old.documents if old else 0
                 return None
             if error.code == CORPUS_CHANGED and self._preconditions:
@@ -142,8 +152,8 @@ class Publication:
             raise
         return manifest
 
-    def _room(self, manifests: Mapping[CorpusKey, Manifest]) -> tuple[int, str]:
-        """The most tokens that this corpus may have, and the flag that says so."""
+    def _token_limit(self, manifests: Mapping[CorpusKey, Manifest]) -> tuple[int, str]:
+        """Returns the most tokens that this corpus may have, and the flag that sets that limit."""
         own = self._key
         others = [m for key, m in manifests.items() if key.tenant == own.tenant and key.name not in (own.name, LEARNED)]
         if len(others) >= MAX_CORPORA and own not in manifests:
@@ -156,7 +166,9 @@ class Publication:
 
 def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None:
     if readable(manifests, key.tenant).get(key.name, key) != key:
-        raise DraftmeshError(f"The corpus {key.name!r} is the operator's, and only they may change it.", status=403)
+        raise DraftmeshError(
+            f"The corpus {key.name!r} belongs to the operator, and only they may change it.", status=403
+        )
 
 
 async def set_shared(

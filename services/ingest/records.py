@@ -15,7 +15,10 @@ _PARQUET_BATCH_ROWS = 256
 
 
 def read_records(source: Source, columns: Sequence[str], progress: Progress = lambda _: None) -> Iterator[Record]:
-    """A table must have one of `columns`, and gives only those. Whatever is not a table is read as JSON."""
+    """Yields the records of a table, or of any other file read as JSON.
+
+    A table must have at least one of `columns`, and its records hold only those columns.
+    """
     if source.format == "parquet":
         return _parquet_records(source, columns, progress)
     if source.format in ("csv", "tsv"):
@@ -47,18 +50,27 @@ def csv_records(source: Source, blocks: Iterator[str], columns: Sequence[str]) -
 
 
 def _find_header(source: Source, lines: Iterator[str], columns: Sequence[str]) -> tuple[int, str, list[str]] | None:
-    """The line, the delimiter under which it names one of `columns`, and its cells. Titles may stand above it."""
+    """Finds the first line that names one of `columns`, skipping any titles above it.
+
+    Returns its line number, its delimiter and its cells, or None if the file is blank.
+    """
     delimiters = "\t,;|" if source.format == "tsv" else ",;\t|"
-    wanted = set(map(_plain, columns))
+    wanted = set(map(_normalized, columns))
     widest: list[str] = []
-    spent = ""  # Delimiters under which a row has been seen: what follows it is data, even if it reads "text".
+    # The delimiters that have already split a line into several cells. Later lines with such a delimiter are data and
+    # not a header, even if a cell reads "text".
+    used_delimiters = ""
     for number, line in enumerate(islice(lines, _HEADER_SEARCH_LINES), 1):
         for delimiter in delimiters:
             cells = next(csv.reader([line], delimiter=delimiter))
-            if delimiter not in spent and (len(cells) > 1 or not spent) and wanted.intersection(map(_plain, cells)):
+            if (
+                delimiter not in used_delimiters
+                and (len(cells) > 1 or not used_delimiters)
+                and wanted.intersection(map(_normalized, cells))
+            ):
                 return number, delimiter, cells
             names = [cell for cell in cells if cell.strip(" " + delimiters)]
-            spent += delimiter * (len(names) > 1)
+            used_delimiters += delimiter * (len(names) > 1)
             if len(widest) < min(len(names), 2):
                 widest = names
     if widest or any(line.strip() for line in lines):
@@ -95,14 +107,14 @@ def _parquet_records(source: Source, columns: Sequence[str], progress: Progress)
                 progress(share - reported)
                 reported = share
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
-        raise unreadable(source.label, error) from None
+        raise unreadable(source.label_in_sentence, error) from None
 
 
 def _column_places(source: Source, header: list[str], columns: Sequence[str]) -> dict[str, int]:
     places = {}
     for name in columns:
         matches = [place for place, cell in enumerate(header) if cell == name] or [
-            place for place, cell in enumerate(header) if _plain(cell) == _plain(name)
+            place for place, cell in enumerate(header) if _normalized(cell) == _normalized(name)
         ]
         if len(matches) > 1:
             raise DraftmeshError(f"{source.label} has {len(matches)} columns named {name!r}; rename all but one.")
@@ -113,7 +125,7 @@ def _column_places(source: Source, header: list[str], columns: Sequence[str]) ->
     return places
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return name.strip().strip('"').casefold()
 
 

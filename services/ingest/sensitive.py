@@ -36,9 +36,10 @@ def text_head(path: Path, size_bytes: int = _HEAD_BYTES) -> str:
 
 
 def holds_keys(path: Path, head: str) -> bool:
-    """`ingest` does not know the key file, so it goes by the form: a key on each line, one with a digit.
+    """Whether a file looks like an API key file, or like a --config file (or its backup) that sets a secret.
 
-    A file for --config counts too, as does a backup of one, if it sets a secret.
+    `ingest` is not told where the key file is, so it goes by the format: every line has a name and a key, and at least
+    one key has a digit.
     """
     if ".toml" in path.name.lower():
         return bool(_SECRET_SETTING.search(text_head(path, _CONFIG_BYTES)))

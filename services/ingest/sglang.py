@@ -21,14 +21,17 @@ routes = web.RouteTableDef()
 
 
 class _Body(msgspec.Struct):
-    """`documents` is left to the build."""
+    """The small fields of SGLang's request body. Its `documents` are parsed later, by the build."""
 
     corpus_id: str | None = None
     file_path: str | None = None
 
 
-def _replying(**on_failure: object) -> Callable[[Route], Handler]:
-    """SGLang answers every fault of the caller with 400. Statuses that invite a retry are kept."""
+def _sglang_reply(**on_failure: object) -> Callable[[Route], Handler]:
+    """Wraps a route so that it replies in SGLang's format, with the fields `on_failure` added to an error.
+
+    SGLang answers every client error with 400. Only 429 and 5xx keep their status, so that clients still retry.
+    """
 
     def decorate(route: Route) -> Handler:
         async def handler(request: web.Request) -> web.Response:
@@ -49,7 +52,7 @@ def _replying(**on_failure: object) -> Callable[[Route], Handler]:
 
 
 @routes.post("/add_external_corpus")
-@_replying(corpus_id="", loaded_token_count=0)
+@_sglang_reply(corpus_id="", loaded_token_count=0)
 async def add(request: web.Request) -> Fields:
     corpus = await request.app[CORPORA].upload(request, _name_in, "create")
     message = f"The corpus {corpus.id!r} has {corpus.tokens} tokens."
@@ -57,7 +60,7 @@ async def add(request: web.Request) -> Fields:
 
 
 @routes.post("/remove_external_corpus")
-@_replying()
+@_sglang_reply()
 async def remove(request: web.Request) -> Fields:
     corpora, name = request.app[CORPORA], _parse(await request.read()).corpus_id
     if not name:
@@ -67,11 +70,11 @@ async def remove(request: web.Request) -> Fields:
     except DraftmeshError as error:
         if error.code != "corpus_not_found":
             raise
-    return {"message": f"The corpus {name!r} is gone."}
+    return {"message": f"The corpus {name!r} has been removed."}
 
 
 @routes.get("/list_external_corpora")
-@_replying(corpus_token_counts={})
+@_sglang_reply(corpus_token_counts={})
 async def list_corpora(request: web.Request) -> Fields:
     return {"corpus_token_counts": {c.id: c.tokens for c in await request.app[CORPORA].readable(request)}}
 

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 Format = Literal["text", "json_lines", "csv", "tsv", "parquet", "html", "pdf", "docx", "rtf", "stream", "document_list"]
 """`json_lines` is any series of JSON values or arrays of them. A `stream` has no suffix to tell its format."""
 Progress = Callable[[int], None]
-"""Is told the number of bytes read since its last call."""
+"""A callback that receives the number of bytes read since its last call."""
 Warn = Callable[[str], None]
-"""Is told, in a sentence, of a part of a file that could not be turned into text."""
+"""A callback that receives a sentence about a part of a file that could not be turned into text."""
 
 FORMATS: dict[str, Format] = {
     "text": "text",
@@ -42,7 +42,7 @@ FORMATS: dict[str, Format] = {
     "docx": "docx",
     "rtf": "rtf",
 }
-"""By suffix or --input-format."""
+"""Maps a file suffix, or a value of --input-format, to the format."""
 STDIN = "-"
 UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
@@ -72,19 +72,24 @@ class Source(msgspec.Struct, frozen=True):
     path: str
     format: Format
     label: str
-    """What messages call it."""
+    """The source's name at the start of a message: a path, "The upload" or "Standard input"."""
     size_bytes: int
-    """The most text that it can hold: `UNKNOWN_SIZE` if it is compressed or a pipe."""
+    """An upper bound on the size of the source's text, or `UNKNOWN_SIZE` if it is compressed or a pipe."""
     field: str | None = None
     encoding: str | None = None
     """The encoding that the user named, if any."""
     gzip: bool = False
-    """Whether to unpack it, should it be compressed."""
+    """Whether to decompress the file if it starts with gzip's magic bytes."""
     is_upload: bool = False
 
     @property
+    def label_in_sentence(self) -> str:
+        """The source's name in the middle of a message. A path keeps its case."""
+        return self.label.lower() if self.is_upload or self.path == STDIN else self.label
+
+    @property
     def field_option(self) -> str:
-        """What messages call the way to set `field`."""
+        """The name, for messages, of the query parameter or flag that sets `field`."""
         return "`field`" if self.is_upload else "--field"
 
     @property
@@ -97,7 +102,7 @@ class Source(msgspec.Struct, frozen=True):
 
     @property
     def stored_bytes(self) -> int:
-        """What progress adds up to, unless it is a pipe."""
+        """The file's size on disk, which is the total that `Progress` is told. It is 0 for a pipe."""
         return 0 if self.is_pipe else Path(self.path).stat().st_size
 
     def error(self, line: int, problem: str) -> DraftmeshError:
@@ -110,13 +115,13 @@ class Source(msgspec.Struct, frozen=True):
 
 class Record(NamedTuple):
     line: int
-    """For `Source.error`."""
+    """The line on which the record starts, or its row number in Parquet, for error messages."""
     value: Any
     """A JSON value, or a table's row as a dict."""
 
 
-class _Counted(RawIOBase):
-    """Reports progress on pipes too, which cannot tell their position."""
+class _ProgressReader(RawIOBase):
+    """Reports progress by counting the bytes read, because a pipe cannot tell its position."""
 
     def __init__(self, file: BufferedIOBase, progress: Progress) -> None:
         self._file, self._progress = file, progress
@@ -147,35 +152,38 @@ def require_encoding(name: str | None) -> None:
         raise DraftmeshError(f"Unknown --encoding {name!r}; try cp1252, latin-1 or utf-16.")
 
 
-def unreadable(label: str, error: Exception) -> DraftmeshError:
+def unreadable(label: str, error: Exception, *, read_as: str | None = None) -> DraftmeshError:
     cause = (str(getattr(error, "strerror", None) or error) or repr(error)).splitlines()[0].rstrip(".")
-    return DraftmeshError(f"Cannot read {label}: {cause[:1].lower()}{cause[1:]}.")
+    if cause.partition(" ")[0].istitle():  # An acronym such as "CRC" keeps its capitals.
+        cause = cause[0].lower() + cause[1:]
+    what = f"{label} as {read_as}" if read_as else label
+    return DraftmeshError(f"Cannot read {what}: {cause}.")
 
 
 @contextmanager
-def open_bytes(source: Source, progress: Progress) -> Iterator["BufferedReader[_Counted] | gzip.GzipFile"]:
+def open_bytes(source: Source, progress: Progress) -> Iterator["BufferedReader[_ProgressReader] | gzip.GzipFile"]:
     try:
         with (
             open(sys.stdin.fileno(), "rb", closefd=False)
             if source.path == STDIN
             else Path(source.path).open("rb") as raw
         ):
-            file = BufferedReader(_Counted(raw, progress))
-            # Browsers unpack some downloads and leave their suffix.
+            file = BufferedReader(_ProgressReader(raw, progress))
+            # Check the magic bytes, because browsers unpack some downloads but keep the .gz suffix.
             yield gzip.GzipFile(fileobj=file) if source.gzip and file.peek(2).startswith(b"\x1f\x8b") else file
     except (OSError, EOFError, zlib.error) as error:
-        raise unreadable(source.label, error) from None
+        raise unreadable(source.label_in_sentence, error) from None
 
 
 def saved(source: Source, path: Path) -> Source:
-    """A pipe as a file, which can be read again."""
+    """Copies a pipe to the file `path`, so that it can be read more than once."""
     with open_bytes(source, lambda _: None) as pipe, path.open("wb") as file:
         shutil.copyfileobj(pipe, file)
     return msgspec.structs.replace(source, path=str(path), size_bytes=path.stat().st_size, gzip=False)
 
 
 def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
-    """Without a byte order mark, and with every line end as a newline."""
+    """Yields the source's text in blocks, without a byte order mark and with every line ending as a newline."""
     line = 1
     with open_bytes(source, progress) as file, TextIOWrapper(file, source.text_encoding, "surrogateescape") as text:
         if program := compression_of(file.peek(16)):
@@ -191,5 +199,5 @@ def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
                 line += block.count("\n")
                 yield block
                 block = text.read(BLOCK_CHARS)
-        except UnicodeError:  # Such as UTF-16 without its byte order mark.
+        except UnicodeError:  # The codec itself can fail, as for UTF-16 without a byte order mark.
             raise source.encoding_error(line) from None

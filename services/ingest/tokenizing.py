@@ -28,13 +28,13 @@ _TRIES = 4
 _BATCH_CHARS = 8 * PIECE_CHARS * min(os.cpu_count() or 1, 32)
 _ENCODING_OVERHEAD_CHARS = 32
 
-# Likely cuts, best first; what a pattern matches is left out. Leaving out the space suits the tokenizers that put one
-# before every text. Text without spaces is cut before punctuation, and failing that anywhere.
+# Patterns for places to cut, best first. The text that a pattern matches is dropped: dropping the space suits
+# tokenizers that put one before every text. Text without spaces is cut before punctuation, and failing that anywhere.
 _CUTS = [re.compile(cut) for cut in (r"(?<=\w)(?= \w)", r"(?<=\w) (?=\w)", r"(?<=\w)(?=\W)", r"(?=\S)")]
 
 
 def tokenize(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[Run]:
-    """While the caller works on one batch's runs, the next batch is being encoded."""
+    """Yields the documents' token runs. The next batch is encoded in a thread while the caller handles this one."""
     with ThreadPoolExecutor(1, thread_name_prefix="tokenize") as encoder:
         pending = None
         for batch in _batches(documents, tokenizer):
@@ -57,7 +57,7 @@ def _runs(batch: list[str], encoded: Future[list[Encoding]]) -> Iterator[Run]:
 
 
 def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[list[str]]:
-    """Pieces, with an empty string after each document."""
+    """Yields batches of text pieces. An empty string marks the end of each document."""
     batch: list[str] = []
     chars = 0
     for document in documents:
@@ -72,7 +72,7 @@ def _batches(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[li
 
 
 def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
-    """The cuts depend on the text alone, not on the blocks that it arrives in."""
+    """Cuts a document into pieces. The cuts depend only on the text, not on the blocks that it arrives in."""
     rest = ""
     for block in document:
         text, start = rest + block, 0
@@ -86,7 +86,7 @@ def _pieces(document: Document, tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _find_cut(text: str, limit: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Where a piece ends and the next begins. A cut is accepted if the tokens around it stay the same."""
+    """Returns where a piece ends and the next begins. A cut is accepted if the tokens around it stay the same."""
 
     def ids(start: int, end: int) -> list[int]:
         encoded: list[int] = tokenizer.encode(text[start:end], add_special_tokens=False).ids

@@ -1,4 +1,4 @@
-"""Finding all the files that cannot be read, where reading stops at the first."""
+"""Finds every file that cannot be read, since a build stops at the first one."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from draftmesh.services.ingest.sources import Source
 
 
 def problems_of(sources: Iterable[Source]) -> dict[Source, str]:
-    """Reads each to its end, except a pipe, which can be read only once."""
+    """Reads each source to its end, and returns the errors. Pipes are skipped, since they can be read only once."""
     problems = {}
     for source in sources:
         try:
@@ -30,7 +30,10 @@ def all_unreadable(problems: list[str]) -> DraftmeshError:
 
 @contextmanager
 def naming_all_unreadable(sources: list[Source]) -> Iterator[None]:
-    """Only a build that has failed pays for reading the files again."""
+    """Turns a build's error about one bad file into an error that lists all the unreadable files.
+
+    The files are read again only after a failure, so a successful build pays nothing for this.
+    """
     try:
         yield
     except DraftmeshError as error:

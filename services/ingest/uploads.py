@@ -22,7 +22,7 @@ _INFLATE_BYTES = 1 << 20
 
 
 async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
-    """`max_bytes` bounds a compressed body both as it is sent and as it inflates."""
+    """Saves the request's body to `path`. `max_bytes` limits a gzip body both before and after decompression."""
     kind = _body_format(request)
     if (request.content_length or 0) > max_bytes:
         raise _too_large(max_bytes)
@@ -47,13 +47,18 @@ async def _spool(next_block: Callable[[], Awaitable[bytes]], path: Path, max_byt
 
 
 async def _inflate(path: Path, max_bytes: int) -> int:
-    """In place. Unlike a bare zlib object, the gzip module reads every member and checks each one's end."""
+    """Replaces the gzip file at `path` with its content, and returns the new size.
+
+    Unlike a bare zlib object, the gzip module reads every member and verifies each one's trailer.
+    """
     try:
         with gzip.open(path) as file:
             await asyncio.to_thread(path.unlink)
             return await _spool(lambda: asyncio.to_thread(file.read, _INFLATE_BYTES), path, max_bytes)
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise DraftmeshError("The upload is not whole gzip data; compress it and send it again.") from None
+        raise DraftmeshError(
+            "The upload is not valid gzip data, or is cut short; compress it and send it again."
+        ) from None
 
 
 def _too_large(max_bytes: int) -> DraftmeshError:
@@ -95,7 +100,11 @@ def send(
     shared: Sharing = None,
     api_key: str | None = None,
 ) -> CorpusInfo:
-    """Reads every file before it sends a byte, so a bad record is named by its own file and nothing is published."""
+    """Uploads the sources' documents to a server as JSON Lines.
+
+    Every file is read before anything is sent, so that an error names the bad record's own file and nothing is
+    published.
+    """
     if key.tenant:
         raise DraftmeshError("A server decides whose corpus an upload is; name a tenant only without --url.")
     method, *path = ("POST", key.name, "append") if append else ("PUT", key.name)

@@ -30,7 +30,7 @@ async def upload_refusal(drill, *request):
 async def test_bad_uploads_leave_the_corpus_as_it_was(drill):
     good = b'{"text": "A good line."}\n'
     cases = [
-        (400, gzip.compress(good * 1000)[:-20], LINES | GZIP, "not whole gzip"),
+        (400, gzip.compress(good * 1000)[:-20], LINES | GZIP, "not valid gzip"),
         (413, gzip.compress(b" " * MAX_UPLOAD_BYTES) * 20, TEXT | GZIP, "--max-upload-bytes"),
         (400, good + b'{"text": %s}' % DEEP, LINES, "line 2"),
         (400, b'{"documents": %s}' % DEEP, JSON, "The upload"),

@@ -12,7 +12,10 @@ from draftmesh.services.ingest.sources import Progress, Source, Warn, open_bytes
 from draftmesh.shared.pdf import read_pdf
 
 MAX_BYTES = 256 << 20
-"""The largest such file, since it is held whole. For Word the limit also applies to the unpacked XML."""
+"""The size limit for these formats, whose files are read into memory whole.
+
+For Word it also applies to the unpacked XML.
+"""
 _NAMED_PAGE_RANGES = 8
 
 
@@ -31,7 +34,7 @@ def prose_of(source: Source, progress: Progress, warn: Warn) -> str:
     except (DraftmeshError, MemoryError):
         raise
     except Exception as error:  # Each parser has errors of its own for a damaged file.
-        raise unreadable(f"{source.label} as {source.format.upper()}", error) from None
+        raise unreadable(source.label_in_sentence, error, read_as=source.format.upper()) from None
     return text.replace("\N{SOFT HYPHEN}", "").lstrip("\n").rstrip()
 
 
@@ -77,7 +80,7 @@ def _pdf_text(source: Source, content: bytes, warn: Warn) -> str:
     try:
         pages = read_pdf(content)
     except DraftmeshError as error:
-        raise unreadable(f"{source.label} as PDF", error) from None
+        raise unreadable(source.label_in_sentence, error, read_as="PDF") from None
     if not any(page.text for page in pages):
         raise DraftmeshError(f"{source.label} has no text, so it is probably a scan; run it through OCR first.")
     if scans := [number for number, page in enumerate(pages, 1) if page.is_scan]:

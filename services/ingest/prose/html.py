@@ -40,7 +40,7 @@ _IMPLIED_ENDS: dict[str, tuple[Collection[str], Collection[str]]] = {
     "optgroup": (["optgroup"], ["select"]),
     "a": (["a"], _BLOCKS),
 }
-"""For a start tag: the open elements that it ends, and the containers that it does not look beyond."""
+"""Maps a start tag to the open elements that it closes, and to the containers at which the search for them stops."""
 _DEEPEST_INDENTED_LIST = 8  # Without a limit, a page of unclosed lists would turn into mostly spaces.
 _MOST_OPEN_ELEMENTS = 1_000_000  # Each takes about 250 bytes.
 _DECLARATION_BYTES = 1 << 16  # How far into a page its charset is looked for.
@@ -50,9 +50,10 @@ _WHITE_SPACE = re.compile(r"(?<![\w-])white-space\s*:\s*([\w-]+)")
 _SPACES = re.compile(r"[ \t\r\f]+")
 _SOURCE_BREAK = re.compile(r" ?\n[ \n]*")
 _UNSPACED_BREAK = re.compile(rf"\n(?:(?<=[{UNSPACED}]\n)(?![^\W{UNSPACED}])|(?<![^\W{UNSPACED}]\n)(?=[{UNSPACED}]))")
-"""A line break in the source next to Chinese or Japanese, unless a word of another script is on its other side."""
+"""Matches a line break next to Chinese or Japanese text, unless a word of another script is on its other side."""
 
-# HTML's parser knows neither of these two parts of XHTML. It would take all that follows <script/> for the script.
+# These two patterns handle XHTML that an HTML parser does not know: self-closed tags, and the XML declaration's
+# encoding. The parser would take everything after <script/> to be the script.
 _SELF_CLOSED = re.compile(r"<(?:script|style|title|textarea|iframe)(?:\s[^<>]*)?/>")
 _XML_ENCODING = re.compile(rb"""<\?xml [^>]{0,80}encoding=["'](?!(?i:utf))([\w-]+)""")
 
@@ -60,7 +61,7 @@ _XML_ENCODING = re.compile(rb"""<\?xml [^>]{0,80}encoding=["'](?!(?i:utf))([\w-]
 class _Element(NamedTuple):
     tag: str = ""
     breaks: int = 0
-    """The line breaks around it. 2 leave a blank line."""
+    """The number of line breaks before and after the element. Two leave a blank line."""
     block_depth: int = 0
     is_hidden: bool = False
     is_preformatted: bool = False
@@ -96,7 +97,7 @@ class _Page:
     def __init__(self) -> None:
         self.layout = _Layout()
         self._open = [_Element()]
-        self._places: defaultdict[str, list[int]] = defaultdict(list)  # Where each tag is in `_open`.
+        self._indexes_by_tag: defaultdict[str, list[int]] = defaultdict(list)  # Each tag's indexes in `_open`.
         self._starts_pre = False
 
     def write(self, text: str) -> None:
@@ -113,7 +114,7 @@ class _Page:
         if len(self._open) > _MOST_OPEN_ELEMENTS:
             raise ValueError(f"more than {_MOST_OPEN_ELEMENTS:,} of its tags are never closed")
         element = _child(self._open[-1], tag, token)
-        self._places[tag].append(len(self._open))
+        self._indexes_by_tag[tag].append(len(self._open))
         self._open.append(element)
         if not element.is_hidden:
             self.layout.end_block(element.breaks)
@@ -144,14 +145,14 @@ class _Page:
             self._close_from(place)
 
     def _innermost(self, tags: Collection[str]) -> int:
-        return max((places[-1] for tag in tags if (places := self._places.get(tag))), default=0)
+        return max((places[-1] for tag in tags if (places := self._indexes_by_tag.get(tag))), default=0)
 
     def _close_from(self, place: int) -> None:
         while len(self._open) > place:
             if self._open[-1].tag == "q":
                 self.write('"')
             element = self._open.pop()
-            self._places[element.tag].pop()
+            self._indexes_by_tag[element.tag].pop()
             if not element.is_hidden:
                 self.layout.end_block(element.breaks)
 
@@ -181,7 +182,9 @@ class _Layout:
         self._output = StringIO()
         self._inline: list[str] = []  # Text whose white space is yet to be collapsed.
         self._breaks_wanted = 0
-        self._breaks_written = 2  # The line breaks at the end of the output. Its start needs none.
+        # The number of line breaks at the end of the output. It starts at 2, so that none is written before the first
+        # text.
+        self._breaks_written = 2
 
     def write(self, text: str, is_preformatted: bool) -> None:
         if text and is_preformatted:

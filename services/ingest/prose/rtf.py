@@ -25,14 +25,14 @@ _NOT_TEXT = {
     *(b"listtable", b"listoverridetable", b"revtbl", b"nonesttables", b"NeXTGraphic"),
     *(part + side for part in (b"header", b"footer") for side in (b"", b"l", b"r", b"f")),
 }
-"""The words that start a group without text. `*` marks any group that a reader may pass over."""
+"""The control words that start a group without text. `*` marks any group that a reader may skip."""
 _TEXT_AFTER_STAR = {b"footnote", b"shpinst"}
 _CODE_PAGES = {
     **{77: "mac_roman", 128: "cp932", 129: "cp949", 130: "johab", 134: "gbk", 136: "cp950", 161: "cp1253"},
     **{162: "cp1254", 163: "cp1258", 177: "cp1255", 178: "cp1256", 186: "cp1257", 204: "cp1251", 222: "cp874"},
     **{0: "cp1252", 238: "cp1250"},
 }
-"""By a font's `fcharset`."""
+"""Maps a font's `fcharset` number to a Python codec."""
 _DEFAULT_CODE_PAGES = {b"mac": "mac_roman", b"pc": "cp437", b"pca": "cp850"}
 _SYMBOL_BULLETS = re.compile("[\uf000-\uf0ff](?=\t)")  # Lists take their bullets from a font's private characters.
 
@@ -79,7 +79,7 @@ class _Reader:
             else:
                 self._decode()
                 if kind != "brace":
-                    self._obey(token["word"] or token["symbol"], int(token["number"] or 1))
+                    self._apply_control_word(token["word"] or token["symbol"], int(token["number"] or 1))
                 elif token[0] == b"{":
                     self._open_group()
                 else:
@@ -93,7 +93,7 @@ class _Reader:
             raise ValueError(f"its groups nest more than {_DEEPEST_GROUP:,} deep")
         self._outer.append(self._group)
 
-    def _obey(self, word: bytes, number: int) -> None:
+    def _apply_control_word(self, word: bytes, number: int) -> None:
         group = self._group
         if word in _CHARACTERS:
             self._write(_CHARACTERS[word])
@@ -143,4 +143,5 @@ class _Reader:
     def _text(self) -> str:
         text = _SYMBOL_BULLETS.sub("\u2022", f"{self._body.getvalue().rstrip()}\n{self._footnotes.getvalue()}")
         text = text.replace("\0", "")
-        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # An emoji comes in halves.
+        # RTF writes an emoji as two UTF-16 surrogates, which the round trip joins into one character.
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

@@ -58,7 +58,8 @@ class _Handler:
 
 
 def _stream(archive: ZipFile, name: str, handler: _Handler) -> None:
-    # The limit on a document's size counts only XML parts, and zipfile unpacks other methods without any bound.
+    # Refuse what could unpack without limit: the size check counts only XML parts, and zipfile puts no bound on the
+    # output of other compression methods.
     if not name.endswith(XML_SUFFIXES) or archive.getinfo(name).compress_type not in (ZIP_STORED, ZIP_DEFLATED):
         raise ValueError(f"its part {name!r:.80} is not stored as Word stores XML")
     parser = etree.XMLParser(target=handler, resolve_entities="internal")
@@ -73,7 +74,7 @@ class _Relationships(_Handler):
 
     def __init__(self, archive: ZipFile, owner: str) -> None:
         self.parts: dict[str, str] = {}
-        """Names in the archive, by the last word of the relationship's type."""
+        """Maps the last word of each relationship's type to the name of its part in the archive."""
         self._names = set(archive.namelist())
         self._folder, file = posixpath.split(owner)
         if (name := posixpath.join(self._folder, "_rels", f"{file}.rels")) in self._names:
@@ -88,10 +89,10 @@ class _Relationships(_Handler):
 @dataclass
 class _Paragraph:
     properties: dict[str, str] = field(default_factory=dict)
-    """The values of its `pStyle`, `numId` and `ilvl`."""
+    """The values of the paragraph's `pStyle`, `numId` and `ilvl` elements."""
     pieces: list[str] = field(default_factory=list)
     joins_next: bool = False
-    """Whether a tracked change has deleted the mark at its end."""
+    """Whether a tracked change has deleted the paragraph mark, which joins this paragraph to the next."""
 
 
 class _Lists(_Handler):

@@ -94,8 +94,8 @@ async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client
         ({"data": stalled(), "headers": TEXT}, 408, "stalled"),
         ({"data": {"form": "field"}}, 415, "Set Content-Type"),
         ({"data": "text", "compress": "deflate"}, 415, "uncompressed"),
-        ({"data": gzip.compress(b"Some text.")[:-4], "headers": GZIP}, 400, "not whole gzip"),
-        ({"data": b"Plain text.", "headers": GZIP}, 400, "not whole gzip"),
+        ({"data": gzip.compress(b"Some text.")[:-4], "headers": GZIP}, 400, "not valid gzip"),
+        ({"data": b"Plain text.", "headers": GZIP}, 400, "not valid gzip"),
         ({"data": gzip.compress(b" " * 10**7), "headers": GZIP}, 413, "--max-upload-bytes"),
         ({"data": "text", "params": {"model": "other"}}, 404, "not 'other'"),
     ]:
@@ -105,6 +105,11 @@ async def test_a_refused_upload_keeps_the_old_version_and_leaves_no_files(client
     assert len(before) == 1
     assert await listed(client) == before
     assert not list(tmp_path.glob("scratch/*"))
+
+
+async def test_a_damaged_upload_is_named_in_lower_case_inside_a_sentence(client):
+    response = await client.put(URL, data=b"damaged", headers={"Content-Type": "application/pdf"})
+    assert (await response.json())["error"]["message"].startswith("Cannot read the upload as PDF: ")
 
 
 async def test_the_answer_waits_for_live_workers_but_not_for_ever(client, settings, monkeypatch):
@@ -160,10 +165,10 @@ async def test_limits_over_all_corpora(aiohttp_client, start, settings, monkeypa
     for method, path, text, status, words in [
         ("PUT", "a", "one two three", 200, '"tokens":3'),
         ("PUT", "b", "one two", 200, '"tokens":2'),
-        ("POST", "b/append", "one", 413, "more than 2 tokens, which is all that --max-total-corpus-tokens"),
+        ("POST", "b/append", "one", 413, "more than 2 tokens, the most that --max-total-corpus-tokens"),
         ("PUT", "a", "four five six", 200, '"tokens":3'),
         ("PUT", "c", "one", 413, "already 2 corpora"),
-        ("PUT", "learned", "one", 400, "kept for --learn"),
+        ("PUT", "learned", "one", 400, "reserved for --learn"),
     ]:
         response = await client.request(method, f"/v1/corpora/{path}", data=text)
         assert words in await response.text()

@@ -105,5 +105,5 @@ async def test_a_flipped_bit_loses_nothing_while_a_worker_has_a_copy(settings, s
 
 
 def test_another_tokenizers_ids_are_refused(settings):
-    with pytest.raises(DraftmeshError, match="another tokenizer"):
+    with pytest.raises(DraftmeshError, match="tokenizer differs"):
         server(settings).add(Outputs("0" * 64, [("", [1, 2])]))

@@ -10,7 +10,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import prose
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.finding import Findings, find_sources
-from draftmesh.services.ingest.sources import InputSettings
+from draftmesh.services.ingest.sources import STDIN, UNKNOWN_SIZE, InputSettings, Source
 from draftmesh.services.ingest.unreadable import naming_all_unreadable
 from tests.harness.documents import SCAN, pdf_of
 from tests.harness.processes import run_command
@@ -221,3 +221,28 @@ def test_all_unreadable_files_are_named_at_once_or_skipped(tmp_path):
     assert read(tmp_path, findings=(findings := Findings()), skip_unreadable=True) == ["good"]
     assert [line.strip() for line in str(refusal.value).split("\n")[1:]] == findings.unreadable
     assert all(name in problem for name, problem in zip(bad, findings.unreadable, strict=True))
+
+
+@pytest.mark.parametrize("kind", ["pdf", "rtf", "parquet", "text"])
+@pytest.mark.parametrize(
+    ("label", "is_upload", "named"), [("The upload", True, "the upload"), ("The Notes", False, "The Notes")]
+)
+def test_inside_a_sentence_an_upload_is_in_lower_case_and_a_path_keeps_its_own(tmp_path, kind, label, is_upload, named):
+    (path := tmp_path / "file").write_bytes(b"\x1f\x8bdamaged" if kind == "text" else b"damaged")
+    source = Source(str(path), kind, label, UNKNOWN_SIZE, gzip=True, is_upload=is_upload)
+    with pytest.raises(DraftmeshError, match=f"^Cannot read {named}[ :]"):
+        list(map("".join, read_documents([source])))
+
+
+def test_inside_a_sentence_standard_input_is_in_lower_case(tmp_path, monkeypatch):
+    (path := tmp_path / "file").write_bytes(b"damaged")
+    with path.open() as stdin:
+        monkeypatch.setattr("sys.stdin", stdin)
+        with pytest.raises(DraftmeshError, match=r"^Cannot read standard input as PDF: the PDF is damaged"):
+            read(STDIN, input_format="pdf")
+
+
+def test_an_acronym_that_starts_a_cause_keeps_its_capitals(tmp_path):
+    packed = gzip.compress(b"Some text.")
+    with pytest.raises(DraftmeshError, match=r"a\.txt\.gz: CRC check failed"):
+        read(tmp_path / "a.txt.gz", packed[:-8] + bytes(4) + packed[-4:])
