@@ -25,7 +25,7 @@ class Part(msgspec.Struct):
 
     @property
     def written(self) -> str:
-        """A call is spelled in one way, whatever the log made of it."""
+        """The part as text. A tool call is always written as the same JSON, whatever form the log gave it."""
         if not self.is_call:
             return self.text or self.thinking or ("" if isinstance(self.content, dict) else joined(self.content))
         arguments = self.input if self.arguments is None else self.arguments
@@ -63,7 +63,7 @@ class RecordedMessage(msgspec.Struct):
 
 
 def joined(content: str | list[Part] | None) -> str:
-    """Pieces of text run on. Reasoning and calls have lines of their own."""
+    """Joins the parts of a message. Text parts are concatenated; reasoning and tool calls get lines of their own."""
     if not isinstance(content, list):
         return content or ""
     text, was_apart = "", False

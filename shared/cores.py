@@ -8,13 +8,16 @@ from pathlib import Path, PurePosixPath
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Those that it may run on, or fewer under a cgroup's CPU quota, as `docker run --cpus` sets."""
+    """Returns the number of cores that this process may run on, capped by any cgroup CPU quota (`docker --cpus`)."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *map(math.ceil, _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Of its cgroups and their ancestors, in cores. Without a quota, version 2 writes "max" and version 1 "-1"."""
+    """Yields the CPU quotas, in cores, of this process's cgroups and their ancestors.
+
+    A cgroup without a quota yields nothing: version 2 writes "max" for it, and version 1 writes "-1".
+    """
     groups = {PurePosixPath("/")}
     with suppress(OSError):
         groups |= {

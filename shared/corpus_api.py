@@ -7,7 +7,7 @@ import msgspec
 from draftmesh.shared.store.base import Manifest
 
 Sharing = bool | Literal["keep"] | None
-"""What an upload asks for. None keeps it for an append, and ends it for a replacement."""
+"""Whether an upload asks to share the corpus. None keeps the current sharing for an append, and otherwise unshares."""
 
 JSON_LINES = "application/x-ndjson"
 UPLOAD_FORMATS = {
@@ -43,17 +43,17 @@ class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_bytes: int
     tokens_sha256: str
     read_only: bool = False
-    """It is the operator's, and a tenant is asking."""
+    """Whether the corpus is the operator's and the caller is a tenant, who may not change it."""
     shared: bool = False
-    """Every tenant drafts from it."""
+    """Whether every tenant may draft from the corpus."""
     active: bool = True
-    """False if it is kept but not drafted from."""
+    """False if the corpus is stored but not drafted from."""
     damaged: bool = False
-    """Its stored snapshot fails its checksum."""
+    """Whether the stored snapshot fails its checksum."""
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
-    """In the answer to an upload: live workers that had not loaded this version when the wait for them ended."""
+    """Only in an upload's response: how many live workers had not loaded this version when the wait ended."""
     warnings: list[str] | msgspec.UnsetType = msgspec.UNSET
-    """In the answer to an upload: a sentence for each part that gave no text, such as a PDF's scanned pages."""
+    """Only in an upload's response: a sentence for each part that gave no text, such as a PDF's scanned pages."""
 
     @classmethod
     def of(cls, manifest: Manifest, tenant: str | None = None) -> "CorpusInfo":
@@ -71,7 +71,7 @@ class Deletion(msgspec.Struct, frozen=True, kw_only=True):
     object: str = "corpus"
     deleted: bool = True
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET
-    """Live workers that still held the corpus when the wait for them ended."""
+    """How many live workers still held the corpus when the wait for them ended."""
 
 
 class CorpusChange(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

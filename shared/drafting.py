@@ -1,4 +1,4 @@
-"""The drafter that a set of settings describes."""
+"""Builds a drafter from its settings."""
 
 from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.shared.settings import DraftSettings

@@ -1,4 +1,4 @@
-"""The value of `--engine`: an SGLang or vLLM pod, and where it announces its cache."""
+"""Parses `--engine`: the address of an external backend (an SGLang or vLLM pod) and of its KV events."""
 
 import re
 from dataclasses import dataclass
@@ -14,32 +14,32 @@ _FORM = re.compile(
 
 
 @dataclass(frozen=True)
-class EngineAddress:
+class BackendAddress:
     kind: str
     url: str
     events: str | None
-    """As kv-index's --connect takes it: an endpoint, and options such as `replay`."""
+    """The KV-event endpoint with options such as `replay`, in the form that kv-index's --connect takes."""
 
 
 def pod_of(url: str) -> str:
-    """The name that KV events and kv_index's scores have for the server at `url`."""
+    """Returns `host:port`, the name that KV events and kv-index's scores use for the server at `url`."""
     parsed = URL(url)
     return f"{parsed.host_subcomponent}:{parsed.port}"
 
 
-def parse_engines(values: tuple[str, ...]) -> list[EngineAddress]:
-    engines: dict[str, EngineAddress] = {}
+def parse_engines(values: tuple[str, ...]) -> list[BackendAddress]:
+    backends: dict[str, BackendAddress] = {}
     for value in values:
         if not (match := _FORM.fullmatch(value)):
             raise DraftmeshError(
                 f"Invalid value {value!r} for --engine: write sglang=URL or vllm=URL with no path, "
-                "then ,events=ENDPOINT and ,replay=ENDPOINT if it has them."
+                "then ,events=ENDPOINT and ,replay=ENDPOINT if the backend publishes KV events."
             )
-        engine = EngineAddress(**match.groupdict())
+        backend = BackendAddress(**match.groupdict())
         try:
-            pod = pod_of(engine.url)
+            pod = pod_of(backend.url)
         except ValueError as error:
             raise DraftmeshError(f"Invalid value {value!r} for --engine: {error}.") from None
-        if engines.setdefault(pod, engine) is not engine:
+        if backends.setdefault(pod, backend) is not backend:
             raise DraftmeshError(f"--engine names {pod} twice.")
-    return list(engines.values())
+    return list(backends.values())

@@ -26,7 +26,7 @@ def envelope_of(error: DraftmeshError) -> ErrorEnvelope:
 
 
 def error_from_response(status: int, body: bytes) -> DraftmeshError:
-    """The error that another service answered with, ready to be raised again."""
+    """Rebuilds the error that another service answered with, so that the caller can raise it."""
     try:
         detail = msgspec.json.decode(body, type=ErrorEnvelope).error
     except msgspec.DecodeError:

@@ -7,10 +7,10 @@ import msgspec
 
 class ScoreRequest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     model: str
-    """The name that the pods announce, or a LoRA adapter's."""
+    """The model name that the pods publish their events under, or the name of a LoRA adapter."""
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]]
     cache_salt: str | None = None
-    """Only blocks stored under this salt count. Our workers use the request's scope, which only the mesh knows."""
+    """Only blocks stored under this salt count. Our workers salt with the request's scope, known only in the mesh."""
 
 
 class ScoreReply(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,4 +20,4 @@ class ScoreReply(msgspec.Struct, frozen=True, kw_only=True):
     A pod without the first block is left out.
     """
     block_size: int
-    """Tokens in a block."""
+    """The number of tokens in a block."""

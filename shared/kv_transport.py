@@ -1,4 +1,4 @@
-"""ZeroMQ sockets as both ends of a KV-event stream need them."""
+"""ZeroMQ socket setup, shared by the publishers and subscribers of KV events."""
 
 import zmq
 import zmq.asyncio
@@ -10,24 +10,30 @@ END_OF_REPLAY = b"\xff" * 8
 
 _PING_MS = 1000
 _PING_TIMEOUT_MS = 5000
-_MAX_SOCKETS = 16384  # A followed rank takes up to four, and the default is 1,023.
+_MAX_SOCKETS = 16384  # kv-index takes up to four sockets for each rank, and ZeroMQ's default limit is 1,023.
 
 
 def open_socket(kind: int, max_frame_bytes: int) -> zmq.asyncio.Socket:
-    """It closes at once, and drops a peer that sends a larger frame or freezes."""
+    """Opens a socket that closes without lingering, and disconnects a peer that sends over `max_frame_bytes`.
+
+    A SUB socket also pings its peer, and disconnects one that has frozen.
+    """
     context = zmq.asyncio.Context.instance()
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     socket = context.socket(kind)
     socket.linger = 0
     socket.maxmsgsize = max_frame_bytes
-    if kind == zmq.SUB:  # A publisher that pinged would drop a subscriber for being behind.
+    if kind == zmq.SUB:  # Only subscribers ping: a publisher that did would drop a subscriber that is merely behind.
         socket.heartbeat_ivl = _PING_MS
         socket.heartbeat_timeout = _PING_TIMEOUT_MS
     return socket
 
 
 def make_private(socket: zmq.asyncio.Socket) -> bytes:
-    """Before `bind`. Gives the server's CURVE key, which is never sent, and without which no handshake can begin."""
+    """Turns on CURVE for a socket that is not yet bound, and returns the server's public key.
+
+    The key is never sent over the socket and no handshake can begin without it, so it acts as a password.
+    """
     key, socket.curve_secretkey = zmq.curve_keypair()
     socket.curve_server = True
     return key
@@ -42,7 +48,7 @@ def connect(socket: zmq.asyncio.Socket, endpoint: str, key: bytes | None = None)
 
 
 def bind(socket: zmq.asyncio.Socket, endpoint: str, flag: str) -> str:
-    """Returns the endpoint with the port that it got."""
+    """Binds the socket, and returns the endpoint with its actual port. `flag` is named in the error message."""
     socket.ipv6 = "[" in endpoint
     try:
         socket.bind(endpoint)

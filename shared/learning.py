@@ -1,4 +1,4 @@
-"""Finished outputs between a gateway and the ingest server: the message, and the bounded buffer at both ends."""
+"""The message in which a gateway sends finished outputs to the ingest server, and the buffer that both ends use."""
 
 from array import array
 from collections import OrderedDict
@@ -10,7 +10,7 @@ import msgspec
 LEARN_PATH = "/learn"
 MAX_BATCH_TOKENS = 1 << 18
 _ENTRY_TOKENS = 16
-"""What an output is charged beside its tokens, so that tiny ones cannot add up to much memory."""
+"""Each output counts as this many extra tokens, so that many tiny outputs cannot add up to much memory."""
 
 
 class Outputs(msgspec.Struct, frozen=True):
@@ -18,7 +18,7 @@ class Outputs(msgspec.Struct, frozen=True):
 
     tokenizer_fingerprint: str
     outputs: list[tuple[str, list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]]]
-    """Each with its tenant."""
+    """Pairs of a tenant and an output's token ids."""
 
 
 class Output(NamedTuple):

@@ -14,10 +14,11 @@ from draftmesh.shared.writing_systems import UNSPACED
 _PDFIUM_LOCK = threading.Lock()
 """PDFium crashes if two threads call it at once, even for different documents."""
 
-_FULL_LINE = 0.75  # The share of a page's widest line from which a line counts as wrapped.
-_NARROWEST_FULL_LINE = 36  # In Latin characters. Narrower lines are code or a list's items.
+_FULL_LINE = 0.75  # A line at least this fraction as wide as the page's widest line counts as wrapped.
+_NARROWEST_FULL_LINE = 36  # In Latin characters. Narrower lines are taken for code or list items.
 _SENTENCE_ENDS = ".:!?\u3002\uff01\uff1a\uff1f"
-_LONGEST_STAMP = 100  # In characters. Scanners and archives print a name or a page number over a scan.
+# A page with more characters is no scan. Scanners and archives print only a name or a page number over one.
+_LONGEST_STAMP = 100
 
 _BREAK = "\ufffe"
 """PDFium writes this in place of a hyphen at the end of a line, and leaves the line break out."""
@@ -69,7 +70,7 @@ def _is_scan(page: Any, text: str) -> bool:
 
 
 def _unwrapped(page: str) -> str:
-    """Joins the lines that only the page's width broke. A hyphen at the end of a line stays marked with `_BREAK`."""
+    """Joins lines that were broken only by the page's width. A hyphen at the end of a line stays marked as `_BREAK`."""
     page = re.sub("[\0\2]", "", page)
     page = re.sub(r"(?<=\w)\u2010\r\n(?=\w)", _BREAK, page)  # PDFium does not mark the hyphen that browsers insert.
     lines = [line.strip() for line in page.replace(_BREAK, _BREAK + "\n").splitlines()]
@@ -106,7 +107,7 @@ class _Hyphens:
         return text.replace(_BREAK, "-")
 
     def _votes(self, text: str) -> Iterator[int]:
-        """Counts for or against the program that made the PDF splitting words. TeX does, and Word does not."""
+        """Yields votes on whether the PDF's producer hyphenates words. TeX does, and Word does not."""
         for first, second in {match.groups() for match in _BROKEN_WORD.finditer(text)}:
             yield (first + second in self._words) - ((first, second) in self._compounds)
 

@@ -10,7 +10,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.shared.error_body import envelope_of
 
 ERROR_SHAPES = web.AppKey[Mapping[str, Callable[[DraftmeshError], object]]]("error_shapes")
-"""By the start of a path, for routes whose clients expect another API's errors."""
+"""Maps a path prefix to the function that builds its error bodies, for routes that follow another API than OpenAI's."""
 
 log = structlog.get_logger()
 
@@ -31,14 +31,17 @@ def error_response(error: DraftmeshError, request: web.Request | None = None) ->
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if error.code == "retries_exhausted":
-        response.headers["x-should-retry"] = "false"  # OpenAI's clients would send it twice more.
+        response.headers["x-should-retry"] = "false"  # Otherwise OpenAI's clients would retry the request twice more.
     if isinstance(error.__cause__, web.HTTPMethodNotAllowed):
         response.headers["Allow"] = error.__cause__.headers["Allow"]
     return response
 
 
 def to_client_error(request: web.Request, failure: Exception) -> DraftmeshError:
-    """What to tell the client. Call it while `failure` is being handled."""
+    """Converts any exception to the error that the client is told.
+
+    Call it inside the `except` block, so that an unexpected exception is logged with its traceback.
+    """
     if isinstance(failure, DraftmeshError):
         return failure
     if isinstance(failure, web.HTTPError):

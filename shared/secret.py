@@ -21,21 +21,24 @@ from draftmesh.shared.store.files import private_folder, replace_file
 from draftmesh.shared.tasks import repeating
 
 INGEST = "ingest"
-"""The name under which an ingest server proves itself. A worker's is its URL."""
+"""The name that an ingest server puts in its proofs. A worker uses its URL."""
 _CHALLENGE, _PROOF = "X-Draftmesh-Challenge", "X-Draftmesh-Proof"
 _OPEN_PATHS = ("/health", "/metrics")
 _REFRESH_S, _LEAST_REFRESH_S = 1.0, 0.1
 
 
 class MeshSecret:
-    """It lives in the store. A service keeps a copy under --data-dir, and offers that to a store that has lost it."""
+    """The mesh's secret, read from the store and kept up to date.
+
+    Each service also keeps a copy under --data-dir, and writes that copy back if the store loses the secret.
+    """
 
     def __init__(self, settings: ServiceStoreSettings) -> None:
         self._copy = settings.data_path / "secrets" / safe_id(settings.redis_url or "")
         self._copied = ""
         with suppress(OSError):
             self._copied = read_secret(self._copy.read_bytes()) or ""
-        # The one before stays valid, since the services of a mesh do not all learn of a new one at once.
+        # The previous secret stays valid, because the services do not all learn of a new one at the same moment.
         self._known = deque([settings.mesh_secret or self._copied or secrets.token_hex(32)], maxlen=2)
         self._store: Store | None = None
         self._refreshed_s = 0.0
@@ -49,8 +52,9 @@ class MeshSecret:
         return {"Authorization": f"Bearer {self.value}"}
 
     def keyed_hash(self, *parts: str | None) -> str:
-        """A hash that only the mesh's services can compute. Until the store answers, a random secret is the key."""
-        # A list never prints like the tuple in `_proof`, so the open `/health` cannot be made to give this hash away.
+        """Returns a hash that only the mesh's services can compute. Until the store answers, its key may be random."""
+        # The parts are hashed as a list and those of `_proof` as a tuple, so the two inputs never coincide. Otherwise
+        # anyone could obtain this hash by sending a challenge to `/health`.
         return hmac.digest(self.value.encode(), ascii(list(parts)).encode(), "sha256").hex()
 
     async def refresh(self, store: Store) -> None:
@@ -65,13 +69,13 @@ class MeshSecret:
     @asynccontextmanager
     async def following(self, store: Store) -> AsyncIterator[None]:
         self._store = store
-        with suppress(DraftmeshError):  # The loop logs why.
+        with suppress(DraftmeshError):  # The `repeating` task below logs the failure.
             await self.refresh(store)
         async with repeating("reading the mesh's secret", lambda: self.refresh(store), _REFRESH_S):
             yield
 
     def challenge(self) -> dict[str, str]:
-        """Headers for a call of `/health`, whose answer goes to `is_proved`."""
+        """Returns the headers that challenge a service on `/health`. Pass the response to `is_proved`."""
         return {_CHALLENGE: secrets.token_hex(16)}
 
     def is_proved(self, response: ClientResponse, name: str) -> bool:
@@ -108,7 +112,7 @@ class MeshSecret:
 
 
 def _proof(secret: str, name: str, challenge: str) -> str:
-    """With the service's name in it, a stranger cannot pass the challenge on to another service."""
+    """Answers a challenge. The service's name is hashed in, so an impostor cannot relay it to another service."""
     return hmac.digest(secret.encode(), ascii((name, challenge)).encode(), "sha256").hex()
 
 

@@ -26,7 +26,7 @@ from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.traffic import Traffic
 
 OWN_URL = web.AppKey("own_url", str)
-"""Where other services reach this one. Set before the application starts."""
+"""The URL at which other services reach this one. It is set before the application starts."""
 _TRAFFIC = web.AppKey("traffic", Traffic)
 _WANTED_FILES = 1 << 16
 
@@ -45,7 +45,10 @@ def service_app(
     max_body_bytes: int,
     max_requests: int | None = None,
 ) -> web.Application:
-    """An application under `Traffic`, with `/metrics` and a `/health` that fails while `unready_reason` gives one."""
+    """Creates an application with the `Traffic` middleware, `/metrics` and `/health`.
+
+    `/health` answers 503 while `unready_reason` returns a reason.
+    """
     traffic = Traffic(settings, registry, max_requests)
 
     async def health(request: web.Request) -> web.Response:
@@ -64,7 +67,10 @@ def service_app(
 
 
 def refuse_exposure(settings: ListenSettings, *, has_keys: bool | None = None) -> None:
-    """Call it before listening. `has_keys` is None for a service that cannot check any."""
+    """Raises if the service would listen beyond loopback without checking keys.
+
+    `has_keys` is None for a service that does not support API keys at all.
+    """
     if has_keys or settings.allow_unauthenticated or is_loopback(settings.host):
         return
     keys = "" if has_keys is None else "give --api-keys-file, or "
@@ -93,7 +99,10 @@ def listen(host: str, port: int) -> socket.socket:
 def run_service(
     name: str, settings: ListenSettings, create_app: Callable[[], web.Application], *, has_keys: bool | None = None
 ) -> None:
-    """Serves until a signal, then drains. The port is claimed first, so a clash shows before a slow `create_app`."""
+    """Serves until a signal arrives, then drains.
+
+    The port is bound first, so that a port already in use is reported before a slow `create_app`.
+    """
     refuse_exposure(settings, has_keys=has_keys)
     _configure_logs()
     disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -101,12 +110,12 @@ def run_service(
     with listen(settings.host, settings.port) as sock:
         app = create_app()
         app[OWN_URL] = _own_url(sock)
-        gc.freeze()  # Or each full collection would walk every imported module while all streams wait.
+        gc.freeze()  # Otherwise every full collection would walk all imported modules while the streams wait.
         uvloop.run(_serve(name, app, sock))
 
 
 def raise_open_files_limit() -> None:
-    """A stream takes two sockets at the gateway, and the usual soft limit is 1,024."""
+    """Raises the soft limit on open files, which is usually 1,024: each stream takes two sockets at the gateway."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # The kernel may allow less than the hard limit says.
         wanted = max(soft, _WANTED_FILES) if hard == resource.RLIM_INFINITY else hard
@@ -114,7 +123,10 @@ def raise_open_files_limit() -> None:
 
 
 def stop_signals() -> tuple[asyncio.Event, asyncio.Event]:
-    """Events for a graceful stop and, on a second Ctrl-C, a forced one. SIGTERM may arrive twice by itself."""
+    """Returns an event for a graceful stop, and one for a forced stop that a second Ctrl-C sets.
+
+    A second SIGTERM forces nothing, because one shutdown may deliver it twice.
+    """
     stop, hurry = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
@@ -130,7 +142,7 @@ def _own_url(sock: socket.socket) -> str:
 
 
 def _configure_logs() -> None:
-    """JSON lines, or plain text on a terminal. Tracebacks omit locals, which hold prompts."""
+    """Logs JSON lines, or plain text on a terminal. Tracebacks omit local variables, which hold prompts."""
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
@@ -153,7 +165,7 @@ async def _serve(name: str, app: web.Application, sock: socket.socket) -> None:
         app,
         access_log=None,
         handler_cancellation=True,  # Otherwise a handler runs on after its client has left.
-        auto_decompress=False,  # aiohttp inflates without a limit, and takes a cut gzip body for a whole one.
+        auto_decompress=False,  # aiohttp decompresses without a limit, and accepts a truncated gzip body.
         keepalive_timeout=75,
         shutdown_timeout=1,  # Draining has ended the requests by then.
     )

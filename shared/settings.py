@@ -60,7 +60,7 @@ class StoreSettings:
 @dataclass(frozen=True, kw_only=True)
 class ServiceStoreSettings(StoreSettings):
     mesh_secret: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")] | None = field(default=None, repr=False)
-    """The services' secret for as long as the store has none and cannot take one. `up` sets it for its own."""
+    """The secret to use while the store has none and cannot be written. `up` sets it for the services it starts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +72,11 @@ class DraftSettings:
     policy: Literal["blend", "recency", "frequency"] = "blend"
     """How the sources are merged into one tree. The last two are SGLang's BFS and PROB."""
     corpus_nodes: Annotated[int, msgspec.Meta(ge=0)] | None = None
-    """Nodes that recency and frequency keep for the corpora; half by default."""
+    """Nodes that the recency and frequency policies reserve for the corpora; half by default."""
     min_breadth: Annotated[int, msgspec.Meta(ge=1, le=255)] = 1
-    """Children that recency gives to the longest match."""
+    """Children that the recency policy gives to the longest match."""
     max_breadth: Annotated[int, msgspec.Meta(ge=1, le=255)] = 10
-    """Children that recency gives to the shortest match, and that frequency gives to any."""
+    """Children that the recency policy gives to the shortest match, and the frequency policy to every match."""
     history_depth: Annotated[int, msgspec.Meta(ge=2, le=256)] = 12
     """The longest path in the trie of recent outputs."""
     history_nodes: Annotated[int, msgspec.Meta(ge=1, le=2_000_000_000)] = 2_000_000

@@ -1,4 +1,4 @@
-"""What requests produced, and which drafts earned it: the figures of a log line, of `/v1/stats` and of a summary."""
+"""Counts of requests' tokens and of the draft sources behind them, for log lines, `/v1/stats` and summaries."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ class Tally(msgspec.Struct, kw_only=True):
     output_tokens: int = 0
     steps: int = 0
     decode_tokens: int = 0
-    """Those after each answer's first step."""
+    """The output tokens that came after each response's first step."""
     decode_seconds: float = 0.0
     by_source: dict[str, int] = {}
     """Output tokens by the source that drafted them."""
@@ -37,6 +37,6 @@ class Stats(Tally, kw_only=True):
     """The requests that the caller's key has made since the gateway started. The admin's totals include all keys."""
 
     tenant: str | None
-    """Whose key it is; null for the operator."""
+    """The tenant that the caller's key belongs to, or null for the operator."""
     since: int
-    """Unix time."""
+    """When the gateway started, in Unix time."""

@@ -1,4 +1,4 @@
-"""Background tasks with an owner."""
+"""Background tasks that are cancelled and awaited when their owner ends."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
@@ -18,7 +18,10 @@ log = structlog.get_logger()
 async def repeating(
     name: str, action: Callable[[], Awaitable[None]], interval_s: float | Callable[[], float]
 ) -> AsyncIterator[None]:
-    """Calls `action` now and then every `interval_s` while the block runs. A lasting failure is logged once."""
+    """Calls `action` at once, and again every `interval_s`, while the block runs.
+
+    A failure that repeats is logged only the first time.
+    """
 
     async def loop() -> None:
         last_failure = None
@@ -41,7 +44,7 @@ async def repeating(
 
 
 def merged(streams: Sequence[AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
-    """The items of all streams as they come. A stream resumes only once its item has been handled.
+    """Yields the items of all streams as they arrive. A stream resumes only once its item has been handled.
 
     The first failure is raised, and closing the result ends all streams.
     """

@@ -16,10 +16,10 @@ def key_header(api_key: str | None) -> dict[str, str]:
 
 
 def tenant_header(tenant: str) -> dict[str, str]:
-    """A gateway passes on no such header from a client."""
+    """Returns the header that names the tenant to the ingest server. A gateway never forwards a client's own."""
     return {_HEADER: quote(tenant, safe="")}
 
 
 def tenant_from(headers: Mapping[str, str]) -> str:
-    """Without the header it is the operator, whose name is empty."""
+    """Returns the tenant that the header names. Without the header it is the operator, whose name is empty."""
     return unquote(headers.get(_HEADER, ""))

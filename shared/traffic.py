@@ -1,4 +1,4 @@
-"""The requests that a service has open: their bound, their deadlines, their log lines, and draining them.
+"""Tracks a service's open requests: limits their number, enforces deadlines, logs them and drains them at shutdown.
 
 One sweep checks every deadline, so that reading or writing a chunk sets no timer.
 """
@@ -28,12 +28,12 @@ Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown"]
 DRAINING = "draining"
 """The error code of a service that is shutting down."""
 PROBES = ("/health", "/metrics", "/info")
-"""Never counted, refused or logged."""
+"""The routes that are never counted as open requests, refused for load or logged."""
 ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
-"""Set by a handler whose stream can carry an error. Any other stream that fails has its connection cut."""
+"""Encodes an error as a stream event. If a handler has not set it, a stream that fails has its connection cut."""
 
 TALLY = web.RequestKey("tally", Tally)
-"""Set by a handler that generates, for the request's log line."""
+"""The token counts for the request's log line, set by the handlers that generate."""
 
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
@@ -44,7 +44,7 @@ log = structlog.get_logger()
 
 
 def request_id_header() -> dict[str, str]:
-    """For a call to another service, so that both log the request in hand under one id."""
+    """Returns the current request's id as a header, so that a service that is called logs the same id."""
     request_id = structlog.contextvars.get_contextvars().get("request_id")
     return {_REQUEST_ID: request_id} if request_id else {}
 
@@ -57,7 +57,7 @@ class _Exchange:
         self.transport = transport
         self.started_s = time.monotonic()
         self.response: web.StreamResponse | None = None
-        """Once its headers are on their way."""
+        """The response, set when its headers are about to be sent."""
         self.cut: Cut | None = None
         self.error: DraftmeshError | None = None
         self._handling: asyncio.Timeout | None = None
@@ -89,7 +89,7 @@ class _Exchange:
         return response
 
     def stall(self, elapsed_s: float, limit_s: float) -> Cut | None:
-        """A stall is timed only while we are waiting for the client."""
+        """Returns which side has stalled for `limit_s`, if any. Only time spent waiting for the client counts."""
         body, unsent = self.request.content, self.transport.get_write_buffer_size()
         moved_bytes = body.total_bytes + self.request.writer.output_size - unsent
         awaits_body = not body.is_eof() and self.transport.is_reading()
@@ -106,7 +106,7 @@ class _Exchange:
         if self._handling and not self.transport.get_write_buffer_size():
             self._handling.reschedule(0)
         else:
-            self.transport.abort()  # Closing would wait for the reader.
+            self.transport.abort()  # `close` would wait for the client to read the buffered bytes.
 
 
 _EXCHANGE = web.RequestKey("exchange", _Exchange)
@@ -151,7 +151,7 @@ class Traffic:
     async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get(_REQUEST_ID, "")
         request_id = given if re.fullmatch(r"[ -~]{1,256}", given) else secrets.token_hex(16)
-        # The pattern that matched, since a path or a query may hold anything.
+        # Log the route's pattern and not the path, since a path or a query may hold a key or other private text.
         route = resource.canonical if (resource := request.match_info.route.resource) else None
         with structlog.contextvars.bound_contextvars(request_id=request_id):
             if route not in PROBES:
@@ -165,7 +165,8 @@ class Traffic:
         if (transport := request.transport) is None:
             return web.Response(status=_CLIENT_LEFT)
         exchange = request[_EXCHANGE] = _Exchange(request, transport)
-        transport.set_write_buffer_limits(0)  # So that deadlines also cover the last buffered bytes.
+        # With no write buffer allowed, the deadlines also cover the response's last bytes.
+        transport.set_write_buffer_limits(0)
 
         async def admitting(request: web.Request) -> web.StreamResponse:
             self.refuse_if_draining()
@@ -188,7 +189,7 @@ class Traffic:
             self._open.remove(exchange)
             if not self._open:
                 self._idle.set()
-            # An error's sentence may quote the request, so only its code is logged.
+            # An error's message may quote the request, so only its code is logged.
             error, tally = exchange.error, request.get(TALLY)
             log.info(
                 "request",
@@ -209,7 +210,8 @@ class Traffic:
         for exchange in self._open:
             if exchange.transport.is_closing() and not exchange.transport.get_write_buffer_size():
                 continue
-            # Sweeps are counted instead of the clock's time, so a pause of this process is not blamed on the client.
+            # A stall is measured in sweeps and not by the clock, so that a pause of this process is not blamed on the
+            # client.
             if stall := exchange.stall(_SWEEP_S, stall_s):
                 self._end(exchange, stall, f"The request stalled for {stall_s:g} s; send it again.", 408)
             elif now_s - exchange.started_s > timeout_s:
@@ -224,7 +226,7 @@ class Traffic:
 
 
 def _masked(path: str) -> str:
-    """Of a path that no route has, only the short words: any other part may be a key."""
+    """Masks an unknown path for the log. Only short words are kept, since any other part may be an API key."""
     parts = path.split("/", 5)[:5]
     return "/".join(part if re.fullmatch(r"[a-z_.-]{0,15}|v\d", part) else "*" for part in parts)
 

@@ -5,8 +5,8 @@ frames: a `Step` for every step that yields tokens, the last of them with a `fin
 Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is also the worker's heartbeat. Both need
 the mesh's secret.
 
-Unknown fields are ignored, so that releases can run side by side. A field that an older worker must not ignore raises
-`PROTOCOL`, and the requests that use it say so in `min_protocol`.
+Unknown fields are ignored, so that releases can run side by side. When you add a field that an older worker must not
+ignore, increase `PROTOCOL`, and set `min_protocol` in the requests that use the field.
 """
 
 from collections.abc import AsyncIterator
@@ -25,7 +25,7 @@ UNDRAFTED = -1
 
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5
-"""The least temperature that samples."""
+"""Below this temperature, decoding is greedy."""
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,7 +36,7 @@ class ProcessorCall(msgspec.Struct, frozen=True):
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
-    """The API's fields of the same names."""
+    """Sampling parameters, which mean the same as the API's fields of these names."""
 
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
     top_n_sigma: float = 0.0
@@ -55,13 +55,13 @@ MAX_GRAMMAR_CHARS = 2 << 20
 
 class Grammar(msgspec.Struct, frozen=True):
     source: str
-    """As llguidance takes it."""
+    """The grammar, in the form that llguidance takes."""
     param: str
-    """The request field to name if it cannot be enforced."""
+    """The request field to name in the error if the grammar cannot be enforced."""
     fallback: str | None = None
-    """A looser source, for when `source` is too large or too costly."""
+    """A looser grammar to use when `source` is too large or too costly."""
     optional: bool = False
-    """Nothing was promised, so a back end that cannot enforce it may do without."""
+    """Whether a backend that cannot enforce the grammar may ignore it, because the client was promised nothing."""
 
 
 class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,7 +76,7 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
     """How many of the likeliest tokens to report beside each token's own logprob; None reports nothing."""
     prompt_logprobs: bool = False
-    """Report the prompt's too."""
+    """Whether to report logprobs for the prompt's tokens too."""
     grammar: Grammar | None = None
     seed: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] = 0
     sample_index: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
@@ -85,22 +85,22 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     speculation: bool = True
     prediction_ids: list[int] = []
     quoted_ids: list[int] = []
-    """Parts of the prompt as a tool call would spell them. They are drafted from, like the prompt."""
+    """Parts of the prompt, tokenized as a tool call would write them. They are drafted from, like the prompt."""
     tenant: str = ""
     group: str = ""
-    """The same for all choices of one API request, which share their turn at a worker."""
+    """An id common to all choices of one API request, so that a worker gives them one turn between them."""
     corpora: list[str] | None = None
-    """Names to draft from; None for all that the tenant may use."""
+    """The names of the corpora to draft from, or None for all that the tenant may use."""
     scope: str = ""
     """Requests share cached prefixes and draft history only within one scope."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
-    """Of one position, from the raw logits. Values are at least -9999."""
+    """The logprobs at one position, computed from the raw logits. Values are at least -9999."""
 
     own: float
     top_ids: list[int]
-    """Likeliest first, and the lower id on a tie."""
+    """The ids of the likeliest tokens, likeliest first. On a tie, the lower id comes first."""
     top: list[float]
 
 
@@ -110,17 +110,17 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     sources: list[int]
     """For each token, the source that drafted it, or `UNDRAFTED`."""
     drafted: list[int] = []
-    """The source of every node that this step verified, kept or not."""
+    """The source of every draft node that this step verified, accepted or not."""
     corpora: dict[int, str] = {}
-    """By their places in `tokens`, for those that a corpus drafted: the name of the one that matches longest."""
+    """Maps the index in `tokens` of each token that a corpus drafted to the name of the longest-matching corpus."""
     logprobs: list[Logprobs] = []
-    """For each token, if asked for."""
+    """The logprobs of each token, if the request asked for them."""
     prompt_logprobs: list[Logprobs] = []
-    """On the first step, if asked for: for each prompt token but the first."""
+    """Only in the first step, if the request asked: the logprobs of each prompt token but the first."""
     cached_tokens: int = 0
-    """On the first step: prompt tokens that the prefix cache held."""
+    """Only in the first step: the number of prompt tokens that the prefix cache held."""
     queued_s: float = 0.0
-    """On the first step: how long the request waited to join the batch."""
+    """Only in the first step: how long the request waited to join the batch."""
     finish_reason: FinishReason | None = None
 
 
@@ -138,14 +138,14 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     model_name: str
     tokenizer_fingerprint: str
     fingerprint: str
-    """Model path, instruction set, dtype and `weights_id`. Workers with equal fingerprints compute equal bits."""
+    """Names the worker's model path, instruction set, dtype and `weights_id`, all of which affect its logits."""
     weights_id: str = ""
     max_model_len: int
     vocab_size: int
     page_size: int
     total_pages: int
     max_requests: int | None = None
-    """Running and waiting."""
+    """The most requests that the worker takes, running and waiting together."""
     used_pages: int = 0
     running: int = 0
     waiting: int = 0
@@ -153,14 +153,14 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     corpus_versions: list[str] = []
     """Versions of the snapshots that the worker drafts from now."""
     shared_versions: list[str] = []
-    """Those of them that it offers to every tenant."""
+    """The versions in `corpus_versions` that the worker offers to every tenant."""
     corpus_ids: list[str] = []
-    """The `CorpusKey.id` of each."""
+    """The `CorpusKey.id` of each corpus that the worker holds."""
     kv_events: str | None = None
     kv_replay: str | None = None
-    """The ZeroMQ endpoints that publish and replay its KV events."""
+    """The ZeroMQ endpoints that publish (`kv_events`) and replay (`kv_replay`) the worker's KV events."""
     kv_keys: dict[str, bytes] = {}
-    """For those of the two that are private, the CURVE key without which nobody can connect."""
+    """Maps each of those endpoints that is private to the CURVE key needed to connect to it."""
 
 
 _FRAME_DECODER: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)

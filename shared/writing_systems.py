@@ -5,4 +5,4 @@ UNSPACED = (
     "\u2e80-\u312f\u3190-\u31ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # Han, kana and their punctuation.
     "\ufe30-\ufe4f\uff01-\uff9f"  # Vertical, full-width and half-width forms.
 )
-"""The inside of a regular expression's class for the scripts that put no space between words. Korean has spaces."""
+"""The ranges, for a regex character class, of the scripts that put no space between words. Korean has spaces."""

@@ -1,1 +1,1 @@
-"""Follows the KV-cache events of engines, and says which pod holds a prompt."""
+"""Follows the KV-cache events of workers and external backends, and scores which pod has a prompt cached."""

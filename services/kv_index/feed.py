@@ -1,4 +1,4 @@
-"""An engine whose events kv_index connects to, and its spelling as a value of --connect."""
+"""A backend whose KV events kv-index subscribes to, as given by one value of --connect."""
 
 import re
 from dataclasses import dataclass, fields, replace
@@ -14,16 +14,19 @@ _TCP = re.compile(r"tcp://(?P<host>[\w.-]+|\[[0-9A-Fa-f:.]+\]):(?P<port>\d{1,5})
 
 @dataclass(frozen=True)
 class Feed:
-    """`ENDPOINT[,replay=ENDPOINT][,pod=HOST:PORT][,model=NAME][,ranks=N][,duplicates=count]`, which `str` gives."""
+    """A parsed `ENDPOINT[,replay=ENDPOINT][,pod=HOST:PORT][,model=NAME][,ranks=N][,duplicates=count]`.
+
+    `str` writes it back in that form.
+    """
 
     endpoint: str
     replay: str | None = None
     pod: str | None = None
-    """The `host:port` that serves requests; by default the topic names it."""
+    """The `host:port` that serves requests. By default it is read from the events' topic."""
     model: str | None = None
-    """By default the topic names it."""
+    """The model's name. By default it is read from the events' topic."""
     ranks: Annotated[int, msgspec.Meta(ge=1, le=1024)] = 1
-    """Data-parallel ranks. Each adds its number to both ports."""
+    """The number of data-parallel ranks. Rank N uses both ports plus N."""
     duplicates: Literal["ignore", "count"] = "ignore"
     """With "count", a page that was stored twice is held until it has been removed twice."""
 

@@ -1,4 +1,7 @@
-"""kv_index's Prometheus series. Those that llm-d's indexer has too go by its names. No label holds an engine's text."""
+"""kv-index's Prometheus series.
+
+Those that llm-d's indexer also has use llm-d's names. No label holds text that a backend sent.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,7 +15,7 @@ from draftmesh.cython_ext.kv.block_index import BlockIndex
 
 _OURS = "draftmesh_kv_"
 _LLM_D = "kvcache_index_"
-# Every series starts at zero. One that appeared with its first burst would hide that burst from `rate`.
+# These lists let every series start at zero. A series that first appeared with a burst would hide it from `rate`.
 _ERROR_KINDS = (
     *("bad_frames", "bad_msgpack", "bad_batch", "too_many_sources"),
     *("bad_event", "missing_field", "bad_pair", "bad_token", "bad_hash", "bad_field"),
@@ -27,7 +30,7 @@ _LOOKUP_BUCKETS = (0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.01, 0.05)
 
 
 class IndexMetrics:
-    """The counts are plain integers, read at a scrape, since some go up with every message."""
+    """A Prometheus collector. Its counts are plain integers read at each scrape, since some rise with every message."""
 
     def __init__(self, index: BlockIndex, registry: CollectorRegistry) -> None:
         self.batches = self.gaps = self.unfilled_gaps = self.replays = self.restarts = self.disconnects = 0
@@ -57,16 +60,16 @@ class IndexMetrics:
         yield HistogramMetricFamily(_OURS + "lag_seconds", "Age of a live batch when applied.", lags, self._lag_sum_s)
         errors = self.errors.copy()
         errors.update(index.errors)
-        yield _by("kind", "errors", "Messages and events that could not be read.", errors)
+        yield _labelled_counter("kind", "errors", "Messages and events that could not be read.", errors)
         skips = dict.fromkeys(_SKIP_REASONS, 0) | index.skips
-        yield _by("reason", "skipped_events", "Events left out of the index, whole or in part.", skips)
+        yield _labelled_counter("reason", "skipped_events", "Events left out of the index, whole or in part.", skips)
         for name, meaning, count in (
             (_OURS + "batches", "Batches applied, live or replayed.", self.batches),
-            (_OURS + "gaps", "Batches that came before their turn.", self.gaps),
+            (_OURS + "gaps", "Batches that arrived while an earlier one was missing.", self.gaps),
             (_OURS + "unfilled_gaps", "Times that a source was cleared because batches were lost.", self.unfilled_gaps),
             (_OURS + "replays", "Requests for replay.", self.replays),
-            (_OURS + "restarts", "Sources that began anew, or could not show that they had not.", self.restarts),
-            (_OURS + "disconnects", "Connections to engines that ended.", self.disconnects),
+            (_OURS + "restarts", "Sources cleared because their backend restarted, or may have.", self.restarts),
+            (_OURS + "disconnects", "Connections to backends that ended.", self.disconnects),
             (_OURS + "lookup_blocks", "Blocks of all scored prompts.", index.lookup_blocks),
             (_LLM_D + "lookup_requests", "Prompts scored.", index.lookups),
             (_LLM_D + "lookup_hits", "Blocks of scored prompts that the best pod held.", index.lookup_hits),
@@ -77,11 +80,13 @@ class IndexMetrics:
             yield CounterMetricFamily(name, meaning, count)
         yield GaugeMetricFamily(_OURS + "sources", "Caches in the index, one for each pod and rank.", self.sources)
         yield GaugeMetricFamily(_OURS + "index_blocks", "Held blocks, summed over the sources.", index.blocks)
-        yield GaugeMetricFamily(_OURS + "index_pages", "Engine pages in the index.", index.pages)
-        yield GaugeMetricFamily(_OURS + "index_bytes", "Memory that counts against the cap.", index.used_bytes)
+        yield GaugeMetricFamily(_OURS + "index_pages", "Backends' KV pages in the index.", index.pages)
+        yield GaugeMetricFamily(
+            _OURS + "index_bytes", "Memory that counts against --max-index-bytes.", index.used_bytes
+        )
 
 
-def _by(label: str, name: str, meaning: str, counts: Mapping[str, int]) -> Metric:
+def _labelled_counter(label: str, name: str, meaning: str, counts: Mapping[str, int]) -> Metric:
     family = CounterMetricFamily(_OURS + name, meaning, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)

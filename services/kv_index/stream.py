@@ -1,13 +1,12 @@
-"""One source's batches, applied to the index in order and once each.
+"""Applies each source's batches of KV events to the index, in order and never twice.
 
-A source is one rank of one pod. Its batches are applied in order and once each, and waiting for one source's replay
-holds up no other.
+A source is one rank of one pod. Every batch has a sequence number. Waiting for one source's replay holds up no other.
 
     What happens                                          What kv-index does
     A number is skipped                                   Asks for replay, and again for as long as that makes progress.
                                                           If the batches are gone, or no answer comes in 3 s, it clears
                                                           the source and goes on
-    A number does not go up                               The engine has restarted: clears the source
+    A number does not go up                               The backend has restarted: clears the source
     The connection ends, or a ping has no answer for 5 s  Forgets the source after 3 s, unless it is back by then
     The connection comes back                             Keeps the source if replay returns the last applied batch byte
                                                           for byte, and otherwise clears it. Then it fetches what it
@@ -17,7 +16,7 @@ holds up no other.
     A message or an event cannot be read                  Counts it and goes on. A bad event does not cost the rest of
                                                           its batch
     A flood                                               Reads at most 64 messages between two turns of the HTTP
-                                                          server. What the engine drops meanwhile is a gap
+                                                          server. What the backend drops meanwhile is a gap
     kv-index restarts                                     Replays every source from its first batch
 """
 
@@ -43,23 +42,26 @@ _MESSAGE_OVERHEAD_BYTES = 200
 
 class Reply(NamedTuple):
     topic: bytes | None
-    """Older engines send none."""
+    """None from older backends, which send no topic in a replay."""
     number: int
     payload: bytes
 
 
 @dataclass(frozen=True)
 class Sink:
-    """What all streams share."""
+    """The index, the metrics and the connection settings that all streams share."""
 
     index: BlockIndex
     metrics: IndexMetrics
     max_frame_bytes: int
     keys: dict[str, bytes] = field(default_factory=dict)
-    """By endpoint, those of our workers' private sockets."""
+    """The CURVE keys of our workers' private sockets, by endpoint."""
 
     async def replay(self, endpoint: str, start: int) -> AsyncGenerator[Reply, None]:
-        """An engine's answer as far as it arrives. Each request has its own socket, so late replies go nowhere."""
+        """Asks a backend to replay its batches from number `start`, and yields them until they end or time out.
+
+        Each request has its own socket, so that a late reply cannot be taken for part of a later replay.
+        """
         self.metrics.replays += 1
         with open_socket(zmq.DEALER, self.max_frame_bytes) as dealer:
             connect(dealer, endpoint, self.keys.get(endpoint))
@@ -72,7 +74,7 @@ class Sink:
                 if frames[-2] == END_OF_REPLAY:
                     return
                 yield Reply(frames[1] if len(frames) == 4 else None, int.from_bytes(frames[-2]), frames[-1])
-                await asyncio.sleep(0)  # Receiving what is already queued lets no other task run.
+                await asyncio.sleep(0)  # Receiving a queued message does not yield to the event loop, so yield here.
 
     async def first_reply(self, endpoint: str, start: int) -> Reply | None:
         async with aclosing(self.replay(endpoint, start)) as replies:
@@ -87,7 +89,10 @@ def decoded(payload: bytes) -> Batch | BatchError:
 
 
 class Stream:
-    """While a task waits for replay, live batches queue in a backlog, and no other source is held up."""
+    """The sequence of batches from one source.
+
+    While a task waits for a replay, live batches queue in a backlog, and no other source is held up.
+    """
 
     def __init__(self, sink: Sink, source: Source, tasks: set[asyncio.Task[None]]) -> None:
         self._sink = sink
@@ -104,7 +109,7 @@ class Stream:
         self._metrics.sources += 1
 
     def connected(self, replay: str | None) -> None:
-        """Call it for every new connection, before its first batch."""
+        """Starts on a new connection. Call it before passing that connection's first batch to `receive`."""
         self._interrupt()
         self._replay = replay
         if replay:
@@ -146,7 +151,9 @@ class Stream:
                 number, payload = self._pop()
                 before = self._next
                 while answers and number > self._next:
-                    answers = await self._ask()  # After one failure, the rest of the backlog does not wait again.
+                    answers = (
+                        await self._request_replay()
+                    )  # After one failure, the rest of the backlog does not wait again.
                 if before < number <= self._next:
                     self._metrics.gaps += 1
                 self._apply_live(number, payload, decoded(payload))
@@ -156,23 +163,27 @@ class Stream:
                 self._recovery = None
 
     async def _catch_up(self) -> None:
-        """After a reconnect, asks for replay. If our last batch comes back unchanged, the engine has not restarted."""
+        """Replays what was missed during a disconnect.
+
+        The last applied batch is fetched first. Unless it comes back unchanged, the backend may have restarted, and the
+        source is cleared.
+        """
         assert self._replay
         if self._next:
             reply = await self._sink.first_reply(self._replay, self._next - 1)
             if not reply or (reply.number, reply.payload) != (self._next - 1, self._last_payload):
                 self._restart()
-        while not self._backlog and await self._ask():
+        while not self._backlog and await self._request_replay():
             pass
 
-    async def _ask(self) -> bool:
-        """Requests replay and applies it. True if any batch came."""
+    async def _request_replay(self) -> bool:
+        """Requests a replay from the next missing batch, and applies it. Returns whether any batch was applied."""
         assert self._replay
         start = self._next
         async with aclosing(self._sink.replay(self._replay, start)) as replies:
             async for _, number, payload in replies:
                 if number > self._next > start:
-                    break  # The engine has the missing ones, but its socket dropped them.
+                    break  # The backend still has the skipped batches, but its socket dropped them. Ask again.
                 self._apply(number, payload, decoded(payload))
         return self._next > start
 

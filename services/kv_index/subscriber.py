@@ -20,7 +20,10 @@ from draftmesh.shared.kv_transport import END_OF_REPLAY, bind, connect, open_soc
 from draftmesh.shared.tasks import repeating
 
 GRACE_S = 3.0
-"""How long a source outlives its connection. What an outside engine stored long ago cannot be fetched again."""
+"""How long a source is kept after its connection ends.
+
+Dropping it at once would lose blocks for good, since an external backend cannot replay what it stored long ago.
+"""
 
 _REBUILD_S = 0.1
 _BURST_MESSAGES = 64
@@ -29,8 +32,8 @@ _MAX_SOURCES = 4096
 _MAX_TOPIC_BYTES = 4096
 _NOBLOCK, _SRCFD = int(zmq.NOBLOCK), int(zmq.SRCFD)
 
-_Name = tuple[str, str, int]
-"""Pod, model and rank."""
+_SourceId = tuple[str, str, int]
+"""A source's pod, model and rank."""
 
 log = structlog.get_logger()
 
@@ -48,22 +51,23 @@ class _Subscriber(ABC):
         self._endpoint = endpoint
         self._default_model = default_model or ""
         self._count_duplicates = count_duplicates
-        self._senders: dict[_Name, _Sender] = {}
+        self._senders: dict[_SourceId, _Sender] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     @abstractmethod
     def _deliver(self, first: zmq.Frame, number: int, payload: bytes) -> None: ...
 
     @abstractmethod
-    def _notice(self, event: int, value: int) -> None:
-        """Takes an event of the socket's monitor."""
+    def _on_monitor_event(self, event: int, value: int) -> None:
+        """Handles a connect or disconnect event from the socket's monitor."""
 
     @contextmanager
     def _socket(self) -> Iterator[tuple[zmq.asyncio.Socket, zmq.asyncio.Socket]]:
         with open_socket(zmq.SUB, self._sink.max_frame_bytes) as socket:
             socket.subscribe(b"")
             events = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-            # libzmq frees the name of a monitor late, so the default one, made from a descriptor, could be taken.
+            # The monitor gets a unique name. The default is made from a file descriptor, and libzmq frees names late,
+            # so it could still be in use.
             with socket.get_monitor_socket(events, f"inproc://monitor-{uuid4()}") as monitor:
                 try:
                     yield socket, monitor
@@ -71,7 +75,11 @@ class _Subscriber(ABC):
                     socket.disable_monitor()
 
     async def _pump(self, socket: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
-        """Reads in short bursts without futures, which cost more than a message does, and yields after each."""
+        """Delivers messages and monitor events until it is cancelled.
+
+        It reads in short non-blocking bursts, because a future for each message would cost more than handling it, and
+        yields to the event loop after each burst.
+        """
         poller = zmq.asyncio.Poller()
         poller.register(socket, zmq.POLLIN)
         poller.register(monitor, zmq.POLLIN)
@@ -79,10 +87,10 @@ class _Subscriber(ABC):
         events: zmq.Socket[bytes] = zmq.Socket.shadow(monitor.underlying)
         while True:
             burst = _read_burst(messages)
-            # In this order, a connection's monitor event is always seen before its messages.
+            # The monitor is read after the burst, so that a connection's event is always handled before its messages.
             while int(events.get(zmq.EVENTS)) & zmq.POLLIN:
                 event = parse_monitor_message(events.recv_multipart())
-                self._notice(event["event"], event["value"])
+                self._on_monitor_event(event["event"], event["value"])
             for frames in burst:
                 if len(frames) == 3 and len(frames[0]) <= _MAX_TOPIC_BYTES and _is_number(number := frames[1].bytes):
                     self._deliver(frames[0], int.from_bytes(number), frames[2].bytes)
@@ -90,7 +98,7 @@ class _Subscriber(ABC):
                     self._sink.metrics.errors["bad_frames"] += 1
             await (asyncio.sleep(0) if burst else poller.poll())
 
-    def _sender(self, name: _Name) -> _Sender | None:
+    def _sender(self, name: _SourceId) -> _Sender | None:
         if sender := self._senders.get(name):
             return sender
         if len(self._senders) >= _MAX_SOURCES:
@@ -114,7 +122,7 @@ class _Subscriber(ABC):
                 sender.connection = None
                 sender.expiry = asyncio.get_running_loop().call_later(GRACE_S, self._drop, name)
 
-    def _drop(self, name: _Name) -> None:
+    def _drop(self, name: _SourceId) -> None:
         sender = self._senders.pop(name)
         if sender.expiry:
             sender.expiry.cancel()
@@ -133,7 +141,7 @@ class _Disconnected(Exception):
 
 
 class Connector(_Subscriber):
-    """Follows one rank of an engine that binds."""
+    """Connects to one rank of a backend that binds its event socket."""
 
     def __init__(self, sink: Sink, feed: Feed, rank: int, default_model: str | None) -> None:
         self._feed = feed.of_rank(rank)
@@ -153,7 +161,11 @@ class Connector(_Subscriber):
             await self._close()
 
     async def _follow(self) -> None:
-        """For one connection: a socket that has dropped its peer for an oversize frame never connects again."""
+        """Follows the backend for one connection.
+
+        Each connection gets a new socket, because a socket that has dropped its peer for an oversized frame never
+        reconnects.
+        """
         with self._socket() as (socket, monitor), suppress(_Disconnected):
             connect(socket, self._endpoint, self._sink.keys.get(self._endpoint))
             try:
@@ -164,7 +176,7 @@ class Connector(_Subscriber):
                     self.connected = False
                     self._detach(0)
 
-    def _notice(self, event: int, value: int) -> None:
+    def _on_monitor_event(self, event: int, value: int) -> None:
         if event == zmq.EVENT_DISCONNECTED:
             if self.connected:
                 log.warning("KV events interrupted", endpoint=self._endpoint)
@@ -180,7 +192,7 @@ class Connector(_Subscriber):
             task.add_done_callback(self._tasks.discard)
 
     async def _ask_name(self, replay: str) -> None:
-        """Replay is the only way to learn the topic of an idle engine."""
+        """Learns the source's pod and model from a replay, since an idle backend sends no live message with a topic."""
         reply = await self._sink.first_reply(replay, 0)
         if reply and reply.topic is not None and self.connected:
             self._stream(self._name(reply.topic))
@@ -191,11 +203,11 @@ class Connector(_Subscriber):
         if self._last_stream:
             self._last_stream.receive(number, payload, decoded(payload))
 
-    def _name(self, topic: bytes) -> _Name:
+    def _name(self, topic: bytes) -> _SourceId:
         pod, model = _parse_topic(topic)
         return self._feed.pod or pod or self._unnamed_pod, self._feed.model or model or self._default_model, self._rank
 
-    def _stream(self, name: _Name) -> Stream | None:
+    def _stream(self, name: _SourceId) -> Stream | None:
         if not (sender := self._sender(name)):
             return None
         if sender.connection is None:
@@ -204,7 +216,7 @@ class Connector(_Subscriber):
 
 
 class Listener(_Subscriber):
-    """Follows all the engines that connect to one endpoint. Their connections are told apart by descriptor."""
+    """Binds one endpoint, and follows all backends that connect to it. File descriptors tell them apart."""
 
     def __init__(self, sink: Sink, endpoint: str, settings: KvIndexSettings) -> None:
         super().__init__(sink, endpoint, settings.model_name, count_duplicates=settings.count_duplicates)
@@ -222,7 +234,7 @@ class Listener(_Subscriber):
             finally:
                 await self._close()
 
-    def _notice(self, event: int, value: int) -> None:
+    def _on_monitor_event(self, event: int, value: int) -> None:
         if event == zmq.EVENT_ACCEPTED:
             self._open.add(value)
         elif event == zmq.EVENT_DISCONNECTED:
@@ -233,7 +245,7 @@ class Listener(_Subscriber):
     def _deliver(self, first: zmq.Frame, number: int, payload: bytes) -> None:
         connection = int(first.get(_SRCFD))
         if connection not in self._open:
-            return  # It was queued when its sender left, and must not bring that source back.
+            return  # The message was queued before its sender disconnected, and must not bring that source back.
         batch = decoded(payload)
         if isinstance(batch, Batch):
             self._last_ranks[connection] = batch.dp_rank or 0
@@ -247,7 +259,10 @@ class Listener(_Subscriber):
             sender.stream.receive(number, payload, batch)
 
     def _replay_endpoint(self, frame: zmq.Frame, rank: int) -> str | None:
-        """At the address that the engine connected from, so that no topic can point us at another host."""
+        """Returns the replay endpoint on the host that the backend connected from.
+
+        The host is never taken from the topic, so that a message cannot make kv-index connect to another host.
+        """
         if not self._replay_port or self._replay_port + rank > 65535 or not self._endpoint.startswith("tcp://"):
             return None
         host = str(frame.get("Peer-Address"))

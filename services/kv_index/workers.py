@@ -16,7 +16,10 @@ _POLL_S = 0.5
 
 @asynccontextmanager
 async def following_workers(sink: Sink, settings: StoreSettings, model_name: str) -> AsyncIterator[None]:
-    """As in the gateway, a worker that the store no longer lists stays for as long as it answers."""
+    """Subscribes to the KV events of every worker that the store lists.
+
+    As in the gateway, a worker that the store no longer lists is kept for as long as it stays connected.
+    """
     followed: dict[Feed, tuple[Connector, AsyncExitStack]] = {}
 
     async def refresh() -> None:

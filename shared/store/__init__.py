@@ -10,10 +10,10 @@ from draftmesh.shared.store.folder import FolderStore
 
 @asynccontextmanager
 async def open_store(settings: StoreSettings) -> AsyncIterator[Store]:
-    """Redis if the settings name one, otherwise a folder. Nothing is contacted before the first operation."""
+    """Opens the Redis store if the settings name one, otherwise the folder store. No connection is made yet."""
     store: Store = FolderStore(settings.data_path / "store")
     if settings.redis_url:
-        from draftmesh.shared.store.redis import RedisStore  # Its client is slow to import.
+        from draftmesh.shared.store.redis import RedisStore  # The Redis client is slow to import.
 
         store = RedisStore(settings.redis_url)
     async with aclosing(store):

@@ -1,4 +1,4 @@
-"""The store's records, and the interface that its back ends implement."""
+"""The store's records, and the interface that the folder store and the Redis store implement."""
 
 import asyncio
 import hashlib
@@ -20,22 +20,22 @@ from draftmesh.shared.store.files import file_checksum, os_errors
 from draftmesh.shared.wire import WorkerInfo
 
 LAYOUT = 1
-"""Version of the arrangement of keys, files and records."""
+"""The version of the store's layout: its keys, files and records."""
 OPERATOR = ""
 """The tenant who runs the mesh, and may share corpora with all others."""
 LEARNED = "learned"
 """The name of the corpus that `--learn` keeps for each tenant."""
 CORPUS_CHANGED = "corpus_changed"
-"""The code of the error that the loser of a race to publish gets."""
+"""The error code that a publisher gets when another has published the same corpus first."""
 HEARTBEAT_TTL_S = 5.0
 STAGING_TTL_S = 60.0
-"""How long the unfinished snapshot of a silent publisher is kept."""
+"""How long a staged snapshot is kept after its publisher has stopped writing to it."""
 FORGET_WORKER_S = 3600
 RESTORE_WAIT_S = 30.0
 """How long workers get to put back a corpus that the store has lost."""
 _MAX_NAME_CHARS = 128
 _CHECKSUMMED = re.compile(rb'(.*),"checksum":"([0-9a-f]{16})"}', re.DOTALL)
-_CHECK_SHARE = 0.01  # Of the time, at most, for checking one snapshot again and again.
+_CHECK_SHARE = 0.01  # The largest share of the time that re-verifying one snapshot's checksum may take.
 
 Record = TypeVar("Record")
 
@@ -71,7 +71,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     key: CorpusKey
     version: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    """Random, and chosen before the first write, so that a repeated write changes nothing."""
+    """A random id, chosen before the first write, so that repeating a write changes nothing."""
     created: int
     """Unix time in seconds."""
     documents: int
@@ -81,11 +81,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_bytes: int
     snapshot_checksum: str
     shared: bool = False
-    """Every tenant drafts from it. Only for the operator's corpora."""
+    """Whether every tenant may draft from the corpus. Only the operator's corpora can be shared."""
     from_up: bool = False
-    """`up --corpus` published it."""
+    """Whether `up --corpus` published this version."""
     active: bool = True
-    """False keeps it stored, but not drafted from."""
+    """False if the corpus is stored but not drafted from."""
     damaged: bool = False
     """The stored snapshot failed its checksum, so a worker that has an intact copy should put it back."""
 
@@ -93,30 +93,30 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 class Pointer(msgspec.Struct, frozen=True):
     key: CorpusKey
     manifest: Manifest | None
-    """None is a tombstone, which tells a deleted corpus from one that the store has lost."""
+    """None is a tombstone, which distinguishes a deleted corpus from one that the store has lost."""
 
 
 def encode_pointer(pointer: Pointer) -> bytes:
-    """JSON that ends in a checksum of what comes before, since a changed digit would still decode."""
+    """Encodes a pointer as JSON that ends in a checksum, because JSON with a corrupted digit would still decode."""
     head = msgspec.json.encode(pointer).removesuffix(b"}")
     return b'%b,"checksum":"%016x"}' % (head, xxhash.xxh3_64_intdigest(head))
 
 
 class Store(ABC):
-    """Every operation raises `DraftmeshError` with status 503 while the back end cannot be used."""
+    """The store's interface. Every operation raises `DraftmeshError` with status 503 while it is unavailable."""
 
     reconnect_s = 0.0
-    """How long after a loss of all its data the live workers may still be unlisted."""
+    """How long live workers may take to register again after the store has lost all its data."""
 
     def __init__(self) -> None:
         self._logged: set[str] = set()
         self._damaged_pointers: set[str] = set()
         self._checks: dict[str, tuple[float, bool]] = {}
-        """By version: until when its last check holds, and whether it was intact."""
+        """Maps a version to the time at which its last check expires, and to whether its snapshot was intact."""
 
     @abstractmethod
     async def secret(self, offered: str) -> str:
-        """The mesh's secret. If the store has none, it becomes `offered`."""
+        """Returns the mesh's secret. If the store has none, it stores `offered` and returns that."""
 
     @abstractmethod
     async def heartbeat(self, info: WorkerInfo) -> None:
@@ -124,7 +124,7 @@ class Store(ABC):
 
     @abstractmethod
     async def leave(self, info: WorkerInfo) -> None:
-        """Unlists the worker at once."""
+        """Removes the worker from the live workers at once, without waiting for its heartbeat to expire."""
 
     @abstractmethod
     async def workers(self, model_name: str) -> list[WorkerInfo]:
@@ -132,7 +132,10 @@ class Store(ABC):
 
     @abstractmethod
     async def last_worker_urls(self, model_name: str) -> list[str]:
-        """Those of live and recent workers, which may be running although the store cannot take their heartbeats."""
+        """Returns the URLs of live and recently live workers.
+
+        These may still be running while the store cannot record their heartbeats.
+        """
 
     @abstractmethod
     async def pointers(self, model_name: str) -> list[Pointer]:
@@ -142,20 +145,21 @@ class Store(ABC):
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
         """Makes `snapshot` current in one step, provided that the current version is still `replaces` (else 409).
 
-        A version that replaces itself is being restored: it succeeds also if the store has no record of the corpus.
+        If `replaces` is the manifest's own version, a worker is restoring it. That also succeeds when the store has no
+        record of the corpus.
         """
 
     @abstractmethod
     async def update_flags(self, manifest: Manifest, **flags: bool) -> Manifest | None:
-        """Changes flags of the current version, provided that it is `manifest`'s; otherwise gives None."""
+        """Changes the current version's flags, and returns the new manifest, or None if `manifest` is not current."""
 
     @abstractmethod
     async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
-        """Removes a corpus and its snapshot. False if there was none, or if its version is not `only`."""
+        """Removes a corpus and its snapshot. Returns False if there is none, or if its version is not `only`."""
 
     @abstractmethod
     async def every_key(self) -> list[CorpusKey]:
-        """Of the corpora of all models."""
+        """Returns the keys of all corpora, for every model and tenant."""
 
     @abstractmethod
     async def aclose(self) -> None:
@@ -163,11 +167,11 @@ class Store(ABC):
 
     @abstractmethod
     async def _download(self, manifest: Manifest, destination: Path) -> bool:
-        """Copies the stored bytes, unchecked. False if they are gone."""
+        """Copies the stored snapshot without verifying it. Returns False if the snapshot is missing."""
 
     @abstractmethod
     async def _checksum(self, manifest: Manifest) -> str | None:
-        """That of the stored bytes, or None if they are gone."""
+        """Computes the checksum of the stored snapshot, or returns None if the snapshot is missing."""
 
     async def manifests(self, model_name: str) -> dict[CorpusKey, Manifest]:
         """The current version of every tenant's corpora."""
@@ -179,7 +183,7 @@ class Store(ABC):
         return [manifests[key] for key in readable(manifests, tenant).values()]
 
     async def resolved(self, key: CorpusKey) -> CorpusKey:
-        """With the name under which the store has, or would put, this corpus."""
+        """Returns `key` with its name spelled as the store has it, or normalized if the corpus is new."""
         names = readable(await self.manifests(key.model_name), key.tenant)
         return msgspec.structs.replace(key, name=stored_name(key.name, names))
 
@@ -191,9 +195,9 @@ class Store(ABC):
             intact = await self._checksum(manifest) == manifest.snapshot_checksum
             self._checks[manifest.version] = started_s + (time.monotonic() - started_s) / _CHECK_SHARE, intact
             if intact == manifest.damaged:
-                with suppress(DraftmeshError):  # A read-only store cannot record it.
+                with suppress(DraftmeshError):  # A read-only store cannot record the flag.
                     if not await self.update_flags(manifest, damaged=not intact):
-                        return manifest  # It has just been replaced.
+                        return manifest  # The version has just been replaced.
                 return msgspec.structs.replace(manifest, damaged=not intact)
         return manifest
 
@@ -211,7 +215,10 @@ class Store(ABC):
         return any(key.id in worker.corpus_ids for worker in await self.workers(key.model_name)) and await is_lost()
 
     async def await_restoration(self, key: CorpusKey) -> bool:
-        """Call it before building on a corpus. False if the workers have not put it back in time."""
+        """Waits while workers restore a lost corpus, and returns False on a timeout.
+
+        Call it before building on a corpus's current version.
+        """
         deadline_s = time.monotonic() + RESTORE_WAIT_S
         while await self.is_being_restored(key):
             if time.monotonic() > deadline_s:
@@ -232,7 +239,10 @@ class Store(ABC):
         return manifest.version if manifest else None
 
     async def fetch(self, manifest: Manifest, destination: Path, *, damaged_too: bool = False) -> None:
-        """Copies a snapshot to `destination`, which appears only if the copy is whole. Damage is recorded."""
+        """Copies a snapshot to `destination`, which appears only if its checksum matches or `damaged_too` is set.
+
+        A missing or damaged snapshot is flagged in the store, so that a worker restores it.
+        """
         partial = destination.with_name(destination.name + ".partial")
         with os_errors(f"write to {destination.parent}"):
             try:
@@ -260,7 +270,10 @@ class Store(ABC):
             return None
 
     def _decode_pointer(self, data: bytes, corpus_id: str, place: str) -> Pointer | None:
-        """The checksum is optional. Without it, the key is at least checked against where the record lies."""
+        """Decodes a pointer, or returns None if it is damaged.
+
+        A record may lack the checksum, so its key is also checked against the `corpus_id` that it is stored under.
+        """
         pointer, parts = self._decode(data, Pointer, place), _CHECKSUMMED.fullmatch(data)
         if (
             not pointer
@@ -277,7 +290,7 @@ class Store(ABC):
     def _log_damage(self, place: str) -> None:
         if place not in self._logged:
             self._logged.add(place)
-            log.warning("passing over a damaged record of the store; ingest its corpus again", record=place)
+            log.warning("skipping a damaged record in the store; ingest its corpus again", record=place)
 
 
 def normal_name(name: str) -> str:
@@ -285,7 +298,10 @@ def normal_name(name: str) -> str:
 
 
 def stored_name(name: str, stored: Collection[str]) -> str:
-    """The one of `stored` that `name` spells, or else its normal form. A store may hold names that are not normal."""
+    """Returns the name in `stored` that equals `name` after normalization, or else `name` normalized.
+
+    The stored names are normalized for the comparison too, since a store may hold some that are not.
+    """
     if name in stored:
         return name
     normal = normal_name(name)
@@ -293,13 +309,16 @@ def stored_name(name: str, stored: Collection[str]) -> str:
 
 
 def readable(manifests: Mapping[CorpusKey, Manifest], tenant: str) -> dict[str, CorpusKey]:
-    """By name, in order: the tenant's corpora, and the shared ones that they do not hide."""
+    """Returns the corpora that a tenant may read, sorted by name.
+
+    The tenant's own corpus hides a shared one of the same name.
+    """
     allowed = (key for key, manifest in manifests.items() if key.tenant == tenant or is_shared_with_tenants(manifest))
     return {key.name: key for key in sorted(allowed, key=lambda key: (key.name, key.tenant == tenant))}
 
 
 def is_shared_with_tenants(manifest: Manifest) -> bool:
-    """Whether every tenant may draft from it."""
+    """Whether every tenant may draft from the corpus."""
     return manifest.shared and manifest.active and manifest.key.tenant == OPERATOR and manifest.key.name != LEARNED
 
 
@@ -311,7 +330,7 @@ def require_shareable(key: CorpusKey) -> None:
 
 
 def read_secret(stored: bytes | None) -> str | None:
-    """None if it is missing or damaged."""
+    """Decodes a stored secret, or returns None if it is missing or damaged."""
     return stored.decode() if stored and re.fullmatch(rb"[0-9a-f]{64}", stored) else None
 
 

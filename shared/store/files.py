@@ -1,4 +1,4 @@
-"""File operations that stay correct beside other processes and through a crash."""
+"""File operations that are safe against concurrent processes and crashes."""
 
 import errno
 import fcntl
@@ -18,7 +18,7 @@ from draftmesh.errors import DraftmeshError
 
 @contextmanager
 def os_errors(action: str) -> Iterator[None]:
-    """Turns a full disk, a missing permission and the like into a sentence."""
+    """Turns an `OSError`, such as a full disk, into a `DraftmeshError` that starts "Cannot <action>"."""
     try:
         yield
     except OSError as error:
@@ -31,10 +31,10 @@ def file_checksum(path: Path) -> str:
 
 
 def private_folder(folder: Path) -> Path:
-    """Creates it if need be, and closes it to other users."""
+    """Creates `folder` if it is missing, and makes it accessible only to its owner."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.stat().st_mode & 0o077:
-        with suppress(OSError):  # It is read-only, or another user's.
+        with suppress(OSError):  # The folder may be read-only, or belong to another user.
             folder.chmod(0o700)
     return folder
 
@@ -44,7 +44,7 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
-    """Excludes other holders until the returned file is closed or its process dies."""
+    """Takes an exclusive lock on `folder`, which lasts until the returned file is closed or the process dies."""
     file = open(private_folder(folder) / "lock", "ab", opener=partial(os.open, mode=0o600))  # noqa: SIM115
     deadline = time.monotonic() + timeout_s
     while True:
@@ -59,7 +59,7 @@ def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
-    """Readers see the old content or the new. With `durable`, so does a reader after a power cut."""
+    """Replaces a file atomically. With `durable`, the new content is also flushed to survive a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:

@@ -45,7 +45,8 @@ class FolderStore(Store):
         await self._run(lambda: replace_file(self._worker_file(info), msgspec.json.encode(info), durable=False))
 
     async def leave(self, info: WorkerInfo) -> None:
-        def age() -> None:  # The file stays, since a full disk may not take it again after a restart.
+        # The file is backdated and not deleted, since a full disk might not let a restarted worker create it again.
+        def age() -> None:
             with suppress(FileNotFoundError):
                 os.utime(self._worker_file(info), (time.time() - base.HEARTBEAT_TTL_S,) * 2)
 
@@ -91,7 +92,7 @@ class FolderStore(Store):
 
     async def _run(self, operation: Callable[[], Result]) -> Result:
         def checked() -> Result:
-            with suppress(OSError):  # Reading needs no folder, and writing fails by itself.
+            with suppress(OSError):  # A read does not need the folder, and a write reports its own error.
                 private_folder(self._root)
             with suppress(FileNotFoundError):
                 base.check_layout((self._root / "layout").read_bytes(), str(self._root))
@@ -126,7 +127,7 @@ class FolderStore(Store):
             return offered
 
     def _read_workers(self, model_name: str) -> list[tuple[WorkerInfo, float]]:
-        """Each with how long it has been silent."""
+        """Returns each worker's record, with the seconds since its last heartbeat."""
         found = []
         for path in self._folder(model_name).glob("workers/*.json"):
             with suppress(FileNotFoundError):
@@ -144,7 +145,7 @@ class FolderStore(Store):
         return live
 
     def _read_pointers(self, model_name: str) -> dict[str, Pointer | None]:
-        """By `CorpusKey.id`, with None for a damaged one."""
+        """Returns the pointers by `CorpusKey.id`, with None for a damaged one."""
         paths = self._folder(model_name).glob("pointers/*.json")
         return {path.stem: self._read_pointer(path) for path in paths}
 
@@ -161,7 +162,7 @@ class FolderStore(Store):
         replace_file(self._root / "layout", b"%d\n" % base.LAYOUT, durable=True)
         final.parent.mkdir(parents=True, exist_ok=True)
         try:
-            # Copied outside the lock, so that a slow or frozen publisher holds up nobody.
+            # The copy is made outside the lock, so that a slow or frozen publisher blocks nobody.
             staged.touch(0o600)
             shutil.copyfile(snapshot, staged)
             sync(staged)
@@ -174,12 +175,15 @@ class FolderStore(Store):
                     self._keep_orphans(manifest)
                 staged.replace(final)
                 sync(final.parent)
-                self._move_pointer(Pointer(key, manifest))
+                self._write_pointer(Pointer(key, manifest))
         finally:
             staged.unlink(missing_ok=True)
 
     def _keep_orphans(self, manifest: Manifest) -> None:
-        """Before a damaged pointer is overwritten: moves the snapshots that no pointer names out of the sweep's way."""
+        """Moves the snapshots that no pointer names to `orphans/`, before a damaged pointer is overwritten.
+
+        One of them may be that pointer's snapshot, which `_write_pointer` would otherwise delete.
+        """
         folder = self._folder(manifest.key.model_name)
         pointers = self._read_pointers(manifest.key.model_name).values()
         named = {manifest.version, *(each.manifest.version for each in pointers if each and each.manifest)}
@@ -194,7 +198,7 @@ class FolderStore(Store):
             if not current or current.version != manifest.version:
                 return None
             if (amended := msgspec.structs.replace(current, **flags)) != current:
-                self._move_pointer(Pointer(manifest.key, amended))
+                self._write_pointer(Pointer(manifest.key, amended))
             return amended
 
     def _delete(self, key: CorpusKey, only: str | None) -> bool:
@@ -204,11 +208,14 @@ class FolderStore(Store):
                 return False
             if only and not ((current := self._current(key)) and current.version == only):
                 return False
-            self._move_pointer(deleted)
+            self._write_pointer(deleted)
             return True
 
-    def _move_pointer(self, pointer: Pointer) -> None:
-        """Under the lock. Also removes the replaced snapshot, and whatever killed publishers left behind."""
+    def _write_pointer(self, pointer: Pointer) -> None:
+        """Writes a pointer, and deletes the replaced snapshot and any files that killed publishers left behind.
+
+        The caller holds the model's lock.
+        """
         key, record = pointer.key, base.encode_pointer(pointer)
         old = self._current(key)
         try:
@@ -216,16 +223,17 @@ class FolderStore(Store):
         except OSError as error:
             if not (is_disk_full(error) and self._pointer_file(key).exists()):
                 raise
-            with self._pointer_file(key).open("r+b") as file:  # In place, so that a full disk can still be emptied.
+            # Overwrite in place, which needs no new space, so that a corpus can be deleted from a full disk.
+            with self._pointer_file(key).open("r+b") as file:
                 file.write(record)
                 file.truncate()
         pointers = self._read_pointers(key.model_name).values()
         current = {each.manifest.version for each in pointers if each and each.manifest}
         for path in self._folder(key.model_name).glob("snapshots/*"):
-            with suppress(FileNotFoundError):  # Its publisher has just given up.
+            with suppress(FileNotFoundError):  # A publisher may have just removed its staged file.
                 if path.suffix == ".staged":
                     in_use = age_s(path) < base.STAGING_TTL_S
-                else:  # An unknown snapshot may be that of a damaged pointer.
+                else:  # While any pointer is damaged, an unknown snapshot may be that pointer's.
                     in_use = path.name in current or (None in pointers and path.name != (old and old.version))
                 if not in_use:
                     path.unlink()

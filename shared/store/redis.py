@@ -1,6 +1,7 @@
 """The store in Redis 7 or later, for several hosts. docs/reference/storage.md has the layout.
 
-A command that timed out may still run, and is sent again, so every write here can be repeated or arrive late.
+A command that timed out is sent again, and the first may still run. Every write here must therefore be safe when it is
+repeated or arrives late.
 """
 
 import asyncio
@@ -24,7 +25,8 @@ from draftmesh.shared.store import base
 from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
 from draftmesh.shared.wire import WorkerInfo
 
-CHUNK_BYTES = (1 << 20) - 64  # With Redis's header this fills one 1 MiB allocation; a round size takes a quarter more.
+# With Redis's own header a chunk fills one 1 MiB allocation. A chunk of exactly 1 MiB would take a quarter more memory.
+CHUNK_BYTES = (1 << 20) - 64
 RETIRED_TTL_S = 30
 """How long a replaced snapshot stays for workers that are still copying it."""
 _LAYOUT_KEY = "draftmesh:layout"
@@ -34,7 +36,7 @@ _FSYNC_TIMEOUT_MS = 4000
 
 log = structlog.get_logger()
 
-# A full Redis must not make the workers look dead.
+# `allow-oom` lets heartbeats through when Redis is full, so that the workers do not look dead.
 _HEARTBEAT = """#!lua flags=allow-oom
 local roster, worker, urls = unpack(KEYS)
 local info, ttl_ms, url, forget_ms = unpack(ARGV)
@@ -51,7 +53,7 @@ if (redis.call('GET', KEYS[1]) or '') == ARGV[1] then redis.call('SET', KEYS[1],
 return redis.call('GET', KEYS[1])
 """
 
-# Replaces a pointer that is still byte for byte what was read, or with '' removes it.
+# Compare-and-swap: replaces a pointer only if it is still byte for byte what was read. A new value of '' removes it.
 _SWAP = """#!lua flags=allow-oom
 local corpus, old, new = unpack(ARGV)
 if redis.call('HGET', KEYS[1], corpus) ~= old then return 0 end
@@ -72,7 +74,8 @@ local function current_version(pointers, corpus)
 end
 """
 
-# The rename puts a live snapshot out of reach of a late _STAGE, and of a publisher that cleans up after a timeout.
+# Renaming the staged key protects the published snapshot from a late `_STAGE`, and from a publisher that deletes its
+# staged key after a timeout.
 _COMMIT = f"""{_CURRENT_VERSION}
 local pointers, staged, snapshot, replaced, retired = unpack(KEYS)
 local corpus, pointer, version, replaces, chunks, retired_ttl_s = unpack(ARGV)
@@ -109,7 +112,7 @@ return 1
 
 
 def _key(model_name: str, *parts: str) -> str:
-    """The tag in braces keeps a model's keys in one hash slot, as a script requires."""
+    """Builds a Redis key. The hash tag in braces keeps a model's keys in one slot, as a Lua script requires."""
     return ":".join(("draftmesh", f"{{{safe_id(model_name)}}}", *parts))
 
 
@@ -118,7 +121,7 @@ def _worker_key(info: WorkerInfo) -> str:
 
 
 def _retired_key(key: CorpusKey) -> str:
-    """Lists the replaced snapshots that have yet to expire, so that a deletion takes them too."""
+    """Returns the key of the set of replaced snapshots that have not expired, which a deletion removes too."""
     return _key(key.model_name, "retired", key.id)
 
 
@@ -199,7 +202,7 @@ class RedisStore(Store):
                     return amended
 
     async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
-        # Several workers may restore one version.
+        # The staged key has a random part, because several workers may restore the same version at once.
         staged = _key(manifest.key.model_name, "staged", manifest.version, os.urandom(4).hex())
         async with self._operation():
             server = await self._server_info()
@@ -210,7 +213,7 @@ class RedisStore(Store):
                 await self._clear_if_damaged(manifest.key, None)
                 await self._commit(staged, manifest, replaces, server)
             finally:
-                with suppress(exceptions.RedisError):  # Then the key expires instead.
+                with suppress(exceptions.RedisError):  # If this fails, the staged key expires by itself.
                     await self._redis.unlink(staged)
 
     async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
@@ -257,7 +260,7 @@ class RedisStore(Store):
         return digest.hexdigest()
 
     async def _read_pointers(self, model_name: str) -> dict[str, tuple[bytes, Pointer | None]]:
-        """By `CorpusKey.id`: the record, and what it says unless it is damaged."""
+        """Returns, by `CorpusKey.id`, each raw record and its decoded pointer, which is None if it is damaged."""
         return await self._read_hash(_key(model_name, "pointers"))
 
     async def _read_hash(self, key: str) -> dict[str, tuple[bytes, Pointer | None]]:
@@ -269,12 +272,15 @@ class RedisStore(Store):
         return bool(await self._redis.eval(_SWAP, 1, _key(key.model_name, "pointers"), key.id, record, new))
 
     async def _clear_if_damaged(self, key: CorpusKey, replacement: Pointer | None) -> bool:
-        """The scripts that publish and delete cannot read a damaged pointer."""
+        """Replaces the pointer if it is damaged, since the scripts that publish and delete could not parse it."""
         found = (await self._read_pointers(key.model_name)).get(key.id)
         return found is not None and found[1] is None and await self._swap(key, found[0], replacement)
 
     async def _remove_orphans(self, model_name: str) -> None:
-        """Snapshots are listed before the pointers are read, so that one that is being published is safe."""
+        """Deletes the snapshots that no pointer names, unless a pointer is damaged.
+
+        The snapshots are listed before the pointers are read, so that one published in between is not deleted.
+        """
         snapshots = {key.decode() async for key in self._redis.scan_iter(_key(model_name, "snapshot", "*"), 1000)}
         pointers = [pointer for _, pointer in (await self._read_pointers(model_name)).values()]
         snapshots -= {_key(model_name, "snapshot", p.manifest.version) for p in pointers if p and p.manifest}
@@ -297,7 +303,7 @@ class RedisStore(Store):
         except exceptions.BusyLoadingError:
             raise self._unusable("is still loading its data; try again shortly") from None
         except (exceptions.ConnectionError, exceptions.TimeoutError):
-            raise self._unusable("does not answer; check that it runs, and --redis-url") from None
+            raise self._unusable("does not answer; check that it is running and that --redis-url is right") from None
         except exceptions.RedisError as error:
             raise self._unusable(f"refused a command: {str(error).rstrip('.')}") from None
 
@@ -338,7 +344,7 @@ class RedisStore(Store):
         snapshots = (_key(key.model_name, "snapshot", version) for version in (manifest.version, old))
         keys = _key(key.model_name, "pointers"), staged, *snapshots, _retired_key(key)
         pointer = base.encode_pointer(Pointer(key, manifest))
-        # A pipeline uses one connection, and WAITAOF speaks only for the writes of its own.
+        # A pipeline keeps both commands on one connection, because WAITAOF waits only for that connection's writes.
         pipeline = self._redis.pipeline(transaction=False)
         pipeline.eval(_COMMIT, 5, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)
         if server.get("aof_enabled") and tuple(map(int, str(server["redis_version"]).split(".")[:2])) >= (7, 2):
