@@ -16,7 +16,7 @@ cpu_kernels = Extension(
     "draftmesh.cython_ext.cpu.program",
     sources=[str(path) for path in (SOURCE / "cpu/program.pyx", *sorted(SOURCE.glob("cpu/kernels/*.c")))],
     depends=[str(path) for path in SOURCE.glob("cpu/kernels/*.h")],
-    # Equal bits need the compiler to fuse no multiplication of its own accord.
+    # Results must be the same bit for bit on every path, so the compiler may not fuse multiplies and adds by itself.
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"],
 )
 

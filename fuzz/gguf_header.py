@@ -33,7 +33,7 @@ def seeds(folder: Path) -> list[bytes]:
 
 
 def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes] | None) -> bytes:
-    """With a few bytes overwritten by a plausible count, type or letter."""
+    """Returns `data` with a few bytes overwritten by a plausible count, type or letter."""
     value = rng.choice([rng.randrange(14), rng.randrange(256), 2**31, 2**32 - 1, 2**63, 2**64 - 1])
     patch = value.to_bytes(8, "little").rstrip(b"\0") or b"\0"
     place = rng.randrange(len(data) + 1)

@@ -16,7 +16,7 @@ def seeds(folder: Path) -> list[bytes]:
 
 
 def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes]) -> bytes:
-    """With one value changed, and the lengths around it still true."""
+    """Changes one value in the decoded batch and encodes it again, so that the msgpack framing stays valid."""
 
     def changed(value: object) -> object:
         if isinstance(value, list | dict) and value and rng.random() < 0.9:
@@ -35,12 +35,13 @@ def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes])
         batch = msgpack.unpackb(data)
         batch[1] = changed(batch[1])
         return msgpack.packb(batch)
-    except (ValueError, TypeError, LookupError):  # It is no batch to begin with.
+    except (ValueError, TypeError, LookupError):  # The input was not a valid batch.
         return scramble(data)
 
 
 def check(data: bytes) -> bool:
-    # `bytes` ends in a spare zero, which would hide a read of one byte too many.
+    # The payload is copied into an array because `bytes` ends in a spare zero, which would hide a read of one byte too
+    # many.
     decoded = normalised(np.frombuffer(data, np.uint8).copy())
     expected = reference.decode(data)
     assert expected is None or repr(decoded) == repr(expected), (decoded, expected)  # As text, NaN equals NaN.

@@ -1,4 +1,4 @@
-"""The instrumented process that `python -m fuzz` becomes. A target has `seeds`, `mutated` and `check`."""
+"""The instrumented process that `python -m fuzz` execs. Each target module defines `seeds`, `mutated` and `check`."""
 
 import os
 import random
@@ -29,7 +29,7 @@ def main(name: str, cpu_seconds: float, folder: Path, passed_on: list[str]) -> N
             os._exit(0)  # libFuzzer reports any other exit as a crash.
 
     def mutate(data: bytes, max_size: int, seed: int) -> bytes:
-        """Blind changes nearly always break the framing, so every other one is the target's own."""
+        """Uses the target's own mutator for half of the inputs, since random changes nearly always break framing."""
         if seed % 2:
             return atheris.Mutate(data, max_size)
         return target.mutated(data, random.Random(seed), lambda part: atheris.Mutate(part, len(part) + 16))[:max_size]

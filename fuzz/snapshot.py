@@ -33,7 +33,7 @@ def seeds(folder: Path) -> list[bytes]:
 
 
 def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes]) -> bytes:
-    """With one 32-bit word changed to a plausible value."""
+    """Returns `data` with one 32-bit word changed to a plausible value."""
     if not data or len(data) % 4:
         return scramble(data)
     words = array("i", data)
@@ -43,7 +43,7 @@ def mutated(data: bytes, rng: random.Random, scramble: Callable[[bytes], bytes])
 
 
 def resealed(data: bytes) -> bytes:
-    """With its checksums repaired, so that a mutation reaches the checks of the structure."""
+    """Repairs the snapshot's checksums, so that a mutation reaches the loader's structural checks."""
     if len(data) < HEADER_BYTES:
         return data
     header, body = Header(*HEADER_FIELDS.unpack_from(data)), data[HEADER_BYTES:]
@@ -62,7 +62,8 @@ def check(data: bytes) -> bool:
     assert (len(documents), sum(map(len, documents))) == (corpus.documents, corpus.tokens)
     text = ids([token for document in documents for token in document])
     for drafter in DRAFTERS:
-        # Never closed: that would add to the history, and a finding must not depend on earlier inputs.
+        # The session is never closed, because closing adds to the history, and a finding must not depend on earlier
+        # inputs.
         session = drafter.open(ids([]), corpora=[corpus])
         for piece in (text[:1], text[1:3], text[3:-2], text[::-3]):
             session.extend(piece)
@@ -71,5 +72,5 @@ def check(data: bytes) -> bool:
             assert all(0 <= token < corpus.vocab_size for token in draft.tokens)
             assert all(-1 <= parent < node for node, parent in enumerate(draft.parents))
             assert all(0 <= score <= 1 for score in draft.scores)
-            session.extend(ids(draft.tokens[:2]))  # Forged edges may spell what the text does not.
+            session.extend(ids(draft.tokens[:2]))  # Forged edges may draft tokens that are not in the text.
     return True

@@ -1,1 +1,1 @@
-"""The drafter inside other engines, which docs/guide/engines.md describes."""
+"""Plug-ins that run the drafter inside transformers, vLLM and SGLang. See docs/guide/engines.md."""

@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class CorpusFolder:
-    """`current` is replaced whole, and only when a file has changed. Files are opened off the engine's thread."""
+    """The corpora in the folder. `current` is replaced whole, and only when a file has changed.
+
+    With `live`, a background thread polls the folder, so that opening a new file never delays a decoding step.
+    """
 
     def __init__(self, tokenizer: Vocabulary | None, *, live: bool = True) -> None:
         self.current: tuple[Corpus, ...] = ()
@@ -27,7 +30,7 @@ class CorpusFolder:
             return
         self._folder = Path(name).expanduser()
         if not self._folder.is_dir():
-            raise DraftmeshError(f"DRAFTMESH_CORPORA must name a folder of .sam files, and {name} is no folder.")
+            raise DraftmeshError(f"DRAFTMESH_CORPORA must name a folder of .sam files, and {name} is not a folder.")
         self.refresh()
         if live:
             threading.Thread(target=_follow, args=[weakref.ref(self)], daemon=True).start()
@@ -37,7 +40,7 @@ class CorpusFolder:
         for path in sorted(self._folder.glob("*.sam")):
             try:
                 key = path, (status := path.stat()).st_ino, status.st_mtime_ns
-            except OSError:  # It has just been removed.
+            except OSError:  # The file has just been removed.
                 continue
             opened[key] = self._opened[key] if key in self._opened else self._open(path)
         if opened != self._opened:

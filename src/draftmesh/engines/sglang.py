@@ -22,23 +22,25 @@ _MOST_TOKENS = 256
 
 
 def register() -> None:
-    """The entry point."""
+    """Registers the hooks. SGLang calls this through the package's entry point."""
     require_tested("sglang", version("sglang"), TESTED)
-    import_module(_WORKER.rpartition(".")[0])  # If that fails, no hook must be left that needs the others.
+    # Import SGLang's worker first: the hooks depend on each other, so none may be registered if the import fails.
+    import_module(_WORKER.rpartition(".")[0])
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register("sglang.srt.speculative.cpp_ngram.ngram_corpus.NgramCorpus", TreeDrafter, HookType.REPLACE)
-    HookRegistry.register(f"{_WORKER}.__init__", _started, HookType.AROUND)
+    HookRegistry.register(f"{_WORKER}.__init__", _around_worker_init, HookType.AROUND)
     HookRegistry.register(f"{_WORKER}.forward_batch_generation", _before_step, HookType.BEFORE)
 
 
-def _started(start: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
+def _around_worker_init(start: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
     from sglang.srt.runtime_context import get_parallel
 
     start(worker, *args, **kwargs)
     drafter = worker.ngram_corpus
     drafter.vocab_size = worker.model_runner.model_config.vocab_size
-    # Every rank drafts for itself and must draft the same, so ranks cannot each notice a new file in their own time.
+    # Each tensor-parallel rank drafts for itself, and all must draft the same tokens. With several ranks the folder is
+    # therefore read only once, since they would notice a new file at different times.
     drafter.folder = CorpusFolder(worker.target_worker.tokenizer, live=get_parallel().tp_size == 1)
 
 
@@ -47,7 +49,10 @@ def _before_step(worker: Any, batch: Any, *_: Any, **__: Any) -> None:
 
 
 class TreeDrafter:
-    """The methods of SGLang's `NgramCorpus`. That sees only the last tokens of a request, and this sees `requests`."""
+    """Replaces SGLang's `NgramCorpus`, and has the same methods.
+
+    SGLang passes those methods only a request's last tokens, so `_before_step` puts the whole requests in `requests`.
+    """
 
     def __init__(
         self, *, draft_token_num: int, max_bfs_breadth: int, external_corpus_max_tokens: int, **_: object
@@ -67,17 +72,20 @@ class TreeDrafter:
     def reset(self) -> None:
         self._drafter = Drafter()
         self._sessions: dict[str, tuple[Session, Any, int]] = {}
-        """With its request, and the length of its text."""
+        """Maps a request id to its session, SGLang's request object, and the number of tokens that the session has."""
 
     def batch_get(
         self, req_ids: list[str], batch_tokens: list[list[int]], total_lens: list[int]
     ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each request's last token and its tree, in a fixed size, and which of those each of them attends to."""
+        """Returns the draft tokens [requests, size] and their attention masks [requests, size, size], both flattened.
+
+        Each request's row is its last token and then its draft tree, padded to the fixed size.
+        """
         if (corpora := (*(self.folder.current if self.folder else ()), *self._added.values())) != self._corpora:
             self._corpora = corpora
             for session, _, _ in self._sessions.values():
                 session.set_corpora(corpora)
-        sessions = list(map(self._caught_up, req_ids, batch_tokens, total_lens))
+        sessions = list(map(self._synced_session, req_ids, batch_tokens, total_lens))
         tokens = np.zeros((len(sessions), self._size), np.int64)
         masks = np.tile(np.eye(self._size, dtype=np.int64), (len(sessions), 1, 1))
         for number, draft in enumerate(
@@ -87,28 +95,31 @@ class TreeDrafter:
                 (node for node, token in enumerate(draft.tokens) if token >= self.vocab_size), len(draft.tokens)
             )
             tokens[number, : count + 1] = [batch_tokens[number][-1], *draft.tokens[:count]]
-            # Padding continues the last node, which has no child that it could repeat.
+            # The padding is a chain under the last node. That node has no children, so padding never duplicates one.
             for row, parent in enumerate([*draft.parents[:count], *range(count - 1, self._size - 2)], 1):
                 masks[number, row] |= masks[number, parent + 1]
         return tokens.ravel(), masks.ravel()
 
     def erase_match_state(self, req_ids: list[str]) -> None:
-        for name in sorted(req_ids):  # They come from a set, whose order differs between ranks.
+        for name in sorted(req_ids):  # The ids come from a set, whose order differs between ranks.
             if known := self._sessions.pop(name, None):
                 known[0].close()
 
     def batch_put(self, batch_tokens: list[list[int]]) -> None:
-        """A session learns its own tokens."""
+        """Does nothing, because each session adds its own tokens to the history."""
 
     def synchronize(self) -> None:
-        """Nothing is queued."""
+        """Does nothing, because no work is queued in the background."""
 
     @property
     def remaining_token_budget(self) -> int:
         return self._max_corpus_tokens - sum(map(len, list(self._added.values())))
 
     def load_external_corpus_named(self, corpus_id: str, chunks: Iterable[Sequence[int]]) -> int:
-        """On a thread of SGLang's. A negative token ends a document."""
+        """Builds a corpus, and returns its size in tokens.
+
+        SGLang calls this on a background thread. A negative token ends a document.
+        """
         if corpus_id in self._added:
             raise ValueError(f"There is a corpus {corpus_id!r} already; remove it first.")
         runs = groupby(chain.from_iterable(chunks), lambda token: token >= 0)
@@ -128,8 +139,11 @@ class TreeDrafter:
     def list_external_corpora(self) -> dict[str, int]:
         return {name: len(corpus) for name, corpus in self._added.items()}
 
-    def _caught_up(self, name: str, tail: list[int], length: int) -> Session:
-        """`tail` ends the text, and may hold tokens that the request's own list has yet to get."""
+    def _synced_session(self, name: str, tail: list[int], length: int) -> Session:
+        """Returns the request's session, extended to the request's `length` tokens.
+
+        `tail` is the end of those tokens, and may hold some that SGLang has not yet appended to `output_ids`.
+        """
         request = self.requests[name]
         prompt, output = request.origin_input_ids_unpadded, request.output_ids
         session, owner, known = self._sessions.get(name, (None, None, 0))

@@ -16,21 +16,23 @@ from draftmesh.errors import DraftmeshError
 
 _SIZES = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31)
 _TIMING_RATE = 0.2
-_CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"  # It was renamed.
+# The field's name differs between releases of transformers.
+_CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 _USUAL_INPUTS = {"attention_mask", "position_ids", "cache_position", _CACHE, "use_cache", "logits_to_keep"}
 _TOKENIZERS = {"tokenizer", "assistant_tokenizer"}  # `generate` has used them by the time that it calls the loop.
-_MODES = {"greedy_search", "sample", "assisted_generation"}  # The last is another way to draft, which ours replaces.
+# Assisted generation is another way to draft, which this loop replaces.
+_MODES = {"greedy_search", "sample", "assisted_generation"}
 
 
 class Speculate:
-    """Pass one as `custom_generate`. Keep it between calls, since it learns from their outputs and their timings."""
+    """Pass an instance as `custom_generate`. Reuse it between calls, since it learns from outputs and timings."""
 
     def __init__(self, corpora: Iterable[Corpus] = (), *, draft_tokens: int | None = None) -> None:
         """`draft_tokens` fixes the size of a draft, which is otherwise chosen for the most tokens per second."""
         self.steps = 0
         self._corpora, self._draft_tokens = list(corpora), draft_tokens
         self._drafter = Drafter()
-        self._targets: weakref.WeakKeyDictionary[Any, _Target] = weakref.WeakKeyDictionary()
+        self._targets: weakref.WeakKeyDictionary[Any, _ModelProfile] = weakref.WeakKeyDictionary()
 
     def __call__(
         self,
@@ -49,7 +51,7 @@ class Speculate:
         config = generation_config
         _refuse_unsupported(model, input_ids, config, model_kwargs, synced_gpus=synced_gpus)
         cache, most_children = self._cache_for(model, model_kwargs.get(_CACHE))
-        target = self._targets.setdefault(model, _Target())
+        target = self._targets.setdefault(model, _ModelProfile())
         vocab_size = model.get_input_embeddings().num_embeddings
         prompt = input_ids[0].tolist()
         scores: list[torch.Tensor] = []
@@ -78,7 +80,7 @@ class Speculate:
                         break
                     path.append(node)
                 self.steps += 1
-                _keep(cache, len(draft.tokens), path[1:])
+                _keep_accepted(cache, len(draft.tokens), path[1:])
                 session.recycle(draft, logits.cpu().numpy().data)
                 session.extend(emitted)
                 if is_done:
@@ -102,19 +104,24 @@ class Speculate:
         return GenerateDecoderOnlyOutput(**outputs | {_CACHE: cache if config.use_cache else None})
 
     def _cache_for(self, model: Any, given: Any) -> tuple[Any, int]:
-        """A cache that can take drafts back if possible, and how many children a node may have: 0 for no drafts."""
+        """Returns the KV cache to use, and the most children that a draft node may have.
+
+        The number is 0 if the cache cannot roll back rejected tokens, which turns drafting off, and 1 if the model can
+        verify only chains.
+        """
         usual = DynamicCache(config=model.config)
         cache = usual if given is None else given
-        if getattr(cache, "offloading", False):  # Its layers move between devices while a draft would be taken back.
+        if getattr(cache, "offloading", False):  # Its layers move between devices, which would race with a rollback.
             return cache, 0
         if _layer_kinds(cache) <= {DynamicLayer, DynamicSlidingWindowLayer} and not cache.get_seq_length():
-            # Such layers keep every token, and the model's own mask slides. The caller may hold on to this cache.
+            # Plain layers keep every token, so they can roll back, and the model's mask still applies the sliding
+            # window. The layers are replaced in place because the caller may keep a reference to this cache.
             cache.layers = [DynamicLayer() for _ in cache.layers]  # type: ignore[no-untyped-call]
         if not _layer_kinds(cache) <= {DynamicLayer}:
             return cache, 0
-        if DynamicSlidingWindowLayer in _layer_kinds(usual):  # A tree's mask would replace the one that slides.
+        if DynamicSlidingWindowLayer in _layer_kinds(usual):  # A tree's mask would replace the sliding-window mask.
             return cache, 1
-        target = self._targets.setdefault(model, _Target())
+        target = self._targets.setdefault(model, _ModelProfile())
         if target.takes_trees is None:
             target.takes_trees = _takes_trees(model)
         return cache, _SIZES[-1] if target.takes_trees else 1
@@ -140,8 +147,8 @@ GenerationMixin._extract_generation_mode_kwargs = _passing_usual_arguments(  # t
 )
 
 
-class _Target:
-    """What is known of one model."""
+class _ModelProfile:
+    """What has been measured of one model: whether it can verify trees, and the time of a step at each draft size."""
 
     def __init__(self) -> None:
         self.takes_trees: bool | None = None
@@ -149,7 +156,10 @@ class _Target:
         self._timings = dict.fromkeys(_SIZES, 0)
 
     def best_size(self, scores: list[float]) -> int:
-        """Each size is tried twice, since a first run is slow. Then the most tokens per second win."""
+        """Returns the draft size with the most expected tokens per second.
+
+        Each size is first tried twice, because a first run is slow.
+        """
         tokens = list(accumulate(scores, initial=1.0))
         sizes = [size for size in _SIZES if size <= len(scores)]
         untried = (size for size in sizes if self._timings[size] < 2)
@@ -162,7 +172,8 @@ class _Target:
         if self._timings[size] <= 2:
             self._seconds[size] = min(seconds, self._seconds.get(size, seconds))
             return
-        # Half of an error is taken for the machine's or the context's, and so applies to every size.
+        # Half of the timing error is put down to the machine's load or the context's length, and so is applied to every
+        # size.
         error = (min(2.0, seconds / self._seconds[size])) ** (_TIMING_RATE / 2)
         self._seconds = {each: cost * error ** (1 + (each == size)) for each, cost in self._seconds.items()}
 
@@ -179,7 +190,7 @@ def _refuse_unsupported(
         (model.config.is_encoder_decoder, "an encoder-decoder model"),
         (mask is not None and not mask.all(), "a padded prompt"),
         (
-            positions is not None and not _are_usual(positions, _length(input_ids, config, inputs)),
+            positions is not None and not _are_default_positions(positions, _length(input_ids, config, inputs)),
             "custom position_ids",
         ),
         (config.output_attentions or config.output_hidden_states, "output_attentions or output_hidden_states"),
@@ -196,8 +207,8 @@ def _length(input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> int
     return length
 
 
-def _are_usual(positions: torch.Tensor, length: int) -> bool:
-    """Whether they count up to the end of the context, as the model would without them."""
+def _are_default_positions(positions: torch.Tensor, length: int) -> bool:
+    """Whether `positions` count up to the end of the context, as the model's default position ids do."""
     return bool((positions == torch.arange(length - positions.shape[-1], length, device=positions.device)).all())
 
 
@@ -206,7 +217,7 @@ def _layer_kinds(cache: Any) -> set[type]:
 
 
 def _prefill(model: Any, cache: Any, input_ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    """Reads the tokens that the cache lacks, and gives the last one's logits [1, vocabulary]."""
+    """Prefills the tokens that the cache lacks, and returns the last one's logits [1, vocabulary]."""
     count = _length(input_ids, config, inputs) - int(cache.get_seq_length())
     if not 0 < count <= input_ids.shape[1]:
         raise DraftmeshError("The cache must hold the start of the prompt, and not its last token.")
@@ -217,7 +228,7 @@ def _prefill(model: Any, cache: Any, input_ids: torch.Tensor, config: Any, input
 
 
 def _forward(model: Any, cache: Any, root: int, tokens: list[int], parents: list[int]) -> torch.Tensor:
-    """[the root and each node, vocabulary]"""
+    """Runs the model on the root token and the draft's nodes, and returns their logits [1 + nodes, vocabulary]."""
     inputs = {}
     if parents != list(range(-1, len(parents) - 1)):
         cached, sees = cache.get_seq_length(), torch.eye(len(tokens) + 1, dtype=torch.bool)
@@ -234,8 +245,8 @@ def _forward(model: Any, cache: Any, root: int, tokens: list[int], parents: list
     return logits
 
 
-def _keep(cache: Any, nodes: int, path: list[int]) -> None:
-    """Of the cache's last `nodes` entries, only those of `path` stay."""
+def _keep_accepted(cache: Any, nodes: int, path: list[int]) -> None:
+    """Drops the draft's rejected nodes from the cache: of its last `nodes` entries, only those on `path` stay."""
     if path != list(range(len(path))):
         for layer in cache.layers:
             first = layer.keys.shape[-2] - nodes
@@ -246,8 +257,12 @@ def _keep(cache: Any, nodes: int, path: list[int]) -> None:
 
 
 def _takes_trees(model: Any) -> bool:
-    """Whether a node's logits are those that it has alone. Some attentions ignore or refuse a tree's mask."""
-    if hasattr(model.config, "window_size"):  # GPT-Neo's local layers count rows, which shows only in a long text.
+    """Tests whether a node gets the same logits in a tree as it does alone.
+
+    Some attention implementations ignore or refuse a tree's mask.
+    """
+    # GPT-Neo's local attention goes by row and not by position, which the short test below would miss.
+    if hasattr(model.config, "window_size"):
         return False
 
     def last(tokens: list[int], parents: list[int]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Refusing an engine's release whose seam nobody has checked."""
+"""Refuses a release of vLLM or SGLang that the plug-in has not been tested with."""
 
 import os
 

@@ -17,7 +17,9 @@ _LEAST_SCORE = 0.1
 
 
 class Proposer:
-    """vLLM names no request and moves them between rows, so a session is found by the hash of its text."""
+    """Drafts a chain of tokens for each request in vLLM's batch. vLLM passes no request ids and moves requests between
+    rows, so a session is found by the hash of its tokens.
+    """
 
     def __init__(self, vllm_config: Any) -> None:
         import vllm
@@ -30,13 +32,14 @@ class Proposer:
         self._max_model_len, self._vocab_size = model.max_model_len, model.get_vocab_size()
         self._folder = CorpusFolder(cached_tokenizer_from_config(model))
         self._corpora = self._folder.current
-        # Nor does it pass on a request's cache_salt, so one user's answers would speed up, and show in, another's.
+        # History is not shared by default. vLLM does not pass on a request's cache_salt, so one user's answers would
+        # speed up another's, and could be inferred from the timing.
         self._shares_history = os.environ.get("DRAFTMESH_SHARE_HISTORY") == "1"
         self._drafter = Drafter()
         self._sessions: dict[int, list[Session]] = {}
 
     def load_model(self, *_: object, **__: object) -> None:
-        """There is none."""
+        """Does nothing, because this proposer has no draft model."""
 
     def propose(
         self,
@@ -49,7 +52,7 @@ class Proposer:
         corpora = self._folder.current
         drafts: list[list[int]] = []
         for sampled, length, row in zip(sampled_token_ids, num_tokens_no_spec, token_ids_cpu, strict=False):
-            if not sampled:  # Its prompt is still being read.
+            if not sampled:  # The request is still in prefill.
                 drafts.append([])
                 continue
             before = row[: length - len(sampled)]
