@@ -1,4 +1,4 @@
-"""What `kernels/program.h` declares."""
+"""Cython declarations of the types and functions in `kernels/program.h`."""
 
 from libc.stdint cimport int32_t
 

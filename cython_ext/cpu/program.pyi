@@ -17,10 +17,10 @@ FORMATS: tuple[str, ...]
 """The types of weights that the kernels read, by ggml's names."""
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, best first."""
+    """Returns the names of the instruction sets that this processor supports, best first."""
 
 def delta_node_floats(key_dim: int, value_dim: int) -> int:
-    """What a drafted node leaves behind in one gated-delta head."""
+    """Returns the number of floats that a drafted node saves for replay in one gated-delta head."""
 
 class _Activation(Protocol):
     @property
@@ -52,10 +52,10 @@ class Rows:
     outputs_only: bool
     def __new__(cls, array: _Floats, width: int, outputs_only: bool) -> Rows: ...
     def columns(self, first: int, width: int) -> Rows:
-        """A view."""
+        """Returns a view of the `width` columns from `first`, without copying."""
 
 class Matrix:
-    """Weights packed as `dm_weight` in cpu/program.h describes, in zeroed bytes from `allocate`."""
+    """Weights packed as `dm_weight` in kernels/program.h describes, in zeroed bytes from `allocate`."""
 
     outputs: int
     size_bytes: int
@@ -69,7 +69,7 @@ class Matrix:
         allocate: Callable[[int], NDArray[np.uint8]],
     ) -> Matrix: ...
     def fill(self, first: int, rows: NDArray[np.uint8]) -> None:
-        """Packs [output, bytes of its blocks] as the outputs from `first`. Threads may fill different outputs."""
+        """Packs `rows` [output, bytes] as the outputs from `first`. Threads may fill different outputs at once."""
 
 class Routing:
     """Which experts each row goes to. `scales` multiplies each expert's weight."""
@@ -79,7 +79,7 @@ class Routing:
     ) -> Routing: ...
 
 class Program:
-    """Methods other than `run` append an operation. Shapes and indices are trusted, not checked."""
+    """A recorded forward pass. Methods other than `run` append operations, and do not check shapes or indices."""
 
     lanes: int
     def __new__(cls, instruction_set: str, threads: int, *, same_sums: bool) -> Program:
@@ -98,7 +98,10 @@ class Program:
         add: bool = False,
         multiplier: float = 1,
     ) -> None:
-        """Of each run of `group` columns, or of the row. With `add`, out = (out + result) * multiplier."""
+        """Appends an RMS norm of each run of `group` columns, or of the whole row if `group` is 0.
+
+        With `add`, out = (out + result) * multiplier.
+        """
 
     def gate(self, source: Rows, gate: Rows, activation: _Activation, out: Rows) -> None: ...
     def linear(
@@ -112,7 +115,10 @@ class Program:
         activation: _Activation | None = None,
         cap: float = 0,
     ) -> None:
-        """The product replaces `out`, or is added to it times `multiplier`, or is gated by `activation` of it."""
+        """Appends a matrix product, which replaces `out` by default.
+
+        With `add`, out += product * multiplier. With `activation`, out = activation(out) * product.
+        """
 
     def route(self, logits: Rows, routing: Routing, source: Rows, pairs: Rows) -> None:
         """Chooses each row's experts by `logits`, and copies the rows of `source` to `pairs`, sorted by expert."""
@@ -125,7 +131,7 @@ class Program:
         out: Rows,
         activation: _Activation | None = None,
     ) -> None:
-        """Multiplies each pair by its expert's matrix. All have one shape and format."""
+        """Multiplies each (row, expert) pair by its expert's matrix. All matrices have the same shape and format."""
 
     def combine(self, pairs: Rows, routing: Routing, out: Rows, add: bool, multiplier: float) -> None:
         """The weighted sum of each row's pairs replaces `out`, or is added to it times `multiplier`."""
@@ -148,7 +154,10 @@ class Program:
         reads_only: bool,
         epsilon: float,
     ) -> None:
-        """Layers with one `plan` have the same heads and window, and see the batch through that entry of `views`."""
+        """Appends an attention layer.
+
+        Layers with the same `plan` must have the same heads and window, and use `views[plan]` of `run` as their batch.
+        """
 
     def convolve(
         self,
@@ -176,7 +185,7 @@ class Program:
         decay_rates: _Floats,
         step_bias: _Floats,
     ) -> None:
-        """`heads` and `dims` are those of the keys and of the values."""
+        """Appends a gated delta rule. `heads` and `dims` are each a pair: for the keys, and for the values."""
 
     def run(self, batch: _Batch, first: int, end: int, views: Sequence[_Batch] = ()) -> None:
         """Runs the operations from `first` up to `end`."""

@@ -235,7 +235,10 @@ cdef class Program:
         return op
 
     cdef char *_quantize(self, Rows source, Matrix weight, Routing routing) except NULL:
-        """Appends the operation that prepares `source` for `weight`, unless the last one has read it so already."""
+        """Appends an operation that quantizes `source` for `weight`'s type, and returns the quantized buffer.
+
+        If the previous operation already used the same source quantized for that type, its buffer is reused.
+        """
         cdef lib.dm_op *op = &self._ops[self._count - 1] if self._count else NULL
         if op and op.quantized and op.source.data == source.c.data and op.weight.type == weight.c.type:
             return op.quantized

@@ -1,13 +1,13 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-# A state is a position in the text (0 and up), or ~index of a clone (-1 and down).
+# A state is either a position in the text (0 and up), or the bitwise complement of a clone's index (-1 and down).
 cdef enum:
-    ROOT = -1       # Clone 0.
-    NOWHERE = 0     # Position 0 holds a separator, so no edge leads to it.
-    SEPARATOR = -1  # The token around every document.
-    INLINE = 2      # Edges that a clone holds itself.
-    LINEAR = 8      # Edges that are searched one by one. A clone with more is wide, and hashes them.
+    ROOT = -1       # The root state, which is clone 0.
+    NOWHERE = 0     # The target of a missing edge. Position 0 holds a separator, so no edge leads to it.
+    SEPARATOR = -1  # The token before and after every document.
+    INLINE = 2      # The most edges that a clone stores in its own struct.
+    LINEAR = 8      # The most edges that are searched one by one. A clone with more is "wide", and hashes them.
 
 cdef struct Position:
     int32_t token
@@ -30,7 +30,8 @@ cdef struct Clone:
     int32_t link
     int32_t degree
     Edges edges
-    # The automaton's owner keeps these two up to date. A new clone inherits them.
+    # The state's number of occurrences, and the position of the last. The code that owns the automaton keeps both up to
+    # date, and a new clone inherits them.
     int32_t count
     int32_t last
 

@@ -13,12 +13,12 @@ from libc.string cimport memcpy, memset
 from draftmesh.cython_ext.draft.sources.base cimport LISTED
 
 cdef enum:
-    GRAIN = 4  # Block offsets count this many edges, so that 32 bits reach 64 GiB.
+    GRAIN = 4  # Block offsets are in units of this many edges, so that 32 bits can address 64 GiB.
     NO_BLOCK = -1
 
 
 cdef void* reserve(void* items, Py_ssize_t* room, Py_ssize_t needed, size_t item_bytes) except NULL nogil:
-    """Grows an array. Large ones are remapped, not copied, and their unused end takes no memory."""
+    """Grows an array with `realloc`, which remaps a large one without copying; its unused end takes no memory."""
     cdef Py_ssize_t size = max(needed + needed // 2, 64)
     cdef void* grown = realloc(items, size * item_bytes) if needed < INT32_MAX else NULL
     if grown == NULL:
@@ -29,7 +29,7 @@ cdef void* reserve(void* items, Py_ssize_t* room, Py_ssize_t needed, size_t item
 
 
 cdef inline int32_t block_edges(int32_t capacity) noexcept nogil:
-    """A wide block keeps room for its leaders after its hash table."""
+    """Returns a block's size in edges. A wide clone's block has room for its leaders after its hash table."""
     return capacity + LISTED if capacity > LINEAR else capacity
 
 
@@ -41,7 +41,7 @@ cdef inline int size_class(int32_t capacity) noexcept nogil:
 
 
 cdef inline Edge* probe(Edge* table, int32_t capacity, int32_t token) noexcept nogil:
-    """The slot that holds `token`, or else the empty one where it belongs."""
+    """Returns the hash table's slot that holds `token`, or else the empty slot where it belongs."""
     cdef uint32_t mixed = <uint32_t>token * <uint32_t>2654435769U
     cdef int32_t slot = (<uint64_t>mixed * capacity) >> 32
     while table[slot].target != NOWHERE and table[slot].token != token:
@@ -78,7 +78,7 @@ cdef class Automaton:
         cdef Edge* edge
         self._push(token)
 
-        # Suffixes that this token has never followed lead to the new position alone.
+        # Each suffix that this token has never followed gets an edge to the new position.
         while True:
             edge = self._find(&self.clones[~state], token)
             if edge != NULL:
@@ -95,7 +95,8 @@ cdef class Automaton:
 
         split = self._split(known, self.clones[~state].length + 1)
         self.positions[position].link = split
-        while True:  # The root links to itself, so there the second pass finds the edge already moved.
+        # This ends at the root too: it links to itself, so the second visit finds its edge already redirected.
+        while True:
             edge = self._find(&self.clones[~state], token)
             if edge == NULL or edge.target != known:
                 return 0
@@ -118,16 +119,16 @@ cdef class Automaton:
         return self.clones[~state].count if state < 0 else 1
 
     cdef int64_t rank(self, int32_t state) noexcept nogil:
-        """Orders states by count, then by last occurrence. No two targets of one state have the same rank."""
+        """Returns a sort key: the state's count, then its last occurrence. No two targets of one state tie."""
         return <int64_t>self.count(state) << 32 | (self.clones[~state].last if state < 0 else state)
 
     cdef Edge* slots(self, Clone* clone, int32_t* size) noexcept nogil:
-        """A clone's edges in no order. An empty slot leads NOWHERE."""
+        """Returns a clone's edge slots, unordered, and their number in `size`. An empty slot's target is NOWHERE."""
         size[0] = clone.edges.block.capacity if clone.degree > LINEAR else clone.degree
         return self._block(clone.edges.block) if clone.degree > INLINE else clone.edges.held
 
     cdef int best_edges(self, Clone* clone, Edge* best) noexcept nogil:
-        """Writes the LISTED edges of the highest rank, in order, and returns how many there are."""
+        """Writes up to LISTED edges with the highest-ranked targets to `best`, in order, and returns their number."""
         cdef int64_t ranks[LISTED]
         cdef int64_t rank
         cdef int32_t size, i
@@ -154,7 +155,10 @@ cdef class Automaton:
         return found
 
     cdef Leader* leaders(self, Clone* clone) noexcept nogil:
-        """Room for the owner to cache a wide clone's LISTED best tokens. It is zeroed whenever the table grows."""
+        """Returns the space in which the owner caches a wide clone's LISTED most frequent next tokens.
+
+        The space is zeroed whenever the clone's hash table grows.
+        """
         return <Leader*>(self._block(clone.edges.block) + clone.edges.block.capacity)
 
     cdef void drop_positions(self) noexcept nogil:
@@ -186,7 +190,10 @@ cdef class Automaton:
         return NULL
 
     cdef int _allocate(self, int32_t capacity, Block* block) except -1 nogil:
-        """Takes a block from the pool, which may move. A free block's first token is the next free one's offset."""
+        """Takes a block from the free list or the end of the pool, which may move the pool.
+
+        In a free block, the first edge's token holds the offset of the next free block.
+        """
         cdef int32_t* reusable = &self.free_blocks[size_class(capacity)]
         cdef Py_ssize_t end = self.pool_used + block_edges(capacity) // GRAIN
         if reusable[0] != NO_BLOCK:

@@ -7,7 +7,7 @@ from draftmesh.cython_ext.draft.sources.base cimport KINDS, Cursor, Level
 cdef enum:
     TREE_NODES = 255
     FEATURES = 6
-    PREDICTED = 64  # As in `source_names`.
+    PREDICTED = 64  # The same bit as `source_names.PREDICTED`.
 
 cdef struct TreeNode:
     double score
@@ -20,7 +20,7 @@ cdef struct Tree:
     int size
     int max_nodes
     int max_depth
-    int max_children  # Only `Blend.grow` obeys it.
+    int max_children  # Only `Blend.grow` obeys this limit; the other policies have their own breadth.
     double min_score
     TreeNode nodes[TREE_NODES]
 
@@ -31,9 +31,9 @@ cdef struct Sources:  # A request's sources, each with its cursor at the end of 
     int count
     PyObject** indexes
     Cursor* cursors
-    Coefficients* coefficients  # Its scope's.
+    Coefficients* coefficients  # The mixture's coefficients for the request's scope.
 
-cdef struct Term:  # One level's part in the mixture.
+cdef struct Term:  # The weight of one level (one match in one source) in the mixture, and the features behind it.
     int kind
     double weight
     double features[FEATURES]

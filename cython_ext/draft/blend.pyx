@@ -15,8 +15,8 @@ cdef enum:
     TABULATED = 1024
 
 cdef double[FEATURES] RATES = [0.01, 0.01, 0.001, 0.001, 0.01, 0.01]
-cdef double UNLISTED_CHANCE = 0.001  # Of a node that another policy chose and no level lists.
-cdef double MAX_LOG_WEIGHT = 60  # However far learning drifts, weights stay finite.
+cdef double UNLISTED_CHANCE = 0.001  # The probability of a node that another policy chose and no level lists.
+cdef double MAX_LOG_WEIGHT = 60  # Keeps the weights finite, however far the learned coefficients drift.
 cdef double[TABULATED] LOGS = [0] + [log(n) for n in range(1, TABULATED)]
 
 
@@ -53,9 +53,10 @@ cdef inline bint has_room(const Tree* tree, double score) noexcept nogil:
 
 
 cdef inline void enqueue(Tree* tree, TreeNode node) noexcept nogil:
-    """The tree is its own priority queue: it stays sorted, and the worst node drops off the end when it is full.
+    """Inserts a node in order of score. If the tree is full, its worst node drops off the end.
 
-    A child scores no more than its parent, so it lands behind every node that has been expanded.
+    The sorted tree serves as its own priority queue. A child scores no more than its parent, so it lands behind every
+    node that has been expanded.
     """
     tree.size = min(tree.size + 1, tree.max_nodes)
     cdef int place = tree.size - 1
@@ -74,7 +75,10 @@ cdef void move_best_first(Candidate* candidates, int count, int best) noexcept n
 
 
 cdef void sort_by_score(Tree* tree) noexcept nogil:
-    """Also drops the nodes that score too little. Equals keep their order, so parents stay ahead of their children."""
+    """Sorts the nodes best first, and drops those below `min_score`.
+
+    The sort is stable, so that a parent stays ahead of a child with the same score.
+    """
     cdef Tree unsorted = tree[0]
     cdef int places[TREE_NODES]
     cdef int i, j
@@ -109,7 +113,7 @@ cdef class Mixture:
 
 @cython.final
 cdef class Blend:
-    """Scratch space for one request at a time."""
+    """Grows and scores draft trees, and trains the mixture. Its buffers serve one request at a time."""
 
     def __dealloc__(self):
         free(self._levels)
@@ -165,14 +169,14 @@ cdef class Blend:
         sort_by_score(tree)
 
     cdef void learn(self, Sources sources, int32_t token) noexcept nogil:
-        """One step up the gradient of the log-probability of `token`, which the request emits next."""
+        """Takes one step of gradient ascent on the log-probability of `token`, which the request emits next."""
         cdef double total = self._weigh(sources, sources.cursors), mass = 0, share, gradient
         cdef Term* term
         cdef int i, k
         for i in range(self._term_count):
             mass += self._terms[i].weight * share_of(&self._levels[i], token)
         cdef bint missed = mass == 0
-        if missed:  # Then the outcome to make more likely is "none of the listed tokens".
+        if missed:  # No level lists the token, so the outcome to make more likely is "none of the listed tokens".
             mass = 1
             for i in range(self._term_count):
                 mass += self._terms[i].weight * unlisted_share(&self._levels[i])
@@ -184,7 +188,7 @@ cdef class Blend:
                 sources.coefficients.of[term.kind][k] += RATES[k] * gradient * term.features[k]
 
     cdef const Cursor* _descend(self, Sources sources, const Tree* tree, int index) noexcept nogil:
-        """A node's cursors, from those of its parent."""
+        """Returns every source's cursor at node `index`, found by advancing its parent's cursors by its token."""
         if index < 0:
             return sources.cursors
         cdef int parent = tree.nodes[index].parent, i
@@ -195,7 +199,10 @@ cdef class Blend:
         return cursors
 
     cdef double _weigh(self, Sources sources, const Cursor* cursors) noexcept nogil:
-        """Collects every source's levels and their weights. Returns the sum, with 1 for "none of these"."""
+        """Collects every source's levels and computes their weights.
+
+        Returns the sum of the weights, plus 1 for the outcome that no level predicts.
+        """
         cdef double total = 1, exponent
         cdef int count = 0, found, i, j, k
         cdef Level* level
@@ -228,7 +235,8 @@ cdef class Blend:
         cdef double unit
         cdef Level* level
         cdef Candidate* candidates = self._candidates
-        cdef int32_t* slots = self._slots  # A hash table of candidates' numbers, from 1.
+        # A hash table from a token to its candidate's index plus 1. 0 marks an empty slot.
+        cdef int32_t* slots = self._slots
         for i in range(self._term_count):
             level = &self._levels[i]
             unit = self._terms[i].weight / level.total

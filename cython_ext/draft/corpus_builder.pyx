@@ -20,14 +20,14 @@ from draftmesh.cython_ext.draft.snapshot_header import HEADER_BYTES, Header
 from draftmesh.errors import DraftmeshError
 
 MAX_TOKENS = MAX_POSITIONS - 1
-"""The most that one corpus holds, counting one separator for each document."""
+"""The most tokens that one corpus holds, counting one separator for each document."""
 
 cdef enum:
-    BATCH = 65536  # Records in one write.
+    BATCH = 65536  # The number of records in one write to the file.
 
 
 cdef class CorpusBuilder:
-    """Use it from one thread at a time. `extend` and `write` release the GIL."""
+    """Builds one snapshot. Use it from one thread at a time; `extend` and `write` release the GIL."""
 
     cdef Automaton _automaton
     cdef bytes _fingerprint
@@ -67,7 +67,7 @@ cdef class CorpusBuilder:
     def write(self, path):
         """Ends the current document, writes the snapshot and returns its size. This uses up the builder.
 
-        The file appears whole or not at all, and whoever has mapped an older one at `path` keeps it.
+        The file is replaced atomically, and a process that has mapped an older file at `path` keeps the old content.
         """
         self.end_document()
         partial = Path(path).with_name(f".{uuid4().hex}.partial")
@@ -83,7 +83,10 @@ cdef class CorpusBuilder:
         return size
 
     cdef Automaton _take(self):
-        """Removes the automaton while it changes, so that a failure or a second thread cannot see it half done."""
+        """Takes the automaton out of the builder while it is changed; the caller puts it back.
+
+        After a failure, or from a second thread, the builder then raises instead of using a half-changed automaton.
+        """
         cdef Automaton automaton = self._automaton
         if automaton is None:
             raise RuntimeError("This builder was written, ran out of memory, or is in use by another thread.")
@@ -133,7 +136,7 @@ cdef class _Body:
 
 
 cdef void count_positions(Automaton automaton) noexcept nogil:
-    """Gives each clone the count and the last of the positions that link straight to it."""
+    """Sets each clone's `count` and `last` from the positions whose suffix link points directly to it."""
     cdef Clone* clone
     cdef Py_ssize_t i
     for i in range(automaton.clone_count):
@@ -145,7 +148,7 @@ cdef void count_positions(Automaton automaton) noexcept nogil:
 
 
 cdef int sum_along_links(Automaton automaton) except -1 nogil:
-    """Adds each clone to its link, as soon as all clones that link to it have been added to it."""
+    """Adds each clone's `count` and `last` into its suffix link's, working from the leaves to the root."""
     cdef Clone* clones = automaton.clones
     cdef int32_t* waiting = <int32_t*>calloc(automaton.clone_count, sizeof(int32_t))
     cdef Py_ssize_t i, child, parent
@@ -167,7 +170,7 @@ cdef int sum_along_links(Automaton automaton) except -1 nogil:
 
 
 cdef int32_t write_clones(Automaton automaton, _Body body) except -1:
-    """Returns the number of edges that the clones refer to."""
+    """Writes the clones, and returns the total number of their edges."""
     cdef bytearray room = bytearray(BATCH * sizeof(FrozenClone))
     cdef FrozenClone* batch = <FrozenClone*><char*>room
     cdef Py_ssize_t index = 0, size
@@ -203,7 +206,8 @@ cdef int write_edges(Automaton automaton, _Body body) except -1:
 
 
 cdef void order_edges(Automaton automaton, Clone* clone, Edge* ordered) noexcept nogil:
-    """The most frequent edges first, for drafting; the rest by token, for binary search."""
+    """Orders a clone's edges: the LISTED most frequent first, for drafting, and the rest by token, for binary search.
+    """
     cdef int32_t done = automaton.best_edges(clone, ordered), size, i
     if done == clone.degree:
         return

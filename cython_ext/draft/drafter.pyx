@@ -22,10 +22,12 @@ from draftmesh.errors import DraftmeshError
 MAX_NODES = TREE_NODES
 
 cdef enum:
-    MIXTURES = 4096  # Scopes whose coefficients are kept.
-    LEAD_IN = 4      # Tokens of the prompt that enter history with an output, so that its opening can be found.
+    MIXTURES = 4096  # The most scopes whose learned coefficients are kept.
+    LEAD_IN = 4      # The prompt's last tokens that enter history with an output, so that its start can be drafted.
 
-cdef enum:  # Places in a session's list of sources. Those that it may lack come after, and a model's last.
+# Indexes into a session's list of sources. The optional sources start at OWN_PREDICTION, and a draft model's or MTP
+# head's guesses come last.
+cdef enum:
     OWN_TEXT
     OWN_SCOPE
     OWN_PREDICTION
@@ -44,13 +46,13 @@ cdef class Draft:
 
 @cython.final
 cdef class Drafter:
-    """What all requests of a worker share. Use it and its sessions from one thread."""
+    """The drafting state that all requests of a worker share. Use it and its sessions from one thread."""
 
     cdef Blend _blend
     cdef FixedBudget _fixed_budget
     cdef HistoryTrie _trie
     cdef RecycledTable _table
-    cdef dict _mixtures  # By scope, least recently opened first.
+    cdef dict _mixtures  # The mixture of each scope, least recently opened first.
     cdef bint _learn
 
     def __cinit__(
@@ -68,14 +70,14 @@ cdef class Drafter:
         self._learn = learn
 
     def open(self, prompt_ids, *, scope="", corpora=(), prediction=None, model=None):
-        """Starts drafting for a request. Only requests of the same `scope` have a bearing on its drafts.
+        """Starts drafting for a request. Only requests of the same `scope` influence its drafts.
 
-        `model` is the number of the source that `guess` feeds.
+        `model` is the index in `source_names.SOURCES` of the draft model or MTP head whose output `guess` takes.
         """
         return DraftSession(self, prompt_ids, scope, corpora, prediction, model)
 
     def flush(self):
-        """Forgets all that requests have left, in all scopes. Open sessions go on without it."""
+        """Clears the history, the recycled logits and the learned weights of all scopes. Open sessions stay usable."""
         self._trie.clear()
         self._table.clear()
         for mixture in self._mixtures.values():
@@ -103,7 +105,7 @@ cdef class DraftSession:
     cdef Py_ssize_t _prompt_length
     cdef uint64_t _history_version
     cdef Sources _sources
-    cdef tuple _indexes      # These two own the memory that `_sources` points to.
+    cdef tuple _indexes      # `_indexes` and `_cursors` own the memory that `_sources` points to.
     cdef bytearray _cursors
 
     def __cinit__(
@@ -144,7 +146,7 @@ cdef class DraftSession:
         self._history_version = self._history.trie.version
 
     def extend(self, const int32_t[::1] tokens not None):
-        """Takes the tokens that the request has emitted."""
+        """Appends the tokens that the request has emitted, and trains the mixture on them if learning is on."""
         self._prepare()
         cdef const int32_t* ids = checked_tokens(tokens)
         cdef Sources sources = self._sources
@@ -167,7 +169,7 @@ cdef class DraftSession:
             self._seek(sources.count - 1)
 
     def corpus_matches(self):
-        """For each corpus in turn, how many of the text's last tokens it holds."""
+        """Returns, for each corpus, the length of the longest suffix of the request's text that occurs in it."""
         self._require_open()
         cdef int i
         return [
@@ -175,7 +177,10 @@ cdef class DraftSession:
         ]
 
     def guess(self, list path not None, list tokens not None, list logits not None):
-        """Takes a model's likeliest `tokens` after the text and `path`, best first. They last until `extend`."""
+        """Records a draft model's or MTP head's likeliest `tokens` after the text and `path`, best first.
+
+        They are kept until the next `extend`.
+        """
         self._require_open()
         if self._guesses is not None:
             self._guesses.add(path, tokens, logits)
@@ -184,9 +189,11 @@ cdef class DraftSession:
         self, list tokens not None, list parents not None, const float[:, :] logits not None,
         const int32_t[:, :] ids=None
     ):
-        """Takes the logits of a verified tree, before `extend`: the root's row, and then one for each node.
+        """Records the model's logits for a verified tree: the root's row, then one for each node.
 
-        With `ids`, a row holds the logits of those tokens alone.
+        Call it before `extend`.
+
+        With `ids`, each row holds only the logits of the tokens in the same row of `ids`.
         """
         self._require_open()
         cdef Py_ssize_t size = len(tokens), i
@@ -208,14 +215,15 @@ cdef class DraftSession:
                 raise ValueError(f"Node {i} cannot have the parent {parent}.")
             contexts[i + 1] = self._recycled.follow(contexts[parent + 1], tokens[i])
         with nogil:
-            for i in range(size, -1, -1):  # The likeliest contexts come last, and so count most.
+            # The likeliest nodes are added last, so that they weigh most in the running averages.
+            for i in range(size, -1, -1):
                 self._recycled.add(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
 
     def propose(
         self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0,
         Py_ssize_t max_children=TREE_NODES
     ):
-        """The best tree of at most `max_nodes` nodes. Children of the root have depth 1."""
+        """Returns the best draft tree of at most `max_nodes` nodes. Children of the root have depth 1."""
         if not 0 <= max_nodes <= TREE_NODES:
             raise DraftmeshError(f"A draft has from 0 to {MAX_NODES} nodes, not {max_nodes}.")
         self._prepare()
@@ -239,7 +247,7 @@ cdef class DraftSession:
         return draft
 
     def close(self):
-        """Adds the output to the scope's history and lets go of the corpora. Closing twice does nothing."""
+        """Adds the output to the scope's history and releases the corpora. Closing twice does nothing."""
         if self._prompt is not None:
             history, text = self._history, self._text
             self._prompt = self._history = self._prediction = self._text = self._indexes = self._cursors = None
@@ -252,7 +260,10 @@ cdef class DraftSession:
         return 0
 
     cdef int _prepare(self) except -1:
-        """Since the last call, other sessions may have added to the history or evicted the cursor's node."""
+        """Checks that the session is open, and finds its history cursor again if the trie has changed.
+
+        Other sessions may have added to the history, or evicted the cursor's node.
+        """
         self._require_open()
         if self._history_version != self._history.trie.version:
             self._seek(OWN_SCOPE)

@@ -12,7 +12,7 @@ class Vocabulary(Protocol):
 
 
 def tokenizer_fingerprint(tokenizer: Vocabulary) -> str:
-    """64 hex digits, equal for tokenizers whose ids mean the same pieces of text."""
+    """Returns 64 hex digits, which are equal for tokenizers whose ids stand for the same pieces of text."""
     return vocabulary_fingerprint(tokenizer.get_vocab())
 
 

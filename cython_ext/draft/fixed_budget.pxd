@@ -4,14 +4,14 @@ from libc.stdint cimport int32_t
 from draftmesh.cython_ext.draft.blend cimport TREE_NODES, Sources, Tree
 from draftmesh.cython_ext.draft.sources.base cimport Cursor, Source
 
-cdef struct Branch:  # A path that one source can add to the tree.
+cdef struct Branch:  # A candidate node that one source can add to the tree.
     double priority
     double breadth
     int32_t token
     int32_t parent
-    Cursor cursor  # On the parent.
+    Cursor cursor  # The source's cursor at the parent node.
 
-cdef struct Frontier:  # Sorted by priority. Those before `taken` are in the tree.
+cdef struct Frontier:  # A queue of branches, sorted by priority. Those before `taken` are already in the tree.
     int size
     int taken
     Branch branches[TREE_NODES]

@@ -20,7 +20,7 @@ from draftmesh.errors import DraftmeshError
 
 
 cdef int child_of(Tree* tree, int parent, int32_t token, int kind) noexcept nogil:
-    """Finds the node, or adds it."""
+    """Returns the index of the child of `parent` that has `token`, adding the node if it is missing."""
     cdef int index
     for index in range(parent + 1, tree.size):
         if tree.nodes[index].parent == parent and tree.nodes[index].token == token:
@@ -31,7 +31,10 @@ cdef int child_of(Tree* tree, int parent, int32_t token, int kind) noexcept nogi
 
 
 cdef void push(Frontier* frontier, Branch branch, int room) noexcept nogil:
-    """Of equals, the first stays ahead. Every branch is a different node, so those past `room` would never be used."""
+    """Inserts a branch by priority, behind those of equal priority.
+
+    The frontier keeps only `room` branches: each is a different node, so any beyond that would never be used.
+    """
     cdef int place = frontier.size
     if place < room:
         frontier.size += 1
@@ -58,7 +61,9 @@ cdef class FixedBudget:
         self._narrowing = (max_breadth - min_breadth) / max(1.0, depth - 1.0)
 
     cdef void grow(self, Sources sources, Cursor* matches, Tree* tree) noexcept nogil:
-        """Nodes that one side leaves unused, or has in common with the other, go to the other side.
+        """Fills `tree` from both sides: the corpora, and all the other sources.
+
+        Nodes that one side leaves unused, or has in common with the other, go to the other side.
 
         `matches` is scratch space for one cursor of each source.
         """

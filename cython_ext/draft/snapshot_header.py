@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
     @property
     def positions(self) -> int:
-        """A separator comes first, and one follows each document."""
+        """The length of the stored text: the tokens, one separator at the start, and one after each document."""
         return 1 + self.tokens + self.documents
 
     def pack(self) -> bytes:

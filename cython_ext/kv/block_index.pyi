@@ -1,7 +1,7 @@
 """The block index, which turns KV events into an answer to one question: how much of this prompt does each pod hold?
 
     Term    Meaning
-    Page    An engine's cache unit. Each event states its size, and names pages by opaque hashes.
+    Page    A backend's cache unit. Each event states its size, and names pages by opaque hashes.
     Block   The index's unit: 16 tokens by default, at most 4,096. Any page size works with any block size.
     Source  One cache: a pod's data-parallel rank. Sources share no pages.
     Tier    An event's `medium`, lower-cased. None means `gpu`, and `cpu_pinned` is `cpu`.
@@ -15,7 +15,7 @@ Keys equal llm-d's. `H` is FNV-1a 64 over the canonical CBOR of its three argume
     key[i] = H(key[i-1] or root, the tokens of block i, extra)
 
 `extra` is `[{"Hash": salt}]` for the first block of a salted prompt, and otherwise null. An empty salt is no salt. A
-trailing partial block has no key. The seed is empty by default and need not match any engine's.
+trailing partial block has no key. The seed is empty by default and need not match any backend's.
 
 The last token of a bigram event is lookahead and is dropped, so EAGLE and plain pods give a prompt the same keys.
 
@@ -26,31 +26,29 @@ What is held
 ------------
 
 - A block is held while every page that overlaps it is held. Pages may go and come back in any order.
-- An engine loads a page whole, so a block inside a larger page counts only if the prompt matches all of that page.
+- A backend loads a page whole, so a block inside a larger page counts only if the prompt matches all of that page.
 - One hash may name pages of two sizes, as when vLLM names a chunk on the CPU by its last page on the GPU.
 - A block whose pages lie on different tiers counts as on the worst of them.
 - If several chains of pages give the same key, the best one counts. Bigram pages that differ only in lookahead do this,
-  so a match can overstate the engine's reuse by one page.
+  so a match can overstate the backend's reuse by one page.
 - A store or a removal applies to one tier and one `group_idx` (0 if absent). Removing an unknown hash does nothing.
 - A store without tokens adds its tier to the pages that are already held in its group, and ignores other hashes.
 - A repeated store changes nothing, and the first removal wins. A source can count duplicates instead, for a vLLM that
   holds several copies of a page. Counting leaks if requests use `kv_cache_report_mode=full`.
 - `AllBlocksCleared` empties every tier of its source.
 
-An event that can't be indexed is counted by reason:
+An event that can't be indexed is counted by reason. The whole event is left out, unless the reason says otherwise:
 
-- `unknown_parent`: cause: No tier holds the parent. Only a nil parent starts a prompt.; left out: The event.
-- `length_mismatch`: cause: The tokens don't fill the pages exactly, as with sliding-window and Mamba layers.; left out:
-  The event.
-- `spec_kind`: cause: The layers are not `full_attention`, `mla_attention` or `sink_full_attention`.; left out: The
-  event.
-- `ownership`, `remote`: cause: The store or removal has `ownership`, or `locality` is `REMOTE`.; left out: The event.
-- `unnamed_lora`: cause: A `lora_id` comes without a name, as from vLLM 0.11 and older.; left out: The event.
-- `too_many_tiers`: cause: The source has already named 32 pairs of tier and group.; left out: The event.
-- `extra_keys`: cause: A page depends on media or prompt embeddings.; left out: That page and those after it.
-- `hash_conflict`: cause: A hash is already held with other tokens or another prefix.; left out: That page and those
-  after it.
-- `memory_cap`: cause: The index is full.; left out: What doesn't fit.
+- `unknown_parent`: no tier holds the parent. Only a nil parent starts a prompt.
+- `length_mismatch`: the tokens don't fill the pages exactly, as with sliding-window and Mamba layers.
+- `spec_kind`: the layers are not `full_attention`, `mla_attention` or `sink_full_attention`.
+- `ownership`, `remote`: the store or removal has `ownership`, or `locality` is `REMOTE`.
+- `unnamed_lora`: a `lora_id` comes without a name, as from vLLM 0.11 and older.
+- `too_many_tiers`: the source has already named 32 pairs of tier and group.
+- `extra_keys`: a page depends on media or prompt embeddings. That page and those after it are left out.
+- `hash_conflict`: a hash is already held with other tokens or another prefix. That page and those after it are
+  left out.
+- `memory_cap`: the index is full. The pages that don't fit are left out.
 
 Scoring
 -------
@@ -63,7 +61,7 @@ A pod scores as its best rank. A pod without the first key has no score.
     `cpu`      0.8                     Above 0, at most 1
     Any other  5/8 of `cpu`'s, so 0.5  Above 0, below `cpu`'s; up to 12 such tiers can be named
 
-Blocks on `gpu`, both `gpu` and `cpu`, `cpu`, nowhere and `gpu` score 2.8.
+For example, five blocks that are on `gpu`, on both `gpu` and `cpu`, on `cpu`, nowhere and on `gpu` score 2.8.
 
 Memory
 ------
@@ -74,7 +72,7 @@ page size 1 a block costs 16 records.
 
 The cap (1 GiB by default) covers the records, tables and salts of all sources together. At the cap, new pages are left
 out and removals still apply, so the index can miss a block but never reports one that is gone. A page that was left out
-stays unknown, with its descendants, until the engine announces it again.
+stays unknown, with its descendants, until the backend announces it again.
 
 A source reuses the room that its own removals free. It gives memory back to the others only when it is empty, cleared
 or dropped, so a pod that joins a full index gets little room: raise the cap if `memory_cap` is counted.
@@ -100,11 +98,11 @@ class Source:
     def model(self) -> str: ...
     @property
     def blocks(self) -> int:
-        """The keys that it holds on any tier."""
+        """The number of block keys that the source holds on any tier."""
 
 @final
 class BlockIndex:
-    """Which sources hold which blocks. For one thread at a time."""
+    """An index of which sources hold which blocks. Use it from one thread at a time."""
 
     def __new__(
         cls,
@@ -116,7 +114,7 @@ class BlockIndex:
     ) -> BlockIndex:
         """`tier_weights` overrides gpu 1.0, cpu 0.8 and 0.5 for any other medium. A bad value is a DraftmeshError."""
     def add_source(self, pod: str, rank: int, model: str, *, count_duplicates: bool = False) -> Source:
-        """A new, empty source. The caller keeps it: equal arguments give another one."""
+        """Adds an empty source. The caller must keep it, since the same arguments would add a second one."""
     def apply(self, source: Source, batch: Batch) -> None:
         """Applies the events in order. One that is faulty or can't be indexed is counted, never raised."""
     def clear(self, source: Source) -> None: ...
@@ -130,39 +128,42 @@ class BlockIndex:
         cache_salt: str | None = None,
         lora_name: str | None = None,
     ) -> dict[str, float]:
-        """For each pod that holds the first block, the score of its best source. A buffer holds uint32."""
+        """Returns the score of each pod that holds the prompt's first block: that of the pod's best source.
+
+        If `token_ids` is a buffer, it holds uint32.
+        """
     def keys(self, source: Source) -> list[int]:
         """The keys that the source holds on any tier, sorted."""
     @property
     def block_size(self) -> int: ...
     @property
     def events(self) -> Counter[tuple[str, str]]:
-        """By type (stored, removed, cleared, unknown) and shape (flat or bigram if stored, otherwise none)."""
+        """Event counts by type (stored, removed, cleared, unknown) and shape (flat or bigram if stored, or none)."""
     @property
     def errors(self) -> Counter[str]:
-        """Faulty events by kind. Batches that don't decode never get here."""
+        """Counts of malformed events by kind. A batch that cannot be decoded never reaches the index."""
     @property
     def skips(self) -> Counter[str]:
-        """Events left out, in whole or in part, by reason."""
+        """Counts, by reason, of the events that were left out in whole or in part."""
     @property
     def admissions(self) -> int:
-        """Keys that a source came to hold."""
+        """How many times a source began to hold a block key."""
     @property
     def evictions(self) -> int:
-        """Hashes in removals."""
+        """The number of page hashes in all removal events."""
     @property
     def lookups(self) -> int: ...
     @property
     def lookup_blocks(self) -> int:
-        """The blocks of all scored prompts."""
+        """The number of blocks in all scored prompts."""
     @property
     def lookup_hits(self) -> int:
-        """Of those, the ones that the pod with the longest match held."""
+        """How many of `lookup_blocks` were held by the pod with the longest match."""
     @property
     def blocks(self) -> int:
-        """Held keys, summed over the sources."""
+        """The number of block keys held, summed over the sources."""
     @property
     def pages(self) -> int: ...
     @property
     def used_bytes(self) -> int:
-        """What counts against `max_bytes`."""
+        """The memory that counts against `max_bytes`."""

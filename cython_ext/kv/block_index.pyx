@@ -17,7 +17,7 @@ from draftmesh.errors import DraftmeshError
 cdef enum:
     MAX_BLOCK_SIZE = 4096
 
-cdef enum:  # Places in EVENT_LABELS
+cdef enum:  # Indexes into EVENT_LABELS.
     FLAT, BIGRAM, REMOVED, CLEARED, UNKNOWN
 
 cdef tuple EVENT_LABELS = (
@@ -32,7 +32,7 @@ cdef str tier_of(str medium):
 
 
 cdef dict checked_weights(given):
-    """Weights by tier. That of None is for tiers without their own."""
+    """Validates the given weights, and returns all weights by tier. The key None has the weight of unnamed tiers."""
     weights = {"gpu": 1.0, "cpu": 0.8}
     for medium, weight in given.items():
         weights[tier_of(medium)] = weight
@@ -48,7 +48,11 @@ cdef dict checked_weights(given):
 
 
 cdef tuple read_extra_keys(Stored event):
-    """The prompt's salt, and the number of pages before the first with a key that a request can't be matched to."""
+    """Returns the prompt's salt, and the number of leading pages that can be indexed.
+
+    They end at the first page with an extra key other than the LoRA name or the salt, such as an image's hash, which a
+    scored prompt cannot match.
+    """
     cdef Py_ssize_t i, used, pages = len(event.hashes)
     cdef list keys
     salt = event.cache_salt
@@ -88,7 +92,7 @@ cdef class BlockIndex:
     cdef readonly uint64_t admissions, evictions, lookups, lookup_blocks, lookup_hits
     cdef uint64_t event_counts[5]
     cdef str seed
-    cdef dict levels  # by tier
+    cdef dict levels  # tier → level
     cdef double weights[LEVELS]
     cdef MemoryBudget memory
     cdef dict sources  # An ordered set.
@@ -192,7 +196,7 @@ cdef class BlockIndex:
         return source.tree
 
     cdef int _place(self, Source source, str medium, group, bint create) except -2:
-        """The number of a medium and group in this source, or -1."""
+        """Returns the source's place number for a medium and group, or -1 if it has none and none is created."""
         if not group and (medium is None or medium == "GPU"):
             return 0
         tier = tier_of(medium)
@@ -203,7 +207,7 @@ cdef class BlockIndex:
         return source.places.get(name, -1)
 
     cdef str _store(self, Source source, Stored event):
-        """Returns the reason if it leaves anything out."""
+        """Applies a store event. Returns the reason for skipping all or part of it, or None."""
         cdef PageTree tree = source.tree
         cdef const uint64_t* hashes = <uint64_t*>event.hashes.data.as_voidptr
         cdef size_t i, pages = len(event.hashes), positions = len(event.tokens) - event.bigram
@@ -219,7 +223,9 @@ cdef class BlockIndex:
         cdef int place = self._place(source, event.medium, event.group_idx, True)
         if place < 0:
             return "too_many_tiers"
-        if positions == 0:  # Other groups' pages have the same hashes, but are other layers'.
+        # A store without tokens names pages that are already held. Only its own group is searched, because other groups
+        # use the same hashes for the pages of other layers.
+        if positions == 0:
             for (_, group), other in source.places.items():
                 if group == (event.group_idx or 0):
                     same_group |= 1U << <int>other

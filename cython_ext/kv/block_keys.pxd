@@ -2,7 +2,8 @@ from cpython cimport array
 from libc.stdint cimport uint32_t, uint64_t
 
 
-# FNV-1a reads its input once, from left to right. So a block can be left half hashed, and its tokens need not be kept.
+# The state of hashing a prompt. FNV-1a reads its input once, from left to right, so a block can be left half hashed and
+# its tokens need not be kept.
 cdef struct Chain:
     uint64_t state  # The last key if `filled` is 0, otherwise the hash of the open block so far.
     uint32_t filled  # Tokens in the open block.

@@ -37,7 +37,7 @@ cdef inline uint64_t feed_32(uint64_t state, uint64_t value) noexcept:
 
 
 cdef inline uint64_t feed_head(uint64_t state, uint8_t kind, uint64_t value) noexcept:
-    """An unsigned integer, or the length of a text or an array, in its shortest form."""
+    """Hashes a CBOR head in its shortest form: an unsigned integer, or the length of a text or an array."""
     if value < 24:
         return feed(state, kind | <uint8_t>value)
     if value >> 8 == 0:
@@ -64,7 +64,10 @@ cdef bytes utf8(str text):
 cdef void advance(
     Chain* chain, const uint32_t* tokens, size_t count, uint32_t block_size, bytes salt, uint64_t* keys
 ) noexcept:
-    """Hashes more tokens and, unless `keys` is NULL, writes the keys that they complete. A salt goes into the first."""
+    """Hashes more tokens into `chain`, and writes the keys of completed blocks unless `keys` is NULL.
+
+    `salt` is hashed into the first block that is completed.
+    """
     cdef uint64_t state = chain.state
     cdef uint32_t filled = chain.filled
     cdef bint salted = bool(salt)
@@ -75,7 +78,7 @@ cdef void advance(
         state = feed_head(state, UNSIGNED, tokens[i])
         filled += 1
         if filled == block_size:
-            # The bytes open [{"Hash": …}].
+            # These bytes are the CBOR of [{"Hash": …}], up to the salt.
             state = feed_text(feed_all(state, b"\x81\xa1\x64Hash"), salt) if salted else feed(state, NIL)
             filled, salted = 0, False
             if keys != NULL:
@@ -89,7 +92,7 @@ cpdef uint64_t root_key(str name, str seed="") except? 0:
 
 
 cdef array.array token_array(token_ids):
-    """array.array("I", token_ids), which for a list of integers takes longer than hashing them."""
+    """A faster `array.array("I", token_ids)`. For a list of integers, that takes longer than hashing them."""
     cdef array.array tokens
     cdef Py_ssize_t i
     if type(token_ids) is list:

@@ -19,7 +19,7 @@ cdef struct Slot:
 cdef struct Table:
     Slot* slots
     size_t size, count
-    uint64_t scatter  # A random seed against hash flooding: clients choose prompts, and so keys.
+    uint64_t scatter  # A random seed against hash flooding: clients choose the prompts, and thereby the keys.
 
 
 cdef inline bint take(Budget* budget, size_t size_bytes) noexcept:
@@ -31,7 +31,7 @@ cdef inline bint take(Budget* budget, size_t size_bytes) noexcept:
 
 
 cdef inline void* allocate(Budget* budget, size_t size_bytes) noexcept:
-    """Zeroed memory, or NULL if the budget or the system has none."""
+    """Returns zeroed memory, or NULL if the budget or the system has none left."""
     if not take(budget, size_bytes):
         return NULL
     cdef void* memory = calloc(size_bytes, 1)
@@ -52,7 +52,7 @@ cdef inline size_t home(const Table* table, uint64_t key) noexcept:
 
 
 cdef inline Slot* probe(const Table* table, uint64_t key) noexcept:
-    """The slot that holds `key`, or else the empty one where it belongs."""
+    """Returns the slot that holds `key`, or else the empty slot where it belongs."""
     cdef size_t i = home(table, key)
     while table.slots[i].value and table.slots[i].key != key:
         i = (i + 1) & (table.size - 1)
@@ -83,7 +83,7 @@ cdef inline bint grow(Table* table, Budget* budget) noexcept:
 
 
 cdef inline bint put(Table* table, Budget* budget, uint64_t key, uint64_t value) noexcept:
-    """Sets a value other than 0. Only a new key can be refused."""
+    """Sets a key's value, which must not be 0. Returns False if a new key does not fit the budget."""
     if 4 * table.count >= 3 * table.size and not get(table, key) and not grow(table, budget):
         return False
     cdef Slot* slot = probe(table, key)
@@ -93,7 +93,7 @@ cdef inline bint put(Table* table, Budget* budget, uint64_t key, uint64_t value)
 
 
 cdef inline void discard(Table* table, uint64_t key) noexcept:
-    """Removes a key that is there, and closes the gap, so that churn leaves no tombstones."""
+    """Removes a key, which must be present. Later entries shift back into the gap, so there are no tombstones."""
     cdef size_t mask = table.size - 1, gap = probe(table, key) - table.slots
     cdef size_t i = (gap + 1) & mask
     while table.slots[i].value:
@@ -106,7 +106,7 @@ cdef inline void discard(Table* table, uint64_t key) noexcept:
 
 
 cdef inline bint subtract(Table* table, uint64_t key, uint64_t amount) noexcept:
-    """Lowers a value, and removes its key at 0. False if the key is not there."""
+    """Lowers a key's value by `amount`, and removes the key at 0. Returns False if the key is missing."""
     if not table.count:
         return False
     cdef Slot* slot = probe(table, key)

@@ -3,8 +3,9 @@ from libc.stdint cimport uint64_t
 
 
 cdef class Stored:
-    cdef readonly array.array hashes  # "Q": read them at `hashes.data.as_ulonglongs`.
-    cdef readonly array.array tokens  # "I", at `tokens.data.as_uints`. With `bigram`, the last is lookahead.
+    cdef readonly array.array hashes  # Typecode "Q": read them at `hashes.data.as_ulonglongs`.
+    # Typecode "I", at `tokens.data.as_uints`. With `bigram`, the last token is lookahead.
+    cdef readonly array.array tokens
     cdef readonly bint bigram
     cdef readonly uint64_t block_size
     cdef readonly object parent, lora_id, group_idx  # Each an int in the range of uint64_t, or None.

@@ -18,12 +18,13 @@ from draftmesh.cython_ext.kv.msgpack_reader cimport (
 
 from draftmesh.errors import DraftmeshError
 
-# `extra_keys` alone becomes Python objects, which are up to 90 times the size of their msgpack.
+# Limits on `extra_keys`, the only field that becomes nested Python objects. Those take up to 90 times the size of their
+# msgpack.
 cdef enum:
     MAX_EXTRA_DEPTH = 8
     MAX_EXTRA_VALUES = 1048576  # In one batch.
 
-# Up to SPEC_KIND, these are the slots of a BlockStored array.
+# Up to SPEC_KIND, the fields are in the order of a BlockStored event that is encoded as an array.
 cdef enum Field:
     TAG
     HASHES
@@ -51,7 +52,7 @@ cdef array.array HASH_ARRAY = array.array("Q"), TOKEN_ARRAY = array.array("I")
 
 
 class BatchError(DraftmeshError):
-    """A payload from which no event can be taken."""
+    """A payload whose envelope is faulty, so that none of its events can be read."""
 
     def __init__(self, kind, message):
         super().__init__(message)
@@ -78,7 +79,7 @@ cdef class Unknown:
 
 
 cdef class Malformed:
-    """Stands in the place of a faulty event."""
+    """Takes the place of a faulty event in its batch."""
 
 
 cdef class Batch:
@@ -91,7 +92,7 @@ cdef Malformed malformed(str kind):
     return event
 
 
-# Shared, so that a flood of one-byte events costs a pointer each.
+# These instances are shared, so that a flood of one-byte events costs only a pointer each.
 cdef Cleared CLEARED = Cleared()
 cdef Malformed BAD_EVENT = malformed("bad_event"), MISSING_FIELD = malformed("missing_field")
 cdef Malformed BAD_PAIR = malformed("bad_pair"), BAD_TOKEN = malformed("bad_token")
@@ -163,7 +164,7 @@ cdef number(Item item):
     return wide
 
 
-# These three take an item together with the reader that has just read it.
+# The next three functions take an item and the reader that has just read it, since the item's bytes end at `reader.at`.
 
 cdef inline bint spells(const Reader* reader, Item item, const char* word) noexcept:
     if item.kind != STRING or item.value == 0:
@@ -212,7 +213,7 @@ cdef Malformed read_bigrams(Reader reader, uint64_t count, unsigned int* tokens)
         if pair.kind != ARRAY or pair.value < 2:
             return BAD_PAIR
         if i:
-            skip(&reader, 1)  # It repeats the token before.
+            skip(&reader, 1)  # A pair's first token repeats the previous pair's second.
         elif not read_token(&reader, tokens):
             return BAD_TOKEN
         if not read_token(&reader, tokens + i + 1):
@@ -232,7 +233,7 @@ cdef class EventReader:
     cdef uint64_t extra_values
 
     cdef bint locate(self, Reader* reader) noexcept:
-        """Moves past one event, and says whether it was all there."""
+        """Moves past one event and records where its fields start. Returns False if the event is cut short."""
         cdef Item event = read(reader)
         cdef uint64_t slots, slot
         memset(self.starts, 0, sizeof(self.starts))
@@ -323,7 +324,7 @@ cdef class EventReader:
     cdef removed(self):
         if not self.has(HASHES):
             return MISSING_FIELD
-        if self.positional:  # Its array has the medium in slot 2 and the group in slot 3.
+        if self.positional:  # A BlockRemoved array has the medium in slot 2 and the group in slot 3.
             self.move(PARENT, MEDIUM)
             self.move(TOKENS, GROUP_IDX)
         cdef Removed event = Removed.__new__(Removed)
@@ -401,7 +402,7 @@ cdef class EventReader:
             for _ in range(item.value):
                 values.append(self.extra_value(reader, read(reader), depth + 1))
             return values
-        if depth < 2:  # Keys come in one array per page.
+        if depth < 2:  # A scalar may appear only inside a page's array, which is inside the outer array.
             raise _Fault(BAD_FIELD)
         if item.kind == BOOLEAN:
             return item.value != 0

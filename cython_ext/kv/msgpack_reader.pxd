@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 cdef enum Kind:
-    BROKEN  # Cut short, or the one byte that msgpack leaves unused.
+    BROKEN  # The input is cut short, or has 0xc1, which msgpack never uses.
     NIL
     BOOLEAN
     NATURAL  # An integer from 0 up, whichever way it was written.
@@ -97,7 +97,8 @@ cdef inline Item read(Reader* reader) noexcept nogil:
     reader.at += 1
     cdef const uint8_t* at = reader.at
     cdef uint32_t size, word
-    # Nearly all of a payload is tokens and pairs of them. A token's width is unpredictable, so it takes no branch.
+    # Nearly all of a payload is tokens and pairs of them. A token's width is unpredictable, so all three widths are
+    # decoded without a branch.
     if <uint8_t>(lead - 0xcc) <= 2 and reader.end - at >= 4:
         size = 1 << (lead - 0xcc)
         reader.at += size
@@ -111,10 +112,10 @@ cdef inline Item read(Reader* reader) noexcept nogil:
 
 
 cdef inline bint skip(Reader* reader, uint64_t values) noexcept nogil:
-    """Moves past whole values, however deep, and says whether they were all there."""
+    """Moves past `values` whole values, however deeply nested. Returns False if they are cut short or broken."""
     cdef Item item
     while values:
-        # Each value takes a byte at least. This also keeps the count from overflowing.
+        # Each value takes at least one byte. This check also keeps `values` from overflowing.
         if values > <uint64_t>(reader.end - reader.at):
             return False
         item = read(reader)

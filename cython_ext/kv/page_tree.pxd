@@ -15,14 +15,14 @@ cdef union Keys:
 
 cdef struct Page:
     uint64_t hash
-    uint64_t state  # With `filled`, the chain at the page's end.
-    Keys keys  # Of the blocks that end in this page.
+    uint64_t state  # `state` and `filled` are the hash `Chain` at the page's end.
+    Keys keys  # The keys of the blocks that end in this page.
     uint32_t key_count
-    uint32_t places  # A bit for each one that holds the page.
+    uint32_t places  # One bit for each place that holds the page.
     uint32_t parent, child, previous, next  # Page numbers, or 0. Only pages that share a block are linked.
     uint16_t filled
-    uint8_t level  # That of its best place.
-    uint8_t head_level  # The lowest level from the start of its first block up to here.
+    uint8_t level  # The level of the best place that holds the page.
+    uint8_t head_level  # The lowest level among the pages from the start of this page's first block to this page.
 
 
 @cython.final
@@ -43,10 +43,12 @@ cdef class PageTree:
     cdef size_t held_pages
     cdef bint has_second_sizes  # Whether one hash has named pages of two sizes.
     cdef uint64_t admissions
-    cdef Table numbers  # engine hash → page number
-    cdef Table copies  # page number and place → stores beyond the first
-    cdef Table held  # key → a bit for each level at which a chain of pages holds it, plus LEVELS if inside a page
-    cdef Table twins[2 * LEVELS]  # key → chains beyond the first that hold it at this level
+    cdef Table numbers  # the backend's page hash → page number
+    cdef Table copies  # page number and place → the number of stores beyond the first
+    # Maps a block key to a mask with a bit for each level at which a chain of pages holds it. The bit is LEVELS higher
+    # if the block is inside a page, and not its last.
+    cdef Table held
+    cdef Table twins[2 * LEVELS]  # For each level: block key → the number of chains beyond the first that hold it.
     cdef dict salts  # page number → salt, for pages that end inside a prompt's first block
 
     cdef uint32_t find(self, uint64_t hash, uint32_t places) noexcept

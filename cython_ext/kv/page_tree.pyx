@@ -1,13 +1,14 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
 """One source's pages, and the block keys that they hold.
 
-A page that starts inside a block is linked to its parent, so that a change to either reaches the block. A page that
-nothing holds stays as a ghost while such children need it: if the engine stores it again, their blocks come back.
+A page that starts inside a block is linked to its parent, so that a change to either updates the block. A page that no
+tier holds stays as a "ghost" while such children need it: if the backend stores it again, their blocks come back.
 
-An engine loads a page whole or not at all, so a block that is not its page's last counts only if the rest matches too.
+A backend loads a page whole or not at all, so a block that is not its page's last counts only if the rest of the page
+matches too.
 
-Whatever the budget refuses is left uncounted. A count can therefore be too low, which loses a block early, but never
-too high, which would invent one.
+Whatever does not fit the memory budget is left uncounted. A count can therefore be too low, which loses a block early,
+but never too high, which would report a block that is gone.
 """
 
 cimport cython
@@ -27,10 +28,11 @@ cdef extern from *:
 
 
 cdef enum:
-    AHEAD = 12  # How many lookups may wait for memory at once.
-    SALT_BYTES = 160  # What Python needs for an entry of `salts`, beside its text.
+    AHEAD = 12  # How many lookups ahead the hash table is prefetched.
+    SALT_BYTES = 160  # The memory that Python needs for an entry of `salts`, besides its text.
 
-# vLLM names a chunk on the CPU by the hash of its last GPU page. The second of the two is filed under hash ^ this.
+# vLLM names a chunk on the CPU by the hash of its last GPU page, so one hash can name pages of two sizes. The one that
+# is stored second is filed under hash ^ SECOND_SIZE.
 cdef uint64_t SECOND_SIZE = 0x9E3779B97F4A7C15
 
 
@@ -43,7 +45,7 @@ cdef inline uint64_t* keys_of(Page* page) noexcept:
 
 
 cdef inline uint8_t tail_level(const Page* page) noexcept:
-    """The lowest level among the pages of the block that this one leaves open."""
+    """Returns the lowest level among the pages of the block that is unfinished at the end of `page`."""
     return page.level if page.key_count else page.head_level
 
 
@@ -75,7 +77,7 @@ cdef class PageTree:
         return sorted([self.held.slots[i].key for i in range(self.held.size) if self.held.slots[i].value])
 
     cdef uint32_t find(self, uint64_t hash, uint32_t places) noexcept:
-        """The number of a page that one of `places` holds, or 0."""
+        """Returns the number of the page with this hash if one of `places` (a bit mask) holds it, or else 0."""
         cdef uint32_t number = get(&self.numbers, hash)
         if self.has_second_sizes and not (number and self.pages[number].places & places):
             number = get(&self.numbers, hash ^ SECOND_SIZE)
@@ -121,7 +123,7 @@ cdef class PageTree:
                     chain = end
                 elif page.places:
                     return 0
-                else:  # A ghost gives up its hash.
+                else:  # The old page is a ghost with other contents, so the new page takes over its hash.
                     discard(&self.numbers, hash)
                     number = 0
             if not number:
@@ -168,7 +170,7 @@ cdef class PageTree:
         return 0
 
     cdef size_t match(self, const uint64_t* keys, size_t count, const double* weights, double* score) noexcept:
-        """How many leading keys lie in pages that match whole. Their levels' weights add up to `score`."""
+        """Returns how many leading keys lie in pages that match whole, and writes their total weight to `score`."""
         cdef size_t hits = 0, fetched = 1, open_from
         cdef uint64_t levels, usable = 0, any_inner = 0
         cdef double total = 0
@@ -182,7 +184,8 @@ cdef class PageTree:
             while fetched < min(count, hits + AHEAD):
                 prefetch(&self.held, keys[fetched])
                 fetched += 1
-        if any_inner:  # Again, backwards: a key inside a page is usable at a level if the next one is.
+        # Go over the hits again, backwards: a key inside a page counts at a level only if the next key does.
+        if any_inner:
             total, open_from = 0, hits
             while open_from:
                 open_from -= 1
@@ -205,7 +208,10 @@ cdef class PageTree:
     cdef uint32_t _create(
         self, uint64_t hash, uint32_t parent, Chain* chain, const uint32_t* tokens, size_t size, bytes salt
     ) except? 0:
-        """Adds a page that nothing holds yet, and moves `chain` to its end. 0 if there is no memory for it."""
+        """Adds a page that no place holds yet, and advances `chain` to its end.
+
+        Returns the page's number, or 0 if there is no memory for it.
+        """
         cdef uint32_t number = self.free_page
         cdef Page* page
         if number:
@@ -248,12 +254,12 @@ cdef class PageTree:
             self.budget.used_bytes -= added * sizeof(Page)
             self.budget.refusals += 1
             return False
-        self.pages = pages  # Page 0 is never read: it takes the writes to links that lead nowhere.
+        self.pages = pages  # Page 0 is never read. It absorbs the writes through null links.
         self.room += added
         return True
 
     cdef int _prune(self, uint32_t number) except -1:
-        """Frees a page unless it is held or needed, and then the ghosts that only it needed."""
+        """Frees a page unless it is held or has children, and then any ancestors that were ghosts only for it."""
         cdef Page* page = &self.pages[number]
         while number and not page.places and not page.child:
             if get(&self.numbers, page.hash) == number:
@@ -273,7 +279,7 @@ cdef class PageTree:
         return 0
 
     cdef void _refresh(self, uint32_t number) noexcept:
-        """Brings the blocks that overlap a page up to date. It recurses no deeper than a block has pages."""
+        """Updates the levels of the blocks that overlap a page. The recursion is no deeper than a block has pages."""
         cdef Page* page = &self.pages[number]
         cdef uint64_t* keys = keys_of(page)
         cdef uint32_t i, child = page.child, places = page.places
@@ -295,7 +301,7 @@ cdef class PageTree:
                 child = self.pages[child].next
 
     cdef void _move(self, uint64_t key, int old, int new, bint inner) noexcept:
-        """One chain of pages now holds `key` at level `new` instead of `old`."""
+        """Records that one chain of pages now holds `key` at level `new` instead of `old`."""
         cdef uint64_t levels = get(&self.held, key)
         if inner:
             old, new = old and old + LEVELS, new and new + LEVELS

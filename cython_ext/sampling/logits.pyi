@@ -2,7 +2,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 def noise_key(seed: int, sample_index: int, position: int) -> int:
-    """With the token id, all that a token's noise depends on."""
+    """Returns the key for one sampling step. A token's noise depends only on this key and the token's id."""
 
 def noise(key: int, token: int) -> float:
     """The Gumbel noise that `sample` adds to this token's scaled logit."""
@@ -13,7 +13,9 @@ def finite_deviation(logits: NDArray[np.float32], largest: float) -> float:
 def sample_token(
     logits: NDArray[np.float32], likeliest: int, cutoff: float, temperature: float, top_p: float, min_p: float, key: int
 ) -> int:
-    """The argmax of logit / temperature + noise over the logits that pass `cutoff`, then `top_p`, then `min_p`.
+    """Samples by Gumbel-max: returns the argmax of logit / temperature + noise.
+
+    Only the logits that pass `cutoff`, then `top_p`, then `min_p` take part.
 
     `likeliest` is the plain argmax. At the edge of `top_p`, equal logits are kept in order of id.
     """
@@ -22,4 +24,4 @@ def log_normaliser(logits: NDArray[np.float32], largest: float) -> float:
     """log(sum(exp(logits))), summed in one order on every processor."""
 
 def likeliest_tokens(logits: NDArray[np.float32], count: int) -> list[int]:
-    """Likeliest first, and the lower id on a tie."""
+    """Returns the ids of the `count` likeliest tokens, likeliest first. On a tie, the lower id comes first."""

@@ -40,7 +40,7 @@ cdef inline dm_row _row(const float[::1] logits, float largest) noexcept:
 
 
 cdef inline dm_head _from(double cutoff) noexcept nogil:
-    """The finite logits from `cutoff` up."""
+    """Returns the head that holds the finite logits of at least `cutoff`."""
     cdef float least = <float>max(cutoff, -FLT_MAX)
     return dm_head(least if least >= cutoff else nextafterf(least, INFINITY), INT32_MAX)
 
@@ -74,8 +74,9 @@ def sample_token(
     cdef int32_t winner = dm_sample(row, head, likeliest, inverse, key)
     if top_p >= 1 or winner == likeliest:
         return winner
-    # The winner of a set also wins every subset that holds it. So top-p's edge is never needed: a winner is kept if the
-    # tokens ahead of it lack the mass, and otherwise those are sampled again. That takes 1 - ln(top_p) rounds.
+    # The winner of a set also wins every subset that holds it, so the edge of top-p never has to be found. The winner
+    # is kept if the likelier tokens have less than top_p of the mass. Otherwise only those tokens are sampled again.
+    # That takes about 1 - ln(top_p) rounds on average.
     cdef float *weights = _scratch(row.size)
     enough = top_p * dm_weigh(row, _from(cutoff), <float>inverse, weights)
     while winner != likeliest:

@@ -1,7 +1,7 @@
 /* The sampler's passes over a row of logits.
  *
  * Each loop is elementwise and each sum has a fixed number of lanes, so the compiler can use vectors of any width
- * without changing a bit. No multiplication is fused, and exp is our own. */
+ * without changing a bit. For the same reason no multiply-add is fused, and exp is computed here and not by libm. */
 #pragma once
 
 #include <math.h>
@@ -23,7 +23,7 @@ typedef struct {
     float largest;
 } dm_row;
 
-/* The head of the row in order of likelihood: logits above `logit`, and equal ones with an id below `id`. */
+/* The row's likeliest tokens down to a threshold: logits above `logit`, and equal ones with an id below `id`. */
 typedef struct {
     float logit;
     int32_t id;
@@ -62,7 +62,7 @@ DM_CLONED static double dm_finite_deviation(dm_row row) {
     return sqrt(fmax(0, dm_total(squares) / count - mean * mean));
 }
 
-/* For x <= 0, to about 2e-7. Below -80, and for NaN, it gives exp(-80), which no sum here can notice. */
+/* Returns e^x for x <= 0, to about 2e-7. Below -80, and for NaN, it gives exp(-80), too small to affect a sum here. */
 DM_INLINE float dm_exp(float x) {
     const float rounder = 12582912.f + 127; /* Adding it leaves the biased exponent in the low bits. */
     x = x > -80.f ? x : -80.f;
@@ -75,7 +75,7 @@ DM_INLINE float dm_exp(float x) {
     return scale * (1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720)))))));
 }
 
-/* The sum of exp((logit - largest) * inverse) over a head. `weights` gets the terms. */
+/* Returns the sum of exp((logit - largest) * inverse) over a head, and writes the terms to `weights`. */
 DM_CLONED static double dm_weigh(dm_row row, dm_head head, float inverse, float *restrict weights) {
     double sums[DM_LANES] = {0};
     DM_EACH(row.size, {
@@ -105,13 +105,14 @@ DM_INLINE uint32_t dm_random_bits(uint64_t key, uint32_t token) {
     return dm_mix(dm_mix(token ^ (uint32_t)key) + (uint32_t)(key >> 32));
 }
 
-/* Falls as the random bits rise, so that the large values, which decide samples, are the finely spaced ones. */
+/* Returns a token's Gumbel noise. It falls as the random bits rise, so that the large values, which decide the samples,
+ * are the finely spaced ones. */
 DM_INLINE double dm_noise(uint64_t key, uint32_t token) {
     return -log(-log1p(-(dm_random_bits(key, token) + 0.5) / 4294967296.0));
 }
 
-/* Above dm_noise, without a logarithm: the noise is below -log(bits / 2^32), and a float's bits, read as an integer,
- * never overstate its log2. The constant is 158 ln 2 and a margin for rounding. */
+/* Returns an upper bound on dm_noise that needs no logarithm. The noise is below -log(bits / 2^32), and a float's bits,
+ * read as an integer, never overstate its log2. The constant is 158 ln 2 plus a margin for rounding. */
 DM_INLINE float dm_noise_bound(uint64_t key, uint32_t token) {
     float half = (float)(int32_t)(dm_random_bits(key, token) >> 1);
     int32_t bits;
@@ -124,7 +125,7 @@ DM_INLINE int dm_may_win(dm_row row, dm_head head, float inverse, uint64_t key, 
     return dm_within(head, logit, token) & !((logit - row.largest) * inverse + dm_noise_bound(key, token) <= best);
 }
 
-/* The argmax of (logit - largest) * inverse + noise over a head that holds `likeliest`. */
+/* Returns the argmax of (logit - largest) * inverse + noise over a head, which must hold `likeliest`. */
 DM_CLONED static int32_t dm_sample(dm_row row, dm_head head, int32_t likeliest, double inverse, uint64_t key) {
     double best = dm_noise(key, likeliest);
     int32_t winner = likeliest;

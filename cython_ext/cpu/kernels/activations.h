@@ -1,4 +1,5 @@
-/* Functions of one value. All are built from `exponential`, so they have the same bits on every instruction set. */
+/* Elementwise activation functions. All are built from `exponential`, so they have the same bits on every
+ * instruction set that fuses multiply-add. */
 
 INLINE vec at_most(vec x, float limit) { return choose(x > splat(limit), splat(limit), x); }
 

@@ -1,9 +1,9 @@
 /* Paged attention over a prefix and a tree of drafts.
  *
- * A query sums its keys in order of position, one split after another, wherever the keys are stored. The keys of its
- * trunk lie at the index of their position and are read once for a whole tile of queries. The rest, a drafted node's
- * ancestors, lie in the order of drafting and are gathered for each query.
- */
+ * A query sums its keys in order of position, one split after another, wherever the keys are stored. The keys of the
+ * trunk (the sequence's tokens without the draft) lie at the index of their position, and are read once for a whole
+ * tile of queries. The other keys, those of a drafted node's ancestors, lie in the order of drafting and are gathered
+ * for each query. */
 
 #define QUERY_STRIDE (DM_MAX_HEAD_DIM + 16)
 #define MOST_PARTIAL (DM_MAX_HEAD_DIM + 16)
@@ -26,7 +26,7 @@ typedef struct {
     const int32_t *pages;
     int kv_head;
     int first_row, first_index; /* the batch row of the sequence's first new token, and its index in the sequence */
-    int trunk, length;          /* keys stored without the drafted nodes, and with them */
+    int trunk, length;          /* the number of stored keys without the drafted nodes, and with them */
 } sequence_view;
 
 INLINE int slot_at(const sequence_view *view, int index) {
@@ -41,7 +41,7 @@ static TARGET sequence_view view_of(const dm_op *op, const dm_batch *batch, cons
                            start, first_index, batch->positions[root] + 1, first_index + end - start};
 }
 
-/* scores[row * stride + index - first] for the keys from `first`, a multiple of PANEL, up to `end`. */
+/* Writes scores[row * stride + index - first] for the keys from `first`, a multiple of PANEL, up to `end`. */
 INLINE void score_keys(int rows, int size, const sequence_view *view, const float *queries, int first, int end,
                        float *scores, int stride) {
     ptrdiff_t dim = view->layer->head_dim;
@@ -62,8 +62,8 @@ INLINE void score_keys(int rows, int size, const sequence_view *view, const floa
     }
 }
 
-/* Starts each query's partial with the weighted values from `first`, a multiple of DM_PAGE, up to `end`.
- * `weights` starts at `first`. */
+/* Initializes each query's partial result with the weighted sum of the values from index `first`, a multiple of
+ * DM_PAGE, up to `end`. weights[0] is the weight of index `first`. */
 INLINE void sum_values(int rows, int size, const sequence_view *view, const float *weights, int first, int end,
                        float *partials) {
     const dm_attention *layer = view->layer;
@@ -103,7 +103,8 @@ static TARGET void score_tile(int rows, const sequence_view *view, const float *
     WITH_CONSTANT_SHAPE(rows, score_keys, view, queries, first, end, scores, stride)
 }
 
-/* Turns the scores from `first` up to `end` into weights, zeroes those before, and notes their maximum and sum. */
+/* Turns the scores from `first` up to `end` into unnormalized softmax weights, and zeroes those before `first`.
+ * `statistics` gets the largest score and the sum of the weights. */
 INLINE void softmax_scores(float *scores, int first, int end, int sum_lanes, float *statistics) {
     int padded = dm_ceil_div(end, LANES) * LANES;
     for (int k = 0; k < first; k++) scores[k] = -INFINITY;
@@ -124,7 +125,7 @@ INLINE void softmax_scores(float *scores, int first, int end, int sum_lanes, flo
     statistics[1] = sum_of_lanes(lanes, sum_lanes);
 }
 
-/* One split's partial results for `count` queries, at most TILE_ROWS, from the span's query number `first_query`. */
+/* Computes one split's partial results for `count` queries, at most TILE_ROWS, starting at query `first_query`. */
 static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const sequence_view *view, int first_query,
                                int count, int split, float *partials, tile_scratch *restrict scratch) {
     const dm_attention *layer = view->layer;
@@ -186,7 +187,8 @@ static TARGET void attend_split(const dm_op *op, const dm_batch *batch, const se
     }
 }
 
-/* Folds the next split's partial results into the totals. A sum of 0 marks a query that has seen no key. */
+/* Merges the next split's partial results into the totals (online softmax). A sum of 0 marks a query that has seen no
+ * key. */
 static TARGET void fold(const dm_attention *layer, int queries, const float *partial, float *total) {
     int dim = layer->value_dim, width = dm_partial_width(layer);
     for (int q = 0; q < queries; q++, partial += width, total += width) {
@@ -204,7 +206,8 @@ static TARGET void fold(const dm_attention *layer, int queries, const float *par
     }
 }
 
-/* Folds all of a block's splits and writes its rows. Splits come from `ready`, or are computed here if that is NULL. */
+/* Merges all splits of a block of queries, and writes the block's output rows. The splits' partial results come from
+ * `ready`, or are computed here if `ready` is NULL. */
 static TARGET void finish_block(const dm_op *op, const dm_batch *batch, const dm_span *block, const float *ready,
                                 attention_scratch *restrict scratch) {
     const dm_attention *layer = &op->attention;

@@ -1,10 +1,10 @@
 /* A causal convolution along each sequence, one channel at a time.
  *
- * A sequence's state is its last inputs, as [tap][padded channel], oldest first. A pass leaves it at the trunk's last
- * row. Each drafted node's input is kept, and the next pass first shifts in those of the nodes that were accepted.
- */
+ * A sequence's state is its last inputs, as [tap][padded channel], oldest first. A forward pass advances the state only
+ * to the trunk's last row. It saves each drafted node's input, and the next pass first shifts the inputs of the
+ * accepted nodes into the state. */
 
-#define CONVOLUTION_CHANNELS 512 /* in one task */
+#define CONVOLUTION_CHANNELS 512 /* the channels that one task computes */
 
 static inline int padded_channels(const dm_op *op) { return dm_ceil_div(op->in.width, DM_COLUMNS) * DM_COLUMNS; }
 static inline int channel_chunks(const dm_op *op) { return dm_ceil_div(op->in.width, CONVOLUTION_CHANNELS); }
@@ -24,7 +24,8 @@ static TARGET void replay_convolution(const dm_op *op, const dm_batch *batch, in
     }
 }
 
-/* A block of the input at row `row`. The rows before `start`, the sequence's first, are in its state. */
+/* Returns a block of the input at `row`. Rows before `start`, the sequence's first in this batch, are read from
+ * `state`. */
 INLINE const float *past_input(const dm_op *op, const float *state, int start, int row, int column) {
     if (row >= start) return cell(&op->in, row, column);
     return state + (op->recurrence.taps - 1 + row - start) * padded_channels(op) + column;

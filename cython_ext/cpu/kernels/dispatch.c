@@ -1,4 +1,4 @@
-/* Which of the instruction sets this processor runs. */
+/* Finds the instruction sets that this processor supports. */
 #include "program.h"
 
 #if defined(__aarch64__) && defined(__linux__)

@@ -52,11 +52,11 @@ static TARGET void combine_row(const dm_op *op, int row) {
     }
 }
 
-/* Tasks are counted before the routing is known, for the most experts that these rows could use. */
+/* Tasks are counted before the routing is known, so there is a slot for the most experts that these rows could use. */
 static inline int expert_slots(const dm_op *op, int rows) { return dm_min(op->routing.experts, rows * op->routing.active); }
 static inline int tasks_per_slot(const dm_op *op) { return op->kind == DM_QUANTIZE ? 1 : op->weight.count; }
 
-/* DM_QUANTIZE or a linear operation, on one expert's rows. The experts in use are spread evenly over the slots. */
+/* Runs DM_QUANTIZE or a linear operation on one expert's rows. The experts in use are spread evenly over the slots. */
 static TARGET void expert_task(const dm_op *op, int rows, int task) {
     int slots = expert_slots(op, rows), slot = task / tasks_per_slot(op), used = *op->routing.group_count;
     int index = dm_share(used, slots, slot);

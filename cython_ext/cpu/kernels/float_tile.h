@@ -1,6 +1,6 @@
-/* A few rows of float activations times one panel of F32, F16 or BF16 weights. */
+/* Multiplies a few rows of float activations by one panel of F32, F16 or BF16 weights. */
 
-/* The weights of input `k` of a run of blocks, for one side of the panel. */
+/* Returns the weights of input `k` in a run of blocks, for one side (half of the columns) of the panel. */
 INLINE vec float_weights(dm_type type, const char *blocks, int side, int k) {
     if (type == DM_F16) return LOAD_HALVES(blocks + 2 * (k * PANEL + side * LANES));
     if (type == DM_F32) return (vec)word_at(blocks, side, k);
@@ -22,7 +22,9 @@ INLINE void float_tile(int rows, dm_type type, const tile_job *job, vec results[
             UNROLLED for (int k = 0; k < 8; k++) {
                 vec low = float_weights(type, weights, 0, k), high = float_weights(type, weights, 1, k);
                 accumulate(rows, sums, x + octet + k, DM_COLUMNS, low, high);
-                __asm__("" ::: "memory"); /* reading a pair of BF16 again is cheaper than keeping it in registers */
+                /* The barrier makes the compiler load a pair of BF16 again, which is cheaper than keeping it in
+                 * registers. */
+                __asm__("" ::: "memory");
             }
         }
     }

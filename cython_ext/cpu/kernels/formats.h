@@ -1,4 +1,4 @@
-/* The types that weights are stored in, under ggml's names and with its blocks. unpack.h says what their bits mean. */
+/* The types that weights are stored in, with ggml's names and block layouts. unpack.h decodes their bits. */
 #ifndef DRAFTMESH_FORMATS_H
 #define DRAFTMESH_FORMATS_H
 
@@ -6,9 +6,9 @@
 
 /* A block is a run of 32-bit words, with one or two narrower fields, such as its float16 factor, before or after it.
  *
- * A quantized weight is factor * scale * (code - zero) - min. Blocks of 32 values have no scale, and a min is a field.
- * Blocks of 256 have a small integer scale for each span of values, and a min is such an integer times a second factor.
- */
+ * A quantized weight is factor * scale * (code - zero) - min. A block of 32 values has no scale, and its min, if any,
+ * is a field. A block of 256 has a small integer scale for each span of values, and each span's min is such an integer
+ * times a second factor. */
 typedef struct {
     const char *name;
     int values, words, fields, field_bytes;
@@ -16,7 +16,7 @@ typedef struct {
     int span;    /* values that share a scale and a min; 0 in the float types */
     int largest; /* the greatest magnitude of code - zero; above 32, codes are signed bytes */
     int zero, has_min;
-    int unroll;  /* groups that are unrolled together, which makes the shifts that unpack them constants */
+    int unroll;  /* how many groups are unrolled together, so that their unpacking shifts are constants */
 } dm_format;
 
 /*                                      values words fields bytes last span largest zero min unroll */

@@ -2,8 +2,9 @@
  *
  *     correction = strength * (v - decay * k S);   S = decay * S + k^T correction;   output = q S
  *
- * Prompts, single tokens and trees all run this one recurrence, token by token, which gives them the same bits. A pass
- * leaves S at the trunk's last row. Each drafted node keeps its update, and the next pass first replays the accepted ones.
+ * Prompts, single tokens and draft trees all run this same recurrence, token by token, so they give the same bits. A
+ * forward pass advances S only to the trunk's last row. It saves each drafted node's update, and the next pass first
+ * replays the updates of the accepted nodes.
  *
  * A row holds all queries, then keys, then values. S is stored as [block of DM_COLUMNS values][key dimension][value].
  */
@@ -12,7 +13,7 @@ static inline int head_floats(const dm_recurrence *layer) { return layer->key_di
 
 INLINE float *head_state(const dm_op *op, int state, int head) { return state_at(op, state) + head * head_floats(&op->recurrence); }
 
-/* A node's key, then its correction, then its decay. */
+/* Returns a node's saved update for one head: its key, then its correction, then its decay. */
 INLINE float *head_update(const dm_op *op, int node, int head) {
     return node_at(op, node) + head * dm_delta_node_floats(op->recurrence.key_dim, op->recurrence.value_dim);
 }
@@ -49,8 +50,8 @@ INLINE float dot_product(const float *first, const float *second, int count) {
     return sum_of_lanes(lanes, DM_MOST_LANES);
 }
 
-/* One token: writes its output and its `update`, and the next S unless `to` is NULL.
- * The output is taken from the old S, as decay * q S + (q . k) correction, so that one reading gives both products. */
+/* Runs one token: writes its output and its `update`, and the next S unless `to` is NULL. The output is computed from
+ * the old S, as decay * q S + (q . k) correction, so that one pass over S gives both k S and q S. */
 static TARGET void delta_step(const dm_op *op, int row, int head, const float *from, float *to, float *update) {
     const dm_recurrence *layer = &op->recurrence;
     int dim = layer->key_dim, keys = layer->key_heads * dim;
@@ -83,7 +84,7 @@ static TARGET void delta_step(const dm_op *op, int row, int head, const float *f
     }
 }
 
-/* Writes to `to` the S after `node`, which counts from the row after `root`. */
+/* Writes to `to` the S after `node`, by replaying the updates on its path. Node 0 is the row after `root`. */
 static TARGET void replay_path(const dm_op *op, const dm_batch *batch, int sequence, int root, int head, int node, float *to) {
     int path[DM_MAX_NODES], depth = 0;
     for (; node >= 0; node = batch->parents[root + 1 + node] - root - 1) path[depth++] = node;
@@ -93,7 +94,7 @@ static TARGET void replay_path(const dm_op *op, const dm_batch *batch, int seque
 
 _Static_assert(DM_MAX_STATE_DIM * DM_MAX_STATE_DIM * sizeof(float) <= DM_SCRATCH_BYTES, "S needs a larger DM_SCRATCH_BYTES");
 
-/* `branch` is scratch memory for the S of a drafted node. */
+/* Runs one head of one sequence. `branch` is scratch memory for the S of a drafted node. */
 static TARGET void delta_task(const dm_op *op, const dm_batch *batch, int task, float *restrict branch) {
     const dm_recurrence *layer = &op->recurrence;
     int sequence = task / layer->value_heads, head = task % layer->value_heads;

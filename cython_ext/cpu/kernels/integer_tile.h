@@ -1,11 +1,9 @@
-/* A few rows of int8 activations times one panel of quantized weights.
+/* Multiplies a few rows of int8 activations by one panel of quantized weights.
  *
  * Codes are unpacked in registers, once for all rows of the tile, or into memory, once for many tiles.
  *
- * A group's scaled dot product is an integer below 2^24,
- * so it is exact by whichever instructions it is summed. The float steps that follow are the same on every instruction
- * set, and are one chain for each row and column.
- */
+ * A group's scaled dot product is an integer below 2^24, so it is exact whichever instructions sum it. The float steps
+ * that follow come in the same order on every instruction set, as one chain for each row and column. */
 
 #define EACH_SIDE UNROLLED for (int side = 0; side < 2; side++)
 #define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) EACH_SIDE
@@ -29,11 +27,11 @@ INLINE void add_quad(int rows, dm_type type, ivec dots[][2], const uvec codes[2]
         if (is_widened(type)) {
             ushorts widened = odd ? (ushorts)codes[side] & 0xff00 : (ushorts)codes[side] << 8;
             dots[row][side] += MULTIPLY_SHORTS(widened, quads[2 * quad + odd] + (ivec){0});
-        } else { /* It may wrap around on the way, but ends within an int16. */
+        } else { /* The sum may wrap around on the way, but its final value fits an int16. */
             ushorts products = (ushorts)MULTIPLY_BYTES(codes[side], quads[quad] + (ivec){0});
             dots[row][side] = (ivec)((ushorts)dots[row][side] + products);
         }
-        __asm__("" : "+v"(dots[row][side])); /* or the compiler regroups the sums, and spills them */
+        __asm__("" : "+v"(dots[row][side])); /* without this barrier the compiler regroups the sums and spills them */
     }
 #endif
 }
@@ -47,7 +45,7 @@ INLINE shorts byte_twice(const uvec *words, int index) {
 }
 #endif
 
-/* A span's scale, as the type's dot products take it: twice int16, or a float. */
+/* Returns a span's scale in the form that the type's dot products need: an int16 repeated twice, or a float. */
 INLINE ivec scale_at(dm_type type, const block_scales *scales, int span) {
 #ifndef DOT_BYTES
     if (sums_in_shorts(type)) return (ivec)(is_scaled(type) ? byte_twice(scales->scales, span) : 1 + (shorts){0});
@@ -104,7 +102,7 @@ INLINE void add_group(int rows, dm_type type, int unpacked, const block_view *bl
         vec scale = splat(input_at(type, inputs, row)->scale);
         totals[row][side] = VECTOR_FMA(dot, scaled ? scale : scale * block->scales[side].factor, totals[row][side]);
     }
-    __asm__("" ::: "memory"); /* The totals wait in memory: the next group's dot products need the registers. */
+    __asm__("" ::: "memory"); /* Spill `totals`, so that the next group's dot products have the registers. */
 }
 
 /* sums[row][side] += what a block's mins contribute. */
@@ -156,7 +154,8 @@ INLINE void integer_tile(int rows, dm_type type, const tile_job *job, vec sums[]
     }
 }
 
-/* All of a task's tiles, block by block. `starts` has each tile's first row, and tiles lack at most one row. */
+/* Multiplies all of a task's tiles, unpacking each block of weights only once. `starts` has each tile's first row.
+ * Every tile has INTEGER_TILE_ROWS rows, or one fewer. */
 INLINE void integer_tiles(dm_type type, const tile_job *job, const int *starts, vec sums[][2]) {
     const dm_format *format = &DM_FORMATS[type];
     int groups = format->values / DM_GROUP, tiles = job->tiles;

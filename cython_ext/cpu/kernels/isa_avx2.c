@@ -6,7 +6,7 @@
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LANES 8
 #define TILE_ROWS 6         /* 12 sums in 16 registers */
-#define INTEGER_TILE_ROWS 5 /* unpacking takes two more */
+#define INTEGER_TILE_ROWS 5 /* unpacking the weights needs two more registers */
 #define VECTOR_FMA (vec) _mm256_fmadd_ps
 #define VECTOR_MAX _mm256_max_ps
 #define LOAD_HALVES(from) (vec) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))

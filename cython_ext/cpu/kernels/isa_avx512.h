@@ -1,4 +1,4 @@
-/* What AVX-512 has with and without VNNI. */
+/* The definitions that AVX-512 with and without VNNI have in common. */
 #include <immintrin.h>
 
 #define LANES 16

@@ -1,4 +1,4 @@
-/* What NEON has with and without its dot product. */
+/* The definitions that NEON with and without the dot product extension have in common. */
 #include <arm_neon.h>
 
 #define LANES 4

@@ -1,4 +1,5 @@
-/* Plain C vectors, for any processor but 64-bit Arm, which always has NEON. It has no fused multiplication. */
+/* The kernels in plain C vectors, without fused multiply-add. 64-bit Arm does not need them, since it always has
+ * NEON. */
 #if !defined(__aarch64__)
 #define ISA dm_portable
 #define ISA_NAME "portable"
@@ -19,7 +20,7 @@ INLINE vec LOAD_HALVES(const void *from) {
     return (vec)((uvec)value | (uvec)(bits & 0x8000) << 16 | ((uvec)(magnitude >= 0x7c00) & 0x7f800000));
 }
 
-/* For values that float16 can hold, and NaN. */
+/* Converts to float16. The values must be NaN or within float16's range. */
 INLINE void STORE_HALVES(uint16_t *to, vec value) {
     uvec bits = (uvec)value & INT32_MAX;
     uvec normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;

@@ -1,4 +1,4 @@
-/* Writing the KV cache: rotary embedding for new rows, and moving a kept draft path into place. */
+/* Writes the KV cache: applies the rotary embedding to new rows, and moves an accepted draft path into place. */
 
 #define ROTATE_ROWS 32
 
@@ -21,7 +21,8 @@ INLINE char *slot_value(const dm_attention *layer, int slot, int kv_head) {
 
 INLINE vec load_cached(int element_bytes, const char *from) { return element_bytes == 2 ? LOAD_HALVES(from) : load(from); }
 
-/* A head in the cache's type. What float16 cannot hold saturates, since an infinity would turn into NaN. */
+/* Stores a head in the cache's element type. Values beyond float16's range saturate, since an infinity would become NaN
+ * in attention. */
 INLINE void store_head(const dm_attention *layer, void *to, const float *head) {
     for (int k = 0; k < layer->head_dim; k += LANES) {
         vec x = load(head + k), most = splat(LARGEST_HALF);
@@ -64,7 +65,8 @@ static TARGET void rotate_head(const dm_op *op, float *restrict head, const floa
     }
 }
 
-/* A row holds its queries, keys and values side by side. Queries are rotated and scaled where they are. */
+/* Applies the rotary embedding, and writes keys and values to the cache. A row holds its queries, keys and values side
+ * by side. Queries are rotated and scaled in place. */
 static TARGET void rotate_task(const dm_op *op, const dm_batch *batch, int task) {
     const dm_attention *layer = &op->attention;
     int blocks = dm_ceil_div(batch->rows, ROTATE_ROWS), kv_head = task / blocks, first = task % blocks * ROTATE_ROWS;

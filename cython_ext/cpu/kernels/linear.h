@@ -1,11 +1,12 @@
-/* Linear layers. A task multiplies a block of rows by one panel, while it fetches further weights from memory. */
+/* Linear layers. A task multiplies a block of rows by one panel of weights, while it prefetches the next weights. */
 
-#define ROW_BLOCK_BYTES (400 << 10) /* a block's inputs stay in the second-level cache while the panels pass */
-#define MOST_BLOCK_ROWS 160         /* and its sums in the first-level one */
-#define LEAD_BYTES 1024              /* how far past the current slab a lone tile fetches, in each stream */
-#define LEAST_SHARING_TILES 3       /* from here on it pays to unpack a block of 256 once for all tiles */
+#define ROW_BLOCK_BYTES (400 << 10) /* so that a block's inputs stay in the L2 cache across all panels */
+#define MOST_BLOCK_ROWS 160         /* so that a block's sums stay in the L1 cache */
+#define LEAD_BYTES 1024              /* how far past the current slab a task with one tile prefetches, in each stream */
+#define LEAST_SHARING_TILES 3       /* with this many tiles, it pays to unpack a block of 256 once for all of them */
 
-/* Every tile of a task fetches its share of a panel's worth, from `ahead`, so that memory and arithmetic overlap evenly. */
+/* The arguments of a tile's multiplication. Each tile of a task prefetches its share of one panel's bytes, starting at
+ * `ahead`, so that memory reads overlap evenly with arithmetic. */
 typedef struct {
     const dm_op *op;
     size_t first_slab, stream_bytes;
@@ -17,7 +18,7 @@ INLINE const char *slab_at(dm_type type, const tile_job *job, int slab) {
     return job->op->weight.panels + dm_slab_offset(job->first_slab + slab, dm_slab_bytes(type, LANES), job->stream_bytes);
 }
 
-/* Fetches what falls to one tile of the next `size` bytes, and moves `ahead` on. */
+/* Prefetches one tile's share of the next `size` bytes, and advances `ahead`. */
 INLINE void fetch_ahead(dm_streams *ahead, int size, int tiles) {
     int lines = dm_ceil_div(size, 64 * DM_STREAMS), step = dm_ceil_div(size, lines * DM_STREAMS * tiles);
     UNROLLED for (int line = 0; line < lines; line++, ahead->at += step)
@@ -68,7 +69,8 @@ static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_str
     int slabs = op->weight.inputs / dm_slab_inputs(op->weight.type);
     tile_job job = {op, (size_t)panel * slabs, dm_stream_bytes(&op->weight, LANES)};
     job.tiles = dm_share(all_tiles, blocks, block + 1) - first_tile;
-    /* Several tiles read the panel again, so they need the next one whole. A lone tile does best with a short lead. */
+    /* A task with several tiles reads its panel once for each, so it prefetches the whole next panel. A task with one
+     * tile does best when it prefetches only a little ahead. */
     size_t lead = job.tiles == 1 ? dm_slab_bytes(op->weight.type, LANES) + LEAD_BYTES : 0;
     job.ahead = upcoming && !lead ? *upcoming : dm_panel_start(&op->weight, LANES, panel + !lead);
     job.ahead.at += lead;

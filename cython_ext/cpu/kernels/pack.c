@@ -3,15 +3,16 @@
 
 #include "program.h"
 
-/* Q5_0 and Q5_1 keep value i's fifth bit at bit i. At bit i / 4 of byte i % 4, one shift lines four of them up. */
+/* Q5_0 and Q5_1 keep value i's fifth bit at bit i. This moves it to bit i / 4 of byte i % 4, so that one shift lines up
+ * the fifth bits of four values. */
 static uint32_t fifth_bits_by_byte(uint32_t bits) {
     uint32_t moved = 0;
     for (int quad = 0; quad < 8; quad++) moved |= ((bits >> 4 * quad & 15) * 0x00204081 & 0x01010101) << quad;
     return moved;
 }
 
-/* Q6_K spreads a code over two distant words. Here each span gets three words: its first three quads in their low six
- * bits, and two bits of the fourth above each. */
+/* Q6_K spreads each code over two distant words. This gives each span three words instead: each byte holds a code of
+ * one of the first three quads in its low six bits, and two bits of the fourth quad's code above it. */
 static void six_bits_by_span(const char *block, uint32_t *moved) {
     uint32_t words[48];
     memcpy(words, block, sizeof words);

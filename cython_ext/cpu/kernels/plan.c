@@ -1,11 +1,11 @@
-/* Cuts a batch's attention into tasks. One plan serves every layer of a kind. */
+/* Cuts a batch's attention into tasks. All attention layers of one kind use the same plan. */
 #include <stdlib.h>
 
 #include "program.h"
 
-#define BLOCKS_PER_THREAD 4 /* with fewer, threads would idle at the end of each layer */
+#define BLOCKS_PER_THREAD 4 /* with fewer blocks, threads would idle at the end of each layer */
 
-/* Sets the splits that the rows from `first_row` to `last_row` see. */
+/* Sets the span's range of splits to those that the rows from `first_row` to `last_row` attend to. */
 static void find_splits(dm_span *span, const dm_batch *batch, int first_row, int last_row, int window) {
     int least = batch->positions[first_row], most = least;
     for (int row = first_row; row <= last_row; row++) {

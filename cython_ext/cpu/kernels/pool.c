@@ -1,9 +1,9 @@
 /* The threads that run a program.
  *
- * Each thread starts on its own range of an operation's tasks, which keeps its reads sequential, and then takes what is
- * left of the others'. An operation ends when its tasks are done, not when all threads have arrived, so a thread that
- * the system is slow to schedule delays nobody. Between runs the threads sleep and leave their cores to the gateway.
- */
+ * Each thread starts on its own range of an operation's tasks, which keeps its reads sequential, and then steals the
+ * tasks that are left in the other threads' ranges. An operation ends when its tasks are done, not when all threads
+ * have arrived, so a thread that the system is slow to wake delays nobody. Between runs the threads sleep and leave
+ * their cores to the gateway. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -50,7 +50,7 @@ static void wait_until(atomic_int *value, int wanted) {
     }
 }
 
-/* The first panel that `thread` will read after operation `index`. Fetching it early keeps memory busy meanwhile. */
+/* Returns the first panel that `thread` will read after operation `index`, so that it can be prefetched. */
 static dm_streams next_weights(const dm_pool *pool, int index, int thread) {
     for (index++; index < pool->op_count; index++) {
         const dm_op *op = &pool->ops[index];

@@ -11,22 +11,23 @@
 
 #include "formats.h"
 
-#define DM_COLUMNS 32       /* the widest panel */
-#define DM_STREAMS 2        /* a core reads memory faster along several sequential streams than along one */
+#define DM_COLUMNS 32       /* the number of columns in the widest panel */
+#define DM_STREAMS 2        /* a core reads memory faster in several sequential streams than in one */
 #define DM_PAGE 16          /* tokens in a KV page */
-#define DM_SPLIT 128        /* attention sums its keys in splits with these fixed boundaries */
-#define DM_QUERY_BLOCK 48   /* queries that share one reading of a split */
+#define DM_SPLIT 128        /* attention sums its keys in splits of this many positions */
+#define DM_QUERY_BLOCK 48   /* the most queries that share one pass over a split */
 #define DM_MAX_HEAD_DIM 512
-#define DM_MAX_STATE_DIM 128 /* of a gated-delta head's keys, and of its values */
-#define DM_MAX_TAPS 8        /* of a convolution */
-#define DM_MAX_PLANS 8       /* kinds of attention layer in one model */
+#define DM_MAX_STATE_DIM 128 /* the largest key or value dimension of a gated-delta head */
+#define DM_MAX_TAPS 8        /* the largest kernel size of a convolution */
+#define DM_MAX_PLANS 8       /* the most kinds of attention layer in one model */
 #define DM_MOST_LANES 16
-#define DM_MOST_GROUP_BYTES 84 /* of DM_GROUP quantized activations */
+#define DM_MOST_GROUP_BYTES 84 /* the most bytes that DM_GROUP quantized activations take */
 #define DM_MAX_EXPERTS 1024
-#define DM_MAX_NODES 255    /* drafted nodes of one sequence */
+#define DM_MAX_NODES 255    /* the most drafted nodes in one sequence */
 
-/* Activations, in blocks of DM_COLUMNS columns; padding holds zeros. A linear layer writes plain rows. It reads
- * [block][row][column], where a tile's rows lie at constant offsets and need no registers for their addresses. */
+/* Activations, in blocks of DM_COLUMNS columns, padded with zeros. A linear layer writes plain rows, but reads its
+ * input as [block][row][column], so that a tile's rows lie at constant offsets and need no registers for their
+ * addresses. */
 typedef struct {
     float *data;
     size_t row_stride, block_stride;
@@ -34,9 +35,10 @@ typedef struct {
     int outputs_only; /* holds only the rows whose logits are wanted */
 } dm_rows;
 
-/* A matrix in `count` panels of two vectors of output columns. A panel is cut along its inputs into slabs of one block,
- * or of DM_GROUP floats. A slab is [word or field][column], where a column's words and fields are those of the file.
- * The slabs of all panels are dealt out in turn to DM_STREAMS equal parts of `panels`. */
+/* A weight matrix, packed in `count` panels. A panel is two vectors' worth of output columns. It is cut along its
+ * inputs into slabs of one quantization block, or of DM_GROUP floats. A slab is [word or field][column], where a
+ * column's words and fields are those of its block in the file. The slabs of all panels are stored round-robin in
+ * DM_STREAMS equal parts of `panels`. */
 typedef struct {
     char *panels;
     const float *bias;
@@ -54,24 +56,25 @@ typedef struct {
     const float *rotations; /* [position][cos, sin][head_dim / 2] */
     const float *query_scales; /* [position] */
     const float *query_norm, *key_norm, *value_norm;
-    const float *sinks; /* [head]: a score that takes a share of the softmax and has no value */
+    const float *sinks; /* [head]: attention sinks, scores that join the softmax but have no value */
     int reads_only;     /* another layer has written the cache, and a row holds only queries */
-    int plan;           /* its index in dm_step */
+    int plan;           /* the index of this layer's plan in dm_step.plans */
 } dm_attention;
 
-/* One recurrent layer's part of each state, and of what each drafted node leaves behind so that it can be replayed. */
+/* One recurrent layer's view of the sequences' states, and of the updates that drafted nodes save for replay. */
 typedef struct {
     float *states, *nodes;
     size_t state_stride, node_stride;
-    int taps; /* a convolution's; `weights` is [tap][padded channel], oldest tap first */
+    int taps; /* a convolution's kernel size; its `weights` are [tap][padded channel], oldest tap first */
     int key_heads, value_heads, key_dim, value_dim;
-    int tiled; /* value head h reads key head h % key_heads, where otherwise neighbouring heads share one */
-    const float *weights, *bias; /* of a gated delta rule, [value head]: the rate of decay, and its step's bias */
+    int tiled; /* if set, value head h reads key head h % key_heads; otherwise neighbouring heads share one */
+    /* For a gated delta rule, both are [value head]: the decay rate, and the bias of the time step. */
+    const float *weights, *bias;
 } dm_recurrence;
 
 typedef struct {
     enum { DM_IDENTITY, DM_SIGMOID, DM_SILU, DM_GELU, DM_CLAMPED_SILU } kind;
-    float alpha, limit; /* of DM_CLAMPED_SILU */
+    float alpha, limit; /* the parameters of DM_CLAMPED_SILU */
 } dm_activation;
 
 /* The rows, in a buffer of (row, expert) pairs, that go to one expert. */
@@ -84,16 +87,16 @@ typedef struct {
     int experts, active, renormalize;
     int32_t *group_count;
     dm_expert_group *groups;
-    int32_t *pairs; /* [row][active]: its rows in the buffer of pairs, in the order of the experts' ids */
+    int32_t *pairs; /* [row][active]: the row's indexes in the buffer of pairs, in order of expert id */
     float *weights; /* [row][active] */
-    const float *scales; /* [expert]: multiplies its weight; may be NULL */
+    const float *scales; /* [expert]: a factor for each expert's routing weight; may be NULL */
 } dm_routing;
 
 typedef enum {
     DM_EMBED, DM_SELECT, DM_NORM,
     DM_NORM_ADD,     /* out = (out + norm(in)) * multiplier */
     DM_GATE,         /* out = in * activation(gate) */
-    DM_QUANTIZE,     /* `in` to `quantized`, for the type of `weight` */
+    DM_QUANTIZE,     /* quantizes `in` into `quantized`, in the form that the type of `weight` needs */
     DM_LINEAR,
     DM_LINEAR_ADD,   /* out += product */
     DM_LINEAR_GATED, /* out = activation(out) * product */
@@ -101,7 +104,7 @@ typedef enum {
     DM_REPLAY_CONVOLUTION, DM_CONVOLVE, DM_REPLAY_DELTA, DM_DELTA,
     DM_ROUTE,    /* reads the router's logits */
     DM_DISPATCH, /* copies each row to its pairs */
-    DM_COMBINE,  /* out = the weighted sum of its pairs */
+    DM_COMBINE,  /* out = the weighted sum of the row's pairs */
     DM_COMBINE_ADD
 } dm_kind;
 
@@ -109,19 +112,24 @@ typedef struct {
     dm_kind kind;
     dm_rows in, out;
     dm_weight weight;
-    char *quantized; /* the input, if the weight is quantized */
-    dm_rows gate; /* DM_GATE spreads one of width 1 over the row; for DM_DELTA, [strength, step][value head] */
+    char *quantized; /* the quantized input, if the weight is quantized */
+    /* DM_GATE broadcasts a gate of width 1 over the row. For DM_DELTA, a row is [strength, step][value head]. */
+    dm_rows gate;
     dm_activation activation;
     dm_attention attention;
     dm_recurrence recurrence;
-    dm_routing routing;       /* with it, DM_QUANTIZE and the linear kinds work on pairs, and `weight` is only a shape */
+    /* If this is set, DM_QUANTIZE and the linear kinds work on (row, expert) pairs, and `weight` gives only the
+     * shape. */
+    dm_routing routing;
     const dm_weight *experts; /* [expert] */
     const float *scale;
     float epsilon;
-    int group;        /* a norm treats each run of this many columns alone */
+    int group;        /* if not 0, a norm normalizes each run of this many columns separately */
     float cap;        /* if not 0, DM_LINEAR gives cap * tanh(product / cap) */
-    float multiplier; /* of an embedding, and of what is added to the residual */
-    int sum_lanes; /* a sum along a row has this many interleaved parts; DM_MOST_LANES suits every instruction set */
+    float multiplier; /* scales an embedding, or what is added to the residual */
+    /* A sum along a row is made of this many interleaved partial sums. DM_MOST_LANES gives the same order on every
+     * instruction set. */
+    int sum_lanes;
 } dm_op;
 
 /* See `Batch` in the worker. */
@@ -137,9 +145,9 @@ typedef struct {
     int sequence, kv_head, query, queries, split, split_end;
 } dm_span;
 
-/* How one kind of attention layer is shared out in this batch, as that kind sees it.
- * With too few blocks to occupy the threads, `parts` gives each split its own task,
- * and DM_MERGE folds their results in the order that a single task would. */
+/* The tasks of one kind of attention layer, and that kind's view of the batch. If there are too few blocks to occupy
+ * the threads, `parts` gives each split its own task, and DM_MERGE merges their results in the order that a single task
+ * would. */
 typedef struct {
     dm_batch batch;
     dm_span *blocks, *parts;
@@ -153,14 +161,14 @@ typedef struct {
     dm_plan plans[DM_MAX_PLANS];
 } dm_step;
 
-/* A place in the first stream of a matrix, and the distance to the same place in the next one. */
+/* An address in the first stream of a matrix, and the distance to the same offset in the next stream. */
 typedef struct {
     const char *at;
     size_t stride;
 } dm_streams;
 
-/* Each thread has this much memory for a task's large arrays. They cannot be on the stack, of which musl gives a thread
- * only 128 KB. setup.py fails the build on a large frame. */
+/* Each thread has this much scratch memory for a task's large arrays. They cannot be on the stack, because musl gives a
+ * thread only 128 KB. setup.py fails the build if a stack frame is too large. */
 #define DM_SCRATCH_BYTES (256 << 10)
 
 typedef struct {
@@ -172,13 +180,13 @@ typedef struct {
     void (*run_task)(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming, void *scratch);
 } dm_isa;
 
-/* The instruction sets that this processor runs, best first; NULL past the last. */
+/* Returns the supported instruction set of this rank, where 0 is the best, or NULL past the last. */
 const dm_isa *dm_supported_isa(int rank);
 
-/* Writes `count` rows of blocks, as a file has them, to the output columns from `first`. */
+/* Packs `count` rows of blocks, laid out as in the model's file, into the output columns from `first`. */
 void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count);
 
-/* Functions that return an int give 0, or -1 if memory ran out. */
+/* dm_make_plan and dm_run return 0, or -1 if memory ran out. */
 int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads);
 void dm_free_plan(dm_plan *plan);
 
@@ -213,17 +221,17 @@ static inline dm_streams dm_panel_start(const dm_weight *weight, int lanes, int 
     return (dm_streams){weight->panels + slab / DM_STREAMS * dm_slab_bytes(weight->type, lanes), dm_stream_bytes(weight, lanes)};
 }
 
-/* The last row of a sequence's trunk. Its drafted nodes follow. */
+/* Returns the last row of a sequence's trunk, which is its tokens without the draft. The drafted nodes follow it. */
 static inline int dm_root(const dm_batch *batch, int sequence) {
     int root = batch->starts[sequence + 1] - 1;
     while (batch->parents[root] >= 0) root--;
     return root;
 }
 
-/* What a node leaves for one gated-delta head: its key, its correction and its decay. */
+/* The floats that a drafted node saves for one gated-delta head: its key, its correction and its decay, padded. */
 static inline int dm_delta_node_floats(int key_dim, int value_dim) { return key_dim + value_dim + 16; }
 
-/* A query's running result: `value_dim` sums, then the largest score and the sum of the exponentials. */
+/* The floats in a query's partial result: `value_dim` sums, the largest score and the sum of exponentials, padded. */
 static inline int dm_partial_width(const dm_attention *shape) { return shape->value_dim + 16; }
 
 #endif

@@ -3,12 +3,12 @@
  * Rows are stored as [tile][group][row of the tile], so that a tile reads one stream.
  */
 
-#define QUANTIZE_GROUPS 16 /* in one task */
+#define QUANTIZE_GROUPS 16 /* the groups that one task quantizes in each row */
 
 typedef struct {
     float scale;
-    float sums[2];      /* of the dequantized values in each span, for the types with a min */
-    int32_t offsets[2]; /* what a partial dot product starts from, so that the codes' zero cancels */
+    float sums[2];      /* the sum of each span's dequantized values, for the types with a min */
+    int32_t offsets[2]; /* the start of each partial dot product, which cancels the codes' zero point */
     int32_t quads[];    /* four int8 each; if widened, a quad is two words of int16: values 0 and 2, then 1 and 3 */
 } input_group;
 
@@ -25,7 +25,8 @@ INLINE int sums_in_shorts(dm_type type) { return !is_widened(type); }
 INLINE int is_shifted(dm_type type) { return DOT_TAKES_UNSIGNED && !is_widened(type) && DM_FORMATS[type].largest > 32; }
 INLINE int zero_of(dm_type type) { return is_shifted(type) ? 128 : DM_FORMATS[type].zero; }
 
-/* The partial dot products of a group: one for each span, or two where an int16 holds only 8 products. */
+/* Returns the number of partial dot products in a group: one for each span, or two if an int16 can hold the sum of only
+ * 8 products. */
 INLINE int parts_of(dm_type type) {
     return sums_in_shorts(type) && DM_FORMATS[type].largest > 16 ? 2 : DM_GROUP / DM_FORMATS[type].span;
 }
@@ -34,7 +35,8 @@ INLINE size_t group_bytes(dm_type type) { return sizeof(input_group) + DM_GROUP 
 _Static_assert(sizeof(input_group) + 2 * DM_GROUP <= DM_MOST_GROUP_BYTES, "the caller sizes the buffer by this");
 
 INLINE void quantize_group(dm_type type, const float *x, input_group *out) {
-    /* Magnitudes are compared as integers, so that a NaN wins and spoils the result as it would in floats. */
+    /* Magnitudes are compared as integers, so that a NaN counts as the largest and reaches the result, as it would in
+     * floats. */
     int32_t most_bits = 0, values[DM_GROUP];
     memcpy(values, x, sizeof values);
     for (int k = 0; k < DM_GROUP; k++) most_bits = dm_max(most_bits, values[k] & INT32_MAX);

@@ -1,6 +1,6 @@
-/* Kernels that treat one row at a time. */
+/* Kernels that work on one row at a time. */
 
-/* Reads a column of a packed matrix, so that tied embeddings are held once. */
+/* Looks up a token's embedding as a column of a packed matrix, so that tied embeddings are stored only once. */
 static TARGET void embed_row(const dm_op *op, int token, int row) {
     const dm_weight *table = &op->weight;
     int column = token % PANEL, inputs = dm_slab_inputs(table->type), slabs = table->inputs / inputs;
@@ -19,7 +19,7 @@ static TARGET void select_row(const dm_op *op, int from, int to) {
     for (int k = 0; k < op->in.width; k += LANES) store(cell(&op->out, to, k), load(cell(&op->in, from, k)));
 }
 
-/* The `width` columns from `base`. */
+/* Applies the RMS norm to the `width` columns from `base`. */
 INLINE void normalize_run(const dm_op *op, int row, int base, int width) {
     float lanes[DM_MOST_LANES];
     for (int first = 0; first < op->sum_lanes; first += LANES) {

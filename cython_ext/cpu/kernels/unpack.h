@@ -1,7 +1,7 @@
-/* What the bits of each quantized type mean, for the LANES columns of one side of a panel at once.
+/* Decodes the bits of each quantized type, for the LANES columns of one side of a panel at once.
  *
- * A lane holds one column's words as in its GGUF block, but for what pack.c moves. Four neighbouring codes share a word.
- */
+ * A lane holds one column's words as in its GGUF block, except for the bits that pack.c moves. Four neighbouring codes
+ * (a quad) share a word. */
 
 #define EACH_BYTE(value) ((uint32_t)(value) * 0x01010101u)
 
@@ -27,21 +27,21 @@ INLINE uvec integer_field(dm_type type, const char *block, int side, int index) 
     return __builtin_convertvector(wide, uvec);
 }
 
-/* In each byte, the `count` bits from bit `from`, moved to bit `to`. */
+/* In each byte, extracts the `count` bits from bit `from`, and moves them to bit `to`. */
 INLINE uvec bits(uvec word, int from, int count, int to) {
     uint32_t mask = (1u << count) - 1;
     if (!__builtin_constant_p(from)) return (word >> from & EACH_BYTE(mask)) << to;
     return (from >= to ? word >> (from - to) : word << (to - from)) & EACH_BYTE(mask << to);
 }
 
-/* Each byte of `codes`, all below 16, replaced by its entry of the table. */
+/* Replaces each byte of `codes`, all of which are below 16, by its entry in the table. */
 INLINE uvec look_up(const int8_t table[16], uvec codes) {
     uvec repeated;
     UNROLLED for (int part = 0; part < LANES / 4; part++) memcpy((char *)&repeated + 16 * part, table, 16);
     return SHUFFLE_BYTES(repeated, codes);
 }
 
-/* The codes of inputs 4 * quad to 4 * quad + 3 of a block's group, a byte each. */
+/* Returns the codes of inputs 4 * quad to 4 * quad + 3 of a block's group, one in each byte. */
 INLINE uvec codes_at(dm_type type, const char *block, int side, ptrdiff_t group, int quad) {
     static const int8_t iq4_values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     static const int8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -71,7 +71,7 @@ INLINE uvec codes_at(dm_type type, const char *block, int side, ptrdiff_t group,
 INLINE uvec less_32(uvec six_bits) { return (uvec)((bytes)six_bits - 32); }
 
 INLINE void read_scales(dm_type type, const char *block, int side, block_scales *out) {
-    if (type == DM_MXFP4) { /* half of a power of two, since the codes are doubled */
+    if (type == DM_MXFP4) { /* the factor is half of the stored power of two, since the codes are doubled */
         uvec exponent = integer_field(type, block, side, 0);
         out->factor = choose(exponent < 2, (vec)((exponent + 1) << 21), (vec)((exponent - 1) << 23));
         return;
@@ -112,7 +112,7 @@ INLINE void read_scales(dm_type type, const char *block, int side, block_scales 
 #undef WORD
 }
 
-/* Each lane's signed byte number `index` of a run of words. */
+/* Returns, in each lane, the signed byte number `index` of a run of words. */
 INLINE ivec byte_at(const uvec *words, int index) { return (ivec)(words[index >> 2] << (24 - 8 * (index & 3))) >> 24; }
 
 /* One column of a block as floats. */

@@ -8,7 +8,7 @@
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLLED _Pragma("GCC unroll 16")
 #define PANEL (2 * LANES)
-#define EACH_VECTOR UNROLLED for (int part = 0; part < DM_COLUMNS / LANES; part++) /* of a block of columns */
+#define EACH_VECTOR UNROLLED for (int part = 0; part < DM_COLUMNS / LANES; part++) /* over one block of columns */
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -59,8 +59,8 @@ INLINE vec exponential(vec x) {
 
 INLINE float scalar_exponential(float x) { return exponential(splat(x))[0]; }
 
-/* The one inner step of every matrix product here: sums[row] += x[row * stride] * (low, high). Each lane of each row is
- * its own chain of steps, so the result does not depend on how many rows there are. */
+/* The inner step of every float matrix product: sums[row] += x[row * stride] * (low, high). Each lane of each row is
+ * its own chain of additions, so the result does not depend on how many rows there are. */
 INLINE void accumulate(int rows, vec sums[][2], const float *x, ptrdiff_t stride, vec low, vec high) {
     UNROLLED for (int row = 0; row < rows; row++) {
         vec factor = splat(x[row * stride]);

@@ -2,17 +2,17 @@ from libc.stdint cimport int32_t, int64_t
 
 cdef enum:
     MAX_MATCH = 256  # The longest match that a cursor follows. It bounds every walk along suffix links.
-    LEVELS = 3       # Matches that one source reports for a context.
-    LISTED = 8       # Continuations listed for one match.
+    LEVELS = 3       # The most matches ("levels") that one source reports for a context.
+    LISTED = 8       # The most next tokens that are listed for one match.
     MAX_FOLLOWERS = 255
 
-cdef enum:  # In the order of `source_names.SOURCES`.
+cdef enum:  # The kinds of source, in the order of `source_names.SOURCES`.
     PROMPT
     HISTORY
     CORPUS
     PREDICTION
     RECYCLED
-    GRAMMAR  # The worker drafts these itself.
+    GRAMMAR  # Tokens that a grammar forces. The worker drafts them itself, so they have no index here.
     DRAFT_MODEL
     MTP
     KINDS
@@ -26,12 +26,12 @@ cdef struct Level:
     int32_t distinct
     int32_t listed
     int64_t total
-    int32_t tokens[LISTED]  # Most frequent first; of equals, the most recent.
+    int32_t tokens[LISTED]  # The next tokens, most frequent first. On a tie, the most recent comes first.
     int64_t counts[LISTED]
 
 cdef struct Follower:
     int32_t token
-    int32_t last  # Higher for a later occurrence.
+    int32_t last  # When the token last followed the match; higher is later.
     int64_t count
 
 cdef struct Followers:  # The best `limit` continuations of a match: the most recent, or the most frequent.

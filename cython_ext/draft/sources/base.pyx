@@ -12,25 +12,25 @@ cdef class Source:
         return Cursor(0, 0)
 
     cdef bint step(self, Cursor* cursor, int32_t token) noexcept nogil:
-        """Extends the match by `token`, if the index holds the result."""
+        """Extends the match by `token` if the index holds the longer string, and returns whether it did."""
         return False
 
     cdef void shorten(self, Cursor* cursor) noexcept nogil:
-        """Moves a match that is not empty to its longest suffix that occurs more often."""
+        """Moves the cursor of a non-empty match to the match's longest suffix that occurs more often."""
         cursor.length = 0
 
     cdef bint describe(self, Cursor cursor, Level* level) noexcept nogil:
-        """Fills in all of `level` but its length, if anything follows the match."""
+        """Fills in all of `level` but its length. Returns False if no token follows the match."""
         return False
 
     cdef void list_followers(self, Cursor cursor, Followers* followers) noexcept nogil:
-        """Offers every continuation of the match. This version suits a match that has just one."""
+        """Passes every token that follows the match to `offer`. This default suits a match that has only one."""
         cdef Level level
         if self.describe(cursor, &level):
             offer(followers, Follower(level.tokens[0], 0, 1))
 
     cdef Cursor follow(self, Cursor cursor, int32_t token) noexcept nogil:
-        """The longest match once `token` joins the context."""
+        """Returns the cursor on the longest match after `token` is appended to the context."""
         while not self.step(&cursor, token) and cursor.length:
             self.shorten(&cursor)
         return cursor
@@ -54,7 +54,7 @@ cdef class Source:
             self.shorten(&cursor)
 
     def matches(self, const int32_t[::1] context not None):
-        """The longest suffixes of `context` that can be continued.
+        """Returns the longest suffixes of `context` that the index can continue.
 
         Each is (length, occurrences, distinct next tokens, the most frequent as [(token, count), ...]).
         """
@@ -85,7 +85,7 @@ cdef void offer(Followers* followers, Follower follower) noexcept nogil:
 
 
 cdef const int32_t* checked_tokens(const int32_t[::1] tokens, int64_t vocab_size=2 ** 31) except? NULL:
-    """The address of the ids, once all of them are known to be in range."""
+    """Checks that every token id is in range, and returns a pointer to the ids."""
     cdef Py_ssize_t i
     for i in range(tokens.shape[0]):
         if tokens[i] < 0:

@@ -1,5 +1,5 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""A frozen suffix automaton, used as it lies in a snapshot. docs/reference/storage.md defines the layout."""
+"""A frozen suffix automaton, read in place from a snapshot. docs/reference/storage.md defines the layout."""
 
 cimport cython
 from cpython cimport array
@@ -32,7 +32,8 @@ cdef class Corpus(Source):
         snapshot = memoryview(buffer).cast("B")
         header = Header.unpack(snapshot)
         if not snapshot.readonly or <uintptr_t>address(snapshot) % sizeof(int32_t):
-            snapshot = memoryview(snapshot.tobytes())  # What is validated must stay as it is, and be aligned.
+            # Copy the bytes, since they must be aligned and must not change after they are validated.
+            snapshot = memoryview(snapshot.tobytes())
         self._snapshot, self._header = snapshot, header
 
         if tokenizer_fingerprint is not None and tokenizer_fingerprint.lower() != self.tokenizer_fingerprint:
@@ -142,7 +143,7 @@ cdef class Corpus(Source):
                 and clone.first_edge <= self._edges_end(i)
             ):
                 return False
-            # Lengths fall along links, so every chain ends at the root.
+            # A link must lead to a shorter state, so that every chain of links ends at the root.
             if i and not 0 <= self._clones[~clone.link].length < clone.length:
                 return False
         return True
@@ -197,7 +198,8 @@ cdef class Corpus(Source):
 
     cdef void shorten(self, Cursor* cursor) noexcept nogil:
         cursor.state = self._link(cursor.state)
-        # Only a forged snapshot makes the second the smaller; it keeps that file's walks short too.
+        # In a valid snapshot the link is always shorter than the match. The `min` makes the length fall in a forged
+        # snapshot too, so that walks along links stay bounded.
         cursor.length = min(self._clones[~cursor.state].length, cursor.length - 1)
 
     cdef bint describe(self, Cursor cursor, Level* level) noexcept nogil:

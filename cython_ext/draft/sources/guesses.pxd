@@ -8,7 +8,7 @@ cdef enum:
 cdef struct GuessNode:
     int32_t parent
     int32_t token
-    int32_t listed  # 0 where the model was not asked.
+    int32_t listed  # The number of entries in `tokens`, or 0 if the model was not run at this node.
     int32_t tokens[LISTED]
     float logits[LISTED]
 

@@ -1,7 +1,7 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""What a draft model or an MTP head expects next, at those nodes of one step's tree at which it was run.
+"""The next tokens that a draft model or an MTP head predicts, at the nodes where it ran in the current step.
 
-It is a trie of paths from the end of the request's text. A cursor's state is a node of it, or OFF_TRIE.
+They are kept in a trie of paths from the end of the request's text. A cursor's state is a trie node, or OFF_TRIE.
 """
 
 from libc.math cimport expf, isfinite
@@ -11,7 +11,7 @@ from draftmesh.cython_ext.draft.sources.base cimport DRAFT_MODEL, LEVELS, MTP, C
 
 cdef enum:
     OFF_TRIE = -1
-    UNIT = 1024  # Counts in a level.
+    UNIT = 1024  # A level holds integer counts, so probabilities are scaled to this total.
 
 # The levels are one softmax at three temperatures, so that the mixture learns how far to trust the model's best guess.
 cdef float[LEVELS] SHARPNESS = [4, 2, 1]
@@ -28,7 +28,7 @@ cdef class Guesses(Source):
         self._size, self._nodes[0].listed = 1, 0
 
     cdef int add(self, list path, list tokens, list logits) except -1:
-        """`logits` are those of `tokens` after `path`, highest first."""
+        """Records the `logits` of `tokens` after `path`, highest first. It does nothing if the trie is full."""
         if len(tokens) != len(logits) or not all([isfinite(logit) and logit <= logits[0] for logit in logits]):
             raise ValueError("Each token needs a finite logit, and the highest comes first.")
         cdef Cursor cursor = self.root(), child

@@ -41,7 +41,7 @@ cdef class HistoryTrie:
         free(self._buckets)
 
     def clear(self):
-        """Forgets everything. Fresh pages take no memory until they are used."""
+        """Empties the trie. The arrays are allocated anew, since untouched pages take no memory."""
         cdef Node* nodes = <Node*>calloc(self._capacity + 1, sizeof(Node))
         cdef int32_t* buckets = <int32_t*>calloc(self._capacity // 4, sizeof(int32_t))
         if nodes == NULL or buckets == NULL:
@@ -63,9 +63,11 @@ cdef class HistoryTrie:
         return node
 
     cdef void _insert(self, const int32_t* key, const int32_t* tokens, Py_ssize_t size) noexcept nogil:
-        """Counts the path that starts at each token."""
+        """Inserts and counts, for each position in `tokens`, the path of up to `depth` tokens that starts there."""
         cdef int32_t key_path[KEY_NODES]
-        cdef int32_t path[MAX_MATCH + 1]  # By depth. Each path overwrites the one before as it links that one up.
+        # The current path's nodes by depth. Each overwrites the previous path's node, after setting that node's suffix
+        # link.
+        cdef int32_t path[MAX_MATCH + 1]
         cdef int32_t root = 0, node, depth, length, previous_length = 0
         cdef Py_ssize_t start
         self.version += 1
@@ -111,7 +113,7 @@ cdef class HistoryTrie:
         return child
 
     cdef int32_t _hold(self, int32_t parent, int32_t token) noexcept nogil:
-        """Finds or makes a child. It is outside the ring, and so safe from eviction, until it is released."""
+        """Finds or creates a child, and keeps it out of the ring, safe from eviction, until `_release`."""
         cdef Node* nodes = self._nodes
         cdef int32_t child = self._child(parent, token)
         cdef int32_t* bucket
@@ -144,7 +146,10 @@ cdef class HistoryTrie:
         nodes[0].older = index
 
     cdef void _rank(self, int32_t index) noexcept nogil:
-        """Places a node whose count has grown among its siblings: before its equals, or just after the listed."""
+        """Moves a node whose count has grown to its place among its siblings.
+
+        It goes before those with an equal count, or right after the first LISTED if they all have a higher count.
+        """
         cdef Node* nodes = self._nodes
         cdef Node* node = &nodes[index]
         cdef int32_t before = 0, after, place = 0
@@ -162,7 +167,7 @@ cdef class HistoryTrie:
             nodes[after].before = index
 
     cdef void _leave_siblings(self, int32_t index) noexcept nogil:
-        """Does nothing to a node that was never ranked."""
+        """Unlinks a node from its parent's list of children. It does nothing to a node that was never ranked."""
         cdef Node* nodes = self._nodes
         cdef Node* node = &nodes[index]
         if node.before:
@@ -178,7 +183,7 @@ cdef class HistoryTrie:
         self._nodes[node.newer].older = node.older
 
     cdef int32_t _evict(self) noexcept nogil:
-        """Removes the oldest node and returns its place."""
+        """Removes the least recently used node, and returns its index for reuse."""
         cdef Node* nodes = self._nodes
         cdef int32_t oldest = nodes[0].newer
         cdef Node* parent = &nodes[nodes[oldest].parent]
@@ -237,7 +242,8 @@ cdef class History(Source):
 
     cdef bint describe(self, Cursor cursor, Level* level) noexcept nogil:
         cdef Node* nodes = self.trie._nodes
-        cdef int32_t child = nodes[cursor.state].first  # Keys are never ranked, so node 0 lists nothing.
+        # The nodes of scope keys are never ranked, so node 0 lists no children.
+        cdef int32_t child = nodes[cursor.state].first
         level.total = nodes[cursor.state].count
         level.distinct = nodes[cursor.state].degree
         level.listed = 0

@@ -20,11 +20,11 @@ from draftmesh.cython_ext.draft.sources.base cimport MAX_MATCH, PREDICTION, Leve
 from draftmesh.errors import DraftmeshError
 
 cdef enum:
-    NEAR = 2         # What being at the expected place is worth, in matching tokens.
-    TRUSTED = 6      # Evidence from which a place becomes the anchor.
+    NEAR = 2         # The bonus for being at the expected position, in matching tokens.
+    TRUSTED = 6      # A position with at least this much evidence becomes the anchor.
     BACKWARD = 4     # A jump back counts as this many times as far.
-    SEARCHED = 128   # Occurrences of a token that are tried on each side of the anchor.
-    RESUMPTIONS = 3  # An edit is guessed to replace fewer tokens than this.
+    SEARCHED = 128   # How many occurrences of a token are tried on each side of the anchor.
+    RESUMPTIONS = 3  # After a divergence, the output is guessed to rejoin at one of this many next positions.
 
 
 cdef int ascending(const void* left, const void* right) noexcept nogil:
@@ -56,7 +56,7 @@ cdef class Prediction(Source):
         free(self._places)
 
     cdef void append(self, int32_t token) noexcept nogil:
-        """Takes the next token of the output."""
+        """Takes the output's next token, and updates the output's position in the prediction."""
         self._recent[self._emitted % COMPARED] = token
         self._emitted += 1
         if self.end.length < COMPARED or not self.step(&self.end, token):
@@ -65,7 +65,10 @@ cdef class Prediction(Source):
             self._anchor, self._anchored_at = self.end.state, self._emitted
 
     cdef Cursor _realign(self, int32_t token) noexcept nogil:
-        """The occurrence of `token` with the most evidence. Four times the distance costs one matching token."""
+        """Returns the cursor after the occurrence of `token` in the prediction that has the most evidence.
+
+        Each fourfold increase in the distance from the anchor costs as much as one matching token.
+        """
         cdef int64_t key = <int64_t>token << 32, distance
         cdef Py_ssize_t middle = self._first_place(key | self._anchor + 1), i
         cdef Cursor best = Cursor(self._anchor, 0)

@@ -14,7 +14,10 @@ from draftmesh.cython_ext.draft.sources.base cimport (
 
 
 cdef void promote(Leader* leaders, Leader risen) noexcept nogil:
-    """Reorders a full list after one token's count has grown. As the most recent, it goes before its equals."""
+    """Reorders a full list of leaders after one token's count has grown.
+
+    That token is the most recent, so it goes before those with an equal count.
+    """
     cdef int place = 0
     if risen.count < leaders[LISTED - 1].count:
         return
@@ -27,7 +30,7 @@ cdef void promote(Leader* leaders, Leader risen) noexcept nogil:
 
 
 cdef class PromptIndex(Source):
-    """The prompt and the output so far."""
+    """An index of a request's prompt and its output so far."""
 
     def __cinit__(self):
         self.kind = PROMPT
@@ -69,7 +72,7 @@ cdef class PromptIndex(Source):
             state = self._automaton.link(state)
 
     cdef int32_t _holder(self, int32_t state, int32_t length) noexcept nogil:
-        """Of `state` and its link, the one that holds the suffix of this length."""
+        """Returns whichever of `state` and its suffix link holds the suffix that has `length` tokens."""
         cdef int32_t link = self._automaton.link(state)
         return link if self._automaton.clones[~link].length >= length else state
 
@@ -111,7 +114,7 @@ cdef class PromptIndex(Source):
         cdef Leader* leaders = ranked
         cdef int i
         if clone.degree > LINEAR:
-            # A wide state is ranked once; `append` keeps the order from then on.
+            # A wide state's next tokens are ranked only once. After that, `append` keeps them in order.
             leaders = self._automaton.leaders(clone)
             level.listed = LISTED if leaders[0].count else self._rank(clone, leaders)
         else:

@@ -1,13 +1,13 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""What the model itself ranked highest after a token or a pair, kept from the logits of verified nodes.
+"""Token recycling: the model's own top tokens after a token or a pair, kept from the logits of verified nodes.
 
 A cursor holds the last two tokens: the last as its state, and the one before as its length.
 
 The eight best tokens of each row are averaged into a table, under the node's last token and under its last two. This
-lets the drafter guess words that it has seen in no text. The table takes up to 21 MB for all scopes together, and a
-scope reads only its own entries, though another's may replace them. Only `blend` uses it, and `draftmesh replay`
-cannot, since a log has no logits. It is not fed while the load is so high that only nodes with a score above 0.5 would
-pay.
+lets the drafter guess words that it has seen in no text. The table takes up to 21 MB for all scopes together. A scope
+reads only its own entries, though another scope's may replace them. Only `blend` uses the table, and `draftmesh replay`
+cannot, since a log has no logits. The worker does not update it while the load is so high that only nodes with a score
+above 0.5 are worth verifying.
 """
 
 cimport cython
@@ -24,8 +24,8 @@ cdef extern from *:
 
 cdef enum:
     TABLE_BITS = 18
-    MEMORY = 16  # An average gives its newest row at least one part in this many.
-    UNIT = 1024  # Counts in a level for each row.
+    MEMORY = 16  # In a running average, the newest row has a weight of at least 1 / MEMORY.
+    UNIT = 1024  # A level holds integer counts, so each row's probabilities are scaled to this total.
     BLOCK = 64   # Logits that are compared at once.
     LINE = 16    # Logits in a cache line.
     AHEAD = 1024
@@ -34,7 +34,7 @@ cdef enum:
 
 
 cdef inline void rank(Guess* guesses, int place, Guess guess) noexcept nogil:
-    """Overwrites `place`, and moves the guess ahead of all smaller ones."""
+    """Puts `guess` at index `place`, overwriting it, and moves it ahead of all guesses with a smaller share."""
     while place and guesses[place - 1].share < guess.share:
         guesses[place] = guesses[place - 1]
         place -= 1
@@ -42,7 +42,7 @@ cdef inline void rank(Guess* guesses, int place, Guess guess) noexcept nogil:
 
 
 cdef inline bint any_above(const float* logits, float bound) noexcept nogil:
-    """Branch-free and of a fixed length, so that it compiles to vector instructions."""
+    """Whether any of BLOCK logits exceeds `bound`. The loop has no branch and a fixed length, so it vectorizes."""
     cdef int above = 0, i
     for i in range(BLOCK // LINE):
         prefetch(logits + <int>AHEAD + i * LINE)
@@ -52,7 +52,7 @@ cdef inline bint any_above(const float* logits, float bound) noexcept nogil:
 
 
 cdef bint top_guesses(const float* logits, Py_ssize_t size, Guess* guesses) noexcept nogil:
-    """The highest logits, as a softmax among themselves. Fails if the best is not finite."""
+    """Writes the LISTED best tokens and their softmax to `guesses`. Returns False if the best logit is not finite."""
     cdef Py_ssize_t block, i
     cdef float best, total = 0
     for i in range(LISTED):
@@ -73,7 +73,7 @@ cdef bint top_guesses(const float* logits, Py_ssize_t size, Guess* guesses) noex
 
 @cython.final
 cdef class RecycledTable:
-    """One direct-mapped table for all scopes. A new key replaces whatever had its place."""
+    """One direct-mapped table for all scopes. A new key evicts the entry that was in its slot."""
 
     def __cinit__(self):
         self.clear()
@@ -123,7 +123,7 @@ cdef class Recycled(Source):
         return (self._scope ^ (<uint64_t><uint32_t>before << 32 | <uint32_t>token)) * <uint64_t>0x9E3779B97F4A7C15ULL
 
     cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil:
-        """`ids` names each logit's token, or is NULL for a whole row."""
+        """Adds a row of logits after `context`. `ids` has each logit's token, or is NULL for a whole vocabulary."""
         cdef Guess guesses[LISTED]
         cdef int i
         if top_guesses(logits, size, guesses):
