@@ -9,8 +9,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from draftmesh.cli.lifeline import LIFELINE
-from tests.harness.processes import Service, environment, free_port, until_healthy
+from tests.harness.processes import LIFELINE, Service, environment, free_port, until_healthy
 
 GATEWAY_PORT = "8000"
 _MODEL = re.compile(r"(?<![\w$])MODEL(?![\w=.])|HuggingFaceTB/[\w.:-]+|[\w.-]+\.gguf")
@@ -51,6 +50,9 @@ class Terminal(ExitStack):
             DRAFTMESH_DATA_DIR=str(folder / "data"),
             CURL_HOME=str(folder),
             HF_HUB_OFFLINE="1",
+            PYTHONDONTWRITEBYTECODE="",  # Dozens of processes would each compile the source again.
+            OMP_NUM_THREADS="1",  # Idle threads spin, which slows the other tests.
+            DRAFTMESH_THREADS="1",
         )
 
     def with_model(self, text):
@@ -66,14 +68,12 @@ class Terminal(ExitStack):
             return await self._serve(command.removesuffix("&"))
         dump = self.folder / ".variables"
         script = f"set -aeo pipefail\n{self.with_ports(self.with_model(command))}\nenv -0 > {shlex.quote(str(dump))}"
-        output = await self.output_of("bash", "-c", script)
-        self.variables = dict(entry.split("=", 1) for entry in dump.read_text().split("\0") if entry)
-        return output
-
-    async def output_of(self, *arguments):
         options = {"cwd": self.folder, "env": self.variables, "stdin": subprocess.DEVNULL, "timeout": 200}
-        done = await asyncio.to_thread(subprocess.run, arguments, capture_output=True, text=True, **options)
-        assert done.returncode == 0, f"{arguments}\n{done.stdout}{done.stderr}"
+        done = await asyncio.to_thread(
+            subprocess.run, ["bash", "-c", script], capture_output=True, text=True, **options
+        )
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+        self.variables = dict(entry.split("=", 1) for entry in dump.read_text().split("\0") if entry)
         return done.stdout
 
     async def _serve(self, command):
@@ -83,4 +83,4 @@ class Terminal(ExitStack):
         self.ports[shown] = free_port()
         server = _Server(self.with_ports(self.with_model(command)), self.ports[shown], self.folder, self.variables)
         await until_healthy(self.enter_context(server))
-        return server.log()
+        return ""

@@ -3,11 +3,12 @@
 A shell, console or Python block needs no entry here. Any other needs one in READERS, or its page's test fails.
 """
 
+import io
 import json
 import re
 import shutil
-import sys
 import tomllib
+from contextlib import chdir, redirect_stdout
 
 import aiohttp
 import pytest
@@ -47,7 +48,7 @@ def model(tmp_path_factory):
 async def running_mesh(model, tmp_path_factory):
     """It serves the pages that take a running server for granted, and drafts however busy the machine is."""
     folder = tmp_path_factory.mktemp("mesh")
-    with Service(folder, "up", model, "--fixed-draft", "--data-dir", folder / "data") as up:
+    with Service(folder, "up", model, "--fixed-draft", "--threads", 1, "--data-dir", folder / "data") as up:
         await until_healthy(up)
         yield up
 
@@ -107,7 +108,10 @@ class Reader:
     async def run_python(self, block):
         if "def test_" not in block.text:  # test_the_example_of_a_test runs those.
             self.last_script = self.terminal.with_ports(re.sub(r"HuggingFaceTB/[\w.-]+", str(self.smollm), block.text))
-            self.last_output = await self.terminal.output_of(sys.executable, "-c", self.last_script)
+            # A script runs in this process, since a new one would take many seconds to import torch again.
+            with chdir(self.terminal.folder), redirect_stdout(io.StringIO()) as output:
+                exec(self.last_script, {"__name__": "__main__"})
+            self.last_output = output.getvalue()
 
     async def complete(self, base_url=f"http://127.0.0.1:{GATEWAY_PORT}/v1", **fields):
         body = {"messages": [{"role": "user", "content": "ab" * 20}], "max_tokens": 40, **fields}
@@ -247,5 +251,5 @@ def test_no_fence_is_missed_and_no_reader_is_stale():
     ids=lambda block: block.language,
 )
 async def test_a_wrong_snippet_fails(block, terminal):
-    with pytest.raises((AssertionError, CycloptsError)):
+    with pytest.raises((AssertionError, CycloptsError, NameError)):
         await Reader(terminal, None, None).follow([block])
