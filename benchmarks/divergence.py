@@ -59,7 +59,10 @@ def main(model: str, logits: Path) -> None:
         with torch.inference_mode():
             exact = network(torch.tensor([tokens])).logits[0, scored].numpy()
         chances = torch.tensor(exact, dtype=torch.float64).softmax(-1)
-        for name, logprobs in ("draftmesh", floored(ours.forward(batch)[scored])), ("llama.cpp", torch.tensor(theirs)):
+        for name, logprobs in (
+            ("draftmesh", floored(ours.run(batch).logits[scored])),
+            ("llama.cpp", torch.tensor(theirs)),
+        ):
             divergences[name].append((chances * (floored(exact) - logprobs)).sum(-1))
     for name, parts in divergences.items():
         each = torch.cat(parts)

@@ -24,7 +24,7 @@ from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cost
 from draftmesh.services.worker.engine.engine import Engine
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cuda.loading import build_model
 from draftmesh.services.worker.runners.cuda.self_check import logits_four_ways
 from draftmesh.services.worker.runners.cuda.stream import Stream
@@ -115,7 +115,13 @@ class Replay:
     """
 
     def __init__(
-        self, model: Model, settings: EngineSettings, cost: StepCost | None, source: Recording, sizes: Sizes, count: int
+        self,
+        model: Runner,
+        settings: EngineSettings,
+        cost: StepCost | None,
+        source: Recording,
+        sizes: Sizes,
+        count: int,
     ) -> None:
         rng, chosen = random.Random(0), [index % len(source.prompts) for index in range(count)]
         self._outputs = [source.outputs[index][: sizes.output] for index in chosen]
@@ -145,7 +151,7 @@ class Replay:
         return f"{sum(off) / sum(on):.2f}x ({rates}, {len(on)} against {len(off)} steps)"
 
 
-def new_engine(model: Model, settings: EngineSettings, cost: StepCost | None) -> Engine:
+def new_engine(model: Runner, settings: EngineSettings, cost: StepCost | None) -> Engine:
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, copy.deepcopy(cost))
     grammars = GrammarCompiler(FolderFiles(Path()), model.vocab_size, frozenset())  # No request here has a grammar.
     return Engine(model, speculator, grammars, frozenset(), settings)
@@ -192,7 +198,7 @@ def measure(
         kv_cache_gb=token_bytes * cached_tokens / 2**30,
     )
     model = build_model(config, weights, settings, device, dtype)
-    ours, *others = logits_four_ways(model.forward, tokens, checked, 3).values()
+    ours, *others = logits_four_ways(model, tokens, checked, 3).values()
     same = all(ours.tobytes() == other.tobytes() for other in others)
     yield "Logits alone, in a tree, in a batch, prefilled", "bit-identical" if same else "DIFFERENT", "bit-identical"
     our_error, their_error = (np.linalg.norm(x - reference) / np.linalg.norm(reference) for x in (ours, theirs))

@@ -4,7 +4,8 @@ The benchmark runs the whole real step, sampling included, and only then replace
 still sees the random logits, so it costs its time and guesses nothing.
 """
 
-import dataclasses
+import copy
+import functools
 import tempfile
 from array import array
 from pathlib import Path
@@ -16,7 +17,7 @@ from benchmarks.mesh import SMOLLM
 from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner, sample_on_host
 from draftmesh.shared.model_files import open_model
 
 
@@ -65,18 +66,22 @@ def read_recordings(path: Path) -> dict[str, Recording]:
     return msgspec.msgpack.decode(path.read_bytes(), type=dict[str, Recording])
 
 
-def replaying(model: Model, outputs: list[list[int]]) -> Model:
+def replaying(model: Runner, outputs: list[list[int]]) -> Runner:
     """Runs the whole real step, and then overwrites its samples. A request's seed is the index of its output."""
 
-    def forward_and_sample(batch, requests, *edits):
-        results = model.forward_and_sample(batch, requests, *edits)
+    def run(batch, sampling_of=sample_on_host):
+        sampling_of = functools.cache(sampling_of)
+        result = model.run(batch, sampling_of)
         if not batch.output_rows:
-            return results
-        for request, sampled, end in zip(requests, results, batch.starts[1:], strict=True):
+            return result
+        for index, (sampled, end) in enumerate(zip(result.sequences, batch.starts[1:], strict=True)):
+            request = sampling_of(index).request
             output, last = outputs[request.seed], len(request.prompt_ids) - 1
             sampled.tokens[:] = [
                 output[position - last] for position in batch.positions[end - len(sampled.tokens) : end]
             ]
-        return results
+        return result
 
-    return dataclasses.replace(model, forward_and_sample=forward_and_sample)
+    replayed = copy.copy(model)
+    replayed.run = run
+    return replayed

@@ -56,11 +56,11 @@ class Worker:
         # The files may have been replaced while they were read.
         _require_expected(files, "weights", weights_id(files, settings.quantize, settings.data_path), self._weights_id)
         self._max_requests = self._engine.sizes.sequences + settings.max_waiting
-        self._fingerprint = f"{self._engine.model.fingerprint}/{self._weights_id}"
+        self._fingerprint = f"{self._engine.runner.fingerprint}/{self._weights_id}"
         self._failure: str | None = None
         self.secret = MeshSecret(settings)
         self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
-        limit = self._engine.model.capacity.max_model_len
+        limit = self._engine.runner.capacity.max_model_len
         log.info("model loaded", fingerprint=self._fingerprint, weights_id=self._weights_id, max_model_len=limit)
 
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
@@ -123,15 +123,15 @@ class Worker:
         return json_response({"status": "ok"})
 
     def _info(self) -> WorkerInfo:
-        model, pool, scheduler = self._engine.model, self._engine.pool, self._engine.scheduler
+        runner, pool, scheduler = self._engine.runner, self._engine.pool, self._engine.scheduler
         return WorkerInfo(
             url=self._url,
             model_name=self._settings.model_name,
             tokenizer_fingerprint=self._tokenizer_fingerprint,
             fingerprint=self._fingerprint,
             weights_id=self._weights_id,
-            max_model_len=model.capacity.max_model_len,
-            vocab_size=model.vocab_size,
+            max_model_len=runner.capacity.max_model_len,
+            vocab_size=runner.vocab_size,
             page_size=PAGE_SIZE,
             total_pages=pool.total,
             max_requests=self._max_requests,

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -17,6 +17,9 @@ class BatchSizes(NamedTuple):
 CPU_BATCH = BatchSizes(384, 128)
 GENERIC_GPU_BATCH = BatchSizes(512, 128)  # Its attention scores take memory for every pair of a row and a key.
 CUDA_BATCH = BatchSizes(2048, 256)
+PROPOSER_ROWS = 384
+"""The most rows in one forward pass of a draft model or an MTP head."""
+_PROPOSER_CACHE_GB = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +65,17 @@ class EngineSettings(DraftSettings):
 
     def batch(self, defaults: BatchSizes = CPU_BATCH) -> BatchSizes:
         return BatchSizes(self.max_batch_tokens or defaults.tokens, self.max_running or defaults.sequences)
+
+    def for_proposer(self) -> "EngineSettings":
+        """The settings with which a draft model or an MTP head is loaded."""
+        return replace(
+            self,
+            max_batch_tokens=PROPOSER_ROWS,
+            kv_cache_gb=_PROPOSER_CACHE_GB,
+            max_model_len=None,
+            draft_model=None,
+            mtp=False,
+        )
 
     @property
     def quantized_type(self) -> str | None:

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.runners.cuda import attention, hardware, linear, packed
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 from draftmesh.services.worker.runners.cuda.layout import Layout

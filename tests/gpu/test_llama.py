@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.gpu_shapes import SHAPES, RandomWeights
 from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import Batch, pages_for, slot_of
+from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 
 TINY = {"vocab_size": 101, "hidden_size": 72, "intermediate_size": 100, "num_hidden_layers": 2, "head_dim": 16}

@@ -15,13 +15,16 @@ from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.engine import Engine
+from draftmesh.services.worker.models.decoder import LAST_LAYER
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners import generic
-from draftmesh.services.worker.runners.base import DeviceSamples, plan_capacity
+from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.cache_plan import plan_capacity
 from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 from draftmesh.services.worker.runners.cuda.loading import build_model
 from draftmesh.services.worker.runners.cuda.runner import padded_sizes
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.output import DeviceSamples, HostLogits, StepOutput
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler, GrammarState
 from draftmesh.services.worker.sampling.sampler import Sampler
@@ -29,7 +32,7 @@ from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import UNDRAFTED, Failure, GenerateRequest, Grammar, ProcessorCall, Sampling, Step
-from tests.harness.models import accepted_in, output_of, prefilled_logits, run_engine
+from tests.harness.models import accepted_in, load, output_of, patched, prefilled_logits, run_engine
 
 SETTINGS = EngineSettings(kv_cache_gb=0.001, max_model_len=64, max_batch_tokens=12, draft_tokens=2, fixed_draft=True)
 REQUESTS = [
@@ -63,8 +66,12 @@ def model(folder, device, dtype):
     return build(folder, device, dtype)
 
 
+def sampling_on_host(runner):
+    return patched(runner, run=lambda batch, _: runner.run(batch))
+
+
 def test_outputs_equal_the_host_samplers_with_and_without_drafts_in_one_read_per_step(model, monkeypatch):
-    on_the_host = new_engine(dataclasses.replace(model, forward_and_sample=None), SETTINGS, None)
+    on_the_host = new_engine(sampling_on_host(model), SETTINGS, None)
     expected = run_engine(on_the_host, [replace(request, speculation=False) for request in REQUESTS])
     reads, read = [], Stream.read
     monkeypatch.setattr(Stream, "read", lambda self, *tensors: reads.append(len(tensors)) or read(self, *tensors))
@@ -109,7 +116,7 @@ def test_a_grammar_is_enforced_on_the_device_even_where_no_mask_can_be_made_ahea
         return run_engine(engine, [request])[0]
 
     request = GenerateRequest(prompt_ids=[5], max_tokens=6, grammar=Grammar("start: /[a-c]{2}x/", "p"))
-    expected = output_of(output(dataclasses.replace(model, forward_and_sample=None), request))
+    expected = output_of(output(sampling_on_host(model), request))
     monkeypatch.delattr(Sampler, "sample")
     request = replace(request, prediction_ids=expected)
     assert (output_of(frames := output(model, request)), len(frames)) == (expected, 2)
@@ -150,10 +157,10 @@ def test_a_fault_that_loses_the_device_ends_the_engine(model):
     def fault(*_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
-    failing = dataclasses.replace(model, forward_and_sample=fault)
+    failing = patched(model, run=fault)
     assert isinstance(run_engine(new_engine(failing, SETTINGS, None), REQUESTS[:1])[0][0], Failure)
     with pytest.raises(RuntimeError, match="illegal memory access"):
-        run_engine(new_engine(dataclasses.replace(failing, check_device=fault), SETTINGS, None), REQUESTS[:1])
+        run_engine(new_engine(patched(failing, check_device=fault), SETTINGS, None), REQUESTS[:1])
 
 
 def test_top_tokens_are_recycled_as_whole_rows_are(model):
@@ -172,16 +179,30 @@ def test_top_tokens_are_recycled_as_whole_rows_are(model):
         ids = np.argsort(-logits)[:, :8].astype(np.int32)
         return DeviceSamples([0] * 3, ids, np.take_along_axis(logits, ids, 1))
 
-    [whole] = drafts(lambda logits: logits)
+    [whole] = drafts(HostLogits)
     assert SOURCES.index("recycled") in whole.sources
     assert drafts(top) == [whole]
 
 
 def test_logits_that_are_not_finite_fail_the_request(model):
     spoiled = DeviceSamples([-1], np.zeros((1, 8), np.int32), np.zeros((1, 8), np.float32))
-    engine = new_engine(dataclasses.replace(model, forward_and_sample=lambda *_: [spoiled]), SETTINGS, None)
+    engine = new_engine(patched(model, run=lambda *_: StepOutput([spoiled], None)), SETTINGS, None)
     frames = run_engine(engine, [replace(REQUESTS[0], speculation=False)])
     assert frames == [[Failure("The model produced logits that are not finite.")]]
+
+
+def test_hidden_states_are_those_of_the_cpu_kernels(tiny_model, device, dtype):
+    folder, layers = tiny_model(hidden_size=32, num_attention_heads=2, num_key_value_heads=1), (1, LAST_LAYER)
+    files, batch = open_model(str(folder)), Batch(1)
+    batch.add([0], 0, [5, 9, 4], outputs=1)
+    runner = build_model(read_config(files.config), open_weights(files), SETTINGS, device, dtype, layers)
+    output, expected = runner.run(batch), load(folder, layers, device="cpu").run(batch)
+    for layer in layers:
+        wanted = expected.hidden([0, 2], layer)
+        assert np.linalg.norm(output.hidden([0, 2], layer) - wanted) < 4 * torch.finfo(dtype).eps * np.linalg.norm(
+            wanted
+        )
+    assert np.array_equal(output.logits, build(folder, device, dtype).run(batch).logits)
 
 
 def test_every_batch_has_a_graph_of_about_its_size():
@@ -210,15 +231,15 @@ def test_running_out_of_memory_names_the_setting(folder, device, dtype, monkeypa
 
 
 def test_the_generic_path_takes_the_attention_kernel_if_it_can(folder, device, dtype, monkeypatch):
-    def load(dtype):
+    def load_in(dtype):
         network = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
         monkeypatch.setattr(generic, "_load_network", lambda *_: network.to(device))
         return generic.load_generic_model(folder, SETTINGS, device.type, kernel=True)
 
     monkeypatch.delattr(generic, "PagedStep")
-    assert load(dtype).fingerprint.startswith("generic-triton/")  # Loading checks a tree against eager attention.
+    assert load_in(dtype).fingerprint.startswith("generic-triton/")  # Loading checks a tree against eager attention.
     with pytest.raises(DraftmeshError, match="cannot run this model's attention"):
-        load(torch.float32)
+        load_in(torch.float32)
 
 
 @pytest.mark.parametrize("implementation", ["auto", "fast"])

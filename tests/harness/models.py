@@ -1,5 +1,6 @@
 """Tiny random models, and the slow, obvious way to run one."""
 
+import copy
 import random
 
 import numpy as np
@@ -77,12 +78,20 @@ def prefilled_logits(model, tokens, chunk=128):
     for start in range(0, len(tokens), chunk):
         batch, trunk = Batch(len(pages)), tokens[start : start + chunk]
         batch.add(pages, start, trunk, outputs=len(trunk))
-        rows.append(model.forward(batch).copy())
+        rows.append(model.run(batch).logits)
     return np.concatenate(rows)
 
 
-def load(folder, **settings):
-    return load_model(open_model(str(folder)), EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings))
+def load(folder, hidden_layers=(), **settings):
+    settings = EngineSettings(kv_cache_gb=0.2, max_batch_tokens=512, **settings)
+    return load_model(open_model(str(folder)), settings, hidden_layers)
+
+
+def patched(runner, **methods):
+    """A copy of the runner, on the same weights and cache, with some methods replaced."""
+    runner = copy.copy(runner)
+    vars(runner).update(methods)
+    return runner
 
 
 def random_tokens(rng, count):
@@ -103,13 +112,13 @@ def random_trees(model, rng):
         if cached:
             prefill = Batch(40)
             prefill.add(pages, 0, prompt[:cached], outputs=0, state=state)
-            model.forward(prefill)
+            model.run(prefill)
         batch.add(pages, cached, prompt[cached:], nodes, parents, outputs=len(nodes) + 1, state=state)
         own = [prompt]
         for token, parent in zip(nodes, parents, strict=True):
             own.append([*own[parent + 1], token])
         paths += own
-    return paths, model.forward(batch).copy()
+    return paths, model.run(batch).logits
 
 
 def assert_same_bits(path, thread_counts=(1, 2, 5), **settings):

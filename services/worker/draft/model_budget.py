@@ -23,9 +23,10 @@ from draftmesh.cython_ext.sampling.logits import likeliest_tokens, noise, noise_
 from draftmesh.services.worker.draft.proposers import MAX_PATH, Proposer
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree
-from draftmesh.services.worker.runners.base import PROPOSER_ROWS, Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.sampling.sampler import choose
 from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.settings import PROPOSER_ROWS
 from draftmesh.shared.wire import GREEDY_BELOW
 
 _CANDIDATES = 8

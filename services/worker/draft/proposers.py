@@ -8,10 +8,15 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
 
 from draftmesh.cython_ext.draft.source_names import SOURCES
-from draftmesh.services.worker.runners.base import Floats, Model, MtpHead
-from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
+from draftmesh.services.worker.models.decoder import LAST_LAYER
+from draftmesh.services.worker.runners.base import Runner
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, Floats
+from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.sequence import Sequence
 
 MAX_PATH = 16
@@ -27,17 +32,28 @@ class _Slot:
     number: int
     settled: int = 0
     """How many rows of its cache hold the request's real text, and not guesses."""
+
+
+@dataclass
+class _DraftModelSlot(_Slot):
     first: int = _SINKS
-    """A draft model's: the token of the request at which it went on after the sinks."""
+    """The index of the request's token that follows the attention sinks in the draft model's context."""
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    """A draft model's: what its cache holds."""
+    """The token ids in the draft model's KV cache."""
+
+
+@dataclass
+class _HeadSlot(_Slot):
     hidden: deque[Floats] = field(default_factory=deque)
-    """A head's: the served model's last hidden states, up to token number `end`."""
+    """The served model's most recent hidden states, up to the request's token number `end`."""
     end: int = 0
     unread: int = 0
-    """A head's: how many of `hidden` are not in its cache."""
-    drafted: Floats | None = None
-    """A head's: its own hidden state after the last guess."""
+    """How many states at the end of `hidden` the head has not read into its KV cache yet."""
+    drafted: list[Floats] = field(default_factory=list)
+    """The head's own hidden state after its last guess, which is the input of the next guess."""
+
+
+Slot = TypeVar("Slot", bound=_Slot)
 
 
 class Proposer(ABC):
@@ -45,16 +61,11 @@ class Proposer(ABC):
     can_skip = False
     """It can be run at any node. Otherwise it starts at the root in each step, and goes from a node to its child."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        capacity = model.capacity
-        pages = min(capacity.pages, capacity.window_pages or capacity.pages)
-        self._pages = min(_CONTEXT // PAGE_SIZE, capacity.max_model_len // PAGE_SIZE, pages)
-        self._context = self._pages * PAGE_SIZE - MAX_PATH
-        self._opening = min(_OPENING, self._context // 2)
-        count = min(_SLOTS, pages // self._pages, capacity.states // 2 or _SLOTS) if self._opening > _SINKS else 0
-        self._free = list(reversed(range(count)))
-        self._slots: dict[Sequence, _Slot] = {}
+    hidden_layers: tuple[int, ...] = ()
+    """The layers of the served model whose hidden states `note` reads."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
 
     @abstractmethod
     def rows(self, sequence: Sequence, path: list[int]) -> int:
@@ -64,16 +75,36 @@ class Proposer(ABC):
     def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
         """[sequence, token], after each sequence's text and path."""
 
-    def note(self, sequence: Sequence, position: int, rows: list[int]) -> None:  # noqa: B027
+    def note(self, sequence: Sequence, position: int, output: StepOutput, rows: list[int]) -> None:  # noqa: B027
         """These `rows` of the served model's last pass are the sequence's tokens from `position` on."""
+
+    @abstractmethod
+    def close(self, sequence: Sequence) -> None:
+        """Frees whatever the proposer holds for a finished sequence."""
+
+
+class _SlottedProposer(Proposer, Generic[Slot]):
+    """Gives each request a slot of a fixed size in the proposer's KV cache."""
+
+    def __init__(self, runner: Runner, slot_type: type[Slot]) -> None:
+        super().__init__(runner)
+        self._slot_type = slot_type
+        capacity = runner.capacity
+        pages = min(capacity.pages, capacity.window_pages or capacity.pages)
+        self._pages = min(_CONTEXT // PAGE_SIZE, capacity.max_model_len // PAGE_SIZE, pages)
+        self._context = self._pages * PAGE_SIZE - MAX_PATH
+        self._opening = min(_OPENING, self._context // 2)
+        count = min(_SLOTS, pages // self._pages, capacity.states // 2 or _SLOTS) if self._opening > _SINKS else 0
+        self._free = list(reversed(range(count)))
+        self._slots: dict[Sequence, Slot] = {}
 
     def close(self, sequence: Sequence) -> None:
         if slot := self._slots.pop(sequence, None):
             self._free.append(slot.number)
 
-    def _slot(self, sequence: Sequence) -> _Slot | None:
+    def _slot(self, sequence: Sequence) -> Slot | None:
         if sequence not in self._slots and self._free:
-            self._slots[sequence] = _Slot(self._free.pop())
+            self._slots[sequence] = self._slot_type(self._free.pop())
         return self._slots.get(sequence)
 
     def _add(self, batch: Batch, slot: _Slot, cached: int, tokens: "array[int] | list[int]", state: int = 0) -> None:
@@ -81,14 +112,14 @@ class Proposer(ABC):
         batch.add(pages, cached, tokens, outputs=1, state=state)
 
 
-class DraftModel(Proposer):
+class DraftModel(_SlottedProposer[_DraftModelSlot]):
     """Recurrent layers cannot take a guess back, so guesses run on a copy of their state."""
 
     source = SOURCES.index("draft_model")
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self.can_skip = not model.capacity.states
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner, _DraftModelSlot)
+        self.can_skip = not runner.capacity.states
 
     def rows(self, sequence: Sequence, path: list[int]) -> int:
         if not (slot := self._slot(sequence)):
@@ -97,7 +128,7 @@ class DraftModel(Proposer):
         return len(text) - cached
 
     def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
-        batch, last_id = Batch(self._pages), self.model.vocab_size - 1
+        batch, last_id = Batch(self._pages), self.runner.vocab_size - 1
         for sequence, path in paths.items():
             slot = self._slots[sequence]
             text, cached = self._plan(slot, sequence, path)
@@ -107,9 +138,9 @@ class DraftModel(Proposer):
                 batch.state_moves.extend([state - 1, state, -1])
             # The served model may have more rows for padding or for added tokens.
             self._add(batch, slot, cached, [min(token, last_id) for token in text[cached:]], state)
-        return self.model.forward(batch)
+        return self.runner.run(batch).logits
 
-    def _plan(self, slot: _Slot, sequence: Sequence, path: list[int]) -> tuple["array[int]", int]:
+    def _plan(self, slot: _DraftModelSlot, sequence: Sequence, path: list[int]) -> tuple["array[int]", int]:
         """The text that the slot must hold, and how much of it is there."""
         length = len(sequence.tokens) - slot.first + _SINKS
         if length > self._context or length - slot.settled > self._opening:
@@ -123,22 +154,24 @@ class DraftModel(Proposer):
         return text, min(cached, len(text) - 1)
 
 
-class MtpProposer(Proposer):
+class MtpProposer(_SlottedProposer[_HeadSlot]):
     """A row of the head is a token and the hidden state before it: the served model's, or in a guess its own."""
 
     source = SOURCES.index("mtp")
+    hidden_layers = (LAST_LAYER,)
 
-    def __init__(self, head: MtpHead) -> None:
-        super().__init__(head.model)
-        self._head = head
+    def __init__(self, head: Runner, embedded_tokens: int) -> None:
+        """The head can read `embedded_tokens` different tokens, though it scores only the first `head.vocab_size`."""
+        super().__init__(head, _HeadSlot)
+        self._embedded_tokens = embedded_tokens
 
-    def note(self, sequence: Sequence, position: int, rows: list[int]) -> None:
+    def note(self, sequence: Sequence, position: int, output: StepOutput, rows: list[int]) -> None:
         if not sequence.request.speculation or not (slot := self._slot(sequence)):
             return
         if position != slot.end:  # The prefix cache holds no hidden states.
             slot.hidden.clear()
             slot.settled = slot.unread = 0
-        slot.hidden.extend(self._head.served_hidden[row].copy() for row in rows[-self._opening :])
+        slot.hidden.extend(output.hidden(rows[-self._opening :]))
         while len(slot.hidden) > self._opening:
             slot.hidden.popleft()
         slot.end, slot.unread = position + len(rows), slot.unread + len(rows)
@@ -147,22 +180,23 @@ class MtpProposer(Proposer):
 
     def rows(self, sequence: Sequence, path: list[int]) -> int:
         slot = self._slots.get(sequence)
-        if not slot or slot.end != len(sequence.tokens) - 1 or max(path, default=0) >= self._head.embedded_tokens:
+        if not slot or slot.end != len(sequence.tokens) - 1 or max(path, default=0) >= self._embedded_tokens:
             return 0
         return 1 if path else slot.unread
 
     def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
-        batch, head = Batch(self._pages), self._head
+        batch, inputs = Batch(self._pages), list[Floats]()
         for sequence, path in paths.items():
-            slot, row = self._slots[sequence], len(batch.tokens)
+            slot = self._slots[sequence]
             if path:
-                head.inputs[row] = slot.drafted
+                inputs += slot.drafted
                 self._add(batch, slot, slot.settled + len(path) - 1, path[-1:])
             else:
-                head.inputs[row : row + slot.unread] = list(slot.hidden)[-slot.unread :]
+                inputs += list(slot.hidden)[-slot.unread :]
                 self._add(batch, slot, slot.settled, sequence.tokens[-slot.unread :])
                 slot.settled, slot.unread = slot.settled + slot.unread, 0
-        logits = self.model.forward(batch)
-        for sequence, hidden in zip(paths, head.outputs, strict=False):
-            self._slots[sequence].drafted = hidden.copy()
-        return logits
+        batch.input_hidden = np.stack(inputs)
+        output = self.runner.run(batch)
+        for sequence, hidden in zip(paths, output.hidden(batch.output_rows), strict=True):
+            self._slots[sequence].drafted = [hidden]
+        return output.logits

@@ -11,7 +11,7 @@ from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.draft.model_budget import ModelBudget
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree, prepend_grammar_tokens
-from draftmesh.services.worker.runners.base import DeviceSamples, Floats
+from draftmesh.services.worker.runners.output import SequenceOutput, StepOutput
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -102,18 +102,15 @@ class Speculator:
         counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.model_s)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
-    def accept(self, sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step, accepted: int) -> None:
+    def accept(self, sequence: Sequence, tree: Tree, output: SequenceOutput, step: Step, accepted: int) -> None:
         """Learns from a verified tree, and names the corpora in `step`."""
         tokens = step.tokens
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
             if self._recycling and ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
-                if isinstance(logits, DeviceSamples):
-                    top_logits, top_ids = logits.top_logits[forced:], logits.top_ids[forced:]
-                    session.recycle(tree.tokens[forced:], parents, top_logits.data, top_ids.data)
-                else:
-                    session.recycle(tree.tokens[forced:], parents, logits[forced:].data)
+                logits, ids = output.from_row(forced).top_tokens()
+                session.recycle(tree.tokens[forced:], parents, logits.data, None if ids is None else ids.data)
             if self.model_budget:
                 self.model_budget.accept(sequence, tokens)
             given, sources = ahead, enumerate(step.sources[ahead:], ahead)
@@ -127,10 +124,10 @@ class Speculator:
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
 
-    def note_rows(self, sequence: Sequence, rows: list[int]) -> None:
+    def note_rows(self, sequence: Sequence, output: StepOutput, rows: list[int]) -> None:
         """These rows of the last pass are about to count as the sequence's next cached tokens."""
         if self.model_budget:
-            self.model_budget.proposer.note(sequence, sequence.cached, rows)
+            self.model_budget.proposer.note(sequence, sequence.cached, output, rows)
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""

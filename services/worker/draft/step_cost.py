@@ -2,12 +2,10 @@
 
 import bisect
 import itertools
-import time
 from collections.abc import Iterator, Sequence
 
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
-from draftmesh.shared.wire import GenerateRequest
 
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
 _COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
@@ -68,26 +66,18 @@ class StepCost:
         yield above, share
 
 
-def measure_step_cost(model: Model, max_rows: int) -> StepCost:
+def measure_step_cost(runner: Runner, max_rows: int) -> StepCost:
     """Times the model on made-up trees. It overwrites pages, so it runs before the first request."""
-    half = min(model.capacity.max_model_len, (model.capacity.window_pages or model.capacity.pages) * PAGE_SIZE) // 2
+    half = min(runner.capacity.max_model_len, (runner.capacity.window_pages or runner.capacity.pages) * PAGE_SIZE) // 2
     max_rows, tokens = min(max_rows, half), itertools.count(step=101)
 
     def seconds(rows: int, context: int = 0) -> float:
         pages = range(pages_for(context + rows))
         batch = Batch(len(pages))
         # Different tokens, because each further one reads more experts of an MoE model.
-        root, *nodes = (next(tokens) % model.vocab_size for _ in range(rows))
+        root, *nodes = (next(tokens) % runner.vocab_size for _ in range(rows))
         batch.add(pages, context, [root], nodes, [-1] * (rows - 1), outputs=rows)
-        start = time.perf_counter()
-        share = 1.0
-        if model.forward_part:  # Whole passes of a large model would delay its start by many seconds.
-            share = model.forward_part(batch)
-        elif model.forward_and_sample:  # Fetching the logits would cost more than the rows do.
-            model.forward_and_sample(batch, [GenerateRequest(prompt_ids=[0], max_tokens=1)])
-        else:
-            model.forward(batch)
-        return (time.perf_counter() - start) / share
+        return runner.time_pass(batch)
 
     first = {1: min(seconds(1) for _ in range(3))}
     for rows in ROW_COUNTS[1:]:

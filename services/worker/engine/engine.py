@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import msgspec
 import structlog
@@ -21,14 +20,15 @@ from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.engine.snapshot_pool import SnapshotPool
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
 from draftmesh.services.worker.metrics import StepCounts
-from draftmesh.services.worker.runners.base import PROPOSER_ROWS, DeviceSamples, Edits, Floats, Model, proposer_settings
+from draftmesh.services.worker.runners.base import DeviceSampling, Runner
 from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.runners.select import load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.sampling.processors import load_processors
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.settings import PROPOSER_ROWS, EngineSettings
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(
         self,
-        model: Model,
+        runner: Runner,
         speculator: Speculator,
         grammars: GrammarCompiler,
         end_tokens: frozenset[int],
@@ -49,10 +49,10 @@ class Engine:
         budget: PrefillBudget | None = None,
         suppressed_tokens: frozenset[int] = frozenset(),
     ) -> None:
-        self.model = model
+        self.runner = runner
         self.speculator = speculator
-        capacity = model.capacity
-        sizes = self.sizes = settings.batch(model.default_batch)
+        capacity = runner.capacity
+        sizes = self.sizes = settings.batch(runner.default_batch)
         needs_snapshots = capacity.states or capacity.window
         self.pool = SnapshotPool(capacity, sizes.tokens) if needs_snapshots else PagePool(capacity.pages)
         self.scheduler = Scheduler(self.pool, max_batch_tokens=sizes.tokens, max_running=sizes.sequences, budget=budget)
@@ -64,7 +64,7 @@ class Engine:
         self._is_ahead = False
         self._grammars = grammars
         self._end_tokens = end_tokens
-        self._suppressed_tokens = frozenset(token for token in suppressed_tokens if 0 <= token < model.vocab_size)
+        self._suppressed_tokens = frozenset(token for token in suppressed_tokens if 0 <= token < runner.vocab_size)
         self._processors = load_processors(settings.allow_processor)
 
     @property
@@ -84,7 +84,7 @@ class Engine:
         """The kernels trust the ids that pass here."""
         if request.min_protocol > PROTOCOL:
             raise DraftmeshError("This worker is too old for the request; upgrade it.", status=503)
-        limit, length = self.model.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
+        limit, length = self.runner.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
         if length > limit:
             raise context_overflow(limit, f"the prompt and max_tokens come to {length}")
         for param, ids in (
@@ -92,8 +92,8 @@ class Engine:
             ("stop_token_ids", request.stop_token_ids),
             ("logit_bias", list(request.sampling.logit_bias)),
         ):
-            if ids and (min(ids) < 0 or max(ids) >= self.model.vocab_size):
-                raise DraftmeshError(f"Token ids must lie between 0 and {self.model.vocab_size - 1}.", param=param)
+            if ids and (min(ids) < 0 or max(ids) >= self.runner.vocab_size):
+                raise DraftmeshError(f"Token ids must lie between 0 and {self.runner.vocab_size - 1}.", param=param)
         if request.output_ids and len(request.output_ids) >= request.max_tokens:
             raise DraftmeshError("The request to resume has already reached max_tokens.")
 
@@ -115,7 +115,7 @@ class Engine:
             self._step()
         except Exception:
             log.exception("step failed")
-            self.model.check_device()
+            self.runner.check_device()
             self.counts.failures += 1
             self.in_forward = False
             self.pool.new_batch(0)  # Drops the moves that are due.
@@ -142,18 +142,16 @@ class Engine:
         counts.lap("schedule", time.perf_counter())
 
         self.in_forward = True
-        results = self._forward(batch, chunks, trees)
+        output = self.runner.run(batch, lambda index: _device_sampling(chunks[index].sequence, trees))
         self.in_forward = False
         counts.lap("forward", time.perf_counter())
 
-        for chunk, logits, first_row, first_node in zip(
-            chunks, results, batch.starts[:-1], batch.first_nodes, strict=True
-        ):
+        for index, chunk in enumerate(chunks):
             # Emit now: if a later chunk raises, only the running requests get a failure.
-            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), logits, first_row, first_node):
+            for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), batch, output, index):
                 chunk.sequence.emit(frame)
         # A GPU is not waited for after a step without logits, so the time of that step falls into the next.
-        was_ahead, self._is_ahead = self._is_ahead, bool(self.model.forward_and_sample) and not batch.output_rows
+        was_ahead, self._is_ahead = self._is_ahead, output.is_pending
         is_timed = not (was_ahead or self._is_ahead)
         if is_timed and rows == len(generating):
             self.speculator.observe(contexts, list(trees.values()), time.perf_counter() - started)
@@ -166,7 +164,7 @@ class Engine:
         """Allocates pages for the tree. If there are too few, the tree is cut; it never causes a preemption."""
         # A tokenizer may have more tokens than the model has rows, and the kernels trust every id.
         known = next(
-            (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.model.vocab_size), len(tree)
+            (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.runner.vocab_size), len(tree)
         )
         tree = tree.best(min(known, self.pool.room(sequence) - len(sequence.tokens)))
         self.pool.resize(sequence, len(sequence.tokens) + len(tree))
@@ -191,35 +189,21 @@ class Engine:
             )
         return batch
 
-    def _forward(self, batch: Batch, chunks: list[Chunk], trees: dict[Sequence, Tree]) -> list[Floats | DeviceSamples]:
-        """Each chunk's logits, or the samples from them if the model's device can make those."""
-        if self.model.forward_and_sample:
-            requests = [None if chunk.sequence.sampler.needs_logits else chunk.sequence.request for chunk in chunks]
-            return self.model.forward_and_sample(
-                batch, requests, lambda index: _edits(chunks[index].sequence, trees.get(chunks[index].sequence))
-            )
-        logits = self.model.forward(batch)
-        sizes = (chunk.outputs + len(trees.get(chunk.sequence, ())) for chunk in chunks)
-        return [logits[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-
-    def _advance(
-        self, chunk: Chunk, tree: Tree, logits: Floats | DeviceSamples, first_row: int, first_node: int
-    ) -> list[Frame]:
-        """Verifies and commits one chunk. `logits` has its output rows, then its tree's nodes."""
-        sequence = chunk.sequence
-        first_node_row = first_row + chunk.size
-        self.speculator.note_rows(sequence, list(range(first_row, first_node_row)))
+    def _advance(self, chunk: Chunk, tree: Tree, batch: Batch, output: StepOutput, index: int) -> list[Frame]:
+        """Verifies and commits `chunk`, which is sequence number `index` of the batch."""
+        sequence, rows = chunk.sequence, output.sequences[index]
+        first_node_row = batch.starts[index] + chunk.size
+        self.speculator.note_rows(sequence, output, list(range(batch.starts[index], first_node_row)))
         sequence.cached += chunk.size
         step = Step(tokens=[], sources=[], drafted=tree.sources)
         self.sampling = sequence
         try:
-            if not isinstance(logits, DeviceSamples):
-                score_prompt(sequence, logits)
-                logits = logits[chunk.outputs - 1 :]
+            score_prompt(sequence, rows)
             if not chunk.final:
                 self.pool.share(sequence)
                 return []
-            path = verify(sequence, tree, logits, step)
+            rows = rows.from_row(chunk.outputs - 1)  # The root of the tree comes first, and then its nodes.
+            path = verify(sequence, tree, rows, step)
         except DraftmeshError as error:
             self.end(sequence)
             failure = Failure(str(error), error.status, error.param)
@@ -229,18 +213,20 @@ class Engine:
             self.sampling = None
             self.counts.lap("verify", time.perf_counter())
             self.counts.output_tokens += len(step.tokens)
-        self.speculator.note_rows(sequence, [first_node_row + node for node in path])
-        self.pool.keep(sequence, path, first_node)
-        self.speculator.accept(sequence, tree, logits, step, len(path))
+        self.speculator.note_rows(sequence, output, [first_node_row + node for node in path])
+        self.pool.keep(sequence, path, batch.first_nodes[index])
+        self.speculator.accept(sequence, tree, rows, step, len(path))
         if step.finish_reason:
             self.end(sequence)
         self.counts.lap("commit", time.perf_counter())
         return [step]
 
 
-def _edits(sequence: Sequence, tree: Tree | None) -> Edits | None:
-    """A chunk that does not end its prompt has no tree, and nothing to sample."""
-    return None if tree is None else sequence.sampler.edits([[], *tree.paths()])
+def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceSampling | None:
+    if sequence.sampler.needs_logits:
+        return None
+    tree = trees.get(sequence)  # A chunk that does not end its prompt has no tree, and no row to sample.
+    return DeviceSampling(sequence.request, None if tree is None else sequence.sampler.edits([[], *tree.paths()]))
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
@@ -249,12 +235,12 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     if settings.draft_model:  # First, because on a GPU the served model's cache takes what memory is left.
         draft = open_draft_model(settings.draft_model, files)
         quantize = settings.quantize if draft.gguf_tensors is None else None
-        proposer = DraftModel(load_model(draft, replace(proposer_settings(settings), quantize=quantize)))
-    model = load_model(files, settings)
-    if model.mtp:
-        proposer = MtpProposer(model.mtp)
-    cost = None if settings.fixed_draft else measure_step_cost(model, settings.batch(model.default_batch).tokens)
-    budget = ModelBudget(proposer, cost and measure_step_cost(proposer.model, PROPOSER_ROWS)) if proposer else None
+        proposer = DraftModel(load_model(draft, replace(settings.for_proposer(), quantize=quantize)))
+    runner = load_model(files, settings, proposer.hidden_layers if proposer else ())
+    if runner.mtp_head:
+        proposer = MtpProposer(runner.mtp_head, runner.vocab_size)
+    cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
+    budget = ModelBudget(proposer, cost and measure_step_cost(proposer.runner, PROPOSER_ROWS)) if proposer else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, budget)
-    grammars = GrammarCompiler(files, model.vocab_size, end_tokens)
-    return Engine(model, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)
+    grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
+    return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from draftmesh.services.worker.engine.page_pool import PageKey, PagePool, path_moves
 from draftmesh.services.worker.engine.snapshots import StateSnapshot, StateSnapshots
-from draftmesh.services.worker.runners.base import Capacity
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
+from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.sequence import Sequence
 
 # Before a prompt's end. The first is for the next turn, in which a template may spell the last few tokens otherwise.

@@ -1,24 +1,26 @@
 """Turns a tree's logits into output, exactly as decoding one token at a time would."""
 
 from draftmesh.services.worker.draft.tree import Tree
-from draftmesh.services.worker.runners.base import UNSAMPLED, DeviceSamples, Floats
+from draftmesh.services.worker.runners.output import SequenceOutput
 from draftmesh.services.worker.sampling.logprobs import logprobs_of
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import UNDRAFTED, Step
 
 
-def score_prompt(sequence: Sequence, logits: Floats) -> None:
-    """Adds to the prompt's logprobs. `logits` starts at the first position that lacks one, and may end early."""
+def score_prompt(sequence: Sequence, output: SequenceOutput) -> None:
+    """Adds to the prompt's logprobs. `output` starts at the first position that lacks one, and may end early."""
+    if not sequence.unscored:
+        return
     request = sequence.request
-    for row in logits[: sequence.unscored]:
+    for row in output.logits[: sequence.unscored]:
         token = request.prompt_ids[len(sequence.prompt_logprobs) + 1]
         sequence.prompt_logprobs.append(logprobs_of(row, token, request.logprobs or 0))
 
 
-def verify(sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step: Step) -> list[int]:
+def verify(sequence: Sequence, tree: Tree, output: SequenceOutput, step: Step) -> list[int]:
     """Samples at the root, then at each child that matches the sampled token. Appends to `sequence` and `step`.
 
-    `logits` has the root's row and then one for each node. Returns the nodes that were kept.
+    `output` has the root's row and then one for each node. Returns the nodes that were kept.
     """
     request = sequence.request
     children = {edge: node for node, edge in enumerate(zip(tree.parents, tree.tokens, strict=True))}
@@ -30,15 +32,12 @@ def verify(sequence: Sequence, tree: Tree, logits: Floats | DeviceSamples, step:
     path: list[int] = []
     node: int | None = -1
     while node is not None and not step.finish_reason:
-        if isinstance(logits, DeviceSamples):
-            token = sequence.sampler.take(logits.tokens[node + 1], logits.top_logits[node + 1, 0])
-        else:
-            token = sequence.sampler.sample(logits[node + 1])
-            if request.logprobs is not None:
-                step.logprobs.append(logprobs_of(logits[node + 1], token, request.logprobs))
+        token = output.sample(node + 1, sequence.sampler)
+        if request.logprobs is not None:
+            step.logprobs.append(logprobs_of(output.logits[node + 1], token, request.logprobs))
         sequence.tokens.append(token)
         node = children.get((node, token))
-        if node is not None and isinstance(logits, DeviceSamples) and logits.tokens[node + 1] == UNSAMPLED:
+        if node is not None and not output.can_sample(node + 1):
             node = None
         step.tokens.append(token)
         step.sources.append(UNDRAFTED if node is None else tree.sources[node])

@@ -30,6 +30,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     norm_offset: ClassVar[float] = 0.0
     """Added to a norm's weights as safetensors store them."""
     allows_partial_rope: ClassVar[bool] = False
+    may_have_mtp_head: ClassVar[bool] = False
 
     vocab_size: Positive
     hidden_size: Positive

@@ -1,9 +1,11 @@
 """The decoder that all families share."""
 
+from collections.abc import Collection
 from typing import Generic
 
 import numpy as np
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import (
     Kernels,
@@ -18,6 +20,16 @@ from draftmesh.services.worker.models.specs import (
 )
 from draftmesh.services.worker.weights.base import WeightFiles
 
+LAST_LAYER = -1
+"""Names the hidden state after the final norm. As in transformers, any other number names that layer's input."""
+
+
+def check_hidden_layers(hidden_layers: Collection[int], layers: int) -> None:
+    if unknown := [layer for layer in hidden_layers if not LAST_LAYER <= layer < layers]:
+        raise DraftmeshError(
+            f"The hidden states of layer {min(unknown)} are needed, but the model has {layers} layers."
+        )
+
 
 class Decoder(Generic[Rows, Matrix, Vector]):
     def __init__(
@@ -27,10 +39,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         kernels: Kernels[Rows, Matrix, Vector],
         quantize: str | None = None,
         *,
-        keeps_hidden: bool = False,
+        hidden_layers: Collection[int] = (),
     ) -> None:
-        """With `keeps_hidden`, `forward` leaves the last hidden state of every row in `hidden`."""
-        self._keeps_hidden = keeps_hidden
+        """`forward` leaves every row's hidden state at each of `hidden_layers` in `self.hidden`."""
+        check_hidden_layers(hidden_layers, config.num_hidden_layers)
+        self.hidden: dict[int, Rows] = {}
+        self._hidden_layers = hidden_layers
         load, sandwich = Loader(config, weight_files, kernels, quantize), config.sandwich()
         self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
         # The largest tensors come first, since each is in memory twice while it is packed.
@@ -41,12 +55,16 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         for index in range(config.num_hidden_layers):
             layer = load.within(f"model.layers.{index}")
             self._blocks.append(SandwichBlock(layer, index, sandwich) if sandwich else PreNormBlock(layer, index))
-        self._norm = kernels.load_vector(load.norm_values("model.norm") * np.float32(config.multipliers().logits))
-        self._last_to_store = max(
+        norm = load.norm_values("model.norm")
+        self._norm = kernels.load_vector(norm)
+        self._logits_norm = kernels.load_vector(norm * np.float32(config.multipliers().logits))
+        last_to_store = max(
             index
             for index, spec in enumerate(config.mixers())
             if not isinstance(spec, AttentionSpec) or spec.reads_layer is None
         )
+        # Once a row has written the cache for the last time, only logits or hidden states can need more of it.
+        self._last_with_all_rows = None if LAST_LAYER in hidden_layers else max([last_to_store, *hidden_layers])
         weight_files.check_all_read()
 
     def forward(self) -> Rows:
@@ -55,13 +73,15 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         extra = [self._per_layer(hidden)] if self._per_layer else []
         for index, block in enumerate(self._blocks):
             mixed = block.mix(hidden)
-            # Later tokens need nothing more of the rows without logits.
-            if index == self._last_to_store and not self._keeps_hidden:
+            if index in self._hidden_layers:
+                self.hidden[index] = kernels.keep(hidden, index)
+            if index == self._last_with_all_rows:
                 hidden, mixed, *extra = kernels.output_rows(hidden, mixed, *extra)
             block.finish(hidden, mixed, *extra)
-        normed = self.hidden = kernels.rms_norm(hidden, self._norm)
-        if self._keeps_hidden:
-            [normed] = kernels.output_rows(normed)
+        if LAST_LAYER in self._hidden_layers:
+            self.hidden[LAST_LAYER] = kernels.keep(kernels.rms_norm(hidden, self._norm), LAST_LAYER)
+            [hidden] = kernels.output_rows(hidden)
+        normed = kernels.rms_norm(hidden, self._logits_norm)
         if self._logit_cap:
             return kernels.capped_linear(normed, self._head, self._logit_cap)
         return kernels.linear(normed, self._head)

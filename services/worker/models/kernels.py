@@ -92,6 +92,14 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
     def output_rows(self, *xs: Rows) -> tuple[Rows, ...]:
         """Keeps the rows whose logits are wanted."""
 
+    @abstractmethod
+    def keep(self, x: Rows, layer: int) -> Rows:
+        """Copies `x`, which a norm has just read or written, to a buffer that only `layer`'s hidden states use."""
+
+    def embed_with_hidden(self, table: Matrix, scale: Vector, weight: Matrix) -> Rows:
+        """A head's input: each token's embedding and its `Batch.input_hidden`, normed apart and then projected."""
+        self._lack("heads that read hidden states")
+
     def columns(self, x: Rows, first: int, width: int) -> Rows:
         """A view."""
         self._lack("gates")

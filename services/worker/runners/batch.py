@@ -4,6 +4,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
 PAGE_SIZE = 16
 """Tokens in a page of the KV cache."""
 
@@ -50,6 +55,8 @@ class Batch:
         # the previous batch unless that is -1
         self.state_moves = array("i", state_moves)
         self.nodes = 0
+        self.output_spans: list[slice] = []  # [sequence]: its part of `output_rows`
+        self.input_hidden: Floats | None = None  # [row, hidden size]: for a head, the hidden state before each token
         self._window_moves = window_moves
         self._added: list[tuple[Any, ...]] = []
 
@@ -83,6 +90,7 @@ class Batch:
         self.starts.append(end)
         self.pages.extend(pages)
         self.pages.extend([0] * (self.pages_stride - len(pages)))
+        self.output_spans.append(slice(len(self.output_rows), len(self.output_rows) + outputs))
         self.output_rows.extend(range(end - outputs, end))
 
     def view(self, *, window: bool, outputs_only: bool) -> "Batch":

@@ -1,6 +1,6 @@
 """The generic path: transformers' own model classes on any torch device, with our attention and KV cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,25 +12,76 @@ from torch import Tensor
 from transformers.quantizers.auto import get_hf_quantizer
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.models.decoder import check_hidden_layers
 from draftmesh.services.worker.models.errors import UnsupportedModelError
-from draftmesh.services.worker.runners.base import Floats, Model, plan_capacity
-from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch
+from draftmesh.services.worker.runners.base import Runner, SamplingOf, sample_on_host
+from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, Floats
+from draftmesh.services.worker.runners.cache_plan import Capacity, plan_capacity
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.runners.torch_attention import PagedStep, paged_attention, to_indices
 from draftmesh.services.worker.runners.torch_device import first_line, spare_gb, usable_device
 from draftmesh.services.worker.runners.windows import note_windows, windowed
-from draftmesh.services.worker.settings import CPU_BATCH, GENERIC_GPU_BATCH, EngineSettings
+from draftmesh.services.worker.settings import CPU_BATCH, GENERIC_GPU_BATCH, BatchSizes, EngineSettings
 from draftmesh.services.worker.weights.base import refuse_left_over
 
 _ATTENTION, _KERNEL_ATTENTION = "draftmesh", "draftmesh-triton"
 transformers.AttentionInterface.register(_ATTENTION, windowed(paged_attention))
 
 
-def load_generic_model(folder: Path, settings: EngineSettings, device_name: str, *, kernel: bool = False) -> Model:
+class GenericRunner(Runner):
+    """Runs a transformers model. `new_step` makes what our attention function needs to know about a batch."""
+
+    def __init__(
+        self,
+        network: Any,
+        new_step: Callable[[Batch], object],
+        hidden_layers: Collection[int],
+        *,
+        capacity: Capacity,
+        vocab_size: int,
+        fingerprint: str,
+        default_batch: BatchSizes,
+    ) -> None:
+        super().__init__(capacity=capacity, vocab_size=vocab_size, fingerprint=fingerprint, default_batch=default_batch)
+        self._network, self._new_step, self._hidden_layers = network, new_step, hidden_layers
+        self._stream = Stream(network.device)
+
+    @torch.inference_mode()
+    def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
+        device = self._stream.device
+        with self._stream.current():
+            result = self._network(
+                input_ids=to_indices(batch.tokens, device)[None],
+                position_ids=to_indices(batch.positions, device)[None],
+                logits_to_keep=to_indices(batch.output_rows, device),
+                output_hidden_states=bool(self._hidden_layers),
+                use_cache=False,
+                step=self._new_step(batch),
+            )
+        hidden: dict[int, Tensor] = {layer: result.hidden_states[layer][0] for layer in self._hidden_layers}
+
+        def read_hidden(layer: int, rows: Sequence[int]) -> Floats:
+            return hidden[layer][list(rows)].float().cpu().numpy()
+
+        return StepOutput.of_logits(batch, result.logits[0].float().cpu().numpy(), read_hidden)
+
+    def check_device(self) -> None:
+        self._stream.check()
+
+
+def load_generic_model(
+    folder: Path,
+    settings: EngineSettings,
+    device_name: str,
+    hidden_layers: Collection[int] = (),
+    *,
+    kernel: bool = False,
+) -> Runner:
     """With `kernel`, attention is the Triton kernel in place of plain torch."""
     require_generic_support(folder)
     with _refusing_on_failure(folder):
-        return _load(folder, settings, device_name, kernel)
+        return _load(folder, settings, device_name, hidden_layers, kernel)
 
 
 def require_generic_support(folder: Path) -> None:
@@ -68,12 +119,16 @@ def _refusing_on_failure(folder: Path) -> Iterator[None]:
         raise UnsupportedModelError(f"The generic path cannot run the model in {folder} ({cause}).") from None
 
 
-def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool) -> Model:
+def _load(
+    folder: Path, settings: EngineSettings, device_name: str, hidden_layers: Collection[int], kernel: bool
+) -> Runner:
     device = usable_device(device_name)
     torch.set_num_threads(settings.thread_count)
     network = _load_network(folder, device)
     config = network.config.get_text_config()
     length_limit = _length_limit(config)
+    if hidden_layers:
+        check_hidden_layers(hidden_layers, config.num_hidden_layers)
 
     # One eager pass over each path of a small tree shows the cache's shapes, and gives the self-check its reference.
     trunk, nodes, parents, paths = [1, 2, 3], [4, 5, 6], [-1, -1, 1], ([4], [5], [5, 6])
@@ -103,38 +158,26 @@ def _load(folder: Path, settings: EngineSettings, device_name: str, kernel: bool
     new_step = _kernel_steps(config.num_attention_heads, cache) if kernel else partial(PagedStep, cache=cache)
     note_windows(network)
     network.set_attn_implementation(_KERNEL_ATTENTION if kernel else _ATTENTION)
-    stream = Stream(device)
-
-    @torch.inference_mode()
-    def forward(batch: Batch) -> Floats:
-        with stream.current():
-            logits: Tensor = network(
-                input_ids=to_indices(batch.tokens, device)[None],
-                position_ids=to_indices(batch.positions, device)[None],
-                logits_to_keep=to_indices(batch.output_rows, device),
-                use_cache=False,
-                step=new_step(batch),
-            ).logits
-        return logits[0].float().cpu().numpy()
+    dtype = str(network.dtype).removeprefix("torch.")
+    runner = GenericRunner(
+        network,
+        new_step,
+        hidden_layers,
+        capacity=capacity,
+        vocab_size=references[0].shape[1],
+        fingerprint=f"{'generic-triton' if kernel else 'generic'}/{device.type}/{dtype}",
+        default_batch=sizes,
+    )
 
     check = Batch(1)
     check.add([0], 0, trunk, nodes, parents, outputs=len(nodes))
-    found = torch.from_numpy(forward(check))
+    found = torch.from_numpy(runner.run(check).logits)
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.15
     if not any((found - expected).abs().max() <= tolerance * expected.abs().max() for expected in references):
         raise UnsupportedModelError(
             f"{config.model_type} models give wrong results on a draft tree, so are not served."
         )
-    dtype = str(network.dtype).removeprefix("torch.")
-    fingerprint = f"{'generic-triton' if kernel else 'generic'}/{device.type}/{dtype}"
-    return Model(
-        forward=forward,
-        capacity=capacity,
-        vocab_size=found.shape[1],
-        fingerprint=fingerprint,
-        default_batch=sizes,
-        check_device=stream.check,
-    )
+    return runner
 
 
 def _kernel_steps(heads: int, cache: list[tuple[Tensor, Tensor]]) -> Callable[[Batch], object]:

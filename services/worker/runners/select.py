@@ -1,5 +1,6 @@
 """Choosing the device and the model path."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -10,7 +11,7 @@ import structlog
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
 from draftmesh.services.worker.runners.gpus import device_for, is_quantized
 from draftmesh.services.worker.settings import EngineSettings
@@ -50,35 +51,38 @@ def require_runnable(files: ModelFiles, settings: EngineSettings) -> None:
     _generic_path(reason).require_generic_support(files.path)
 
 
-def load_model(files: ModelFiles, settings: EngineSettings) -> Model:
+def load_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int] = ()) -> Runner:
+    """Loads the model on the device and path that suit it. Its outputs have the hidden states of `hidden_layers`."""
     _refuse_quantization(files, settings)
     if is_quantized(files, settings):
-        return _load_quantized_model(files, settings)
+        return _load_quantized_model(files, settings, hidden_layers)
     device = device_for(files, settings)
     try:
-        return _load_unquantized_model(files, settings, device)
+        return _load_unquantized_model(files, settings, device, hidden_layers)
     except UnsupportedModelError as error:
         if device == "cpu" or settings.implementation == "generic" or not runs_on_cpu_kernels(files):
             raise
         if settings.device:
             raise UnsupportedModelError(f"{error} Give --device cpu.") from None
         log.warning("using the CPU", reason=str(error))
-    return load_cpu_model(files, settings)
+    return load_cpu_model(files, settings, hidden_layers)
 
 
-def _load_unquantized_model(files: ModelFiles, settings: EngineSettings, device: str) -> Model:
+def _load_unquantized_model(
+    files: ModelFiles, settings: EngineSettings, device: str, hidden_layers: Collection[int]
+) -> Runner:
     reason = "--implementation generic was given."
     if settings.implementation != "generic":
         try:
-            return _load_fast_model(files, settings, device)
+            return _load_fast_model(files, settings, device, hidden_layers)
         except UnsupportedModelError as error:
             if settings.implementation == "fast" and not isinstance(error, FailedCheckError):
                 raise
             reason = str(error)
     generic = _generic_path(reason)
     log.info("using the generic model path, which is exact only up to rounding", reason=reason)
-    model: Model = generic.load_generic_model(files.path, settings, device)
-    return model
+    runner: Runner = generic.load_generic_model(files.path, settings, device, hidden_layers)
+    return runner
 
 
 def _generic_path(reason: str) -> ModuleType:
@@ -90,16 +94,16 @@ def _generic_path(reason: str) -> ModuleType:
     return generic
 
 
-def _load_quantized_model(files: ModelFiles, settings: EngineSettings) -> Model:
+def _load_quantized_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int]) -> Runner:
     """The generic path cannot run one, so naming a GPU chooses its kernels, and the CPU is the fallback."""
     if (device := device_for(files, settings)) != "cpu":
         try:
-            return _load_fast_model(files, replace(settings, implementation="fast"), device)
+            return _load_fast_model(files, replace(settings, implementation="fast"), device, hidden_layers)
         except UnsupportedModelError as error:
             if settings.device and not isinstance(error, FailedCheckError):
                 raise UnsupportedModelError(f"{error} Give --device cpu.") from None
             log.warning("using the CPU", reason=str(error))
-    return load_cpu_model(files, settings)
+    return load_cpu_model(files, settings, hidden_layers)
 
 
 def _refuse_quantization(files: ModelFiles, settings: EngineSettings) -> None:
@@ -120,9 +124,11 @@ def _refuse_quantization(files: ModelFiles, settings: EngineSettings) -> None:
         )
 
 
-def _load_fast_model(files: ModelFiles, settings: EngineSettings, device: str) -> Model:
+def _load_fast_model(
+    files: ModelFiles, settings: EngineSettings, device: str, hidden_layers: Collection[int]
+) -> Runner:
     if device == "cpu":
-        return load_cpu_model(files, settings)
+        return load_cpu_model(files, settings, hidden_layers)
     if device.partition(":")[0] != "cuda":
         raise UnsupportedModelError(f"The fast path has no kernels for the device {device!r}.")
     if settings.implementation != "fast":
@@ -131,4 +137,4 @@ def _load_fast_model(files: ModelFiles, settings: EngineSettings, device: str) -
         from draftmesh.services.worker.runners.cuda.loading import load_cuda_model
     except ModuleNotFoundError as error:
         raise UnsupportedModelError(f"The CUDA kernels need {error.name}; install a CUDA build of torch.") from None
-    return load_cuda_model(files, settings, device)
+    return load_cuda_model(files, settings, device, hidden_layers)

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.sampling.plain_tags import with_plain_tags_as_text
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import MAX_GRAMMAR_CHARS, Grammar

@@ -4,7 +4,7 @@ import math
 
 from draftmesh.cython_ext.sampling.logits import likeliest_tokens, log_normaliser
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.shared.wire import Logprobs
 
 _FLOOR = -9999.0

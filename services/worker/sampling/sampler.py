@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from draftmesh.cython_ext.sampling.logits import finite_deviation, noise_key, sample_token
 from draftmesh.errors import DraftmeshError
 from draftmesh.processors import TokenIds
-from draftmesh.services.worker.runners.base import Edits, Floats
+from draftmesh.services.worker.runners.base import Edits
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.sampling.logprobs import checked_argmax
 from draftmesh.services.worker.sampling.processors import BUILT_IN, Allowed, GuardedProcessor
 from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling

@@ -11,7 +11,7 @@ from draftmesh.cython_ext.draft.drafter import DraftSession
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.services.worker.draft.speculator import break_even, choose_node_counts
 from draftmesh.services.worker.draft.step_cost import ROW_COUNTS, StepCost, measure_step_cost
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.settings import DraftSettings
 from draftmesh.simulator.replay import Request, matching_path
@@ -41,7 +41,7 @@ def assumed_cost(free_rows: int) -> StepCost:
     return StepCost({1: 1.0, free_rows + 1: 1.25, 2 * free_rows + 1: 2.25}, 0.0)
 
 
-def typical_cost(model: Model) -> StepCost:
+def typical_cost(model: Runner) -> StepCost:
     """A worker corrects its costs at every step, and this cannot, so it takes the median over several seconds."""
     deadline_s, costs = time.monotonic() + _MEASURING_S, list[StepCost]()
     while len(costs) < _LEAST_MEASUREMENTS or (time.monotonic() < deadline_s and len(costs) < _MOST_MEASUREMENTS):

@@ -1,4 +1,3 @@
-import dataclasses
 import random
 
 import msgspec
@@ -13,7 +12,7 @@ from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, Sampling
-from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine
+from tests.harness.models import VOCABULARY, accepted_in, output_of, patched, prefilled_logits, run_engine
 
 PAGE_GB = 16 * 2 * 2 * (16 + 32) * 4 / 2**30
 SAMPLINGS = [Sampling(temperature=0), Sampling(temperature=0.2), Sampling(temperature=3, top_n_sigma=0.4)]
@@ -171,11 +170,11 @@ def test_ending_and_flushing_at_random_moments_harms_no_other_request(folder, re
 
 def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(folder, reference):
     engine, request = engine_for(folder), reference[0][0]
-    model = engine.model
-    engine.model = dataclasses.replace(model, forward=lambda batch: 1 / 0)
+    model = engine.runner
+    engine.runner = patched(model, run=lambda *_: 1 / 0)
     [[frame]] = run_engine(engine, [request])
     assert isinstance(frame, Failure)
-    engine.model = model
+    engine.runner = model
     assert output_of(run_engine(engine, [request])[0]) == reference[1][0][0]
 
 

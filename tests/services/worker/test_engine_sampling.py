@@ -1,4 +1,3 @@
-import dataclasses
 import random
 from collections import Counter
 
@@ -15,7 +14,15 @@ from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Failure, GenerateRequest, ProcessorCall, Sampling
-from tests.harness.models import VOCABULARY, accepted_in, output_of, prefilled_logits, run_engine, transformers_logits
+from tests.harness.models import (
+    VOCABULARY,
+    accepted_in,
+    output_of,
+    patched,
+    prefilled_logits,
+    run_engine,
+    transformers_logits,
+)
 
 PAGE_GB = 16 * 2 * 2 * (16 + 32) * 4 / 2**30
 
@@ -152,8 +159,8 @@ def test_drafted_tokens_follow_the_filtered_distribution(folder, model):
 @pytest.mark.parametrize("length", [17, 32, 33, 100, 128, 150])
 def test_the_samples_of_a_prompt_compute_its_full_pages_once(folder, length, max_tokens):
     engine, positions = engine_for(folder, max_batch_tokens=64), Counter()
-    forward = engine.model.forward
-    engine.model = dataclasses.replace(engine.model, forward=lambda b: positions.update(b.positions) or forward(b))
+    run = engine.runner.run
+    engine.runner = patched(engine.runner, run=lambda batch, _: positions.update(batch.positions) or run(batch))
     request = GenerateRequest(prompt_ids=[n % 90 for n in range(length)], max_tokens=max_tokens, ignore_eos=True)
     results = run_engine(engine, [replace(request, sample_index=index) for index in range(8)])
     assert {positions[position] for position in range((length - 1) // 16 * 16)} == {1}

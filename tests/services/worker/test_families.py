@@ -52,7 +52,7 @@ def test_layers_that_share_keys_skip_the_rows_without_logits_and_change_no_bit(t
     model, batch = load(family_model(tiny_model, "gemma4_text-small")), Batch(pages_for(300))
     batch.add(range(40, 43), 0, TOKENS[:40], outputs=0)
     batch.add(range(pages_for(300)), 0, TOKENS[:300], outputs=3)
-    assert np.array_equal(model.forward(batch).copy(), prefilled_logits(model, TOKENS[:300])[-3:])
+    assert np.array_equal(model.run(batch).logits, prefilled_logits(model, TOKENS[:300])[-3:])
 
 
 def test_mxfp4_safetensors_are_the_model_that_transformers_unpacks(tiny_model):

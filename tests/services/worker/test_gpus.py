@@ -55,7 +55,7 @@ def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
         raise FailedCheckError("They are wrong.")
 
     monkeypatch.setattr("draftmesh.services.worker.runners.cuda.loading.load_cuda_model", failing)
-    monkeypatch.setattr(generic, "load_generic_model", lambda folder, settings, device: f"generic on {device}")
+    monkeypatch.setattr(generic, "load_generic_model", lambda folder, settings, device, _: f"generic on {device}")
     settings = EngineSettings(implementation="fast", kv_cache_gb=0.01)
     assert select.load_model(files, settings) == "generic on cuda"
     assert "/cpu/" in select.load_model(files, replace(settings, quantize="q8_0")).fingerprint

@@ -15,6 +15,7 @@ from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.engine import load_engine
+from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import GenerateRequest, Sampling
@@ -126,10 +127,12 @@ def test_an_mtp_head_agrees_with_plain_torch(tiny_model, family):
 def test_the_head_of_a_gguf_from_llama_cpps_converter_is_the_one_that_it_was_made_from():
     converted = Path(__file__).with_name("converted")
     model, tokens = load(converted / "qwen3_5_mtp.gguf"), random_tokens(random.Random(0), 400)[:40]
-    prefilled_logits(model, tokens[:-1])
-    model.mtp.inputs[:39] = model.mtp.served_hidden[:39]
+    served, head = Batch(3), Batch(3)
+    served.add(range(3), 0, tokens[:-1], outputs=0)
+    head.add(range(3), 0, tokens[1:], outputs=1)
+    head.input_hidden = model.run(served).hidden(range(39))
     expected = load_file(converted / "mtp_logits.safetensors")["logits"]
-    assert np.abs(prefilled_logits(model.mtp.model, tokens[1:])[-1] - expected).max() < 3e-4
+    assert np.abs(model.mtp_head.run(head).logits[0] - expected).max() < 3e-4
 
 
 def test_a_model_whose_head_is_incomplete_is_served_without_it(tiny_model):

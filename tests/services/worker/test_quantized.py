@@ -2,7 +2,8 @@
 
 import json
 import random
-from itertools import cycle
+from itertools import count, cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -93,10 +94,14 @@ def test_quantized_weights_have_a_cache_of_half_the_size(tiny_gguf):
     assert load(tiny_gguf(["Q8_0"])).capacity.pages // 2 == load(tiny_gguf(["F16"])).capacity.pages
 
 
-def test_a_part_of_a_pass_reports_its_share(tiny_gguf):
+def test_a_part_of_a_pass_reports_its_share(tiny_gguf, monkeypatch):
     batch = Batch(1)
     batch.add([0], 0, [1], outputs=1)
-    assert 0.6 < load(tiny_gguf(["Q8_0"], num_hidden_layers=4)).forward_part(batch) < 0.75  # Three of four layers.
+    runner = load(tiny_gguf(["Q8_0"], num_hidden_layers=4))
+    monkeypatch.setattr(
+        "draftmesh.services.worker.runners.cpu.runner.time", SimpleNamespace(perf_counter=count().__next__)
+    )
+    assert 0.6 < 1 / runner.time_pass(batch) < 0.75  # Three of four layers.
 
 
 @pytest.mark.parametrize(("format", "least", "most"), [("q8_0", 0.002, 0.04), ("q4_0", 0.04, 0.5)])

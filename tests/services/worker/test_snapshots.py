@@ -74,7 +74,7 @@ def test_every_token_is_sampled_from_the_same_bits_as_in_one_prefill(folder, mon
 
 def assert_all_is_free(engine):
     engine.flush()
-    pool, capacity = engine.pool, engine.model.capacity
+    pool, capacity = engine.pool, engine.runner.capacity
     assert (len(pool._free), len(pool._states._free), len(pool._window_pages._free)) == (
         capacity.pages,
         capacity.states,
@@ -143,7 +143,7 @@ def test_a_long_context_holds_one_window_of_sliding_pages(tiny_model):
     engine.add(engine.admit(GenerateRequest(prompt_ids=[5] * 900, max_tokens=100), lambda frame: None))
     while not engine.idle:
         engine.step()
-        most = max(most, engine.model.capacity.window_pages - len(pages._free))
+        most = max(most, engine.runner.capacity.window_pages - len(pages._free))
     assert most <= 4 * 3  # Of its own, and of three snapshots, where a full layer has 63.
 
 

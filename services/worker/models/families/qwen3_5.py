@@ -15,6 +15,7 @@ class Qwen35Config(DecoderConfig, kw_only=True):
     defaults: ClassVar = {"head_dim": 256, "partial_rotary_factor": 0.25}
     norm_offset: ClassVar[float] = 1.0
     allows_partial_rope: ClassVar[bool] = True
+    may_have_mtp_head: ClassVar[bool] = True
 
     attention_bias: bool = False
     full_attention_interval: Positive = 4

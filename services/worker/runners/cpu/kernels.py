@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate, cycle, groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, Matrix, Program, Routing, Rows
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import Convolution, DeltaWeights, ExpertWeights, HeadWeights, Kernels
-from draftmesh.services.worker.models.specs import Activation, AttentionSpec
-from draftmesh.services.worker.runners.base import Floats, ForwardPart, Model
-from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.models.specs import IDENTITY, Activation, AttentionSpec
+from draftmesh.services.worker.runners.batch import Batch, Floats
 from draftmesh.services.worker.runners.cpu.cache import Cache
 from draftmesh.services.worker.runners.cpu.rotations import Rotations, query_scales
 from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, padded_floats
@@ -60,48 +59,37 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
             for key, spec in ropes.items()
         }
         self._query_scales = cache(query_scales)
+        self._input_hidden: Floats = np.empty((0, 0, COLUMNS), np.float32)  # [row, block, column]
 
     def run(self, batch: Batch, spans: Sequence[tuple[int, int]] | None = None) -> None:
         """Runs the recorded program, or some spans of its operations."""
         for rotations in self._rotations.values():
             rotations.fill_to(batch.pages_stride * PAGE_SIZE)
+        if (hidden := batch.input_hidden) is not None:
+            self._input_hidden[: len(hidden)] = hidden.reshape(len(hidden), -1, COLUMNS)
         views = [batch.view(window=window, outputs_only=outputs_only) for window, outputs_only, *_ in self._plans]
         for first, end in spans or [(0, len(self._program))]:
             self._program.run(batch, first, end, views)
 
-    def as_model(self, logits: Rows, fingerprint: str) -> Model:
-        """For a recorded program."""
-        rows = logits.array.reshape(len(logits.array), -1)[:, : logits.width]
+    def spans_for_timing(self) -> list[tuple[list[tuple[int, int]], float]]:
+        """Divides the recorded layers into groups. Returns each group's spans for `run`, and its share of a pass.
 
-        def forward(batch: Batch) -> Floats:
-            self.run(batch)
-            return rows[: len(batch.output_rows)]
-
-        return Model(
-            forward=forward,
-            forward_part=self._forward_part(),
-            capacity=self.capacity,
-            vocab_size=logits.width,
-            fingerprint=fingerprint,
-        )
-
-    def _forward_part(self) -> ForwardPart | None:
-        """Parts take every nth layer, because a file's types change with depth."""
+        A group takes every nth layer, because a file's quantization types change with depth.
+        """
         layers = [
             (first, end, after - before) for (first, before), (end, after) in pairwise(self._layer_marks.values())
         ]
         if not layers:
-            return None
+            return [([(0, len(self._program))], 1.0)]
         count = max(1, min(len(layers), self._weight_bytes // _PART_BYTES))
-        parts = cycle([layers[start::count] for start in range(count)])
-
-        def forward(batch: Batch) -> float:
-            part = next(parts)
-            # The embedding comes first, so that rows differ and go to different experts.
-            self.run(batch, [(0, 1), *((first, end) for first, end, _ in part)])
-            return sum(size for _, _, size in part) / self._weight_bytes
-
-        return forward
+        embedding = 0, 1  # It runs first, so that the rows differ and are routed to different experts.
+        return [
+            (
+                [embedding, *((first, end) for first, end, _ in group)],
+                sum(size for *_, size in group) / self._weight_bytes,
+            )
+            for group in (layers[start::count] for start in range(count))
+        ]
 
     def load_vector(self, values: NDArray[Any]) -> Floats:
         return padded_floats(values)
@@ -137,13 +125,13 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._program.rms_norm(projected, scale, epsilon, out, group=size, add=True, multiplier=0.5**0.5)
         return out
 
-    def embed_with_hidden(self, table: Matrices, scale: Floats, weight: Matrices) -> tuple[Floats, Rows]:
-        """An MTP head's input: a place for hidden states, and the projection of each beside its token's embedding."""
+    def embed_with_hidden(self, table: Matrices, scale: Floats, weight: Matrices) -> Rows:
         size = self._config.hidden_size
         both, out = self._buffer("embed", 2 * size, False), self._buffer("embed", size, False)
         self._program.embed(table[0], both.columns(0, size))
         self._multiply(self.group_norm(both, scale, size), weight[0], out)
-        return both.array[:, size // COLUMNS :], out
+        self._input_hidden = both.array[:, size // COLUMNS :]
+        return out
 
     def rms_norm(self, x: Rows, scale: Floats) -> Rows:
         return self.group_norm(x, scale, 0)
@@ -265,6 +253,13 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         for x, out in zip(xs, outs, strict=True):
             self._program.select(x, out)
         return outs
+
+    def keep(self, x: Rows, layer: int) -> Rows:
+        # The program has no copy operation, but a multiplication by one is exact.
+        out, ones = self._buffer(f"hidden {layer}", x.width, False), self._buffer("ones", 1, False)
+        ones.array[:] = 1
+        self._program.gate(x, ones, IDENTITY, out)
+        return out
 
     def _mark(self, layer: int) -> None:
         self._layer_marks[layer] = len(self._program), self._weight_bytes

@@ -1,6 +1,6 @@
 """Checking that the CPU kernels can run a model, and loading it."""
 
-from dataclasses import replace
+from collections.abc import Collection
 
 import structlog
 
@@ -15,14 +15,15 @@ from draftmesh.cython_ext.cpu.program import (
 )
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.decoder import Decoder
+from draftmesh.services.worker.models.decoder import LAST_LAYER, Decoder
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.loader import Loader
+from draftmesh.services.worker.models.mtp import MtpHead, mtp_config
 from draftmesh.services.worker.models.specs import AttentionSpec, GatedDeltaSpec
-from draftmesh.services.worker.runners.base import Model
+from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
-from draftmesh.services.worker.runners.cpu.mtp import has_mtp_head, load_mtp_head
+from draftmesh.services.worker.runners.cpu.runner import CpuRunner
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files.base import ModelFiles
@@ -54,7 +55,7 @@ def runs_on_cpu_kernels(files: ModelFiles) -> bool:
     return True
 
 
-def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
+def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int] = ()) -> Runner:
     config = cpu_config(files)
     available = instruction_sets()
     instruction_set = settings.instruction_set or available[0]
@@ -66,18 +67,23 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings) -> Model:
     formats = weight_files.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
     kernels = CpuKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))
     wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model
-    with_head = wants_head and has_mtp_head(config, weight_files)
-    decoder = Decoder(config, weight_files, kernels, quantize, keeps_hidden=with_head)
+    head_config = mtp_config(config, weight_files) if wants_head and config.hidden_size % COLUMNS == 0 else None
+    if head_config:
+        hidden_layers = {*hidden_layers, LAST_LAYER}
+    decoder = Decoder(config, weight_files, kernels, quantize, hidden_layers=hidden_layers)
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
     fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
-    model = kernels.as_model(decoder.forward(), fingerprint)
-    if with_head:
+    runner = CpuRunner(decoder, kernels, fingerprint)
+    if head_config:
         try:
-            head = load_mtp_head(decoder, Loader(config, weight_files, kernels, quantize), settings, instruction_set)
-            return replace(model, mtp=head)
+            kernels = CpuKernels(
+                head_config, weight_files, settings.for_proposer(), instruction_set, quantized=bool(formats)
+            )
+            head = MtpHead(Loader(head_config, weight_files, kernels, quantize), decoder.embedding)
+            runner.mtp_head = CpuRunner(head, kernels, fingerprint)
         except DraftmeshError as error:  # The output does not depend on the head.
             log.warning("drafting without the model's MTP head", reason=str(error))
-    return model
+    return runner
 
 
 def _require_shapes(config: DecoderConfig) -> None:

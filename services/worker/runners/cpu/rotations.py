@@ -4,7 +4,7 @@ import numpy as np
 
 from draftmesh.services.worker.models.rope import Rope, identity_table
 from draftmesh.services.worker.models.specs import AttentionSpec
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.runners.cpu.weights import Arena
 from draftmesh.services.worker.weights.base import WeightFiles
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, Matrix
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.weights.base import Weight, storage_dtype
 
 

@@ -15,9 +15,9 @@ from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.kernels import HeadWeights, Kernels
 from draftmesh.services.worker.models.rope import identity_table
-from draftmesh.services.worker.models.specs import SILU, AttentionSpec, Multipliers
-from draftmesh.services.worker.runners.base import Capacity
+from draftmesh.services.worker.models.specs import AttentionSpec
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
+from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, packed, rowwise
 from draftmesh.services.worker.runners.cuda.layout import DeviceBatch, Layout
 from draftmesh.services.worker.runners.cuda.packed import Planes
@@ -38,23 +38,6 @@ class Matrix:
     segments: list[Planes]
     """Stacked along the outputs. Each has one format, and takes one launch."""
     bias: Tensor | None = None
-
-
-def require_supported(config: DecoderConfig) -> None:
-    """These kernels have only what `Kernels` demands, and none of the options."""
-    mixers = config.mixers()
-    attentions = [spec for spec in mixers if isinstance(spec, AttentionSpec)]
-    for feature, is_used in {
-        "recurrent layers": attentions != mixers,
-        "experts": any(map(config.experts, range(config.num_hidden_layers))),
-        "norms after attention": config.sandwich(),
-        "multipliers": config.multipliers() != Multipliers() or config.activation() != SILU,
-        "gates or sinks": any(spec.has_gate or spec.has_sinks for spec in attentions),
-        "scaling of queries by position": any(spec.temperature_beta for spec in attentions),
-        "longrope": config.rope.rope_type == "longrope",
-    }.items():
-        if is_used:
-            raise UnsupportedModelError(f"The GPU kernels have no {feature}.")
 
 
 def to_tensor(values: NDArray[Any]) -> Tensor:
@@ -114,6 +97,7 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         self._gated = buffer(config.intermediate_size)
         self._addends = torch.zeros(linear.parts_for(hidden), max_rows, hidden, dtype=torch.float32, device=device)
         self._kept = buffer(hidden, torch.float32), buffer(heads * dim)
+        self._hidden_states: dict[int, Tensor] = {}
         self.logits = buffer(config.vocab_size, torch.float32)
 
     def allocate_cache(self, capacity: Capacity, max_sequences: int) -> None:
@@ -217,8 +201,18 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         attention.attend(queries, keys, values, batch, self._partials, out, scale=spec.scale, window=spec.window)
         return Rows(out, qkv.count)
 
+    def keep(self, x: Rows, layer: int) -> Rows:
+        assert x.addends is None
+        if layer not in self._hidden_states:  # The launch that precedes a graph's capture allocates the buffer.
+            self._hidden_states[layer] = torch.zeros_like(self._hidden)
+        return Rows(self._hidden_states[layer][: self._rows].copy_(x.values), x.count)
+
+    def hidden_states(self, layer: int) -> Tensor:
+        """The whole buffer that `keep` fills for `layer`, whichever graph ran last."""
+        return self._hidden_states[layer]
+
     def output_rows(self, *xs: Rows) -> tuple[Rows, ...]:
-        outs = tuple(Rows(kept[: self._rows], self.batch.output_count) for kept in self._kept)
+        outs = tuple(Rows(kept[: self._rows], self.batch.output_count) for kept in self._kept[: len(xs)])
         for x, out in zip(xs, outs, strict=True):
             assert x.addends is None
             rowwise.gather(x.values, self.batch.output_rows, out.count, out.values)

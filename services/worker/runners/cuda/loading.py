@@ -1,22 +1,23 @@
 """Putting a model on the device: the weights, then the KV cache in what is left, then the graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import structlog
 import torch
-import triton
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.runners.base import Model, plan_capacity
-from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, require_supported
-from draftmesh.services.worker.runners.cuda.runner import Runner
+from draftmesh.services.worker.runners.base import Runner
+from draftmesh.services.worker.runners.cache_plan import plan_capacity
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
+from draftmesh.services.worker.runners.cuda.runner import CudaRunner
 from draftmesh.services.worker.runners.cuda.self_check import require_sound_kernels, rope_divisors
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.cuda.support import require_supported
 from draftmesh.services.worker.runners.gpus import is_quantized
 from draftmesh.services.worker.runners.torch_device import spare_gb, usable_device
 from draftmesh.services.worker.settings import CUDA_BATCH, EngineSettings
@@ -27,7 +28,9 @@ from draftmesh.shared.model_files.base import ModelFiles
 log = structlog.get_logger()
 
 
-def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: str) -> Model:
+def load_cuda_model(
+    files: ModelFiles, settings: EngineSettings, device_name: str, hidden_layers: Collection[int] = ()
+) -> Runner:
     device = usable_device(device_name)
     if torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
@@ -43,39 +46,31 @@ def load_cuda_model(files: ModelFiles, settings: EngineSettings, device_name: st
         from draftmesh.services.worker.runners.generic import load_generic_model
 
         try:
-            return load_generic_model(files.path, settings, device_name, kernel=True)
+            return load_generic_model(files.path, settings, device_name, hidden_layers, kernel=True)
         except UnsupportedModelError as failure:
             raise FailedCheckError(str(failure)) from None
     require_sound_kernels(str(files.path), str(device), settings.quantized_type)
-    return build_model(config, open_weights(files), settings, device, torch.bfloat16)
+    return build_model(config, open_weights(files), settings, device, torch.bfloat16, hidden_layers)
 
 
 def build_model(
-    config: DecoderConfig, weight_files: WeightFiles, settings: EngineSettings, device: torch.device, dtype: torch.dtype
-) -> Model:
+    config: DecoderConfig,
+    weight_files: WeightFiles,
+    settings: EngineSettings,
+    device: torch.device,
+    dtype: torch.dtype,
+    hidden_layers: Collection[int] = (),
+) -> Runner:
     sizes, stream = settings.batch(CUDA_BATCH), Stream(device)
     with _fitting(f"The buffers for a batch do not fit on {device}; lower --max-batch-tokens."):
         kernels = CudaKernels(config, sizes.tokens, device, dtype, rope_divisors(config, weight_files))
     with _fitting(f"The weights do not fit on {device}; lower --max-batch-tokens or choose a smaller --model."):
-        network = Decoder(config, weight_files, kernels, settings.quantized_type)
+        network = Decoder(config, weight_files, kernels, settings.quantized_type, hidden_layers=hidden_layers)
     capacity = plan_capacity(settings, kernels.token_bytes, config.max_position_embeddings, spare_gb(device))
     size_gb = settings.kv_cache_gb
     setting = f"lower --kv-cache-gb from {size_gb:g}" if size_gb else "set a smaller size with --kv-cache-gb"
     with _fitting(f"The KV cache and the CUDA graphs do not fit on {device}; {setting}."):
-        kernels.allocate_cache(capacity, sizes.sequences)
-        runner = Runner(network, kernels, stream)
-    # The compiler chooses instructions for the GPU, so both are part of what decides the bits.
-    target = "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
-    arithmetic = str(dtype).removeprefix("torch.")
-    return Model(
-        forward=runner.forward,
-        forward_and_sample=runner.forward_and_sample,
-        default_batch=sizes,
-        check_device=stream.check,
-        capacity=capacity,
-        vocab_size=config.vocab_size,
-        fingerprint=f"fast-{KERNEL_REVISION}/{device.type}/{target}+triton-{triton.__version__}/{arithmetic}",
-    )
+        return CudaRunner(network, kernels, stream, capacity, sizes)
 
 
 @contextmanager

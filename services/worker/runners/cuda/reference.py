@@ -78,6 +78,9 @@ class TorchKernels(Kernels[Tensor, Affine, Tensor]):
         scores.masked_fill_((distances < 0) | (distances >= (spec.window or length)), -torch.inf)
         return (scores.softmax(-1) @ self._rounded(values)).transpose(0, 1).flatten(1)
 
+    def keep(self, x: Tensor, layer: int) -> Tensor:
+        return x.clone()
+
     def output_rows(self, *xs: Tensor) -> tuple[Tensor, ...]:
         return xs
 

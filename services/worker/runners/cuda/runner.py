@@ -1,22 +1,26 @@
 """A step on the device: copy the batch in, replay a graph, sample, and read the results."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
-from itertools import cycle, pairwise
+from itertools import cycle
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from draftmesh.cython_ext.sampling.logits import noise_key
 from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.runners.base import UNSAMPLED, DeviceSamples, Edits, Floats
-from draftmesh.services.worker.runners.batch import Batch
+from draftmesh.services.worker.runners.base import Edits, Runner, SamplingOf, sample_on_host
+from draftmesh.services.worker.runners.batch import Batch, Floats
+from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.runners.cuda import sampling
 from draftmesh.services.worker.runners.cuda.edits import apply_edits
-from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, Matrix, Rows
+from draftmesh.services.worker.runners.cuda.kernels import KERNEL_REVISION, CudaKernels, Matrix, Rows
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.output import UNSAMPLED, DeviceSamples, HostLogits, SequenceOutput, StepOutput
+from draftmesh.services.worker.settings import CUDA_BATCH, BatchSizes
 from draftmesh.shared.wire import GenerateRequest
 
 _NO_EDITS = Edits(
@@ -34,10 +38,30 @@ def padded_sizes(max_rows: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_rows), max_rows]
 
 
-class Runner:
+def _fingerprint(device: torch.device, dtype: torch.dtype) -> str:
+    """The compiler chooses instructions for the GPU, so both its version and the GPU's decide the bits."""
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else "interpreter"
+    arithmetic = str(dtype).removeprefix("torch.")
+    return f"fast-{KERNEL_REVISION}/{device.type}/{target}+triton-{triton.__version__}/{arithmetic}"
+
+
+class CudaRunner(Runner):
     """At most one step is in flight while the next is packed, so two staging buffers take turns."""
 
-    def __init__(self, network: Decoder[Rows, Matrix, Tensor], kernels: CudaKernels, stream: Stream) -> None:
+    def __init__(
+        self,
+        network: Decoder[Rows, Matrix, Tensor],
+        kernels: CudaKernels,
+        stream: Stream,
+        capacity: Capacity,
+        sizes: BatchSizes = CUDA_BATCH,
+    ) -> None:
+        """Allocates the KV cache, and captures a graph for each padded batch size."""
+        kernels.allocate_cache(capacity, sizes.sequences)
+        fingerprint = _fingerprint(stream.device, kernels.cache.dtype)
+        super().__init__(
+            capacity=capacity, vocab_size=kernels.logits.shape[1], fingerprint=fingerprint, default_batch=sizes
+        )
         self._kernels, self._stream = kernels, stream
         self._network = network  # A graph has only the weights' addresses, and does not keep their memory.
         max_rows = len(kernels.logits)
@@ -57,25 +81,18 @@ class Runner:
             sampling.sample_token(kernels.logits[:1], self._rules, self._results)
             apply_edits(kernels.logits[:1], {0: _NO_EDITS}, stream.upload)
 
-    def forward(self, batch: Batch) -> Floats:
-        with self._stream.current():
-            [logits] = self._stream.read(self._launch(batch))
-        return logits.numpy()
-
-    def forward_and_sample(
-        self,
-        batch: Batch,
-        requests: list[GenerateRequest | None],
-        edits_of: Callable[[int], Edits | None] = lambda _: None,
-    ) -> list[Floats | DeviceSamples]:
+    def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
+        spans = batch.output_spans
         with self._stream.current():
             logits = self._launch(batch)
             if not batch.output_rows:  # Nothing to read, so the host goes on to the prompts' next chunks.
                 self._stream.stay_one_step_ahead()
-                return [np.empty(logits.shape, np.float32)] * len(requests)
+                empty = HostLogits(np.empty(logits.shape, np.float32))
+                return StepOutput([empty] * len(spans), self._read_hidden, is_pending=True)
             # The device is busy with the model while the host makes the masks, the penalties and the rules.
-            spans = [slice(*ends) for ends in pairwise(bisect.bisect_left(batch.output_rows, s) for s in batch.starts)]
-            edits = {spans[i].start: own for i, request in enumerate(requests) if request and (own := edits_of(i))}
+            plans = [sampling_of(index) for index in range(len(spans))]
+            requests = [plan.request if plan else None for plan in plans]
+            edits = {span.start: plan.edits for plan, span in zip(plans, spans, strict=True) if plan and plan.edits}
             if edits:
                 apply_edits(logits, edits, self._stream.upload)
             results = self._sample(logits, batch, requests, spans)
@@ -86,10 +103,19 @@ class Runner:
             for row, mask in enumerate(own.masks, first):
                 tokens[row] = UNSAMPLED if mask is None else tokens[row]
         rows = iter(fetched)
-        return [
-            next(rows) if request is None else DeviceSamples(tokens[span], top_ids[span], top_logits[span])
+        sequences: list[SequenceOutput] = [
+            DeviceSamples(tokens[span], top_ids[span], top_logits[span]) if request else HostLogits(next(rows))
             for request, span in zip(requests, spans, strict=True)
         ]
+        return StepOutput(sequences, self._read_hidden)
+
+    def check_device(self) -> None:
+        self._stream.check()
+
+    def _read_hidden(self, layer: int, rows: Sequence[int]) -> Floats:
+        with self._stream.current():
+            [hidden] = self._stream.read(self._kernels.hidden_states(layer)[list(rows)])
+        return hidden.numpy()
 
     def _launch(self, batch: Batch) -> Tensor:
         staged = next(self._staged_inputs)

@@ -8,7 +8,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftmesh.services.worker.runners.base import Floats
+from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.shared.wire import GREEDY_BELOW, Sampling
 
 RANKS = 8

@@ -21,12 +21,16 @@ from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.specs import AttentionSpec
-from draftmesh.services.worker.runners.base import Capacity, DeviceSamples, Edits, Floats, Forward
-from draftmesh.services.worker.runners.batch import Batch, pages_for
-from draftmesh.services.worker.runners.cuda.kernels import CudaKernels, require_supported
+from draftmesh.services.worker.runners.base import DeviceSampling, Edits, Runner
+from draftmesh.services.worker.runners.batch import Batch, Floats, pages_for
+from draftmesh.services.worker.runners.cache_plan import Capacity
+from draftmesh.services.worker.runners.cuda.kernels import CudaKernels
 from draftmesh.services.worker.runners.cuda.reference import TorchKernels
-from draftmesh.services.worker.runners.cuda.runner import Runner
+from draftmesh.services.worker.runners.cuda.runner import CudaRunner
 from draftmesh.services.worker.runners.cuda.stream import Stream
+from draftmesh.services.worker.runners.cuda.support import require_supported
+from draftmesh.services.worker.runners.output import DeviceSamples
+from draftmesh.services.worker.settings import BatchSizes
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.shared.model_files import open_model
@@ -83,9 +87,9 @@ def check(
 
     kernels = CudaKernels(config, max(lengths.text, lengths.company + 2 * lengths.compared), device, dtype, divisors)
     network = Decoder(config, weights, kernels, quantize)
-    kernels.allocate_cache(Capacity(2 * pages_for(2 * lengths.text), lengths.text), max_sequences=2)
-    runner = Runner(network, kernels, Stream(device))
-    ways = logits_four_ways(runner.forward, tokens, lengths.compared, lengths.company)
+    capacity = Capacity(2 * pages_for(2 * lengths.text), lengths.text)
+    runner = CudaRunner(network, kernels, Stream(device), capacity, BatchSizes(len(kernels.logits), sequences=2))
+    ways = logits_four_ways(runner, tokens, lengths.compared, lengths.company)
     prefilled, expected = ways.pop("prefilled"), expected[-lengths.compared :]
     error = np.linalg.norm(prefilled - expected) / np.linalg.norm(expected)
     if not error <= _MOST_ERROR * torch.finfo(dtype).eps:
@@ -119,12 +123,12 @@ def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
         request = GenerateRequest(prompt_ids=tokens, max_tokens=1, seed=seed, sampling=sampling)
         key = noise_key(seed, 0, 0)
         expected = sample_token(logits, likeliest, cutoff, 2 * seed, 0.9, 0, key) if seed else likeliest
-        [sampled] = runner.forward_and_sample(batch, [request], lambda _: edits)
+        [sampled] = runner.run(batch, [DeviceSampling(request, edits)].__getitem__).sequences
         if not isinstance(sampled, DeviceSamples) or sampled.tokens != [expected]:
             raise DraftmeshError("they sample another token than the host does.")
 
 
-def logits_four_ways(forward: Forward, tokens: list[int], count: int, company: int) -> dict[str, Floats]:
+def logits_four_ways(runner: Runner, tokens: list[int], count: int, company: int) -> dict[str, Floats]:
     """Those of the last `count` tokens. The tree has a decoy beside each, and the batch `company` other rows."""
     cached, tail = len(tokens) - count, tokens[-count:]
     pages = range(pages_for(len(tokens) + count))
@@ -134,7 +138,7 @@ def logits_four_ways(forward: Forward, tokens: list[int], count: int, company: i
         if others:
             batch.add(range(len(pages), len(pages) + pages_for(others)), 0, tokens[:others], outputs=0)
         batch.add(pages, start, trunk, *tree, outputs=outputs)
-        return forward(batch).copy()
+        return runner.run(batch).logits
 
     nodes = [node for token in tail[1:] for node in (0, token)]
     parents = [index // 2 * 2 - 1 for index in range(len(nodes))]

@@ -1,0 +1,47 @@
+"""The `Runner` of the CPU kernels."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from itertools import cycle
+
+from draftmesh.cython_ext.cpu.program import COLUMNS, Rows
+from draftmesh.services.worker.models.decoder import Decoder
+from draftmesh.services.worker.models.mtp import MtpHead
+from draftmesh.services.worker.runners.base import Runner, SamplingOf, sample_on_host
+from draftmesh.services.worker.runners.batch import Batch, Floats
+from draftmesh.services.worker.runners.cpu.kernels import CpuKernels, Matrices
+from draftmesh.services.worker.runners.output import StepOutput
+
+
+class CpuRunner(Runner):
+    """Records the network's forward pass once, as a program for the C kernels, and replays it for each batch."""
+
+    def __init__(
+        self,
+        network: Decoder[Rows, Matrices, Floats] | MtpHead[Rows, Matrices, Floats],
+        kernels: CpuKernels,
+        fingerprint: str,
+    ) -> None:
+        logits = network.forward()
+        super().__init__(capacity=kernels.capacity, vocab_size=logits.width, fingerprint=fingerprint)
+        self._kernels, self._hidden = kernels, network.hidden
+        self._logits = logits.array.reshape(len(logits.array), -1)[:, : logits.width]
+        self._timed_spans = cycle(kernels.spans_for_timing())
+
+    def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
+        self._kernels.run(batch)
+        return StepOutput.of_logits(batch, self._logits, partial(self._read_hidden, batch))
+
+    def time_pass(self, batch: Batch) -> float:
+        """Times a few layers, other ones at each call. Whole passes would delay a large model's start by seconds."""
+        spans, share = next(self._timed_spans)
+        started = time.perf_counter()
+        self._kernels.run(batch, spans)
+        return (time.perf_counter() - started) / share
+
+    def _read_hidden(self, batch: Batch, layer: int, rows: Sequence[int]) -> Floats:
+        hidden = self._hidden[layer]
+        blocks = hidden.array[[batch.output_rows.index(row) for row in rows] if hidden.outputs_only else list(rows)]
+        values: Floats = blocks.reshape(len(rows), blocks.shape[1] * COLUMNS)[:, : hidden.width]
+        return values
