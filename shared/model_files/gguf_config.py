@@ -3,8 +3,9 @@
 from fnmatch import fnmatchcase
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.architecture.family import Config, GgufArchitecture
 from draftmesh.shared.model_files.base import GgufTensor
-from draftmesh.shared.model_files.gguf_families import ARCHITECTURES, WITH_EXPERTS, WITH_UNEQUAL_LAYERS, Config
+from draftmesh.shared.model_files.families import GGUF_ARCHITECTURES
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 
@@ -55,19 +56,19 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
 
 def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Config:
     keys = ArchitectureKeys(header, tensors)
-    if keys.architecture not in ARCHITECTURES:
+    if keys.architecture not in GGUF_ARCHITECTURES:
         raise DraftmeshError(
             f"{header.path} has the architecture {keys.architecture!r}, and a GGUF must have one of "
-            f"{', '.join(ARCHITECTURES)}; try the model's safetensors."
+            f"{', '.join(sorted(GGUF_ARCHITECTURES))}; try the model's safetensors."
         )
     for name, (neutral, meaning) in _UNSUPPORTED.items():
         if keys.raw(name, neutral) != neutral:
             keys.refuse(meaning, name)
     if (key := "prism.hadamard.version") in header.metadata:
         raise DraftmeshError(f"{header.path} uses Hadamard-rotated weights ({key}), which is not supported in a GGUF.")
-    model_type, own_keys = ARCHITECTURES[keys.architecture]
-    config = {"model_type": model_type} | _common_keys(keys)
-    config |= own_keys(keys, config)
+    architecture = GGUF_ARCHITECTURES[keys.architecture]
+    config = {"model_type": architecture.model_type} | _common_keys(keys, architecture)
+    config |= architecture.own_keys(keys, config)
     _refuse_unread_keys(keys, config)
     return config
 
@@ -83,7 +84,7 @@ def _refuse_unread_keys(keys: ArchitectureKeys, config: Config) -> None:
             keys.refuse("a setting that could change its answers", name[:80])
 
 
-def _common_keys(keys: ArchitectureKeys) -> Config:
+def _common_keys(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Config:
     hidden_size, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     head_dim = keys.size("attention.key_length", hidden_size // heads)
     if keys.size("attention.value_length", hidden_size // heads) != head_dim:
@@ -96,11 +97,11 @@ def _common_keys(keys: ArchitectureKeys) -> Config:
 
     def size(name: str, default: int | None = None) -> int:
         """Where layers may differ, that of the first which has one. The family's own keys say the rest."""
-        if keys.architecture not in WITH_UNEQUAL_LAYERS:
+        if not architecture.has_unequal_layers:
             return keys.size(name, default)
         return keys.only(name, [each for each in keys.sizes(name, layers) if each][:1])
 
-    experts = _experts(keys)
+    experts = _experts(keys, architecture)
     return experts | {
         "vocab_size": keys.tensors["token_embd.weight"].shape[0],
         "hidden_size": hidden_size,
@@ -121,10 +122,10 @@ def _common_keys(keys: ArchitectureKeys) -> Config:
     }
 
 
-def _experts(keys: ArchitectureKeys) -> Config:
+def _experts(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Config:
     if not keys.raw("expert_count"):
         return {}
-    if keys.architecture not in WITH_EXPERTS:
+    if not architecture.has_experts:
         keys.refuse("a mixture of experts", "expert_count")
     size_key = "expert_feed_forward_length" if keys.raw("expert_feed_forward_length") else "feed_forward_length"
     return dict.fromkeys(["num_experts", "num_local_experts"], keys.size("expert_count")) | {

@@ -72,3 +72,18 @@ class ArchitectureKeys:
             raise DraftmeshError(
                 f"{self.header.path} has an invalid value for {self._key(name)!r}: {value} is not a positive number."
             )
+
+
+def sliding_windows(keys: ArchitectureKeys, config: dict[str, Any], interval: int) -> dict[str, Any]:
+    """The keys `sliding_window` and `layer_types`. By default the last of every `interval` layers has no window."""
+    layers, name = config["num_hidden_layers"], "attention.sliding_window_pattern"
+    if not isinstance(keys.raw(name, interval), int):
+        slides = keys.get(name, list[bool]) or []
+    else:
+        slides = [(layer + 1) % keys.size(name, interval) > 0 for layer in range(layers)]
+    if len(slides) < layers:
+        keys.refuse("a list that is shorter than the layers", name)
+    return {
+        "sliding_window": keys.size("attention.sliding_window", config["max_position_embeddings"]),
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in slides[:layers]],
+    }

@@ -7,8 +7,8 @@ import pytest
 from benchmarks.gpu_shapes import TOY
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.models.specs import AttentionSpec
 from draftmesh.services.worker.runners.cuda.support import require_supported
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
 
 @dataclass(frozen=True, kw_only=True)

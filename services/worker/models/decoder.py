@@ -6,19 +6,12 @@ from typing import Generic
 import numpy as np
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.kernels import (
-    Kernels,
-    Matrix,
-    Rows,
-    Vector,
-)
+from draftmesh.services.worker.models.kernels import Kernels, Matrix, Rows, Vector
 from draftmesh.services.worker.models.layers.blocks import PerLayerEmbedding, PreNormBlock, SandwichBlock
 from draftmesh.services.worker.models.loader import Loader
-from draftmesh.services.worker.models.specs import (
-    AttentionSpec,
-)
 from draftmesh.services.worker.weights.base import WeightFiles
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
 LAST_LAYER = -1
 """Names the hidden state after the final norm. As in transformers, any other number names that layer's input."""

@@ -8,8 +8,8 @@ from typing import Any, Generic, NoReturn, TypeVar
 from numpy.typing import NDArray
 
 from draftmesh.services.worker.models.errors import UnsupportedModelError
-from draftmesh.services.worker.models.specs import Activation, AttentionSpec, ExpertsSpec, GatedDeltaSpec
 from draftmesh.services.worker.weights.base import Weight
+from draftmesh.shared.model_files.architecture.specs import Activation, AttentionSpec, ExpertsSpec, GatedDeltaSpec
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")

@@ -1,5 +1,6 @@
 """Finding a layer's tensors, however the weight files name and fuse them, and putting them on the device."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any, Generic
@@ -7,10 +8,15 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.kernels import Kernels, Matrix, Rows, Vector
+from draftmesh.services.worker.models.kernels import DeltaWeights, Kernels, Matrix, Rows, Vector
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
+from draftmesh.services.worker.weights.mxfp4 import from_safetensors
 from draftmesh.services.worker.weights.quantizing import quantized
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.convention import Convention
+from draftmesh.shared.model_files.architecture.specs import ExpertsSpec, GatedDeltaSpec
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Loader(Generic[Rows, Matrix, Vector]):
 
     def norm_values(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         values = self.values(f"{name}.weight", size or self.config.hidden_size)
-        return values if self.weight_files.is_converted else values + np.float32(self.config.norm_offset)
+        return values + np.float32(offset) if (offset := self._convention.norm_offset) else values
 
     def norm(self, name: str) -> Vector:
         return self.kernels.load_vector(self.norm_values(name))
@@ -52,6 +58,59 @@ class Loader(Generic[Rows, Matrix, Vector]):
             return [self.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         whole = self.read(f"{fused}.weight", sum(outputs.values()), inputs)
         return [whole.take(slice(*rows)) for rows in pairwise(accumulate(outputs.values(), initial=0))]
+
+    def delta_weights(self, spec: GatedDeltaSpec) -> DeltaWeights[Vector]:
+        """The vectors of a gated-delta layer's recurrence, with the order in which its value heads are stored."""
+        stored = self.values("A_log", spec.value_heads)
+        rates = -np.exp(stored.astype(np.float64)) if self._convention.logarithmic_decay else stored
+        return DeltaWeights(
+            spec=spec,
+            decay_rates=self.kernels.load_vector(rates),
+            step_bias=self.kernels.load_vector(self.values("dt_bias", spec.value_heads)),
+            tiled=self._convention.tiled_value_heads,
+        )
+
+    def expert_matrices(self, spec: ExpertsSpec) -> Iterator[list[Weight]]:
+        """Every expert's gate matrix, then their up and their down matrices."""
+        hidden, inner, experts = self.config.hidden_size, spec.intermediate_size, range(spec.count)
+        shapes = dict(zip(_PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
+        if "0.gate_proj.weight" in self:
+            for name, shape in shapes.items():
+                yield [self.read(f"{expert}.{name}.weight", *shape) for expert in experts]
+            return
+        is_interleaved = self._convention.interleaved_experts
+
+        def stacked(name: str, outputs: int, inputs: int) -> list[Weight]:
+            if f"{name}_blocks" in self:
+                groups = spec.count, outputs, inputs // 32
+                whole = from_safetensors(self.read(f"{name}_blocks", *groups, 16), self.read(f"{name}_scales", *groups))
+            elif is_interleaved:
+                whole = Weight.of(self.read(name, spec.count, inputs, outputs).values().swapaxes(1, 2))
+            else:
+                whole = self.read(name, spec.count, outputs, inputs)
+            return [whole.take(expert) for expert in experts]
+
+        if "gate_proj" in self:
+            yield stacked("gate_proj", inner, hidden)
+            yield stacked("up_proj", inner, hidden)
+        else:
+            both = stacked("gate_up_proj", 2 * inner, hidden)
+            for rows in (np.s_[::2], np.s_[1::2]) if is_interleaved else (np.s_[:inner], np.s_[inner:]):
+                yield [weight.take(rows) for weight in both]
+        yield stacked("down_proj", hidden, inner)
+
+    def expert_biases(self, spec: ExpertsSpec) -> list[NDArray[np.float32] | None]:
+        if not spec.has_bias:
+            return [None] * len(_PROJECTIONS)
+        inner, down = spec.intermediate_size, self.values("down_proj_bias", spec.count, self.config.hidden_size)
+        if "gate_proj_bias" in self:
+            return [
+                self.values("gate_proj_bias", spec.count, inner),
+                self.values("up_proj_bias", spec.count, inner),
+                down,
+            ]
+        both = self.values("gate_up_proj_bias", spec.count, 2 * inner)
+        return [both[:, ::2], both[:, 1::2], down]
 
     def rounded(self, weight: Weight) -> Weight:
         return quantized(weight, self.quantize) if self.quantize else weight
@@ -71,8 +130,12 @@ class Loader(Generic[Rows, Matrix, Vector]):
         """For the small matrices that steer a layer, such as a router's."""
         return replace(self, quantize=None)
 
+    @property
+    def _convention(self) -> Convention:
+        return self.weight_files.convention(self.config)
+
     def _stored_name(self, name: str) -> str:
         name = self.prefix + name
-        for ours, theirs in () if self.weight_files.is_converted else self.config.renamed.items():
+        for ours, theirs in self._convention.renamed.items():
             name = name.replace(ours, theirs)
         return name

@@ -5,12 +5,12 @@ from typing import Generic
 import msgspec
 import numpy as np
 
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import LAST_LAYER
 from draftmesh.services.worker.models.kernels import Matrix, Rows, Vector
 from draftmesh.services.worker.models.layers.blocks import PreNormBlock
 from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.weights.base import WeightFiles
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
 
 # The head scores only this many tokens, because the whole output matrix would take several times as long as its layer.
 # BPE numbers tokens roughly by frequency, so these are the common ones.

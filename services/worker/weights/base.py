@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.convention import Convention
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Buffers that old versions of transformers saved, and the parts of a model that text generation does not use.
@@ -67,9 +69,10 @@ class WeightFiles(ABC):
     """Tensors under transformers' names and in its row order. None stays resident after its `Weight` is dropped."""
 
     quantized_formats: frozenset[str] = frozenset()
-    is_converted = False
-    """llama.cpp's converter has been at its values: norms include their offset, `A_log` is the rate of decay itself,
-    and gated-delta heads are in another order. That cannot be undone without loss."""
+
+    def convention(self, config: DecoderConfig) -> Convention:
+        """How these files store the tensors of `config`'s family."""
+        return config.convention
 
     @abstractmethod
     def __contains__(self, name: str) -> bool: ...

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import FLOAT_TYPES, Weight, WeightFiles, storage_dtype
 from draftmesh.services.worker.weights.gguf_names import gguf_names
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.convention import Convention
 from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.families import GGUF_ARCHITECTURES
 
-_WITH_PAIRED_ROWS = ("llama", "ministral3", "smollm3", "granite", "granitemoe")
 _ROTATED = re.compile(r"\.attn_[qk]\.")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class GgufWeights(WeightFiles):
-    is_converted = True
-
     def __init__(self, files: ModelFiles) -> None:
         config = files.config
         self._path = files.path
@@ -30,18 +30,24 @@ class GgufWeights(WeightFiles):
             name for name in self._tensors if not ((block := _BLOCK.match(name)) and int(block[1]) in mtp_head)
         }
         self._head_dim: int = config["head_dim"]
-        self._has_paired_rows = config["model_type"] in _WITH_PAIRED_ROWS
-        self._has_fused_mlp = config["model_type"] == "phi3"
+        self._architecture = next(
+            each for each in GGUF_ARCHITECTURES.values() if each.model_type == config["model_type"]
+        )
         self.quantized_formats = frozenset(self._tensors[name].type for name in self._unread).difference(FLOAT_TYPES)
 
+    def convention(self, config: DecoderConfig) -> Convention:
+        return self._architecture.convention
+
     def __contains__(self, name: str) -> bool:
-        if ".mlp.gate_up_proj." in name and not self._has_fused_mlp:  # Its name is that of a plain up projection.
+        if (
+            ".mlp.gate_up_proj." in name and not self._architecture.has_fused_mlp
+        ):  # Its name is that of a plain up projection.
             return False
-        return self._find(name) in self._tensors and not (self._has_paired_rows and ".qkv_proj." in name)
+        return self._find(name) in self._tensors and not (self._architecture.has_paired_rows and ".qkv_proj." in name)
 
     def read(self, name: str, *shape: int) -> Weight:
         weight = self._map(name := self._find(name), shape)
-        if not (self._has_paired_rows and _ROTATED.search(name)):
+        if not (self._architecture.has_paired_rows and _ROTATED.search(name)):
             return weight
         # llama.cpp rotates neighbouring elements of a head together, and transformers those half a head apart.
         pairs = weight.blocks.reshape(-1, self._head_dim // 2, 2, *weight.blocks.shape[1:])

@@ -4,18 +4,11 @@ from typing import Generic
 
 import numpy as np
 
-from draftmesh.services.worker.models.kernels import (
-    HeadWeights,
-    Matrix,
-    Rows,
-    Vector,
-)
+from draftmesh.services.worker.models.kernels import HeadWeights, Matrix, Rows, Vector
 from draftmesh.services.worker.models.loader import Loader
-from draftmesh.services.worker.models.specs import (
-    SIGMOID,
-    AttentionSpec,
-)
+from draftmesh.services.worker.models.rope import head_order
 from draftmesh.services.worker.weights.base import Weight
+from draftmesh.shared.model_files.architecture.specs import SIGMOID, AttentionSpec
 
 
 class Attention(Generic[Rows, Matrix, Vector]):
@@ -23,7 +16,7 @@ class Attention(Generic[Rows, Matrix, Vector]):
         load = load.within("self_attn")
         self._kernels, self._index, self._spec = load.kernels, index, spec
         hidden, heads, dim = load.config.hidden_size, load.config.num_attention_heads, spec.head_dim
-        self._order = spec.rope.head_order(dim) if spec.rope else np.arange(dim)
+        self._order = head_order(spec.rope, dim) if spec.rope else np.arange(dim)
         sizes = {"q_proj": heads * dim * (1 + spec.has_gate)}
         if spec.reads_layer is None:
             sizes |= dict.fromkeys(["k_proj"] if spec.values_are_keys else ["k_proj", "v_proj"], spec.kv_heads * dim)

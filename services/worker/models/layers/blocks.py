@@ -4,16 +4,12 @@ from typing import Generic
 
 import numpy as np
 
-from draftmesh.services.worker.models.kernels import (
-    Matrix,
-    Rows,
-    Vector,
-)
+from draftmesh.services.worker.models.kernels import Matrix, Rows, Vector
 from draftmesh.services.worker.models.layers.attention import Attention
 from draftmesh.services.worker.models.layers.mlp import Experts, Mlp
 from draftmesh.services.worker.models.layers.recurrent import GatedDelta, ShortConvolution
 from draftmesh.services.worker.models.loader import Loader
-from draftmesh.services.worker.models.specs import (
+from draftmesh.shared.model_files.architecture.specs import (
     GELU,
     AttentionSpec,
     ConvolutionSpec,

@@ -4,20 +4,9 @@ from typing import Generic
 
 import numpy as np
 
-from draftmesh.services.worker.models.kernels import (
-    Convolution,
-    DeltaWeights,
-    Matrix,
-    Rows,
-    Vector,
-)
+from draftmesh.services.worker.models.kernels import Convolution, Matrix, Rows, Vector
 from draftmesh.services.worker.models.loader import Loader
-from draftmesh.services.worker.models.specs import (
-    IDENTITY,
-    SILU,
-    ConvolutionSpec,
-    GatedDeltaSpec,
-)
+from draftmesh.shared.model_files.architecture.specs import IDENTITY, SILU, ConvolutionSpec, GatedDeltaSpec
 
 
 class GatedDelta(Generic[Rows, Matrix, Vector]):
@@ -32,13 +21,7 @@ class GatedDelta(Generic[Rows, Matrix, Vector]):
         self._projection = load.unrounded().matrix(*map(load.rounded, inputs), *gates)
         taps = load.values("conv1d.weight", spec.channels, 1, spec.taps).reshape(spec.channels, -1)
         self._convolution = Convolution(weights=taps, bias=None, activation=SILU)
-        rates, is_converted = load.values("A_log", heads), load.weight_files.is_converted
-        self._weights = DeltaWeights(
-            spec=spec,
-            decay_rates=load.kernels.load_vector(rates if is_converted else -np.exp(rates.astype(np.float64))),
-            step_bias=load.kernels.load_vector(load.values("dt_bias", heads)),
-            tiled=is_converted,
-        )
+        self._weights = load.delta_weights(spec)
         self._norm = load.kernels.load_vector(np.tile(load.values("norm.weight", spec.value_dim), heads))
         self.output = load.linear("out_proj", hidden, values)
 

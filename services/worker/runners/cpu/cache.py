@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, delta_node_floats
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.specs import AttentionSpec, GatedDeltaSpec
 from draftmesh.services.worker.runners.cache_plan import BoundedLayers, plan_capacity
 from draftmesh.services.worker.runners.cpu.weights import Arena, round_up
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec, GatedDeltaSpec
 
 Key = TypeVar("Key", bound=Hashable)
 

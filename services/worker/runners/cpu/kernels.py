@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, Matrix, Program, Routing, Rows
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import Convolution, DeltaWeights, ExpertWeights, HeadWeights, Kernels
-from draftmesh.services.worker.models.specs import IDENTITY, Activation, AttentionSpec
 from draftmesh.services.worker.runners.batch import Batch, Floats
 from draftmesh.services.worker.runners.cpu.cache import Cache
 from draftmesh.services.worker.runners.cpu.rotations import Rotations, query_scales
 from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, padded_floats
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import IDENTITY, Activation, AttentionSpec
 
 _PART_BYTES = 64 << 20  # Enough weights for a timing of a few milliseconds.
 _PLAIN_ROLES = ("linear", "convolution")

@@ -14,18 +14,18 @@ from draftmesh.cython_ext.cpu.program import (
     instruction_sets,
 )
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import LAST_LAYER, Decoder
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.models.mtp import MtpHead, mtp_config
-from draftmesh.services.worker.models.specs import AttentionSpec, GatedDeltaSpec
 from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.cpu.runner import CpuRunner
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec, GatedDeltaSpec
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from draftmesh.services.worker.models.rope import Rope, identity_table
-from draftmesh.services.worker.models.specs import AttentionSpec
+from draftmesh.services.worker.models.rope import identity_table, rope_table
 from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.runners.cpu.weights import Arena
 from draftmesh.services.worker.weights.base import WeightFiles
+from draftmesh.shared.model_files.architecture.rope import Rope
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
 _BLOCK = 1024
 
@@ -27,7 +28,9 @@ class Rotations:
             positions, head_dim = range(self._filled, self._filled + len(rows)), rows.shape[1]
             rope = self._rope
             rows[:] = (
-                rope.table(head_dim, positions, self._length, self._divisors) if rope else identity_table(head_dim, 1)
+                rope_table(rope, head_dim, positions, self._length, self._divisors)
+                if rope
+                else identity_table(head_dim, 1)
             )
             self._filled = positions.stop
 

@@ -11,17 +11,17 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.kernels import HeadWeights, Kernels
-from draftmesh.services.worker.models.rope import identity_table
-from draftmesh.services.worker.models.specs import AttentionSpec
+from draftmesh.services.worker.models.rope import identity_table, rope_table
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.runners.cuda import attention, kv_cache, linear, packed, rowwise
 from draftmesh.services.worker.runners.cuda.layout import DeviceBatch, Layout
 from draftmesh.services.worker.runners.cuda.packed import Planes
 from draftmesh.services.worker.weights.base import Weight
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
 KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
 
@@ -109,7 +109,7 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         self.inputs = torch.zeros(self.layout.size, dtype=torch.int32, device=self._device)
         self.batch = self.layout.view(self.inputs)
         tables = {
-            rope: rope.table(config.head_dim, range(length), length, self._rope_divisors)
+            rope: rope_table(rope, config.head_dim, range(length), length, self._rope_divisors)
             if rope
             else identity_table(config.head_dim, length)
             for rope in {spec.rope for spec in config.mixers() if isinstance(spec, AttentionSpec)}

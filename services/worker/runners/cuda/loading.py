@@ -7,7 +7,6 @@ import structlog
 import torch
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
@@ -23,6 +22,7 @@ from draftmesh.services.worker.runners.torch_device import spare_gb, usable_devi
 from draftmesh.services.worker.settings import CUDA_BATCH, EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import WeightFiles
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()

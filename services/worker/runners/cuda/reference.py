@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.kernels import HeadWeights, Kernels
-from draftmesh.services.worker.models.rope import identity_table
-from draftmesh.services.worker.models.specs import AttentionSpec
+from draftmesh.services.worker.models.rope import identity_table, rope_table
 from draftmesh.services.worker.runners.cuda.kernels import to_tensor
 from draftmesh.services.worker.weights.base import Weight
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
 Affine = tuple[Tensor, Tensor | None]
 
@@ -59,7 +59,7 @@ class TorchKernels(Kernels[Tensor, Affine, Tensor]):
     def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec, heads: HeadWeights[Tensor]) -> Tensor:
         length, dim, query_heads = len(qkv), spec.head_dim, self._config.num_attention_heads
         table = (
-            spec.rope.table(dim, range(length), length, self._rope_divisors)
+            rope_table(spec.rope, dim, range(length), length, self._rope_divisors)
             if spec.rope
             else identity_table(dim, length)
         )

@@ -16,11 +16,9 @@ from numpy.typing import NDArray
 
 from draftmesh.cython_ext.sampling.logits import noise_key, sample_token
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
-from draftmesh.services.worker.models.specs import AttentionSpec
 from draftmesh.services.worker.runners.base import DeviceSampling, Edits, Runner
 from draftmesh.services.worker.runners.batch import Batch, Floats, pages_for
 from draftmesh.services.worker.runners.cache_plan import Capacity
@@ -34,6 +32,9 @@ from draftmesh.services.worker.settings import BatchSizes
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.convention import Convention
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
@@ -178,7 +179,10 @@ class _FirstLayers(WeightFiles):
     """Has the first rows of the vocabulary's matrices, and does not mind that most tensors stay unread."""
 
     def __init__(self, whole: WeightFiles, vocab_size: int) -> None:
-        self._whole, self._vocab_size, self.is_converted = whole, vocab_size, whole.is_converted
+        self._whole, self._vocab_size = whole, vocab_size
+
+    def convention(self, config: DecoderConfig) -> Convention:
+        return self._whole.convention(config)
 
     def __contains__(self, name: str) -> bool:
         return name in self._whole

@@ -3,9 +3,9 @@
 from dataclasses import fields
 from typing import Any
 
-from draftmesh.services.worker.models.config import DecoderConfig
 from draftmesh.services.worker.models.errors import UnsupportedModelError
-from draftmesh.services.worker.models.specs import SILU, AttentionSpec, Multipliers
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.specs import SILU, AttentionSpec, Multipliers
 
 _SUPPORTED_FIELDS: dict[type, set[str]] = {
     AttentionSpec: {

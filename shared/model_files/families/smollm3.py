@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.specs import (
-    AttentionSpec,
-)
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.family import Config, Family, GgufArchitecture
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
+from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 from draftmesh.shared.settings import Positive
 
 
@@ -41,3 +41,16 @@ class SmolLm3Config(DecoderConfig, kw_only=True):
             has_qkv_bias=bias,
             has_output_bias=bias,
         )
+
+
+def _gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
+    """The usual pattern is left out, because the configuration is part of the weights' identity in every release."""
+    pattern = keys.get("attention.rope_pattern", list[bool]) or []
+    is_usual = all(has_rope == bool((layer + 1) % 4) for layer, has_rope in enumerate(pattern))
+    return {} if is_usual else {"no_rope_layers": list(map(int, pattern))}
+
+
+FAMILY = Family(
+    configs={"smollm3": SmolLm3Config},
+    gguf={"smollm3": GgufArchitecture(model_type="smollm3", own_keys=_gguf_keys, has_paired_rows=True)},
+)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from draftmesh.services.worker.models.rope import Rope
+from draftmesh.shared.model_files.architecture.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,6 @@ class ExpertsSpec:
     shared_size: int = 0
     """Of one more expert, which every token passes through behind a gate of its own."""
     has_bias: bool = False
-    is_interleaved: bool = False
-    """In safetensors, gate and up outputs alternate, and matrices are transposed or in MXFP4."""
 
 
 @dataclass(frozen=True, kw_only=True)

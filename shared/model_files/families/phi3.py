@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.specs import (
-    AttentionSpec,
-)
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.family import Config, Family, GgufArchitecture
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec
+from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 from draftmesh.shared.settings import Positive
 
 
@@ -22,3 +22,13 @@ class Phi3Config(DecoderConfig, kw_only=True):
 
     def mixer(self, layer: int) -> AttentionSpec:
         return self.attention(window=self.sliding_window)
+
+
+def _gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
+    return {"sliding_window": keys.get("attention.sliding_window", int) or None}
+
+
+FAMILY = Family(
+    configs={"phi3": Phi3Config},
+    gguf={"phi3": GgufArchitecture(model_type="phi3", own_keys=_gguf_keys, has_fused_mlp=True)},
+)

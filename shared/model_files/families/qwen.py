@@ -2,11 +2,9 @@
 
 from typing import ClassVar
 
-from draftmesh.services.worker.models.config import DecoderConfig
-from draftmesh.services.worker.models.specs import (
-    AttentionSpec,
-    ExpertsSpec,
-)
+from draftmesh.shared.model_files.architecture.config import DecoderConfig
+from draftmesh.shared.model_files.architecture.family import Family, GgufArchitecture
+from draftmesh.shared.model_files.architecture.specs import AttentionSpec, ExpertsSpec
 from draftmesh.shared.settings import Positive
 
 
@@ -57,3 +55,13 @@ class Qwen3MoeConfig(Qwen3Config, kw_only=True):
             intermediate_size=self.moe_intermediate_size,
             renormalize=self.norm_topk_prob,
         )
+
+
+FAMILY = Family(
+    configs={"qwen2": Qwen2Config, "qwen3": Qwen3Config, "qwen3_moe": Qwen3MoeConfig},
+    gguf={
+        "qwen2": GgufArchitecture(model_type="qwen2"),
+        "qwen3": GgufArchitecture(model_type="qwen3"),
+        "qwen3moe": GgufArchitecture(model_type="qwen3_moe", has_experts=True),
+    },
+)

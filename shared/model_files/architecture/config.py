@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from draftmesh.services.worker.models.rope import Rope, rope_parameters
-from draftmesh.services.worker.models.specs import (
+from draftmesh.shared.model_files.architecture.convention import Convention
+from draftmesh.shared.model_files.architecture.rope import Rope, rope_parameters
+from draftmesh.shared.model_files.architecture.specs import (
     SILU,
     Activation,
     AttentionSpec,
@@ -25,10 +26,8 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
 
     defaults: ClassVar[dict[str, Any]] = {}
     """For the keys below that config.json may leave out, and `rope_theta` and `partial_rotary_factor`."""
-    renamed: ClassVar[dict[str, str]] = {}
-    """Parts of Llama's tensor names, and what this family's safetensors have in their place."""
-    norm_offset: ClassVar[float] = 0.0
-    """Added to a norm's weights as safetensors store them."""
+    convention: ClassVar[Convention] = Convention()
+    """How the family's safetensors store its tensors. A GGUF has the convention of its `GgufArchitecture`."""
     allows_partial_rope: ClassVar[bool] = False
     may_have_mtp_head: ClassVar[bool] = False
 
