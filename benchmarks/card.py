@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 KIT = ROOT / "build/card"
 MOST_BYTES = 60_000_000
 LIMIT_S = 530
-# What serving, building and testing need beyond what torch and transformers bring.
+# Serving, building and testing need these packages, beyond those that torch and transformers bring.
 PACKAGES = (
     "aiohttp cyclopts cython llguidance ml-dtypes msgpack msgspec pathspec prometheus-client pytest pytest-timeout "
     "pytest-xdist pyzmq setuptools structlog uvloop xxhash"
@@ -45,7 +45,7 @@ def prepare(workloads: Path) -> None:
     download += [f"--platform={platform}" for platform in PLATFORMS]
     subprocess.run([*download, *PACKAGES.split()], check=True)
     subprocess.run([*download, "--no-deps", WITHOUT_DEPENDENCIES], check=True)
-    for wheel in KIT.glob("wheels/numpy-*"):  # That machine's torch has its own.
+    for wheel in KIT.glob("wheels/numpy-*"):  # The GPU machine has the numpy that its torch needs.
         wheel.unlink()
     subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu", "tokenize", workloads, KIT / "recordings.msgpack"], check=True
@@ -70,7 +70,7 @@ def run(results: Path, *, rehearse: bool) -> None:
             report.write(text)
 
         def step(title: str, leave_s: float, *arguments: object) -> bool:
-            """`leave_s` is kept for the steps after it."""
+            """Runs one module, and stops it in time to leave `leave_s` for the later steps."""
             started_s = time.monotonic()
             say(f"\n## {title}\n\n")
             options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
@@ -97,7 +97,7 @@ def run(results: Path, *, rehearse: bool) -> None:
             say(f"\nExit status {process.returncode} after {time.monotonic() - started_s:.0f} s.\n")
             return not process.returncode
 
-        # A copy, so that the build leaves nothing in the checkout.
+        # The build runs on a copy, so that it leaves nothing in the checkout.
         shutil.copytree(ROOT / "src/draftmesh", source / "src/draftmesh", ignore=shutil.ignore_patterns("*.so"))
         for name in "pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE":
             shutil.copy(ROOT / name, source)

@@ -23,7 +23,7 @@ FLOOR = 16  # llama.cpp's file cuts log-probabilities off this far below the bes
 
 
 def read_peer(path: Path) -> tuple[NDArray, NDArray]:
-    """Tokens [chunk, position], and log-probabilities [chunk, scored position, vocabulary]."""
+    """Reads llama.cpp's tokens, [chunk, position], and log-probabilities, [chunk, scored position, vocabulary]."""
     data = path.read_bytes().removeprefix(b"_logits_")
     length, vocab_size, chunks = np.frombuffer(data, np.int32, 3).tolist()
     tokens = np.frombuffer(data, np.int32, chunks * length, 12).reshape(chunks, length)

@@ -52,12 +52,12 @@ class Sizes:
     prefill: int = 4096
     nodes: int = 32
     output: int = 192
-    """Recorded outputs are cut to this."""
+    """Recorded outputs are cut to this many tokens."""
     requests: int = 10
-    """Of each set, one after another."""
+    """This many requests of each set run one after another."""
     crowds: tuple[int, ...] = (8, 32, 128)
     matrix: int = 8192
-    """The side of the matrix whose product, and 16 of whose copies, give the ceilings."""
+    """The side of the square matrices whose products and copies measure the GPU's ceilings."""
     repeats: int = 5
 
 
@@ -65,7 +65,7 @@ TOY_SIZES = Sizes(context=4, prefill=6, nodes=2, output=3, requests=1, crowds=(2
 
 
 def median_s(call: Callable[[], object], device: torch.device, repeats: int) -> float:
-    """The first call only warms up."""
+    """Returns the median time of `call`, after one call to warm up."""
     times = []
     for _ in range(1 + repeats):
         started = time.perf_counter()
@@ -77,7 +77,7 @@ def median_s(call: Callable[[], object], device: torch.device, repeats: int) -> 
 
 
 def ceilings(device: torch.device, dtype: torch.dtype, sizes: Sizes) -> tuple[float, float]:
-    """Bytes read plus written, and operations, per second. Each timing spans 16 launches."""
+    """Measures the bytes read plus written per second, and the operations per second. Each timing spans 16 launches."""
     source = torch.randn(16, sizes.matrix, sizes.matrix, device=device, dtype=dtype)
     target = torch.empty_like(source)
     copy_s = median_s(lambda: [target.copy_(source) for _ in source], device, sizes.repeats) / 16
@@ -86,7 +86,10 @@ def ceilings(device: torch.device, dtype: torch.dtype, sizes: Sizes) -> tuple[fl
 
 
 def generate_step_s(network: Any, tokens: list[int], sizes: Sizes) -> float:
-    """On a GPU, a static cache makes `generate` compile its step. The time of the prompt is taken out."""
+    """Measures one step of transformers' `generate`, without the prompt's time.
+
+    On a GPU, the static cache makes it compile its step.
+    """
     ids = torch.tensor([tokens], device=network.device)
 
     def seconds(count: int) -> float:
@@ -97,7 +100,10 @@ def generate_step_s(network: Any, tokens: list[int], sizes: Sizes) -> float:
 
 
 def last_logits(network: Any, tokens: list[int], count: int, dtype: torch.dtype) -> np.ndarray:
-    """Only the parameters change type: the rotary frequencies must stay in float32."""
+    """Returns the last `count` logits in `dtype`.
+
+    Only the parameters change type, because the rotary frequencies must stay in float32.
+    """
     own = network.dtype
     for parameter in network.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -163,7 +169,7 @@ def request(prompt: list[int], count: int, seed: int = 0, speculation: bool = Fa
 
 
 def run(engine: Engine, requests: list[GenerateRequest]) -> tuple[list[float], list[list[int]]]:
-    """Each step's time, and each request's output."""
+    """Runs the requests together, and returns each step's time and each request's output."""
     frames, times = [[] for _ in requests], []
     for one, own in zip(requests, frames, strict=True):
         engine.add(engine.admit(one, own.append))
@@ -185,7 +191,7 @@ def measure(
     config, read_bytes, operations = weights.config, weights.step_bytes(), weights.prefill_operations(sizes.prefill)
     tokens, checked = rng.choices(range(config.vocab_size), k=sizes.context), min(16, sizes.context // 2)
     reference, theirs = (last_logits(weights.network, tokens, checked, kind) for kind in (torch.float32, dtype))
-    weights.network.cpu()  # The KV cache takes the room.
+    weights.network.cpu()  # The KV cache needs the GPU's memory.
     gc.collect()
     length = max(sizes.prefill + 1, sizes.context + sizes.output + sizes.nodes)
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * dtype.itemsize

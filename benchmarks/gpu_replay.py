@@ -29,7 +29,7 @@ class Recording(msgspec.Struct, kw_only=True):
     outputs: list[list[int]]
 
     def folded(self, vocab_size: int) -> "Recording":
-        """For a toy model with fewer tokens."""
+        """Returns the recording with its ids folded into a toy model's smaller vocabulary."""
         names = "documents", "prompts", "outputs"
         texts = {name: [[token % vocab_size for token in text] for text in getattr(self, name)] for name in names}
         return msgspec.structs.replace(self, vocab_size=vocab_size, **texts)

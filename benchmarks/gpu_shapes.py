@@ -65,11 +65,14 @@ class RandomWeights(WeightFiles):
         return Weight.of(tensor.view(torch.int16).numpy().view(bfloat16) if is_bfloat16 else tensor.numpy())
 
     def step_bytes(self) -> int:
-        """The weights that every step reads: all but the embedding, of which it takes one row."""
+        """Returns the bytes of weights that every step reads.
+
+        The embedding is left out, because a step reads only one row of it.
+        """
         return sum(p.nbytes for p in self.network.model.layers.parameters()) + self.network.lm_head.weight.nbytes
 
     def prefill_operations(self, tokens: int) -> int:
-        """Only those that are done: past its attention, the last layer computes one row."""
+        """Counts the operations that prefill really does. After its attention, the last layer computes only one row."""
         config, layers = self.config, self.network.model.layers
         skipped = [layers[-1].self_attn.o_proj, layers[-1].mlp]
         weights = sum(p.numel() for p in layers.parameters()) - sum(p.numel() for m in skipped for p in m.parameters())

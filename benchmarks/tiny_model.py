@@ -14,7 +14,7 @@ _LAYERS, _HEADS, _KV_HEADS, _HEAD_DIM = 2, 6, 2, 16
 
 
 def write_tiny_model(folder: Path, hidden: int = 72, intermediate: int = 100) -> Path:
-    """Its tokens are bytes, so most of its text is broken UTF-8."""
+    """Writes the model into `folder`. Its tokens are bytes, so most of its text is broken UTF-8."""
     pieces = _CONTROLS + sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -33,7 +33,7 @@ from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo,
 
 _HEARTBEAT_S = 1.0
 _CORPUS_POLL_S = 0.5
-_EXIT_DELAY_S = 1.0  # For the last frames to leave.
+_EXIT_DELAY_S = 1.0  # This delay lets the last frames reach their clients.
 _MAX_BODY_BYTES = 32 << 20
 
 log = structlog.get_logger()
@@ -81,14 +81,17 @@ class Worker:
                 repeating("heartbeat", lambda: store.heartbeat(self._info()), _HEARTBEAT_S),
             ):
                 yield
-            with contextlib.suppress(DraftmeshError):  # The heartbeat expires anyway.
+            with contextlib.suppress(DraftmeshError):  # If this fails, the worker's heartbeat expires anyway.
                 await store.leave(self._info())
 
     def unready_reason(self) -> str | None:
         return self._failure
 
     async def _exit_if_stuck(self, watchdog: Watchdog, starvation: Starvation) -> None:
-        """No thread can be stopped from outside, so the process ends, and whatever runs it starts another."""
+        """Exits if the engine has died or hangs.
+
+        Python cannot stop a thread from outside, so the whole process ends, and its supervisor starts another.
+        """
         if self._thread.alive and (starvation.excuses(TICK_S) or not watchdog.tick()):
             return
         self._failure = "The engine is past --step-timeout-s." if self._thread.alive else "The engine has stopped."
@@ -110,7 +113,8 @@ class Worker:
             while True:
                 frame = await frames.get()
                 if isinstance(frame, Failure) or frame.finish_reason:
-                    # In one piece with the end of the body, or the gateway could not reuse the connection.
+                    # The last frame is sent together with the end of the body. Otherwise the gateway could not reuse
+                    # the connection.
                     await response.write_eof(encode_frame(frame))
                     return response
                 await response.write(encode_frame(frame))
@@ -151,7 +155,10 @@ class Worker:
 
 
 def _require_expected(files: ModelFiles, part: str, found: str, expected: str | None) -> None:
-    """The gateway would never use this worker. If it exits, whatever runs it tries again, and so sees a repair."""
+    """Refuses to start with other files than the mesh expects, since the gateway would never use this worker.
+
+    The supervisor keeps restarting the worker, so it recovers once the files are repaired.
+    """
     if expected and found != expected:
         raise DraftmeshError(
             f"The {part} in {files.path} changed: the mesh expects {expected[:16]}, but this worker found "

@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class _Retry:
-    """When a version that failed to load gets another try."""
+    """The schedule for retrying a corpus version that failed to load."""
 
     version: str
     delay_s: float
@@ -41,7 +41,7 @@ class _Retry:
 
 
 class CorpusSet:
-    """The corpora that are loaded at one moment. It never changes."""
+    """An immutable view of the corpora that are loaded at one moment."""
 
     def __init__(self, corpora: Mapping[Manifest, Corpus] | None = None) -> None:
         loaded = {manifest.key: corpus for manifest, corpus in (corpora or {}).items()}
@@ -56,7 +56,10 @@ class CorpusSet:
         }
 
     def select(self, tenant: str, names: Sequence[str] | None) -> dict[str, Corpus]:
-        """None selects all that the tenant may read. A corpus that was deleted since `check` is left out."""
+        """Returns the named corpora, or all that the tenant may read if `names` is None.
+
+        A corpus that was deleted since `check` is left out.
+        """
         view = self._views.get(tenant, self._shared)
         wanted = view if names is None else {stored_name(name, view) for name in names}
         return {name: corpus for name, corpus in view.items() if name in wanted}
@@ -69,7 +72,10 @@ class CorpusSet:
 
 
 class CorpusLibrary:
-    """Another thread may read `current` at any time: it is replaced whole, and only when a corpus has changed."""
+    """Loads and drops corpora as the store changes.
+
+    Another thread may read `current` at any time, because it is replaced whole, and only when a corpus has changed.
+    """
 
     def __init__(self, store: Store, model_name: str, tokenizer_fingerprint: str, data_path: Path) -> None:
         self.current = CorpusSet()
@@ -82,7 +88,7 @@ class CorpusLibrary:
         self._retries: dict[CorpusKey, _Retry] = {}
         self._restore_after_s: dict[str, float] = {}
         self._swept_for: set[str] | None = None
-        """The versions that were current when the copies were last swept."""
+        """The versions that were current when stale local copies were last removed."""
         self._last_failure: str | None = None
 
     @property
@@ -90,7 +96,10 @@ class CorpusLibrary:
         return [manifest.version for manifest in self.manifests]
 
     async def refresh(self) -> None:
-        """Follows the store. A failure is logged once and leaves what is loaded in service."""
+        """Brings the loaded corpora up to date with the store.
+
+        A failure is logged once, and the loaded corpora stay in service.
+        """
         try:
             pointers = await self._store.pointers(self._model_name)
             self._follow_flags(pointers)
@@ -105,7 +114,10 @@ class CorpusLibrary:
             self._last_failure = str(error)
 
     def _follow_flags(self, pointers: list[Pointer]) -> None:
-        """Needs no disk, so that sharing ends at once even where a newer version cannot be loaded."""
+        """Applies changes to the `shared` and `active` flags.
+
+        This needs no disk, so sharing ends at once even if a newer version cannot be loaded.
+        """
         for pointer in pointers:
             if pointer.key in self._loaded:
                 (own, corpus), new = self._loaded[pointer.key], pointer.manifest
@@ -135,7 +147,10 @@ class CorpusLibrary:
                 self._restore_after_s[manifest.version] = now_s + _FIRST_RETRY_S + 10 * (now_s - started_s)
 
     def _changes(self, pointers: list[Pointer]) -> dict[CorpusKey, Manifest | None]:
-        """Versions to load, and None for corpora to drop. A corpus that the store has merely forgotten stays."""
+        """Returns the manifest to load for each changed corpus, or None to drop it.
+
+        A corpus that is missing from the store, with no tombstone, stays loaded.
+        """
         changes: dict[CorpusKey, Manifest | None] = {}
         for pointer in pointers:
             key, manifest = pointer.key, pointer.manifest if pointer.manifest and pointer.manifest.active else None
@@ -155,7 +170,8 @@ class CorpusLibrary:
                     await self._load(manifest)
                 else:
                     old, _ = self._loaded.pop(key)
-                    (self._folder / old.version).unlink(missing_ok=True)  # Before the heartbeat says that it is gone.
+                    # The copy is deleted before the heartbeat reports that the corpus is gone.
+                    (self._folder / old.version).unlink(missing_ok=True)
                     log.info("corpus dropped", corpus=key.name)
                 self._announce()
             published = _current_versions(await self._store.pointers(self._model_name))
@@ -200,7 +216,10 @@ class CorpusLibrary:
             self.manifests = manifests
 
     def _remove_copies(self, keep: set[str]) -> None:
-        """Safe while another worker still drafts from a copy: a mapping outlives its file's name."""
+        """Deletes local snapshots other than `keep`.
+
+        Another worker may still draft from one, because a mapping outlives its file's name.
+        """
         for path in self._folder.iterdir():
             if path.name not in keep:
                 path.unlink()

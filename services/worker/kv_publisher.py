@@ -37,18 +37,22 @@ _MEDIUM = "GPU"  # The format's name for the tier that the model computes from, 
 
 
 class KvPublisher:
-    """A block's hash is the serial number of its last page, which never names other tokens and exceeds its parent's."""
+    """Publishes the cache's changes.
+
+    A block's hash is the serial number of its last page, so it is never reused for other tokens, and is greater than
+    its parent's hash.
+    """
 
     def __init__(self, settings: WorkerSettings, own_url: str) -> None:
         self._settings = settings
         self._pod = urlsplit(own_url).netloc
         self._topic = f"kv@{self._pod}@{settings.model_name}".encode()
-        self._cache: dict[int, PageKey] = {}  # As announced so far.
+        self._cache: dict[int, PageKey] = {}  # The prefix cache, as it has been announced so far.
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._next = 0
         self._idle = True
         self.keys: dict[str, bytes] = {}
-        """By endpoint, for the private ones."""
+        """The key of each private endpoint."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -89,7 +93,7 @@ class KvPublisher:
         return endpoint
 
     async def _beat(self) -> None:
-        """An empty batch shows a subscriber that it has missed the last real one."""
+        """Sends an empty batch while idle, whose number tells a subscriber if it has missed the last real one."""
         if self._idle:
             self.publish([])
         self._idle = True
@@ -102,14 +106,20 @@ class KvPublisher:
                 await self._replay.send_multipart([peer, b"", b"", END_OF_REPLAY, b""])
 
     async def _since(self, start: int) -> list[tuple[int, bytes]]:
-        """If `start` is no longer kept: the whole cache, as one batch that stands for all up to the newest."""
+        """Returns the batches from number `start` on.
+
+        If that batch is no longer kept, the result is the whole cache as one batch, with the newest number.
+        """
         if start >= self._next - len(self._kept):
             return [batch for batch in self._kept if batch[0] >= start]
         return [(self._next - 1, await asyncio.to_thread(_encode, [None, *sorted(self._cache.items())]))]
 
 
 def _encode(changes: Iterable[Change]) -> bytes:
-    """One batch. A run of equal blocks that continue each other makes one event, and so does a run of removals."""
+    """Encodes changes as one batch.
+
+    Consecutive blocks of equal size become one event, and so do consecutive removals.
+    """
     events: list[dict[str, Any]] = []
     for change in changes:
         last = events[-1] if events else {}

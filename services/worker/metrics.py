@@ -25,7 +25,7 @@ class StepCounts:
         self.lap_started = 0.0
 
     def lap(self, phase: str, now: float) -> None:
-        """Gives a phase the time since the last lap."""
+        """Adds the time since the last lap to `phase`."""
         self.seconds[phase] += now - self.lap_started
         self.lap_started = now
 
@@ -93,7 +93,11 @@ class WorkerMetrics:
 
 
 def _corpus_labels(manifest: Manifest) -> tuple[str, str]:
-    """Names are private and `/metrics` is open. Tenants' corpora are summed, so that no tenant can add a series."""
+    """Returns a corpus's kind and version labels.
+
+    Names are left out, because `/metrics` needs no key. Tenants' corpora share one series, so that no tenant can add
+    series.
+    """
     if manifest.key.name == LEARNED:
         return "learned", ""
     return ("operator", manifest.version) if manifest.key.tenant == OPERATOR else ("tenant", "")

@@ -33,25 +33,28 @@ class Sequence:
         self.sampler = sampler
         self.grammar = grammar
         self.emit = emit
-        """Called on the engine's thread. It must not block."""
+        """The engine's thread calls this with each frame of the answer, so it must not block."""
         self.tokens = array("i", request.prompt_ids + request.output_ids)
         self.pages: list[int] = []
         self.window_pages: list[int] = []
-        """Like `pages`, for sliding layers that have their own. Those behind the window are no longer its own."""
+        """The pages of sliding layers, if those have their own.
+
+        Entries behind the window are stale: those pages have been released.
+        """
         self.state: int | None = None
-        """Where its recurrent layers' state is."""
+        """The slot that holds the state of the sequence's recurrent layers."""
         self.cached = 0
         """How many of `tokens` have their keys and values in `pages`."""
         self.shared_pages = 0
         """How many of `pages` are in the prefix cache."""
         self.prompt_logprobs: list[Logprobs] = []
-        """Those known so far. They outlast a preemption."""
+        """The prompt logprobs computed so far. They are kept when the sequence is preempted."""
         self.arrived_s = time.monotonic()
         self.admission: Admission | None = None
         self.group: object = (request.tenant, request.group) if request.group else id(self)
-        """Equal for the choices of one API request."""
+        """A key that all the choices of one API request share."""
         self.follows: tuple[Sequence, int] | None = None
-        """While it waits: a sequence that is prefilling the same tokens, and where the pages that they share end."""
+        """While this sequence waits: another that is prefilling the same tokens, and where their shared pages end."""
         self._expected = self._accepted = 0.0
 
     @property
@@ -74,12 +77,15 @@ class Sequence:
 
     @property
     def skippable(self) -> int:
-        """How many leading tokens need not give logits, and so may come from the prefix cache."""
+        """How many leading tokens need no logits, and so may come from the prefix cache."""
         return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
 
     @property
     def acceptance_ratio(self) -> float:
-        """Recently accepted draft tokens over expected ones. It corrects scores for, say, a high temperature."""
+        """The ratio of recently accepted draft tokens to expected ones.
+
+        It corrects the drafter's scores for conditions such as a high temperature.
+        """
         return (self._accepted + _ACCEPTANCE_PRIOR) / (self._expected + _ACCEPTANCE_PRIOR)
 
     def note_draft(self, expected: float, accepted: int) -> None:

@@ -15,7 +15,8 @@ class BatchSizes(NamedTuple):
 
 
 CPU_BATCH = BatchSizes(384, 128)
-GENERIC_GPU_BATCH = BatchSizes(512, 128)  # Its attention scores take memory for every pair of a row and a key.
+# The generic path keeps an attention score for every pair of a row and a key, so its batches are smaller.
+GENERIC_GPU_BATCH = BatchSizes(512, 128)
 CUDA_BATCH = BatchSizes(2048, 256)
 PROPOSER_ROWS = 384
 """The most rows in one forward pass of a draft model or an MTP head."""
@@ -79,7 +80,7 @@ class EngineSettings(DraftSettings):
 
     @property
     def quantized_type(self) -> str | None:
-        """ggml's name for --quantize."""
+        """The name that ggml has for the type of --quantize."""
         return self.quantize and self.quantize.upper()
 
     @property
@@ -100,4 +101,4 @@ class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, Engine
     weights_id: str | None = None
     """Refuse to start unless the weights have this identity, which a worker logs when it has loaded them."""
     tokenizer_fingerprint: Annotated[str | None, Parameter(show=False)] = None
-    """The same for the tokenizer. Only `up` sets it."""
+    """Refuse to start unless the tokenizer has this fingerprint. Only `up` sets it."""

@@ -10,7 +10,7 @@ from draftmesh.shared.model_files.gguf_names import model_names
 
 
 def open_model(model: str, *, weights: bool = False, check: Check | None = None) -> ModelFiles:
-    """The files of `model`: its configuration and tokenizer, and its weights if asked for.
+    """Opens the configuration and tokenizer of `model`, and its weights if `weights` is set.
 
     If weights have to be downloaded, `check` can refuse the model first.
     """
@@ -22,12 +22,15 @@ def open_model(model: str, *, weights: bool = False, check: Check | None = None)
         return FolderFiles(path)
     files = GgufFiles(path)
     if weights:
-        _ = files.gguf_tensors  # Refuses a missing or cut shard now.
+        _ = files.gguf_tensors  # Reading the tensors now refuses a missing or truncated shard early.
     return files
 
 
 def _locate(model: str, weights: bool, check: Check | None) -> Path:
-    """Links stay unresolved: in the hub's cache, only they have the names that lead to the other shards."""
+    """Finds or downloads the model.
+
+    Symlinks stay unresolved, because in the hub's cache only their names lead to the other shards.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         return _gguf_in(path, weights) or path

@@ -12,18 +12,18 @@ from tokenizers import Tokenizer
 @dataclass(frozen=True, kw_only=True)
 class GgufTensor:
     path: Path
-    """The shard that holds it."""
+    """The shard that holds the tensor."""
     offset: int
-    """From the start of that file."""
+    """The tensor's offset in bytes from the start of that shard."""
     size_bytes: int
     type: str
-    """ggml's name, such as "Q4_K" or "F16"."""
+    """The name that ggml has for the tensor's type, such as "Q4_K" or "F16"."""
     shape: tuple[int, ...]
-    """In elements and in numpy's order, so the last axis is a row."""
+    """The shape in elements and in numpy's order, so the last axis is a row."""
 
 
 class ModelFiles(ABC):
-    """Each part is read when it is first asked for, so a service fails only on what it needs."""
+    """A model's files. Each part is read when it is first asked for, so a service fails only on what it needs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -47,11 +47,14 @@ class ModelFiles(ABC):
     @property
     @abstractmethod
     def tokenizer_fingerprint(self) -> str:
-        """Ties corpora to the vocabulary. A GGUF has that of the tokenizer.json it was converted from."""
+        """A hash of the vocabulary, which ties corpora to it.
+
+        A GGUF has the fingerprint of the tokenizer.json that it was converted from.
+        """
 
     @property
     def response_template(self) -> object:
-        """How to parse its answers, in transformers' declarative format, if it says."""
+        """How to parse the model's answers, in transformers' declarative format, if its files say so."""
         return None
 
     @property
@@ -77,7 +80,7 @@ class ModelFiles(ABC):
     @property
     @abstractmethod
     def weight_paths(self) -> list[Path]:
-        """The files that hold its tensors."""
+        """The files that hold the model's tensors."""
 
     @property
     def gguf_tensors(self) -> dict[str, GgufTensor] | None:
@@ -89,7 +92,7 @@ class ModelFiles(ABC):
         """The Jinja source of a chat template, if the model has one of this name."""
 
     def tokenizer(self, *, control_tokens: bool) -> Tokenizer:
-        """A new instance. Without `control_tokens`, a string such as `<|im_start|>` is encoded as plain text.
+        """Returns a new tokenizer. Without `control_tokens`, it encodes a string such as `<|im_start|>` as plain text.
 
         That switch is state shared between threads, so take one instance for each setting and never toggle it.
         """
@@ -104,4 +107,4 @@ class ModelFiles(ABC):
 
 
 Check = Callable[[ModelFiles], None]
-"""Raises `DraftmeshError` if a model is of no use. It is given files whose weights have not been downloaded."""
+"""A function that raises `DraftmeshError` to refuse a model. It is called before the weights are downloaded."""

@@ -73,7 +73,7 @@ class FolderFiles(ModelFiles):
 
     @property
     def weight_paths(self) -> list[Path]:
-        """As transformers picks them."""
+        """The weight files that transformers would load."""
         whole, index = self.path / "model.safetensors", self.path / "model.safetensors.index.json"
         if whole.exists() or not index.exists():
             return [whole]
@@ -105,7 +105,8 @@ class FolderFiles(ModelFiles):
             except (OSError, ValueError) as error:
                 raise DraftmeshError(f"Cannot read {path}: {error}.") from None
         source: str | list[dict[str, str]] | None = self._tokenizer_config.get("chat_template")
-        if source is None and (path := self.path / "chat_template.json").exists():  # A multimodal model's processor's.
+        # A multimodal model's processor keeps its template here.
+        if source is None and (path := self.path / "chat_template.json").exists():
             source = read_json(path, dict[str, Any]).get("chat_template")
         if isinstance(source, list):
             return next((entry["template"] for entry in source if entry["name"] == name), None)
@@ -115,9 +116,9 @@ class FolderFiles(ModelFiles):
         path = self.path / "tokenizer.json"
         try:
             tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
+        except Exception as error:  # The tokenizers library raises a plain Exception.
             raise DraftmeshError(f"Cannot read {path}: {error}.") from None
-        # Taken now, to spare the services another load.
+        # The fingerprint is computed now, so that no service loads the tokenizer again just for it.
         self._fingerprint = self._fingerprint or tokenizer_fingerprint(tokenizer)
         if name := self.named_tokens.get("eos_token"):
             self._named_end_token = tokenizer.token_to_id(name)

@@ -33,10 +33,10 @@ class GenerationConfig(SamplingDefaults):
     do_sample: bool | None = None
     eos_token_id: int | list[int] | None = None
     stop_strings: str | list[str] | None = None
-    """Each must be one of the tokenizer's added tokens, which then ends the answer."""
+    """Each stop string must be one of the tokenizer's added tokens, which then ends the answer."""
     suppress_tokens: list[int] | None = None
     bad_words_ids: list[list[int]] | None = None
-    """Each must be a single token, which is then suppressed."""
+    """Each bad word must be a single token, which is then suppressed."""
 
     def given(self) -> dict[str, float]:
         return super().given() | ({"temperature": 0.0} if self.do_sample is False else {})
@@ -64,7 +64,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "top_h": (),
     "epsilon_cutoff": (0,),
     "eta_cutoff": (0,),
-    "min_length": (0, 1),  # It counts the prompt, which has at least one token.
+    "min_length": (0, 1),  # This length counts the prompt, which has at least one token.
     "min_new_tokens": (0,),
     "exponential_decay_length_penalty": (),
     "no_repeat_ngram_size": (0,),
@@ -102,7 +102,11 @@ HARMLESS = frozenset(
         *("_from_model_config", "transformers_version"),
     }
 )
-"""A test holds that transformers has no key besides these, `REFUSED` and `GenerationConfig`. It ignores any other."""
+"""Keys that cannot change an answer.
+
+A test checks that transformers has no keys besides these, `REFUSED` and those of `GenerationConfig`. transformers
+ignores any other key, and so do we.
+"""
 
 _GGUF_PREFIX = "general.sampling."
 GGUF_HONOURED = {name: name for name in ("top_k", "top_p", "min_p")} | {
@@ -110,7 +114,8 @@ GGUF_HONOURED = {name: name for name in ("top_k", "top_p", "min_p")} | {
     "penalty_repeat": "repetition_penalty",
 }
 GGUF_REFUSED: dict[str, tuple[object, ...]] = {
-    "sequence": ("penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature",),  # llama.cpp's default.
+    # This is llama.cpp's default order.
+    "sequence": ("penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature",),
     "xtc_probability": (0,),
     "mirostat": (0,),
     "penalty_last_n": (-1,),  # Our penalty looks at the whole context.

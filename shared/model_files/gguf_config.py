@@ -10,7 +10,7 @@ from draftmesh.shared.model_files.gguf_header import GgufHeader
 from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 
 _MOST_LAYERS = 4096
-# Keys that change the computation in a way that we lack: the value that changes nothing, and their meaning.
+# These keys change the computation in a way that is not implemented. Each maps to its neutral value and its meaning.
 _UNSUPPORTED = {
     "attention.causal": (True, "bidirectional attention"),
     "pooling_type": (0, "pooling, as embedding and reranking models do"),
@@ -18,13 +18,13 @@ _UNSUPPORTED = {
     "rope.scaling.yarn_ext_factor": (None, "a YaRN extrapolation factor"),
     "deepstack_mapping": (None, "image features in its layers"),
 }
-# A key that the translation does not read means a refusal, unless it is in one of the next two tables.
+# A file is refused for any key that the translation does not read, unless the key is in one of the next two tables.
 _HARMLESS = (
     # These describe images and sound, which are not served.
     *("vision.*", "audio.*", "mm.*", "clip.*", "image_token_i*", "vision_*_token_id", "spatial_merge_size"),
     # Multimodal RoPE divides the frequencies among axes, but text has the same position on all of them.
     *("rope.dimension_sections", "rope.section_order", "rope.mrope_*", "mrope_sections"),
-    # The tensors say the same, and one that goes unused is refused.
+    # The tensors carry the same information, and a file with an unused tensor is refused.
     *("vocab_size", "full_attention_interval", "attention.recurrent_layers", "tensor_data_layout"),
     *("expert_used_count", "expert_feed_forward_length", "expert_shared_feed_forward_length"),
     # A Granite 4 without Mamba layers still states their sizes. A file that has such layers is refused for its tensors.
@@ -42,7 +42,7 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "attention.max_alibi_bias": (0,),
     "attn_logit_softcapping": (0,),
     "final_logit_softcapping": (0,),
-    "expert_gating_func": (1,),  # Softmax.
+    "expert_gating_func": (1,),  # 1 stands for softmax.
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_weights_norm": (True,),
@@ -74,7 +74,7 @@ def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Conf
 
 
 def _refuse_unread_keys(keys: ArchitectureKeys, config: Config) -> None:
-    """A key that we passed over could change the computation, and the answers would be wrong without any error."""
+    """Refuses a file with an unknown key, which could change the computation and silently make answers wrong."""
     harmless_values = _HARMLESS_VALUES | {
         "attention.head_dim": (config["head_dim"],),
         "rope.freq_base_swa": (config["rope_theta"],),
@@ -96,7 +96,10 @@ def _common_keys(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Conf
         keys.refuse(f"{layers} layers", "block_count")
 
     def size(name: str, default: int | None = None) -> int:
-        """Where layers may differ, that of the first which has one. The family's own keys say the rest."""
+        """Reads a size.
+
+        If layers may differ, this is the first nonzero one, and the family's own keys give the others.
+        """
         if not architecture.has_unequal_layers:
             return keys.size(name, default)
         return keys.only(name, [each for each in keys.sizes(name, layers) if each][:1])

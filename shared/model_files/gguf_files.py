@@ -46,7 +46,7 @@ class GgufFiles(ModelFiles):
 
     @property
     def chat_bos_id(self) -> int | None:
-        """llama.cpp adds it, so many GGUF publishers delete it from their templates."""
+        """llama.cpp adds the BOS token itself, so many GGUF publishers delete it from their templates."""
         return self._builder.added_id("bos")
 
     @property

@@ -24,7 +24,8 @@ Value = TypeVar("Value")
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 _MAX_DIMENSIONS = 4
-# Far above any real model's. Without them, a damaged count in a large file could cost minutes and gigabytes.
+# These limits are far above any real model's needs. Without them, a damaged count in a large file could cost minutes
+# and gigabytes.
 _MAX_HEADER_BYTES = 128 << 20
 _MAX_COUNT = 1 << 22
 _FIRST_READ_BYTES = 1 << 20
@@ -37,7 +38,10 @@ _MIN_ENTRY_BYTES, _MIN_TENSOR_BYTES = 13, 24
 
 @dataclass(frozen=True)
 class _PackedArray:
-    """An array as the file has it. Unpacked, a vocabulary takes several times the memory."""
+    """An array in the file's own encoding.
+
+    It is unpacked on demand, since a vocabulary then takes several times the memory.
+    """
 
     item_type: int
     count: int
@@ -87,12 +91,15 @@ def read_header(path: Path) -> GgufHeader:
 
 
 def parse_header(data: bytes | mmap.mmap, path: Path) -> GgufHeader:
-    """`data` is the whole file."""
+    """Parses the header from `data`, which is the whole file."""
     return _Parser(data, len(data), path).header()
 
 
 def parse_header_from_start(read: Callable[[int, int], bytes], file_bytes: int, path: Path) -> GgufHeader:
-    """For a remote file, of which `read` gives the bytes from a start to an end. A header does not state its length."""
+    """Parses the header of a remote file, whose byte ranges `read` fetches.
+
+    A header does not state its length, so more is fetched until it parses.
+    """
     data = b""
     while True:
         end = min(max(_FIRST_READ_BYTES, 2 * len(data)), file_bytes)

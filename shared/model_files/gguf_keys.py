@@ -11,7 +11,10 @@ Value = TypeVar("Value")
 
 
 class ArchitectureKeys:
-    """Names are given without the architecture's prefix. A `default` is for a key that is absent."""
+    """Reads the keys of a GGUF's architecture, by names without the architecture's prefix.
+
+    A `default` applies if the key is absent.
+    """
 
     def __init__(self, header: GgufHeader, tensors: dict[str, GgufTensor]) -> None:
         self.header, self.tensors = header, tensors
@@ -19,7 +22,7 @@ class ArchitectureKeys:
         self._read: set[str] = set()
 
     def unread(self) -> list[str]:
-        """The names of this architecture's keys in the file that nothing has asked for."""
+        """Returns the names of the architecture's keys that the file has but nothing has read."""
         prefix = self._key("")
         names = (key.removeprefix(prefix) for key in self.header.metadata if key.startswith(prefix))
         return [name for name in names if name not in self._read]
@@ -31,7 +34,7 @@ class ArchitectureKeys:
         return self.header.metadata.get(self._key(name), default)
 
     def sizes(self, name: str, layers: int) -> list[int]:
-        """One for each layer, whether the file gives a list or one for all."""
+        """Returns a size for each layer, whether the file gives a list or one size for all."""
         value = self._integers(name)
         if isinstance(value, list) and len(value) < layers:
             self.refuse("a list that is shorter than the layers", name)
@@ -63,7 +66,7 @@ class ArchitectureKeys:
         return self.header.require(self._key(name), int | list[int])  # type: ignore[arg-type]
 
     def _key(self, name: str) -> str:
-        """Every access goes through here, and so counts as reading the key."""
+        """Returns the full key, and marks it as read. Every access goes through here."""
         self._read.add(name)
         return f"{self.architecture}.{name}"
 

@@ -11,11 +11,11 @@ _COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3|ple|no-ple)[-_.]", r
 # Elsewhere in a path, these words can mark either a draft head or a whole model that includes one.
 _POSSIBLE_COMPANION = re.compile(r"(^|[-_./])(mtp|dflash|dspark|eagle3|draft)[-_./]", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|MXFP4)", re.IGNORECASE)
-_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's choice.
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp tries the same tags.
 
 
 def shard_names(name: str) -> list[str]:
-    """All the files of the model that `name` belongs to, in order."""
+    """Returns the names of all shards of the model that `name` belongs to, in order."""
     if not (match := _SHARD.fullmatch(name)) or not int(match["count"]):
         return [name]
     numbers = range(1, int(match["count"]) + 1)
@@ -23,13 +23,16 @@ def shard_names(name: str) -> list[str]:
 
 
 def model_names(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model among `names`."""
+    """Returns the first file of each GGUF model among `names`."""
     ggufs = (name for name in names if name.lower().endswith(".gguf") and not _is_hidden_or_companion(name))
     return sorted({shard_names(name)[0] for name in ggufs})
 
 
 def choose_model(models: list[str], tag: str) -> str | None:
-    """`tag` is a quantization or a file's name. Of several matches the shortest wins, as the least modified variant."""
+    """Chooses the model that `tag`, a quantization or a file's name, matches.
+
+    Among several matches the shortest name wins, because it is likely the least modified variant.
+    """
     certain = [name for name in models if not _POSSIBLE_COMPANION.search(name)]
     return _choose(certain, tag) or _choose(models, tag)
 

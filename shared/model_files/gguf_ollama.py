@@ -34,7 +34,7 @@ def restate_metadata(header: GgufHeader) -> GgufHeader:
 
 
 def restate_tensors(architecture: str | None, tensors: dict[str, GgufTensor]) -> dict[str, GgufTensor]:
-    """Gives only those of the text model."""
+    """Returns the text model's tensors under llama.cpp's names, and leaves out all others."""
     known = GGUF_ARCHITECTURES.get(architecture or "")
     renamed = known.ollama.renamed_tensors if known else {}
 

@@ -22,7 +22,10 @@ _MAX_MERGED_CHARS = 256  # Finding a token's merges takes quadratic time. Senten
 
 
 class GgufTokenizerBuilder:
-    """Checks the tokenizer at once, but builds its merge table only when needed. All tokenizers share that table."""
+    """Builds tokenizers for a GGUF.
+
+    The vocabulary is checked at once, but the merge table, which all the tokenizers share, is built on first use.
+    """
 
     def __init__(self, header: GgufHeader) -> None:
         self._header = header
@@ -52,9 +55,9 @@ class GgufTokenizerBuilder:
         return tokenizer
 
     def added_id(self, role: str) -> int | None:
-        """The "bos" or "eos" token, if the file wants it added to every prompt."""
+        """Returns the id of the "bos" or "eos" token, if the file wants it added to every prompt."""
         default = role == "bos" and (self._pre_tokenizer is None or self._pre_tokenizer.add_bos)
-        # Early Gemma 4 files wrongly say that it needs none.
+        # Early Gemma 4 files wrongly say that the model needs no BOS token.
         is_needed = role == "bos" and not (self.vocabulary.is_sentencepiece or self.vocabulary.is_byte_level)
         if not (is_needed or self._flag(f"add_{role}_token", default=default)):
             return None
@@ -72,7 +75,10 @@ class GgufTokenizerBuilder:
         return BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
 
     def _stated_merges(self) -> list[tuple[str, str]]:
-        """Without repeats, and without merges of or into what is no token, which llama.cpp tolerates."""
+        """Returns the file's merges, without duplicates and without those whose parts or result are not tokens.
+
+        llama.cpp tolerates both.
+        """
         vocabulary, ids, merges = self.vocabulary, self.vocabulary.ids, []
         # If a control token has taken the spelling of an ordinary one, plain text must not be merged into it.
         control = {i for i in vocabulary.repeats.values() if vocabulary.types[i] == TokenType.CONTROL}

@@ -18,7 +18,7 @@ _TEMPLATE_NAMES = {
     "eos": "eos_token",
     "unknown": "unk_token",
     "padding": "pad_token",
-    "seperator": "sep_token",  # The format spells it so.
+    "seperator": "sep_token",  # The GGUF format has this misspelling.
     "mask": "mask_token",
 }
 # Files often name only one of their end tokens, or type them as text, so llama.cpp also knows them by their spelling.
@@ -27,7 +27,8 @@ _END_TOKENS = [
     *("<|im_end|>", "<|end|>", "<|eot|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<end_of_utterance>"),
     *("<EOT>", "_<EOT>", "[EOT]", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"),
 ]
-# In a vocabulary that has the first of a pair, the second ends nothing: gpt-oss's ends a message within its turn.
+# If a vocabulary has a key of this table, its value is no end token. In gpt-oss, for example, `<|end|>` ends only a
+# message within the turn.
 _NOT_END_TOKENS = {"<|return|>": "<|end|>", "<|tool_response>": "</s>"}
 # These spellings also occur in ordinary text. In the vocabularies of Gemma and Qwen, `</s>` is the HTML tag.
 _AMBIGUOUS = {"</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<PRE>", "<SUF>", "<MID>", "<PAD>", "[PAD]", "<REPO>"}
@@ -80,7 +81,7 @@ class GgufVocabulary:
         self.tokens = [token or f"[EMPTY_{i}]" for i, token in enumerate(tokens)]
         self.ids = {token: i for i, token in enumerate(self.tokens)}
         self.repeats = self._separate_repeats() if len(self.ids) < len(tokens) else {}
-        """For each id that repeats a spelling, the id that text with this spelling is encoded as."""
+        """Maps each id that repeats another's spelling to the id that text with this spelling is encoded as."""
 
         others = {self.ids.get(other) for sign, other in _NOT_END_TOKENS.items() if sign in self.ids}
         end_ids = {self.ids[token] for token in _END_TOKENS if self._is_marker(token)} - others
@@ -99,11 +100,17 @@ class GgufVocabulary:
         self.end_token_ids = frozenset(end_ids)
 
     def special_id(self, role: str) -> int | None:
-        """`role` is a name such as "bos". If the file names no token for it, llama.cpp's default or guess counts."""
+        """Returns the token for a `role` such as "bos".
+
+        If the file names none, llama.cpp's default or guess applies.
+        """
         return self._first_valid(self._unguessed_id(role), self._guessed_ids.get(role))
 
     def stated_id(self, role: str) -> int | None:
-        """The token that the metadata names for `role`. As in llama.cpp, the older key wins if a file has both."""
+        """Returns the token that the metadata names for `role`.
+
+        As in llama.cpp, the older key wins if a file has both.
+        """
         names = _OLDER_ROLE_NAMES.get(role, role), role
         return self._first_valid(*(self._header.get(f"tokenizer.ggml.{name}_token_id", int) for name in names))
 
@@ -140,7 +147,10 @@ class GgufVocabulary:
         )
 
     def _separate_repeats(self) -> dict[int, int]:
-        """Leaves each spelling to one id: a named token, else an added one, else the last, as in llama.cpp's map."""
+        """Gives each repeated spelling to one id, and returns the other ids.
+
+        A named token wins, then an added one, and then the last, as in llama.cpp.
+        """
         named = set(map(self.stated_id, (*_TEMPLATE_NAMES, *_END_ROLES, *FIM_TOKENS)))
 
         def precedence(i: int) -> tuple[bool, bool, bool]:

@@ -50,12 +50,16 @@ _HUB_FAILURES = (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError)
 
 
 def download(name: str, *, weights: bool, check: Check | None = None) -> Path:
-    """The cached folder or GGUF file of a model, at the commit that was first fetched until `pull` moves the pin."""
+    """Returns the cached folder or GGUF file of a model.
+
+    It stays at the commit that was first fetched, until `pull` moves the pin.
+    """
     model = HubModel.parse(name)
     with _explained(name):
         commit = model.pinned_commit() or _first_commit(model)
         path = _fetch_model(model, commit, weights, check)
-        if (pinned := model.pinned_commit()) not in (None, commit):  # Another service of the mesh was quicker.
+        # Another service of the mesh pinned a different commit first.
+        if (pinned := model.pinned_commit()) not in (None, commit):
             return _fetch_model(model, pinned, weights, check)
     with suppress(OSError):  # The cache is read-only, so nothing can be fetched into it either.
         model.pin(commit)
@@ -63,7 +67,7 @@ def download(name: str, *, weights: bool, check: Check | None = None) -> Path:
 
 
 def pull(name: str, *, weights: bool, check: Check | None = None) -> tuple[str | None, str]:
-    """Fetches the newest commit, and only then pins it. Gives the commits that were pinned before and are now."""
+    """Fetches the newest commit, and only then pins it. Returns the previously pinned commit and the new one."""
     model = HubModel.parse(name)
     with _explained(name):
         before, commit = model.pinned_commit(), _newest_commit(model)
@@ -91,7 +95,10 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _first_commit(model: HubModel) -> str:
-    """Weights that are in the cache already are kept, whichever program fetched them."""
+    """Chooses the commit to pin.
+
+    A commit whose weights are cached already is preferred, whichever program fetched them.
+    """
     cached = model.cached_commit()
     if cached and model.has_cached_weights(cached):
         return cached
@@ -108,7 +115,11 @@ def _newest_commit(model: HubModel) -> str:
 
 
 def _file_names(model: HubModel, commit: str) -> list[str]:
-    """If the hub does not answer and its listing was never kept, as after `hf_hub_download`, the cached files."""
+    """Lists the commit's files.
+
+    If the hub does not answer and no listing is cached, as after `hf_hub_download`, the cached files are listed
+    instead.
+    """
     with suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in get_cached_repo_tree(model.repo, revision=commit)]
     try:
@@ -151,7 +162,10 @@ def _fetch_model(model: HubModel, commit: str, weights: bool, check: Check | Non
 
 
 def _remote_header(repo: str, commit: str, path: Path) -> GgufHeader:
-    """`path` is the repository's name followed by the file's. Only the start of the file is transferred."""
+    """Reads a GGUF's header from the hub without downloading the rest.
+
+    `path` is the repository's name followed by the file's.
+    """
     url = hf_hub_url(repo, path.relative_to(repo).as_posix(), revision=commit)
     file_bytes = get_hf_file_metadata(url, timeout=_TIMEOUT_S).size or 0
 

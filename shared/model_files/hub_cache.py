@@ -42,7 +42,7 @@ class HubModel:
             self._pin.write_text(commit, encoding="ascii")
 
     def cached_commit(self) -> str | None:
-        """The commit that the revision had when any program last downloaded from it."""
+        """Returns the commit that the revision had when any program last downloaded from it."""
         return _read_ref(self._folder / "refs" / self.revision)
 
     def snapshot(self, commit: str) -> Path:
@@ -64,7 +64,7 @@ class HubModel:
 
     @property
     def _pin(self) -> Path:
-        """Each tag has its own, so that to update one quantization does not change another."""
+        """The path of the pin. Each tag has its own, so that updating one quantization does not change another."""
         return self._folder / "refs" / quote(f"draftmesh@{self.revision}@{self.tag.lower()}".rstrip("@"), safe="@")
 
 

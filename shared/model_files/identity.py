@@ -12,7 +12,7 @@ from draftmesh.shared.store.files import file_checksum, os_errors, replace_file
 
 
 def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
-    """Equal for copies of a model, wherever they lie. Checksums are remembered under `data_path`."""
+    """Returns an id that is equal for all copies of a model. File checksums are cached under `data_path`."""
     config = {key: value for key, value in files.config.items() if key[:1] != "_" and key != "transformers_version"}
     checksums = []
     for path in files.weight_paths:
@@ -22,7 +22,7 @@ def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
 
 
 def _remembered_checksum(path: Path, folder: Path) -> str:
-    stat = path.stat()  # No write leaves the ctime as it was.
+    stat = path.stat()  # Every write changes the ctime, so a stale checksum is never used.
     state = path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     note = folder / xxhash.xxh3_128_hexdigest(ascii(state).encode())
     with suppress(OSError, ValueError):

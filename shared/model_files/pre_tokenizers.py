@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 class PreTokenizer(NamedTuple):
     patterns: list[str]
-    """Each in turn splits the pieces that the one before it left."""
+    """The patterns apply in order, and each splits the pieces that the one before it left."""
     ignore_merges: bool = False
     """A word that is in the vocabulary is one token, even if no merges lead to it."""
     add_bos: bool = False
-    """The default, for a file that does not say."""
+    """Whether a BOS token is added if the file does not say."""
 
 
 _CONTRACTION = r"'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD]"

@@ -1,4 +1,4 @@
-"""For each family, a tiny configuration in which all that is particular to it counts."""
+"""A tiny configuration for each family, in which every feature of that family affects the logits."""
 
 YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 8.0, "original_max_position_embeddings": 128}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
@@ -59,7 +59,7 @@ FAMILIES = {
     },
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", _FULL, "conv"], "hidden_size": 96, "block_multiple_of": 8},
 }
-"""Keys start with the model_type. All of these can be written as a GGUF."""
+"""Each key starts with the model_type. All of these models can be written as a GGUF."""
 VARIANTS = {
     "qwen3-yarn": {"rope_parameters": YARN | {"truncate": False}},
     "smollm3-sliding": {"num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 30},

@@ -10,7 +10,10 @@ from draftmesh.services.worker.weights.base import Weight
 
 
 def write_gguf(path, metadata, tensors=None, *, tensors_per_shard=0):
-    """Gives the file, or the first shard. `tensors` are `Weight`s, and a value of None leaves its key out."""
+    """Writes a GGUF, and returns its path or first shard.
+
+    `tensors` are `Weight`s. A metadata value of None leaves its key out.
+    """
     metadata = {key: value for key, value in metadata.items() if value is not None}
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), split_max_tensors=tensors_per_shard)
     for key, value in metadata.items():
@@ -47,7 +50,10 @@ def architecture_metadata(config):
 
 
 def tokenizer_metadata(folder, pre="smollm", padding=0):
-    """Of a byte-level BPE tokenizer.json. The converter pads the tokens to the embedding's rows."""
+    """Returns the GGUF metadata for a byte-level BPE tokenizer.json.
+
+    Like the converter, it can pad the tokens to the embedding's rows.
+    """
     source = json.loads((folder / "tokenizer.json").read_bytes())
     settings = json.loads((folder / "tokenizer_config.json").read_bytes())
     ids = source["model"]["vocab"]
@@ -66,7 +72,7 @@ def tokenizer_metadata(folder, pre="smollm", padding=0):
 
 
 def converted_tensors(config, weights):
-    """`weights` under llama.cpp's names, with the rows of a Llama's queries and keys in its order."""
+    """Returns `weights` under llama.cpp's names, with a Llama's query and key rows in llama.cpp's order."""
     kind = config["model_type"]
     architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
     names, tensors = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"]), {}
@@ -81,7 +87,7 @@ def converted_tensors(config, weights):
 
 
 def convert(folder, path, format="F32", changes=None, **options):
-    """A model's folder as a GGUF, with its matrices in `format` where their rows allow."""
+    """Converts a model's folder to a GGUF. Matrices whose rows are whole blocks are stored in `format`."""
 
     def stored(values):
         if values.ndim == 1 or values.shape[1] % 32 or format == "F32":

@@ -60,7 +60,7 @@ def tiny_chat_model(tmp_path_factory):
 
 
 def transformers_logits(folder, sequences):
-    """For each list of tokens, [position, vocabulary] from transformers' eager attention in float32."""
+    """Returns logits [position, vocabulary] for each list of tokens, from transformers' eager attention in float32."""
     import torch
     import transformers
 
@@ -72,7 +72,7 @@ def transformers_logits(folder, sequences):
 
 
 def prefilled_logits(model, tokens, chunk=128):
-    """[position, vocabulary] from one of our models, in chunks of `chunk` tokens, on the first pages of its cache."""
+    """Returns a runner's logits [position, vocabulary], prefilled in chunks on the first pages of its cache."""
     pages = range(pages_for(len(tokens)))
     rows = []
     for start in range(0, len(tokens), chunk):
@@ -122,7 +122,7 @@ def random_trees(model, rng):
 
 
 def assert_same_bits(path, thread_counts=(1, 2, 5), **settings):
-    """A token's logits are equal prefilled, decoded, in a tree, in a batch and after a cached prefix."""
+    """Asserts that a token's logits are equal prefilled, decoded, in a tree, in a batch and after a cached prefix."""
     alone, rng = load(path, threads=1, **settings), random.Random(1)
     for threads in thread_counts:
         model, tokens = load(path, threads=threads, **settings), random_tokens(rng, 270)

@@ -11,7 +11,7 @@ _WITH_MIN = ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
 
 
 def random_weight(format, shape, rng, spread=0.1):
-    """Its values have a standard deviation near `spread`."""
+    """Returns a random weight whose values have a standard deviation near `spread`."""
     if format in FLOAT_TYPES:
         return Weight.of(rng.normal(0, spread, shape).astype(storage_dtype(format)))
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]

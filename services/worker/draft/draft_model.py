@@ -10,7 +10,10 @@ from draftmesh.shared.model_files.base import ModelFiles
 
 
 def open_draft_model(name: str, served: ModelFiles) -> ModelFiles:
-    """Either model may have tokens that the other lacks, but an id that both have must be the same token."""
+    """Opens the draft model, and checks its vocabulary.
+
+    Either model may have tokens that the other lacks, but an id that both have must be the same token.
+    """
     try:
         draft = open_model(name, weights=True, check=partial(require_runnable, settings=EngineSettings()))
     except DraftmeshError as error:
@@ -23,7 +26,7 @@ def open_draft_model(name: str, served: ModelFiles) -> ModelFiles:
         if different := [number for number in ours.keys() & theirs.keys() if ours[number] != theirs[number]]:
             first = min(different)
             raise DraftmeshError(
-                f"--draft-model needs the token ids of --model, but token {first} is {theirs[first]!r} in it and "
+                f"--draft-model needs the token ids of --model, but token {first} is {theirs[first]!r} there and "
                 f"{ours[first]!r} in --model. Choose a smaller model of the same family."
             )
     return draft

@@ -31,16 +31,18 @@ from draftmesh.shared.wire import GREEDY_BELOW
 
 _CANDIDATES = 8
 _FIXED_PASSES = 3
-_PRIOR_HIT_RATES = (0.2, 0.4, 0.55, 0.7, 0.95)  # By fifths of the model's confidence in its best guess.
+# There is one prior for each fifth of the proposer's confidence in its best guess.
+_PRIOR_HIT_RATES = (0.2, 0.4, 0.55, 0.7, 0.95)
 _PRIOR_GUESSES = (1.0, 3.0, 3.0, 3.0, 6.0)
-_DECAY = 0.995  # For each step. A model that was given up is thus tried again now and then.
+# The hit counts decay by this factor at each step, so a proposer that was given up is tried again now and then.
+_DECAY = 0.995
 _SPEED_UP_RATE = 0.1
 _PAYBACK_STEPS = 4.0
-_MOST_SAVED = 0.5  # Tokens of gain that a request keeps toward its next catching up.
+_MOST_SAVED = 0.5  # After a pass, a request keeps at most this many tokens of `missed` gain toward the next catch-up.
 
 
 class Guess(NamedTuple):
-    """The model's likeliest tokens after `path`, best first."""
+    """The proposer's likeliest tokens after `path`, best first."""
 
     path: list[int]
     tokens: list[int]
@@ -48,21 +50,25 @@ class Guess(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """A node of a draft tree at which the proposer could run."""
+
     gain: float
-    """In expected tokens."""
+    """The number of output tokens that running the proposer at this node is expected to add."""
     path: list[int]
 
 
 @dataclass
 class RequestState:
+    """What the budget remembers about one request."""
+
     guesses: list[Guess] = field(default_factory=list)
-    """Of this step."""
+    """The guesses made in the current step."""
     missed: float = 0.0
-    """What the model would have gained lately, had it read the text that it is behind on."""
+    """The tokens that the proposer would have gained lately, if it had caught up on the request's text."""
 
 
 class ModelBudget:
-    """Without a `cost`, the model runs a fixed number of times in each step."""
+    """Runs the proposer where that pays. Without a `cost`, it runs a fixed number of times in each step."""
 
     def __init__(self, proposer: Proposer, cost: StepCost | None) -> None:
         self.proposer = proposer
@@ -75,7 +81,7 @@ class ModelBudget:
         self._step_tokens = self._step_sequences = 0
 
     def run(self, trees: dict[Sequence, Tree], least: float, plain_rate: float) -> dict[Sequence, Guess]:
-        """One pass, for the requests that gain from it, or none.
+        """Runs one pass of the proposer for the requests that gain from it, and returns their guesses, if any.
 
         `least` is the break-even score of a node, and `plain_rate` the tokens per second, both without drafts.
         """
@@ -107,7 +113,7 @@ class ModelBudget:
         return guesses
 
     def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Checks the step's guesses against the `tokens` that it gave."""
+        """Updates the hit rates by comparing the step's guesses with the `tokens` that it output."""
         self._step_tokens += len(tokens)
         self._step_sequences += 1
         guesses = state.guesses if (state := self._states.get(sequence)) else []
@@ -133,7 +139,7 @@ class ModelBudget:
         self.proposer.close(sequence)
 
     def _best_candidate(self, sequence: Sequence, tree: Tree, state: RequestState, price: float) -> Candidate | None:
-        """The node at which the model would add most to what the text has drafted."""
+        """Returns the node at which the proposer would add most to what the text sources have drafted."""
         asked = [guess.path for guess in state.guesses]
         if not sequence.is_decoding or len(asked) == (MAX_PATH if self._cost else _FIXED_PASSES):
             return None
@@ -149,18 +155,21 @@ class ModelBudget:
                 and path not in asked
                 and (is_next or self.proposer.can_skip)
             ):
-                # The share of this node's worth that the text's best guess has earned already.
+                # The text sources' best child already earns this share of what the node can yield.
                 earned = max(0.0, best_child.get(node, 0.0) - price) / (path_probability - price)
                 candidates.append(Candidate((1 - earned) * self._expected_gain(path_probability, price), path))
         return max(candidates, default=None)
 
     def _expected_gain(self, path_probability: float, price: float) -> float:
-        """What the model's best guess is expected to yield beyond its row's price, at a node of this chance."""
+        """Returns the tokens that the proposer's best guess is expected to yield, less the `price` of its row."""
         guesses, hits = self._guesses + _PRIOR_GUESSES, self._hits + np.multiply(_PRIOR_GUESSES, _PRIOR_HIT_RATES)
         return float(np.maximum(0, path_probability * hits - price * guesses).sum() / guesses.sum())
 
     def _pays(self, state: RequestState, candidate: Candidate, rows: int, sequences: int, rate: float) -> bool:
-        """Text that the model has not read yet is read once a few steps' gains would cover that."""
+        """Whether the candidate's gain outweighs the proposer's time.
+
+        Catching up on unread text is accepted once the gains of a few steps would cover it.
+        """
         if not self._cost:
             return True
         net = candidate.gain - rate * self._cost.rows_s(sequences) / sequences
@@ -179,6 +188,7 @@ def _as_sampled(sequence: Sequence, path: list[int], logits: Floats) -> Guess:
         key = noise_key(request.seed, request.sample_index, sequence.output_length + len(path))
         sample = choose(logits, next(iter(ranked)), request.sampling, key)
         scores = {token: float(logits[token]) + temperature * noise(key, token) for token in (sample, *ranked)}
-        ranked = {token: score for token, score in scores.items() if score <= scores[sample]}  # Others were filtered.
+        # A token that outscores the sample must have been removed by the sampler's filters.
+        ranked = {token: score for token, score in scores.items() if score <= scores[sample]}
     tokens = sorted(ranked, key=ranked.__getitem__, reverse=True)
     return Guess(path, tokens, [ranked[token] for token in tokens])

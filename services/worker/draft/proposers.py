@@ -22,16 +22,16 @@ from draftmesh.services.worker.sequence import Sequence
 MAX_PATH = 16
 """The deepest node at which a proposer is run."""
 _SLOTS = 32
-_CONTEXT = 1024  # When a slot is full, it starts again.
-_OPENING = 256  # The tokens that it starts with.
-_SINKS = 4  # Attention needs a text's first tokens, whatever they say.
+_CONTEXT = 1024  # A slot holds this many tokens. When it is full, the proposer restarts from the end of the text.
+_OPENING = 256  # A slot starts, or restarts, with this many tokens of the text.
+_SINKS = 4  # The first tokens of a text are attention sinks, so a draft model always keeps them.
 
 
 @dataclass
 class _Slot:
     number: int
     settled: int = 0
-    """How many rows of its cache hold the request's real text, and not guesses."""
+    """How many rows of the slot's KV cache hold the request's real text, and not guesses."""
 
 
 @dataclass
@@ -59,7 +59,10 @@ Slot = TypeVar("Slot", bound=_Slot)
 class Proposer(ABC):
     source: int
     can_skip = False
-    """It can be run at any node. Otherwise it starts at the root in each step, and goes from a node to its child."""
+    """Whether the proposer can run at any node.
+
+    If not, it starts at the root in each step, and goes from a node to its child.
+    """
 
     hidden_layers: tuple[int, ...] = ()
     """The layers of the served model whose hidden states `note` reads."""
@@ -69,14 +72,14 @@ class Proposer(ABC):
 
     @abstractmethod
     def rows(self, sequence: Sequence, path: list[int]) -> int:
-        """How many rows `logits` would take, or 0 if it cannot be asked."""
+        """Returns how many rows `logits` would run for this path, or 0 if the proposer cannot guess there."""
 
     @abstractmethod
     def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
-        """[sequence, token], after each sequence's text and path."""
+        """Returns the logits that follow each sequence's text and path, [sequence, token]."""
 
     def note(self, sequence: Sequence, position: int, output: StepOutput, rows: list[int]) -> None:  # noqa: B027
-        """These `rows` of the served model's last pass are the sequence's tokens from `position` on."""
+        """Notes that `rows` of the served model's `output` hold the sequence's tokens from `position` on."""
 
     @abstractmethod
     def close(self, sequence: Sequence) -> None:
@@ -113,7 +116,7 @@ class _SlottedProposer(Proposer, Generic[Slot]):
 
 
 class DraftModel(_SlottedProposer[_DraftModelSlot]):
-    """Recurrent layers cannot take a guess back, so guesses run on a copy of their state."""
+    """A smaller model as a proposer. Recurrent layers cannot undo a guess, so guesses run on a copy of their state."""
 
     source = SOURCES.index("draft_model")
 
@@ -141,7 +144,7 @@ class DraftModel(_SlottedProposer[_DraftModelSlot]):
         return self.runner.run(batch).logits
 
     def _plan(self, slot: _DraftModelSlot, sequence: Sequence, path: list[int]) -> tuple["array[int]", int]:
-        """The text that the slot must hold, and how much of it is there."""
+        """Returns the tokens that the slot must hold for this path, and how many of them are cached already."""
         length = len(sequence.tokens) - slot.first + _SINKS
         if length > self._context or length - slot.settled > self._opening:
             slot.first, slot.settled, slot.tokens = len(sequence.tokens) - self._opening + _SINKS, 0, array("i")
@@ -155,7 +158,11 @@ class DraftModel(_SlottedProposer[_DraftModelSlot]):
 
 
 class MtpProposer(_SlottedProposer[_HeadSlot]):
-    """A row of the head is a token and the hidden state before it: the served model's, or in a guess its own."""
+    """The served model's MTP head as a proposer.
+
+    Each input row is a token and the hidden state before it. That state is the served model's for real text, and the
+    head's own after a guess.
+    """
 
     source = SOURCES.index("mtp")
     hidden_layers = (LAST_LAYER,)

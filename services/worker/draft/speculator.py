@@ -21,7 +21,7 @@ _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logit
 
 
 def break_even(cost: StepCost, contexts: list[int], other_rows: int = 0) -> tuple[float, float]:
-    """The score below which a node lowers tokens per second, so that the drafter can stop; and that rate, undrafted."""
+    """Returns the score below which a node lowers tokens per second, and the tokens per second without drafts."""
     plain_rate = len(contexts) / cost.decode_s(contexts)
     return max(_LEAST_SCORE, plain_rate * cost.cheapest_row_s(len(contexts) + other_rows)), plain_rate
 
@@ -34,7 +34,7 @@ def choose_node_counts(
     spare_rows: int,
     drafting_s: float = 0.0,
 ) -> list[int]:
-    """How many nodes of each request give the highest geometric mean of the requests' expected tokens per second.
+    """Chooses each request's number of nodes to maximize the geometric mean of their expected tokens per second.
 
     By the plain mean, one request that is easy to guess would take every row and slow all others down.
     `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
@@ -60,14 +60,14 @@ def choose_node_counts(
 
 
 class Speculator:
-    """Without a `cost`, every request gets `max_nodes` nodes."""
+    """Drafts a tree for each request. Without a `cost`, every request gets `max_nodes` nodes."""
 
     def __init__(
         self, drafter: Drafter, max_nodes: int, cost: StepCost | None, model_budget: ModelBudget | None = None
     ) -> None:
         self.model_budget = model_budget
-        self.model_s = 0.0
-        """How long the last `draft` ran the model."""
+        self.proposer_s = 0.0
+        """The seconds that the last call of `draft` spent running the proposer."""
         self._drafter = drafter
         self._max_nodes = max_nodes
         self._cost = cost
@@ -75,7 +75,7 @@ class Speculator:
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
         self._ahead: dict[Sequence, int] = {}
-        """Forced tokens that a session was given before they were output, so that it drafts what follows them."""
+        """How many grammar-forced tokens each session was given early, so that it drafts what follows them."""
 
     def use_corpora(self, corpora: CorpusSet) -> None:
         if corpora is not self._corpora:
@@ -84,7 +84,7 @@ class Speculator:
                 session.set_corpora(self._corpora_of(sequence.request).values())
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
-        self.model_s = 0.0
+        self.proposer_s = 0.0
         if not sequences:
             return []
         if not self._cost:
@@ -99,7 +99,7 @@ class Speculator:
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
         ]
-        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.model_s)
+        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.proposer_s)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(self, sequence: Sequence, tree: Tree, output: SequenceOutput, step: Step, accepted: int) -> None:
@@ -125,7 +125,7 @@ class Speculator:
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
 
     def note_rows(self, sequence: Sequence, output: StepOutput, rows: list[int]) -> None:
-        """These rows of the last pass are about to count as the sequence's next cached tokens."""
+        """Tells the proposer that `rows` of `output` are about to become the sequence's next cached tokens."""
         if self.model_budget:
             self.model_budget.proposer.note(sequence, sequence.cached, output, rows)
 
@@ -133,7 +133,9 @@ class Speculator:
         """Learns from the time of a step that held no prefill."""
         if self._cost:
             nodes = [len(tree) for tree in trees]
-            self._cost.observe(len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.model_s)
+            self._cost.observe(
+                len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.proposer_s
+            )
             if self.model_budget:
                 self.model_budget.observe(seconds, self._cost.decode_s(contexts))
 
@@ -150,7 +152,7 @@ class Speculator:
     def _trees(
         self, sequences: list[Sequence], max_nodes: int, least: float, plain_rate: float, *, may_guess: bool
     ) -> list[Tree]:
-        """Drafts from text, and again after each pass of the model that is worth its time."""
+        """Drafts from the text sources, and drafts again after each pass of the proposer that is worth its time."""
 
         def propose(sequence: Sequence) -> Tree:
             return self._propose(sequence, max_nodes, least / sequence.acceptance_ratio)
@@ -158,7 +160,7 @@ class Speculator:
         trees = {sequence: propose(sequence) for sequence in sequences}
         if self.model_budget and max_nodes and may_guess:
             started = time.perf_counter()
-            # Tokens that a grammar forces are a good step already.
+            # A request with grammar-forced tokens already has a good draft, so it skips the proposer.
             unsure = [each for each in sequences if each in self._sessions and not self._ahead.get(each)]
             while guesses := self.model_budget.run(
                 {sequence: trees[sequence] for sequence in unsure}, least, plain_rate
@@ -166,7 +168,7 @@ class Speculator:
                 for sequence, guess in guesses.items():
                     self._sessions[sequence].guess(guess.path, guess.tokens, guess.logits)
                     trees[sequence] = propose(sequence)
-                unsure, self.model_s = list(guesses), time.perf_counter() - started
+                unsure, self.proposer_s = list(guesses), time.perf_counter() - started
         return list(trees.values())
 
     def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:

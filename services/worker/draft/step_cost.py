@@ -8,15 +8,16 @@ from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 
 ROW_COUNTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 192, 256)
-_COMPUTE_BOUND = 4.0  # Beyond this many times the cost of one row, cost is in proportion to rows.
-_SMALL = 2.0  # In the same unit.
+# Once a step costs this many times as much as one row, its cost is taken to grow in proportion to its rows.
+_COMPUTE_BOUND = 4.0
+_SMALL = 2.0  # A step is small if it costs less than this many times as much as one row.
 _LEAST_SWEEPS, _MOST_SWEEPS, _SWEEPS_S = 2, 12, 3.0
 _PAIRS_PER_KEY = 4  # Reading a cached key from memory takes about as long as this many rows take to attend to it.
 _SPEED_RATE, _SHAPE_RATE, _MOST_ERROR = 0.05, 0.05, 0.25
 
 
 class StepCost:
-    """seconds = a curve over the number of rows + `pair_s` for each (row, cached key) pair"""
+    """Predicts a step's seconds as a curve over its number of rows, plus `pair_s` for each (row, cached key) pair."""
 
     def __init__(self, curve: dict[int, float], pair_s: float) -> None:
         self._rows = list(curve)
@@ -27,7 +28,7 @@ class StepCost:
         return sum(weight * self._seconds[knot] for knot, weight in self._weights(rows))
 
     def reading_s(self, context: int) -> float:
-        """What attention costs a decoding request, before any draft."""
+        """Returns the seconds that attention takes for a decoding request without a draft."""
         return (_PAIRS_PER_KEY + 1) * context * self.pair_s
 
     def attention_s(self, contexts: Sequence[int], nodes: Sequence[int] = ()) -> float:
@@ -40,13 +41,16 @@ class StepCost:
         return self.rows_s(len(contexts) + sum(nodes)) + self.attention_s(contexts, nodes)
 
     def cheapest_row_s(self, rows: int) -> float:
-        """The lowest marginal cost of a row that is added to a step of `rows`."""
+        """Returns the lowest marginal cost of a row that is added to a step of `rows`."""
         start = self.rows_s(rows)
         prices = [(cost - start) / (n - rows) for n, cost in zip(self._rows, self._seconds, strict=True) if n > rows]
         return min(prices, default=start / rows)
 
     def observe(self, rows: int, attention_s: float, seconds: float) -> None:
-        """Most of an error rescales the whole curve, so that sizes not measured recently stay comparable."""
+        """Corrects the costs from a step's measured time.
+
+        Most of the error rescales the whole curve, so that sizes which were not measured recently stay comparable.
+        """
         predicted = self.rows_s(rows) + attention_s
         error = max(-_MOST_ERROR, min(_MOST_ERROR, seconds / predicted - 1))
         for knot, weight in self._weights(rows):
@@ -74,7 +78,7 @@ def measure_step_cost(runner: Runner, max_rows: int) -> StepCost:
     def seconds(rows: int, context: int = 0) -> float:
         pages = range(pages_for(context + rows))
         batch = Batch(len(pages))
-        # Different tokens, because each further one reads more experts of an MoE model.
+        # The tokens differ, because in an MoE model each further token reads more experts.
         root, *nodes = (next(tokens) % runner.vocab_size for _ in range(rows))
         batch.add(pages, context, [root], nodes, [-1] * (rows - 1), outputs=rows)
         return runner.time_pass(batch)

@@ -10,7 +10,10 @@ _GRAMMAR = SOURCES.index("grammar")
 
 @dataclass(frozen=True, slots=True)
 class Tree:
-    """Drafted nodes, best first, so that every prefix is a tree too. A parent of -1 is the root."""
+    """A tree of drafted nodes.
+
+    They are listed best first, so every prefix is a tree too. A parent of -1 is the root.
+    """
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
@@ -26,7 +29,7 @@ class Tree:
         return self.sources.count(_GRAMMAR)
 
     def paths(self) -> list[list[int]]:
-        """The tokens from the root to each node."""
+        """Returns the tokens from the root to each node."""
         paths: list[list[int]] = []
         for parent, token in zip(self.parents, self.tokens, strict=True):
             paths.append([*paths[parent], token] if parent >= 0 else [token])
@@ -37,10 +40,10 @@ class Tree:
 
 
 def prepend_grammar_tokens(forced: list[int], guesses: Tree, grammar: GrammarState) -> Tree:
-    """A chain of the tokens that the grammar forces, followed by the guesses that it allows after them."""
+    """Returns a chain of the tokens that the grammar forces, followed by the guesses that it allows after them."""
     count = len(forced)
     tree = Tree(list(forced), list(range(-1, count - 1)), [_GRAMMAR] * count, [1.0] * count)
-    kept = {-1: (count - 1, forced)}  # For each guess that stays: its new index, and the tokens up to it.
+    kept = {-1: (count - 1, forced)}  # This maps each guess that is kept to its new index and the tokens of its path.
     for node, (parent, token) in enumerate(zip(guesses.parents, guesses.tokens, strict=True)):
         if parent in kept and grammar.allows(path := [*kept[parent][1], token]):
             kept[node] = len(tree), path

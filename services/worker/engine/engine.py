@@ -37,7 +37,7 @@ log = structlog.get_logger()
 
 
 class Engine:
-    """Apart from `admit`, it is used from one thread."""
+    """The worker's step loop. Only `admit` may be called from another thread than the engine's own."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Engine:
         self.counts = StepCounts()
         self.in_forward = False
         self.sampling: Sequence | None = None
-        """The sequence whose sampler, and so perhaps whose own logit processor, is running."""
+        """The sequence whose sampler is running. If the engine hangs, this request's logit processor is the suspect."""
         self._budget = budget
         self._is_ahead = False
         self._grammars = grammars
@@ -72,7 +72,10 @@ class Engine:
         return not self.scheduler.running and not self.scheduler.waiting
 
     def admit(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> Sequence:
-        """Prepares a request for `add`, or refuses it. That can take a while, so any thread may call it."""
+        """Prepares a request for `add`, or refuses it.
+
+        Compiling a grammar can be slow, so this runs off the engine's thread.
+        """
         self._check(request)
         if not request.max_tokens:
             request = msgspec.structs.replace(request, speculation=False)
@@ -81,7 +84,7 @@ class Engine:
         return Sequence(request, sampler, emit, grammar)
 
     def _check(self, request: GenerateRequest) -> None:
-        """The kernels trust the ids that pass here."""
+        """Refuses an invalid request. The kernels do no bounds checks, so every token id must be checked here."""
         if request.min_protocol > PROTOCOL:
             raise DraftmeshError("This worker is too old for the request; upgrade it.", status=503)
         limit, length = self.runner.capacity.max_model_len, len(request.prompt_ids) + request.max_tokens
@@ -101,7 +104,7 @@ class Engine:
         self.scheduler.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
-        """Frees all that a sequence holds. Ending it twice does no harm."""
+        """Frees everything that a sequence holds. Ending a sequence twice does no harm."""
         self.scheduler.remove(sequence)
         self.speculator.close(sequence)
 
@@ -110,7 +113,11 @@ class Engine:
         self.speculator.flush()
 
     def step(self) -> None:
-        """Raises only if the device is lost. That ends the worker, and its requests move to another."""
+        """Runs one step.
+
+        A failure ends the running requests, and is raised only if the device is lost. The worker then exits, and the
+        gateway retries its requests on another.
+        """
         try:
             self._step()
         except Exception:
@@ -118,8 +125,8 @@ class Engine:
             self.runner.check_device()
             self.counts.failures += 1
             self.in_forward = False
-            self.pool.new_batch(0)  # Drops the moves that are due.
-            self.pool.flush()  # Its newest pages may be half written.
+            self.pool.new_batch(0)  # Making a batch discards the pending cache moves.
+            self.pool.flush()  # The newest cached pages may be half written.
             for sequence in list(self.scheduler.running):
                 self.end(sequence)
                 sequence.emit(Failure("The worker failed; its log has the cause."))
@@ -136,7 +143,10 @@ class Engine:
         drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
         counts.lap("draft", time.perf_counter())
         if model_budget := self.speculator.model_budget:
-            counts.proposer_passes, counts.proposer_s = model_budget.passes, counts.proposer_s + self.speculator.model_s
+            counts.proposer_passes, counts.proposer_s = (
+                model_budget.passes,
+                counts.proposer_s + self.speculator.proposer_s,
+            )
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
@@ -150,7 +160,7 @@ class Engine:
             # Emit now: if a later chunk raises, only the running requests get a failure.
             for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), batch, output, index):
                 chunk.sequence.emit(frame)
-        # A GPU is not waited for after a step without logits, so the time of that step falls into the next.
+        # A step that leaves its pass pending pushes that time into the next step, so neither step is timed.
         was_ahead, self._is_ahead = self._is_ahead, output.is_pending
         is_timed = not (was_ahead or self._is_ahead)
         if is_timed and rows == len(generating):
@@ -161,7 +171,10 @@ class Engine:
         counts.lap("commit", time.perf_counter())
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
-        """Allocates pages for the tree. If there are too few, the tree is cut; it never causes a preemption."""
+        """Allocates pages for a draft tree.
+
+        If too few are free, the tree is cut, so a draft never causes a preemption.
+        """
         # A tokenizer may have more tokens than the model has rows, and the kernels trust every id.
         known = next(
             (node for node, token in enumerate(tree.tokens) if not 0 <= token < self.runner.vocab_size), len(tree)
@@ -207,7 +220,7 @@ class Engine:
         except DraftmeshError as error:
             self.end(sequence)
             failure = Failure(str(error), error.status, error.param)
-            # Without a draft, the tokens before the fault would have been sent by now.
+            # Without a draft, the tokens before the fault would have been sent already, so they are sent now.
             return [step, failure] if step.tokens else [failure]
         finally:
             self.sampling = None
@@ -230,9 +243,11 @@ def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceS
 
 
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
-    end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids  # These may refuse the model.
+    # Reading these may refuse the model, so it is done before loading.
+    end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
     proposer: Proposer | None = None
-    if settings.draft_model:  # First, because on a GPU the served model's cache takes what memory is left.
+    # The draft model loads first, because on a GPU the served model's cache takes all remaining memory.
+    if settings.draft_model:
         draft = open_draft_model(settings.draft_model, files)
         quantize = settings.quantize if draft.gguf_tensors is None else None
         proposer = DraftModel(load_model(draft, replace(settings.for_proposer(), quantize=quantize)))

@@ -8,8 +8,10 @@ from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for,
 from draftmesh.services.worker.sequence import Sequence
 
 PageKey = tuple[int | str, bytes]
-"""The serial number of the page before (the scope, for a first page) and the page's own tokens. Looking a key up
-compares those tokens, so a hash collision can never serve another prompt's keys and values."""
+"""The previous page's serial number (or the scope, for a first page) and the page's own tokens.
+
+A lookup compares the tokens, so a hash collision can never serve another prompt's keys and values.
+"""
 
 Change = tuple[int, PageKey] | int | None
 """A change to the prefix cache: the serial number and key of a new block that can be reused, the serial number of
@@ -17,7 +19,7 @@ an evicted one, or None for a flush. A block is a page, or all the pages from on
 
 
 def path_moves(pages: list[int], cached: int, path: list[int]) -> list[int]:
-    """The slots to copy from and to, so that a tree's accepted nodes follow the `cached` tokens."""
+    """Returns the (from, to) slot pairs that move a tree's accepted nodes to directly after the `cached` tokens."""
     return [
         slot_of(pages, cached + index) for depth, node in enumerate(path) if node != depth for index in (node, depth)
     ]
@@ -30,19 +32,22 @@ class _Entry:
 
 
 class PagePool:
-    """For models whose layers all keep every token. `SnapshotPool` extends it for the others."""
+    """The page pool of a model whose layers all keep every token. `SnapshotPool` extends it for other models."""
 
     def __init__(self, total: int) -> None:
         self.total = total
         self.changes: list[Change] | None = None
-        """Cache event log; None disables it."""
+        """The changes to the prefix cache that have not been published yet. If it is None, they are not recorded."""
         self._holders = [0] * total
-        self._free = list(reversed(range(total)))  # A stack, so that memory already touched is used again first.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached but held by nobody; least recently used first.
+        # The free list is a stack, so that memory which is already committed is reused first.
+        self._free = list(reversed(range(total)))
+        # Cached pages that no sequence holds, least recently used first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._pages: dict[PageKey, int] = {}
         self._entries: dict[int, _Entry] = {}
         self._serials = itertools.count()
-        # The next forward pass moves kept nodes into place, while it has their pages in the processor's cache anyway.
+        # Accepted nodes are moved into place by the next forward pass, which has their pages in the processor's cache
+        # anyway.
         self._moves: list[int] = []
 
     @property
@@ -50,7 +55,7 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def new_batch(self, pages_stride: int) -> Batch:
-        """An empty batch, with the moves that are due."""
+        """Returns an empty batch that carries the pending cache moves."""
         moves, self._moves = self._moves, []
         return Batch(pages_stride, moves)
 
@@ -65,10 +70,10 @@ class PagePool:
             sequence.cached += PAGE_SIZE
 
     def expect_reuse(self, sequence: Sequence, tokens: int) -> None:
-        """Another sequence waits to continue from the first `tokens` of this running one."""
+        """Notes that another sequence is waiting to reuse the first `tokens` of this running one."""
 
     def next_chunk(self, sequence: Sequence) -> int:
-        """The most of its tokens that the next pass may compute."""
+        """Returns how many of the sequence's tokens the next pass may compute."""
         return sequence.uncached
 
     def keep(self, sequence: Sequence, path: list[int], first_node: int) -> None:
@@ -79,7 +84,7 @@ class PagePool:
         self.share(sequence)
 
     def room(self, sequence: Sequence) -> int:
-        """The most tokens that the sequence could be resized to."""
+        """Returns the most tokens that the sequence could be resized to."""
         return (len(sequence.pages) + self.available) * PAGE_SIZE
 
     def resize(self, sequence: Sequence, tokens: int) -> None:
@@ -87,7 +92,8 @@ class PagePool:
         while len(pages) < pages_for(tokens):
             pages.append(self._free.pop() if self._free else self._evict())
             self._hold(pages[-1])
-        while len(pages) > pages_for(tokens):  # Last page first, so that a prefix outlives its continuations.
+        # The last page is dropped first, so that a prefix is evicted later than its continuations.
+        while len(pages) > pages_for(tokens):
             self._drop(pages.pop())
 
     def release(self, sequence: Sequence) -> None:
@@ -99,7 +105,7 @@ class PagePool:
         while sequence.shared_pages < sequence.cached // PAGE_SIZE:
             index = sequence.shared_pages
             if index and sequence.pages[index - 1] not in self._entries:
-                return  # Its prefix was flushed.
+                return  # The sequence's prefix was flushed from the cache.
             key, own = self._next_key(sequence), sequence.pages[index]
             page = self._pages.setdefault(key, own)
             if page == own:

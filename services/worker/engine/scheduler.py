@@ -15,13 +15,16 @@ from draftmesh.services.worker.sequence import Admission, Sequence
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The next `size` uncached tokens of a sequence. If it is `final`, it ends with the last one and yields output."""
+    """The next `size` uncached tokens of a sequence.
+
+    A `final` chunk ends with the sequence's last token, and so yields output.
+    """
 
     sequence: Sequence
     size: int
     final: bool
     outputs: int
-    """How many of its last tokens must give logits."""
+    """How many of the chunk's last tokens need logits."""
 
 
 class Scheduler:
@@ -37,7 +40,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.planned_prefill_s = 0.0
-        """What the budget expects of the last step's prompt rows."""
+        """The time that the prefill budget predicted for the last step's prompt rows."""
         self._pool = pool
         self._budget = budget
         self._max_batch_tokens = max_batch_tokens
@@ -52,7 +55,7 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """Every sequence that it returns has pages for all its tokens."""
+        """Chooses the next step's chunks. Each chosen sequence has pages for all its tokens."""
         self._make_room()
         self._admit_all()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
@@ -79,7 +82,7 @@ class Scheduler:
         return chunks
 
     def _rows_until_progress(self, sequence: Sequence) -> int:
-        """The prefill left until it generates, or until a waiting sequence can reuse its pages."""
+        """Counts the rows left to prefill until the sequence decodes, or until a waiting one can reuse its pages."""
         ends = [each.follows[1] for each in self.waiting if each.follows and each.follows[0] is sequence]
         return min([len(sequence.tokens), *ends]) - sequence.cached
 
@@ -116,12 +119,15 @@ class Scheduler:
                 self._preempt(victim)
             if not self._has_pages(sequence):
                 self._pool.release(sequence)
-                return  # Admitting smaller requests ahead of it could starve it.
+                return  # Admitting smaller requests ahead of this sequence could starve it.
             self._admit(sequence)
             candidates.sort(key=lambda each: each.group == sequence.group)
 
     def _over_its_share(self, newcomer: Sequence, tenants: Counter[str], groups: Counter[object]) -> Sequence | None:
-        """The newest sequence of whoever holds at least two slots more than the newcomer's tenant or request."""
+        """Returns the sequence to preempt for `newcomer`, if any.
+
+        It is the newest one of a tenant, or else of a request, that holds at least two slots more than the newcomer's.
+        """
         own = newcomer.request.tenant
         tenant = next((name for name, count in tenants.most_common(1) if count >= tenants[own] + 2), own)
         theirs = (sequence for sequence in reversed(self.running) if sequence.request.tenant == tenant)
@@ -139,7 +145,7 @@ class Scheduler:
             sequence.admission = Admission(cached_tokens, time.monotonic() - sequence.arrived_s)
         self.running.append(sequence)
         self.waiting.remove(sequence)
-        # Round-robin between requests: this one's other choices go to the back.
+        # Requests take turns, so this request's other choices go to the back of the queue.
         self.waiting = deque(sorted(self.waiting, key=lambda each: each.group == sequence.group))
 
     def _follow(self, sequence: Sequence) -> bool:
@@ -149,7 +155,7 @@ class Scheduler:
                 continue
             common = _common_prefix(sequence, other)
             end = min(common, sequence.skippable) // PAGE_SIZE * PAGE_SIZE
-            # One page is worth the wait only for the samples of one prompt, of which there may be many.
+            # Waiting to share a single page pays only for the choices of one prompt, because there may be many of them.
             least = PAGE_SIZE if common == len(sequence.tokens) else 2 * PAGE_SIZE
             if other.cached < end and end - sequence.cached >= least:
                 sequence.follows = other, end

@@ -12,24 +12,28 @@ from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 from draftmesh.services.worker.runners.cache_plan import Capacity
 from draftmesh.services.worker.sequence import Sequence
 
-# Before a prompt's end. The first is for the next turn, in which a template may spell the last few tokens otherwise.
+# Snapshots are taken this many tokens before a prompt's end. The nearest serves the chat's next turn, in which the
+# template may render the last few tokens differently.
 _DISTANCES = (8, 256, 1024, 4096, 16384, 65536)
-_LEAST_GAIN = 32  # A snapshot must save this many tokens over the one that its sequence started from.
-_OUTPUT_INTERVAL = 64  # A state is copied this often during output. Sliding pages need no copy, so theirs is a page.
-_PROMPT_INTERVAL = 512  # Likewise during a prompt, for a client that gives up waiting and sends it again.
+_LEAST_GAIN = 32  # A new snapshot must lie this many tokens past the one from which its sequence started.
+# During output, a recurrent state is copied every this many tokens. Sliding pages need no copy, so they get a snapshot
+# at every page.
+_OUTPUT_INTERVAL = 64
+# During prefill, a snapshot is taken every this many tokens, in case the client times out and sends the prompt again.
+_PROMPT_INTERVAL = 512
 _NO_NODE = -1
 
 
 @dataclass
 class _Progress:
     stops: set[int]
-    """The lengths at which it takes a snapshot."""
+    """The lengths at which the sequence takes a snapshot."""
     restores: int | None
-    """The state that it starts from."""
+    """The slot of the recurrent state from which the sequence starts."""
     window_start: int
-    """The first of its sliding pages that it still holds."""
+    """The index of the first sliding page that the sequence still holds."""
     latest: int | None = None
-    """The snapshot that marks its progress, which the next one replaces."""
+    """The serial number of the sequence's last periodic snapshot, which the next one replaces."""
 
 
 class SnapshotPool(PagePool):
@@ -41,7 +45,7 @@ class SnapshotPool(PagePool):
         self._states, self._window_pages = self._snapshots.states, self._snapshots.window_pages
         self._progress: dict[Sequence, _Progress] = {}
         self._window_moves: list[int] = []
-        # These run in order, so a state can be given away while a copy from or to it is still due.
+        # State moves run in order, so a slot can be reused while a copy from or to it is still pending.
         self._state_moves: list[int] = []
 
     def new_batch(self, pages_stride: int) -> Batch:
@@ -68,7 +72,7 @@ class SnapshotPool(PagePool):
         self._progress[sequence].stops.add(tokens)
 
     def next_chunk(self, sequence: Sequence) -> int:
-        """A state can be copied only between passes."""
+        """Ends a chunk at the next snapshot, because a recurrent state can be copied only between passes."""
         if not self._is_recurrent:
             return sequence.uncached
         ahead = (stop - sequence.cached for stop in self._progress[sequence].stops if stop > sequence.cached)
@@ -138,13 +142,16 @@ class SnapshotPool(PagePool):
         super().flush()
 
     def _entered(self, serial: int, key: PageKey) -> None:
-        """A page is of no use without a snapshot, so it is not announced."""
+        """A page cannot be reused without a snapshot, so single pages are not announced."""
 
     def _evicted(self, serial: int) -> None:
         self._snapshots.remove(serial)
 
     def _add_snapshot(self, sequence: Sequence, pages: int) -> int | None:
-        """At the end of the sequence's first `pages`. Gives its serial number, unless it was there or has no room."""
+        """Takes a snapshot at the end of the sequence's first `pages`.
+
+        Returns its serial number, or None if it exists already or no state slot is free.
+        """
         if (serial := self._serial(sequence, pages)) in self._snapshots:
             self._snapshots.use(serial)
             return None
@@ -167,9 +174,9 @@ class SnapshotPool(PagePool):
         return self._entries[sequence.pages[pages - 1]].serial
 
     def _last_snapshot(self, sequence: Sequence, pages: int) -> int:
-        """How many of the sequence's first `pages` end at a snapshot."""
+        """Returns the length, in pages, of the longest prefix within the first `pages` that ends at a snapshot."""
         return next((count for count in range(pages, 0, -1) if self._serial(sequence, count) in self._snapshots), 0)
 
     def _first_visible(self, position: int) -> int:
-        """The first page that a sliding layer reads for a token at `position`."""
+        """Returns the index of the first page that a sliding layer reads for a token at `position`."""
         return max(0, position + 1 - self._window) // PAGE_SIZE if self._window else 0

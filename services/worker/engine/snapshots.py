@@ -1,12 +1,12 @@
-"""The places from which a model with recurrent or sliding layers can resume, and the memory that they hold.
+"""State snapshots: the places from which a model with recurrent or sliding layers can resume.
 
-They are taken:
+Snapshots are taken:
 
 - 8, 256, 1,024, 4,096, 16,384 and 65,536 tokens before the end of a prompt;
 - where a prompt leaves a cached one, such as after a shared system prompt;
 - near the end of the output, within 64 tokens for a state and 16 for a window.
 
-KV events announce the tokens between two of them as one block, which a prompt matches whole or not at all.
+KV events announce the tokens between two snapshots as one block, which a prompt matches whole or not at all.
 """
 
 from collections import OrderedDict
@@ -17,13 +17,18 @@ from draftmesh.services.worker.engine.page_pool import Change, PageKey
 
 
 class Slots:
-    """Numbered states or pages. Running sequences use them; snapshots keep them only until they are needed."""
+    """A pool of numbered states or pages.
+
+    A slot that a running sequence uses stays allocated. A slot that only snapshots keep is evicted when the pool runs
+    out.
+    """
 
     def __init__(self, total: int, evict: Callable[[], None]) -> None:
         self.available = total
-        """How many are free or can be freed."""
+        """The number of slots that are free or can be freed by eviction."""
         self._evict = evict
-        self._free = list(reversed(range(total)))  # A stack, so that memory already touched is used again first.
+        # The free list is a stack, so that memory which is already committed is reused first.
+        self._free = list(reversed(range(total)))
         self._users = [0] * total
         self._keepers = [0] * total
 
@@ -57,16 +62,16 @@ class Slots:
 @dataclass(eq=False, kw_only=True)
 class StateSnapshot:
     serial: int
-    """That of the cached page at whose end it stands."""
+    """The serial number of the cached page at whose end the snapshot was taken."""
     key: PageKey
-    """The snapshot before it (the scope, for a first one), and the tokens since then."""
+    """The previous snapshot's serial number (or the scope, for the first snapshot), and the tokens since then."""
     state: int | None
     window_pages: list[int]
     children: set[int] = field(default_factory=set)
 
 
 class StateSnapshots:
-    """Least recently used first. Each is announced as one block, which a prompt matches whole or not at all."""
+    """All snapshots, least recently used first. KV events announce each snapshot as one block."""
 
     def __init__(self, states: int, window_pages: int, note: Callable[[Change], None]) -> None:
         self.states, self.window_pages = Slots(states, self._evict), Slots(window_pages, self._evict)
@@ -99,13 +104,15 @@ class StateSnapshots:
         if isinstance(before, int):
             self._by_serial[before].children.remove(serial)
         self._note(serial)
-        for child in map(self._by_serial.__getitem__, snapshot.children):  # Their blocks take its tokens over.
+        # Each child's block now starts with the removed snapshot's tokens.
+        for child in map(self._by_serial.__getitem__, snapshot.children):
             self._note(child.serial)
             child.key = before, tokens + child.key[1]
             self._announce(child)
 
     def clear(self) -> None:
-        for serial in sorted(self._by_serial, reverse=True):  # Children first.
+        # Children have higher serial numbers, so they are removed first.
+        for serial in sorted(self._by_serial, reverse=True):
             self.remove(serial)
 
     def _announce(self, snapshot: StateSnapshot) -> None:

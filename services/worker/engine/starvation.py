@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class Starvation:
-    """The time that a thread was ready to run but had no core. Only Linux reports it; elsewhere it stays 0."""
+    """Tracks how long a thread was ready to run but had no core. Only Linux reports this; elsewhere it stays 0."""
 
     def __init__(self, thread_name: str) -> None:
         self._thread_name = thread_name

@@ -35,7 +35,7 @@ class EngineThread:
         self._rounds = 0
         self._outbox: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
-        # Slow grammars queue here, where they hold up no plain request.
+        # Grammars compile on threads of their own, so that a slow one delays no request without a grammar.
         self._compiling = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._thread = threading.Thread(target=self._run, name="engine")
 
@@ -44,7 +44,7 @@ class EngineThread:
         return self._thread.is_alive()
 
     def progress(self) -> object:
-        """Changes at least once a second while the thread is healthy, even if it is idle."""
+        """Returns a value that changes at least once a second while the thread is healthy, even if it is idle."""
         return self._rounds, self.engine.counts.lap_started
 
     def fail_hung_request(self) -> None:
@@ -66,9 +66,9 @@ class EngineThread:
 
     @asynccontextmanager
     async def generate(self, request: GenerateRequest) -> AsyncIterator[asyncio.Queue[Frame]]:
-        """Admits or refuses the request. Leaving the block ends its work.
+        """Admits the request and yields the queue of its frames, or refuses it. Leaving the block cancels the request.
 
-        The engine never waits for a reader. `max_tokens` bounds what a stalled one can pile up.
+        The engine never waits for a reader. `max_tokens` bounds the frames that pile up for a stalled reader.
         """
         if not request.output_ids:  # A resumed request is not refused for a corpus that was deleted meanwhile.
             self._corpora.current.check(request.tenant, request.corpora)
@@ -110,12 +110,12 @@ class EngineThread:
         if changes := self.engine.pool.changes:
             self._outbox.append(partial(self._publish, changes))
             self.engine.pool.changes = []
-        if self._outbox:  # One wake-up for the whole step.
+        if self._outbox:  # The event loop is woken once for the whole step.
             self._loop.call_soon_threadsafe(_call_all, self._outbox)
             self._outbox = []
 
     def _run_commands(self) -> bool:
-        """Runs the queued commands, waiting for one if there is no other work. False once told to stop."""
+        """Runs the queued commands, and waits for one if the engine is idle. Returns False once it is told to stop."""
         try:
             while command := self._commands.get(block=self.engine.idle, timeout=_IDLE_POLL_S):
                 command()

@@ -8,7 +8,10 @@ from draftmesh.shared.wire import UNDRAFTED, Step
 
 
 def score_prompt(sequence: Sequence, output: SequenceOutput) -> None:
-    """Adds to the prompt's logprobs. `output` starts at the first position that lacks one, and may end early."""
+    """Extends the prompt's logprobs.
+
+    `output` starts at the first position that has none, and may end before the prompt does.
+    """
     if not sequence.unscored:
         return
     request = sequence.request

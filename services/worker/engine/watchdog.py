@@ -17,7 +17,7 @@ class Watchdog:
         self._stalled_s = 0.0
 
     def tick(self) -> bool:
-        """Call it every `TICK_S`. True once `progress` has given the same value for too long."""
+        """Returns True once `progress` has given the same value for too long. The caller calls this every `TICK_S`."""
         now = self._progress()
         self._stalled_s = self._stalled_s + TICK_S if now == self._last else 0.0
         self._last = now

@@ -40,7 +40,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         self._hidden_layers = hidden_layers
         load, sandwich = Loader(config, weight_files, kernels, quantize), config.sandwich()
         self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
-        # The largest tensors come first, since each is in memory twice while it is packed.
+        # The largest tensors load first, because each is in memory twice while it is packed.
         size = sandwich.per_layer_size if sandwich else 0
         self._per_layer = PerLayerEmbedding(load.within("model"), size) if size else None
         self.embedding, self._head = _load_tables(load)
@@ -81,7 +81,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
 
 
 def _load_tables(load: Loader[Rows, Matrix, Vector]) -> tuple[Matrix, Matrix]:
-    """The embedding and the output matrix. As in transformers, two that differ are never tied."""
+    """Loads the embedding and the output matrix. As in transformers, they are never tied if their values differ."""
     config, names = load.config, ["model.embed_tokens.weight", "lm_head.weight"]
     if config.tie_word_embeddings:
         names = [name for name in names if name in load] or names

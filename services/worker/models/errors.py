@@ -6,4 +6,4 @@ class UnsupportedModelError(DraftmeshError):
 
 
 class FailedCheckError(UnsupportedModelError):
-    """The worker goes on without the CUDA kernels, even if it was told to use them."""
+    """The CUDA kernels failed their self-check. The worker goes on without them, even if it was told to use them."""

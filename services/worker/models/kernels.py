@@ -68,7 +68,7 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
 
     @abstractmethod
     def embed(self, table: Matrix) -> Rows:
-        """The tokens' rows, times the model's embedding multiplier."""
+        """Looks up the batch's tokens in `table`, and applies the model's embedding multiplier."""
 
     @abstractmethod
     def rms_norm(self, x: Rows, scale: Vector) -> Rows: ...
@@ -101,7 +101,7 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
         self._lack("heads that read hidden states")
 
     def columns(self, x: Rows, first: int, width: int) -> Rows:
-        """A view."""
+        """Returns a view of `width` columns of `x`, starting at column `first`."""
         self._lack("gates")
 
     def gate(self, x: Rows, gate: Rows, activation: Activation) -> Rows:
@@ -109,7 +109,7 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
         self._lack("gates")
 
     def group_norm(self, x: Rows, scale: Vector, group: int) -> Rows:
-        """`rms_norm` of each run of `group` columns."""
+        """Applies `rms_norm` to each run of `group` columns separately."""
         self._lack("norms of single heads")
 
     def add_norm(self, residual: Rows, x: Rows, scale: Vector, multiplier: float = 1.0) -> None:
@@ -117,20 +117,20 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
         self._lack("norms after attention")
 
     def embed_per_layer(self, table: Matrix, projected: Rows, scale: Vector, size: int) -> Rows:
-        """Gemma 4's input for each layer, `size` wide: the table's rows, mixed with the norm of `projected`."""
+        """Computes Gemma 4's input for each layer, `size` wide, from the table's rows and the norm of `projected`."""
         self._lack("per-layer embeddings")
 
     def capped_linear(self, x: Rows, weight: Matrix, cap: float) -> Rows:
         self._lack("soft caps")
 
     def load_experts(self, weights: Sequence[Weight], biases: NDArray[Any] | None) -> Matrix:
-        """One projection of every expert."""
+        """Loads the same projection of every expert."""
         self._lack("experts")
 
     def experts(
         self, x: Rows, router_logits: Rows, weights: ExpertWeights[Matrix, Vector], residual: Rows | None
     ) -> Rows:
-        """The weighted sum of the gated MLPs that each row is routed to. It is added to `residual`, if there is one."""
+        """Computes the weighted sum of each row's chosen experts, and adds it to `residual` if there is one."""
         self._lack("experts")
 
     def convolve(self, x: Rows, layer: int, convolution: Convolution) -> Rows:
@@ -141,4 +141,4 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
         self._lack("recurrent layers")
 
     def _lack(self, feature: str) -> NoReturn:
-        raise UnsupportedModelError(f"The fast path has no {feature} on this device.")
+        raise UnsupportedModelError(f"The fast path does not implement {feature} on this device.")

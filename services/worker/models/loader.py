@@ -21,7 +21,10 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 @dataclass(frozen=True)
 class Loader(Generic[Rows, Matrix, Vector]):
-    """Names are Llama's, and relative to `prefix`."""
+    """Loads tensors by Llama's names, relative to `prefix`.
+
+    It undoes the files' `Convention`, so layers need not know the format.
+    """
 
     config: DecoderConfig
     weight_files: WeightFiles
@@ -53,7 +56,7 @@ class Loader(Generic[Rows, Matrix, Vector]):
         return self.kernels.load_vector(self.norm_values(name))
 
     def projections(self, fused: str, inputs: int, **outputs: int) -> list[Weight]:
-        """Matrices of one input, which are stored one by one or stacked as `fused`."""
+        """Reads matrices that share an input, whether they are stored one by one or stacked as `fused`."""
         if f"{next(iter(outputs))}.weight" in self or f"{fused}.weight" not in self:
             return [self.read(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         whole = self.read(f"{fused}.weight", sum(outputs.values()), inputs)
@@ -71,7 +74,7 @@ class Loader(Generic[Rows, Matrix, Vector]):
         )
 
     def expert_matrices(self, spec: ExpertsSpec) -> Iterator[list[Weight]]:
-        """Every expert's gate matrix, then their up and their down matrices."""
+        """Yields every expert's gate matrix, then their up matrices, and then their down matrices."""
         hidden, inner, experts = self.config.hidden_size, spec.intermediate_size, range(spec.count)
         shapes = dict(zip(_PROJECTIONS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
         if "0.gate_proj.weight" in self:
@@ -123,11 +126,11 @@ class Loader(Generic[Rows, Matrix, Vector]):
         return self.matrix(self.read(f"{name}.weight", outputs, inputs), bias=bias)
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
-        """These suffer most from rounding, so they keep 8 bits."""
+        """Loads an embedding or output matrix. These suffer most from rounding, so --quantize leaves them 8 bits."""
         return replace(self, quantize=self.quantize and "Q8_0").matrix(weight)
 
     def unrounded(self) -> "Loader[Rows, Matrix, Vector]":
-        """For the small matrices that steer a layer, such as a router's."""
+        """Returns a loader that ignores --quantize, for small matrices that steer a layer, such as a router's."""
         return replace(self, quantize=None)
 
     @property

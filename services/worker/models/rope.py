@@ -10,7 +10,7 @@ from draftmesh.shared.model_files.architecture.rope import Rope
 
 
 def head_order(rope: Rope, head_dim: int) -> NDArray[np.intp]:
-    """The kernels rotate dimensions half a head apart. This order of a head makes partial RoPE do so too."""
+    """Reorders a head's dimensions so that partial RoPE pairs those half a head apart, as the kernels do."""
     rotated, dims = rope.rotated(head_dim), np.arange(head_dim)
     first, second = np.split(dims[:rotated], 2)
     rest = np.split(dims[rotated:], 2)
@@ -20,7 +20,7 @@ def head_order(rope: Rope, head_dim: int) -> NDArray[np.intp]:
 def rope_table(
     rope: Rope, head_dim: int, positions: range, length: int, divisors: NDArray[Any] | None = None
 ) -> NDArray[np.float32]:
-    """[position, (cos, sin) x head_dim / 2], for a context of `length`. Angles are float32, as in training."""
+    """Returns [position, (cos, sin) x head_dim / 2] for a context of `length`. Angles are float32, as in training."""
     rotated = rope.rotated(head_dim)
     frequencies = rope.rope_theta ** -(np.arange(0, rotated, 2) / rotated)
     if divisors is not None:
@@ -49,7 +49,7 @@ def _scaled(rope: Rope, frequencies: NDArray[np.float64], length: int) -> NDArra
             kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
         case "yarn":
             count = len(frequencies)
-            # The dimensions that make this many turns within the original context.
+            # `low` and `high` are the dimensions that make this many turns within the original context.
             low, high = (
                 count * math.log(original / (2 * math.pi * turns)) / math.log(rope.rope_theta)
                 for turns in (rope.beta_fast or 32, rope.beta_slow or 1)
@@ -78,5 +78,5 @@ def _magnitude(rope: Rope) -> float:
 
 
 def identity_table(head_dim: int, length: int) -> NDArray[np.float32]:
-    """For layers and dimensions without RoPE."""
+    """Returns a table that rotates nothing, for layers and dimensions without RoPE."""
     return np.tile(np.repeat(np.array([1, 0], np.float32), head_dim // 2), (length, 1))

@@ -17,17 +17,20 @@ from draftmesh.shared.wire import GenerateRequest
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Edits:
-    """What a request's bias, penalties and grammar do to its rows of logits, before a device samples from them.
+    """The changes that a request's bias, penalties and grammar make to its logits before the device samples.
 
     A token's three values are added, applied as the repetition penalty, and subtracted, in that order.
     """
 
     shared_tokens: NDArray[np.integer]
     shared_values: Floats  # [token, 3]: the same in every row
-    varying_tokens: NDArray[np.integer]  # none of which is shared
+    varying_tokens: NDArray[np.integer]  # No token is both varying and shared.
     varying_values: Floats  # [row, token, 3]
     masks: list[bytes | None]
-    """Empty without a grammar. For each row, a bit for each allowed token; None if the row is `UNSAMPLED`."""
+    """Each row's grammar mask, with one bit for each allowed token.
+
+    The list is empty without a grammar, and a mask is None if its row stays `UNSAMPLED`.
+    """
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 
 PAGE_SIZE = 16
-"""Tokens in a page of the KV cache."""
+"""The number of tokens in one page of the KV cache."""
 
 
 def slot_of(pages: Sequence[int], index: int) -> int:
-    """The place in the KV cache of a sequence's token number `index`."""
+    """Returns the KV cache slot of a sequence's token number `index`."""
     return pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
 
 
@@ -42,17 +42,17 @@ class Batch:
     ) -> None:
         self.tokens = array("i")  # [row]
         self.positions = array("i")  # [row]
-        self.slots = array("i")  # [row]: where its key and value go
+        self.slots = array("i")  # [row]: the cache slot for the row's key and value
         self.parents = array("i")  # [row]: a node's parent row, or -1 in the trunk
         self.starts = array("i", [0])  # [sequence + 1]: first row
         self.pages = array("i")  # [sequence, pages_stride]
         self.pages_stride = pages_stride
-        self.output_rows = array("i")  # rows whose logits are wanted
+        self.output_rows = array("i")  # [output]: the rows whose logits are wanted
         self.moves = array("i", moves)  # [move, (from, to)]: slots to copy, in order, before anything else
         self.states = array("i")  # [sequence]
         self.first_nodes = array("i")  # [sequence]: how many nodes the sequences before it have
-        # [move, (from, to, node)], in order, before anything else: states to copy, after advancing them by a node of
-        # the previous batch unless that is -1
+        # [move, (from, to, node)]: recurrent states to copy, in order, before the pass. Unless `node` is -1, the state
+        # is first advanced by that node of the previous batch.
         self.state_moves = array("i", state_moves)
         self.nodes = 0
         self.output_spans: list[slice] = []  # [sequence]: its part of `output_rows`
@@ -94,7 +94,10 @@ class Batch:
         self.output_rows.extend(range(end - outputs, end))
 
     def view(self, *, window: bool, outputs_only: bool) -> "Batch":
-        """As an attention layer sees it that has the sliding layers' pages, or that runs on the output rows alone."""
+        """Returns the batch as one kind of attention layer sees it.
+
+        With `window`, the view has the sliding layers' pages. With `outputs_only`, it has only the output rows.
+        """
         if not window and not (outputs_only and len(self.output_rows) < len(self.tokens)):
             return self
         view = Batch(self.pages_stride, self._window_moves if window else self.moves)

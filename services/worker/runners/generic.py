@@ -78,7 +78,7 @@ def load_generic_model(
     *,
     kernel: bool = False,
 ) -> Runner:
-    """With `kernel`, attention is the Triton kernel in place of plain torch."""
+    """Loads the model with transformers. With `kernel`, attention runs on the Triton kernel and not in plain torch."""
     require_generic_support(folder)
     with _refusing_on_failure(folder):
         return _load(folder, settings, device_name, hidden_layers, kernel)
@@ -146,7 +146,7 @@ def _load(
     sizes = settings.batch(CPU_BATCH if device.type == "cpu" else GENERIC_GPU_BATCH)
     column_bytes = 10 * sizes.tokens
     if spare := spare_gb(device, column_bytes * config.vocab_size):
-        # Scores grow with the longest request, which ends at its limit or where the cache is full.
+        # Attention scores grow with the longest request, which ends at the length limit or when the cache is full.
         key_bytes, longest = column_bytes * config.num_attention_heads, settings.max_model_len or length_limit
         spare = max(spare - key_bytes * longest / 2**30, spare * token_bytes / (token_bytes + key_bytes))
     capacity = plan_capacity(settings, token_bytes, length_limit, spare)
@@ -175,7 +175,7 @@ def _load(
     tolerance = 1e-3 if network.dtype == torch.float32 else 0.15
     if not any((found - expected).abs().max() <= tolerance * expected.abs().max() for expected in references):
         raise UnsupportedModelError(
-            f"{config.model_type} models give wrong results on a draft tree, so are not served."
+            f"{config.model_type} models give wrong results on a draft tree, so they are not served."
         )
     return runner
 
@@ -201,7 +201,7 @@ def _load_network(folder: Path, device: torch.device) -> Any:
             output_loading_info=True,
         )
         network, report = loaded
-        if missing := report["missing_keys"]:  # transformers fills them with random numbers.
+        if missing := report["missing_keys"]:  # transformers would fill missing weights with random numbers.
             raise DraftmeshError(f"The model's weights lack {min(missing)}.")
         refuse_left_over(report["unexpected_keys"])
         return network.to(device).eval()
@@ -212,7 +212,7 @@ def _load_network(folder: Path, device: torch.device) -> Any:
 
 
 def _length_limit(config: Any) -> int:
-    """The longest context that is served correctly."""
+    """Returns the longest context that the generic path serves correctly."""
     limit: int = getattr(config, "max_position_embeddings", 2048)
     parameters = getattr(config, "rope_parameters", None) or {}
     for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):

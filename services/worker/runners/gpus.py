@@ -16,7 +16,7 @@ log = structlog.get_logger()
 
 
 def gpu_count() -> int:
-    """By the driver itself, which answers without torch, and also if it is too old for torch."""
+    """Counts the GPUs by asking the driver, which works without torch and with a driver that is too old for torch."""
     count = ctypes.c_int()
     try:
         driver = ctypes.CDLL("libcuda.so.1")
@@ -57,7 +57,7 @@ def device_for(files: ModelFiles, settings: EngineSettings) -> str:
 
 
 def _why_only_on_cpu(files: ModelFiles) -> str | None:
-    """Why the generic path cannot run a model that the CPU kernels can, if that is so."""
+    """Returns the reason why the generic path cannot run a model that the CPU kernels can, or None."""
     if not runs_on_cpu_kernels(files):
         return None
     if not find_spec("transformers"):
@@ -72,13 +72,13 @@ def _why_only_on_cpu(files: ModelFiles) -> str | None:
 
 
 def devices_of(workers: int, files: ModelFiles, settings: EngineSettings) -> list[str | None]:
-    """The --device of each of several workers on this machine."""
+    """Returns the --device for each of several workers on this machine."""
     if workers < 2 or not (device := device_for(files, settings)).startswith("cuda"):
         return [settings.device] * workers
     gpus = [f"cuda:{index}" for index in range(gpu_count() or 1)] if device == "cuda" else [device]
     if workers > len(gpus) and not settings.kv_cache_gb:
         raise DraftmeshError(
-            f"{workers} workers would share {', '.join(gpus)}, and the first on a GPU takes all of its memory; "
+            f"{workers} workers would share {', '.join(gpus)}, and the first worker on a GPU takes all of its memory; "
             "lower --workers, or give each a --kv-cache-gb."
         )
     return [gpus[index % len(gpus)] for index in range(workers)]

@@ -27,7 +27,10 @@ def open_servable_model(name: str, settings: EngineSettings) -> ModelFiles:
 
 
 def require_servable(files: ModelFiles, settings: EngineSettings) -> None:
-    """Raises what the services would raise for this model's configuration or tokenizer. It reads no weights."""
+    """Raises the errors that the services would raise for this model's configuration or tokenizer.
+
+    No weights are read.
+    """
     require_runnable(files, settings)
     _ = files.tokenizer_fingerprint, files.end_token_ids, files.sampling_defaults, files.suppressed_token_ids
 
@@ -86,7 +89,7 @@ def _load_unquantized_model(
 
 
 def _generic_path(reason: str) -> ModuleType:
-    """torch and transformers take seconds to import and hundreds of megabytes. The CPU kernels need neither."""
+    """Imports the generic path on demand, since torch and transformers take seconds and hundreds of MB to load."""
     if missing := next((package for package in ("torch", "transformers") if not find_spec(package)), None):
         raise DraftmeshError(f"{reason} The generic path needs {missing}; install draftmesh as 'draftmesh[worker]'.")
     from draftmesh.services.worker.runners import generic
@@ -95,7 +98,7 @@ def _generic_path(reason: str) -> ModuleType:
 
 
 def _load_quantized_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int]) -> Runner:
-    """The generic path cannot run one, so naming a GPU chooses its kernels, and the CPU is the fallback."""
+    """The generic path cannot run quantized weights, so a GPU uses the CUDA kernels or falls back to the CPU."""
     if (device := device_for(files, settings)) != "cpu":
         try:
             return _load_fast_model(files, replace(settings, implementation="fast"), device, hidden_layers)

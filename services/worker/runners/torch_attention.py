@@ -37,7 +37,7 @@ def _view(batch: Batch, sequence: int, device: torch.device) -> _SequenceView:
 
 
 class PagedStep:
-    """One batch's layout in `cache`, a (keys, values) pair of [slot, KV head, dim] for each layer."""
+    """One batch's layout in `cache`, which holds a (keys, values) pair of [slot, KV head, dim] for each layer."""
 
     def __init__(self, batch: Batch, cache: list[tuple[Tensor, Tensor]]) -> None:
         device = cache[0][0].device
@@ -45,7 +45,7 @@ class PagedStep:
         self.slots = to_indices(batch.slots, device)
         self.sequences = [_view(batch, sequence, device) for sequence in range(len(batch.starts) - 1)]
         if batch.moves:
-            # No move reads a slot that an earlier one wrote, so all can read first.
+            # No move reads a slot that an earlier move wrote, so all sources can be read before any target is written.
             sources, targets = to_indices(batch.moves, device).view(-1, 2).T
             for layer in cache:
                 for held in layer:
@@ -79,7 +79,7 @@ def paged_attention(
             scores = torch.tanh(scores / softcap) * softcap
         visible = view.visible & (view.distance < sliding_window) if sliding_window else view.visible
         scores.masked_fill_(~visible, -torch.inf)
-        if s_aux is not None:  # A sink is one more score, with no value.
+        if s_aux is not None:  # An attention sink adds a score to the softmax, but has no value vector.
             scores = torch.cat([scores, s_aux.view(*scores.shape[:2], 1, 1).expand(*scores.shape[:3], 1)], dim=-1)
         weights = scores.softmax(-1)[..., : len(view.slots)].to(values.dtype)
         results.append(torch.einsum("hgrk,khd->rhgd", weights, values[view.slots]).flatten(1, 2))

@@ -4,7 +4,7 @@ import torch
 
 from draftmesh.errors import DraftmeshError
 
-_HEADROOM = 0.08  # Of a GPU's memory: for kernels' code, CUDA graphs and the allocator's waste.
+_HEADROOM = 0.08  # This share of a GPU's memory is left free for kernel code, CUDA graphs and the allocator's waste.
 
 
 def first_line(error: Exception) -> str:
@@ -19,7 +19,10 @@ def usable_device(name: str) -> torch.device:
 
 
 def spare_gb(device: torch.device, reserved_bytes: int = 0) -> float | None:
-    """What a GPU has left for the KV cache, beside `reserved_bytes` that are yet to be taken. None on other devices."""
+    """Returns the GiB that a GPU has free for the KV cache, or None on other devices.
+
+    `reserved_bytes` will be allocated later, so they do not count as free.
+    """
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()

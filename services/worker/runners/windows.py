@@ -1,6 +1,6 @@
 """Which layers of a transformers model attend to a sliding window.
 
-Only the mask says so for sure: some models do not tell their attention function, and their configs differ.
+Only the mask is reliable: some models do not pass the window to their attention function, and config keys vary.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,10 @@ transformers.AttentionMaskInterface.register(_PROBE, _window_as_mask)
 
 
 def note_windows(network: Any) -> None:
-    """Gives each attention module its `mask_window`. It leaves the network with a useless attention function."""
+    """Sets `mask_window` on each attention module.
+
+    The caller must set the network's attention function afterwards, because this leaves the probe in its place.
+    """
     network.set_attn_implementation(_PROBE)
     with torch.inference_mode():
         network(torch.tensor([[1]], device=network.device), use_cache=False)

@@ -16,7 +16,7 @@ from draftmesh.shared.wire import MAX_GRAMMAR_CHARS, Grammar
 _MAX_CAUSE_CHARS = 300
 _TRIAL_TOKENS = 3
 _KEPT_GRAMMARS = 8
-# The library's defaults bound the effort of compiling and of each mask. This one bounds a request's memory.
+# llguidance's defaults bound the effort of compiling and of each mask. `max_lexer_states` bounds a request's memory.
 _LIMITS = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
 
 
@@ -33,8 +33,9 @@ class GrammarState:
         self._param = param
         self._bitmask: bytes | None = None
         self._check(self._matcher)
-        # Looking ahead spends a matcher's limits and fills its caches, so drafts get their own and change no mask.
-        self._scout = matcher.deep_copy()
+        # Looking ahead spends a matcher's limits and fills its caches. Drafts use a copy, so that they cannot change a
+        # mask.
+        self._draft_matcher = matcher.deep_copy()
 
     def apply(self, logits: Floats) -> None:
         mask = np.frombuffer(self.bitmask(), np.uint8)
@@ -50,32 +51,32 @@ class GrammarState:
         masks: list[bytes | None] = []
         for path in paths:
             if path:
-                ahead = self._scout.deep_copy()  # After a rollback, llguidance may repeat the last path's mask.
+                ahead = self._draft_matcher.deep_copy()  # After a rollback, llguidance may repeat the last path's mask.
                 ahead.consume_tokens(path)
                 mask = ahead.compute_bitmask()
                 masks.append(None if ahead.is_error() else mask)
             else:
                 try:
                     masks.append(self.bitmask())
-                except DraftmeshError:  # It is raised again when the sample is taken.
+                except DraftmeshError:  # `Sampler.take` raises the same error again when it reaches this row.
                     masks.append(None)
         return masks
 
     def advance(self, token: int) -> None:
         self._bitmask = None
         self._matcher.consume_token(token)
-        self._scout.consume_token(token)
+        self._draft_matcher.consume_token(token)
         self._check(self._matcher)
 
     def forced(self) -> list[int]:
-        """The tokens that must come next."""
-        return self._scout.compute_ff_tokens()
+        """Returns the tokens that the grammar forces to come next."""
+        return self._draft_matcher.compute_ff_tokens()
 
     def allows(self, tokens: list[int]) -> bool:
-        return self._scout.validate_tokens(tokens) == len(tokens)
+        return self._draft_matcher.validate_tokens(tokens) == len(tokens)
 
     def try_opening(self) -> None:
-        """Fails now, before any header, if the grammar is too complex within the first tokens of one answer."""
+        """Tries an answer's first tokens, so that too complex a grammar fails before the response has started."""
         trial = self._matcher.deep_copy()
         for _ in range(_TRIAL_TOKENS):
             allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
@@ -91,7 +92,10 @@ class GrammarState:
 
 
 def _unenforceable(param: str, report: str) -> DraftmeshError:
-    """llguidance gives the place in our grammar first, and its last words are the cause. Quoted source is left out."""
+    """Turns llguidance's report into an error for the user.
+
+    The report's position and quoted source refer to our generated grammar, so they are left out.
+    """
     cause = " ".join(re.sub(r"(?m)^at \d+\(\d+\):|^ *\d* \|.*$|^ *\^+ *$", "", report).split())
     if len(cause) > _MAX_CAUSE_CHARS:
         cause = f"{cause[: _MAX_CAUSE_CHARS // 2]} ... {cause[-_MAX_CAUSE_CHARS // 2 :]}"
@@ -105,7 +109,7 @@ class _Compiled:
 
 
 class GrammarCompiler:
-    """Any thread may use it. The first grammar pays for indexing the vocabulary."""
+    """Compiles grammars, on any thread. The first grammar takes longer, because the vocabulary is indexed for it."""
 
     def __init__(self, files: ModelFiles, vocab_size: int, end_tokens: frozenset[int]) -> None:
         self._files = files
@@ -124,7 +128,9 @@ class GrammarCompiler:
             raise
 
     def _start(self, grammar: Grammar, output_ids: list[int], scope: str) -> GrammarState:
-        """Recent grammars are compiled once for each scope: a hit would show another tenant's schema in its latency."""
+        """Recent grammars are cached separately for each scope, because a shared hit's latency would reveal another
+        tenant's schema.
+        """
         key = scope, grammar
         with self._lock:
             compiled = self._compiled.setdefault(key, _Compiled())
@@ -152,7 +158,7 @@ class GrammarCompiler:
         if len(source) > MAX_GRAMMAR_CHARS:
             raise DraftmeshError(f"The grammar of `{param}` exceeds {MAX_GRAMMAR_CHARS} characters.", param=param)
         matcher = LLMatcher(self._vocabulary(param), source, log_level=0, limits=_LIMITS)
-        if warnings := matcher.get_grammar_warnings():  # Each is about something unenforced.
+        if warnings := matcher.get_grammar_warnings():  # Each warning names a constraint that would not be enforced.
             raise _unenforceable(param, warnings[0])
         matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
         GrammarState(matcher, param).try_opening()

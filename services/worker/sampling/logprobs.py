@@ -11,8 +11,8 @@ _FLOOR = -9999.0
 
 
 def checked_argmax(logits: Floats) -> int:
-    """The argmax of a model's row, which must have a finite one."""
-    likeliest = int(logits.argmax())  # A NaN, if there is one.
+    """Returns the argmax of a row of logits, and raises if its maximum is not finite."""
+    likeliest = int(logits.argmax())  # numpy's argmax finds a NaN first, if there is one.
     if not math.isfinite(logits[likeliest]):
         raise DraftmeshError("The model produced logits that are not finite.", status=500)
     return likeliest

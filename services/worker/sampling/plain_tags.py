@@ -1,4 +1,4 @@
-"""Making llguidance take for text the tags that are tokens but not special ones, as the gateway's parser does.
+"""Making llguidance treat added tokens that are not special as text, as the gateway's parser does.
 
 llguidance treats every added token of the form `<...>` as special, and allows none in a string. Gemma's `<table>` or
 Qwen's `<think>` could then not be part of a file that the model writes.
@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 
 def with_plain_tags_as_text(tokenizer: Tokenizer, end_tokens: Collection[int]) -> str:
-    """The tokenizer's JSON, in which such tags are ordinary entries of the vocabulary, under the same ids."""
+    """Returns the tokenizer's JSON, with those tokens as ordinary entries of the vocabulary under the same ids."""
     added = tokenizer.get_added_tokens_decoder()
     tags = {
         i
@@ -26,7 +26,8 @@ def with_plain_tags_as_text(tokenizer: Tokenizer, end_tokens: Collection[int]) -
     vocabulary = document["model"]["vocab"]
     is_byte_level = "ByteLevel" in repr(tokenizer.decoder)
     to_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
-    # An added token that the vocabulary lacks gets the next free id, so the others are entered too, to keep theirs.
+    # An added token that the vocabulary lacks gets the next free id. All added tokens are entered, so that none changes
+    # its id.
     for i, token in sorted(added.items()):
         entry = to_bytes.pre_tokenize_str(token.content)[0][0] if i in tags and is_byte_level else token.content
         if isinstance(vocabulary, dict):

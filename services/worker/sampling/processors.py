@@ -22,7 +22,7 @@ class NoRepeatNgram(LogitsProcessor, frozen=True):
     size: Annotated[int, msgspec.Meta(ge=1, le=256)]
 
     def __call__(self, logits: Logits, prompt_ids: TokenIds, output_ids: TokenIds) -> Logits:
-        ends = np.arange(self.size - 1, len(output_ids))  # Where each n-gram has its last token.
+        ends = np.arange(self.size - 1, len(output_ids))  # `ends` holds the index of each n-gram's last token.
         for back in range(1, min(self.size, len(output_ids))):
             ends = ends[output_ids[ends - back] == output_ids[-back]]
         logits[output_ids[ends]] = -np.inf
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 
 def load_processors(names: Iterable[str]) -> Allowed:
-    """The built-in processors and the named ones. No other entry point is imported."""
+    """Returns the built-in processors and the named ones. No other entry point is imported."""
     return {name: _load(name) for name in names if name not in BUILT_IN} | dict(BUILT_IN)
 
 
@@ -73,7 +73,7 @@ class GuardedProcessor:
 
     def __call__(self, logits: Logits, prompt_ids: TokenIds, output_ids: TokenIds) -> Logits:
         try:
-            # A copy, because later steps write to it and the processor may have kept it.
+            # The result is copied, because the sampler writes to it and the processor may have kept a reference.
             result = np.array(self._processor(logits, prompt_ids, output_ids), np.float32)
         except (Exception, SystemExit):
             log.exception("processor failed", processor=self._name)

@@ -22,29 +22,32 @@ from draftmesh.services.worker.sampling.processors import BUILT_IN, Allowed, Gua
 from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Sampling
 
 _BAN = -100.0  # The value of `logit_bias` that bans a token.
-_PENALTY_RANGE = 1e-30, 1e30  # Beyond it, penalised logits would overflow float32 and lose their order.
+_PENALTY_RANGE = 1e-30, 1e30  # Outside this range, penalised logits would overflow float32 and lose their order.
 
 
 class TokenMask(Protocol):
     """A constraint with a state, such as a grammar. It starts after the request's `output_ids`.
 
-    It sees kept tokens only, so it never rolls back. A `DraftmeshError` fails its request alone.
+    The mask sees only accepted tokens, so it never rolls back. A `DraftmeshError` fails its request alone.
     """
 
     def apply(self, logits: Floats, /) -> None:
         """Sets the logits of the tokens that may not come next to -inf."""
 
     def bitmask(self) -> bytes:
-        """A bit for each token that may come next."""
+        """Returns a mask with one bit for each token that may come next."""
 
     def bitmasks_after(self, paths: list[list[int]], /) -> list[bytes | None]:
-        """The same after each path, or None where that cannot be told. It never raises."""
+        """Returns the bitmask after each path, or None where it cannot be computed. This never raises."""
 
     def advance(self, token: int, /) -> None: ...
 
 
 class Sampler:
-    """Each token depends on its logits, the request and the tokens before it: never on drafts, batch or worker."""
+    """Samples one request's tokens.
+
+    A token depends on its logits, the request and the tokens before it, and never on drafts, the batch or the worker.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,10 @@ class Sampler:
             biases or self._repetition != 1 or self._counts_output or self._processors or mask is not None
         )
         self.needs_logits = bool(self._processors or request.logprobs is not None or request.prompt_logprobs)
-        """If not, a device may sample in its place. That depends on the request alone, so drafts cannot change it."""
+        """Whether the host must sample from the logits.
+
+        If not, the device may sample. This depends on the request alone, so drafts cannot change it.
+        """
         self._position = len(request.output_ids)
         self._tokens = np.empty(len(request.prompt_ids) + request.max_tokens, np.int32)
         self._tokens[: len(request.prompt_ids) + self._position] = request.prompt_ids + request.output_ids
@@ -88,9 +94,11 @@ class Sampler:
         return self._append(choose(logits, likeliest, request.sampling, key))
 
     def take(self, token: int, largest_logit: float) -> int:
-        """Takes a device's sample as output, and fails wherever `sample` would."""
+        """Accepts a device's sample as output, and fails in the same cases as `sample`."""
         if self._mask is not None:
-            self._mask.bitmask()  # Making a mask spends the grammar's limits, and drafts must not change when they end.
+            # Computing a mask spends the grammar's limits. It is computed here too, so that the limits run out at the
+            # same token with and without drafts.
+            self._mask.bitmask()
         if token < 0 and largest_logit == -np.inf:
             raise self._all_banned()
         if token < 0:
@@ -98,7 +106,10 @@ class Sampler:
         return self._append(token)
 
     def edits(self, paths: list[list[int]]) -> Edits | None:
-        """What `_adjusted` would do after each of `paths`, for a device to do. None if that is nothing."""
+        """Describes for a device what `_adjusted` would do after each of `paths`.
+
+        Returns None if no logit would change.
+        """
         request, start = self._request, len(self._request.prompt_ids)
         banned_for = request.min_tokens - self._position
         if not self._adjusts and banned_for <= 0:
@@ -110,7 +121,7 @@ class Sampler:
         output, by_token = np.sort(history[start:]), np.argsort(self._biased)
 
         def values(tokens: NDArray[np.integer], drafted: NDArray[np.integer]) -> Floats:
-            """`drafted` is [row, token]: how often the row's path has it."""
+            """`drafted` is [row, token], and counts how often the token occurs in the row's path."""
             counts = np.searchsorted(output, tokens, "right") - np.searchsorted(output, tokens) + drafted
             table = np.zeros((*drafted.shape, 3), np.float32)
             is_biased = np.isin(tokens, self._biased)
@@ -167,7 +178,7 @@ class Sampler:
 
 
 def choose(logits: Floats, likeliest: int, settings: Sampling, key: int) -> int:
-    """Filters and samples. `likeliest` is the argmax, and its logit is finite."""
+    """Applies the sampler's filters, and samples a token. `likeliest` is the argmax, whose logit must be finite."""
     if settings.temperature < GREEDY_BELOW:
         return likeliest
     largest = float(logits[likeliest])

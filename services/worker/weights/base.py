@@ -14,7 +14,8 @@ from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.convention import Convention
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# Buffers that old versions of transformers saved, and the parts of a model that text generation does not use.
+# These tensors may go unread: buffers that old versions of transformers saved, and parts of a model that text
+# generation does not use.
 _UNUSED = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|\.(attn|attention)\.(masked_)?bias$|(^|\.)"
     r"(vision_tower|vision_model|vision_embedder|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mtp)\."
@@ -37,10 +38,10 @@ def storage_dtype(format: str) -> np.dtype[Any]:
 @dataclass(frozen=True)
 class Weight:
     format: str
-    """ggml's name for its type, such as "BF16" or "Q4_K"."""
+    """The name that ggml has for the tensor's type, such as "BF16" or "Q4_K"."""
     shape: tuple[int, ...]
     blocks: NDArray[Any]
-    """The values themselves in a float type. Quantized, it is [row, bytes of that row's blocks]."""
+    """The values, for a float type. For a quantized type, the raw blocks as [row, bytes of that row]."""
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Weight":
@@ -52,7 +53,7 @@ class Weight:
         return self.format not in FLOAT_TYPES
 
     def take(self, index: int | slice | NDArray[np.intp]) -> "Weight":
-        """Along the first axis. No quantization mixes rows."""
+        """Selects along the first axis. This works on quantized weights too, because no block spans two rows."""
         blocks = self.blocks[index]
         return Weight(self.format, blocks.shape if blocks.ndim == 1 else (*blocks.shape[:-1], self.shape[-1]), blocks)
 
@@ -66,7 +67,10 @@ class Weight:
 
 
 class WeightFiles(ABC):
-    """Tensors under transformers' names and in its row order. None stays resident after its `Weight` is dropped."""
+    """A model's tensors, under transformers' names and in its row order.
+
+    A tensor takes no memory once its `Weight` is dropped.
+    """
 
     quantized_formats: frozenset[str] = frozenset()
 
@@ -82,11 +86,14 @@ class WeightFiles(ABC):
         """Raises `DraftmeshError` if the tensor is missing or has another shape."""
 
     def discard(self, name: str) -> None:  # noqa: B027
-        """Notes that the model rightly has no use for this tensor, if it is there."""
+        """Marks a tensor that the model does not need as read, so that `check_all_read` accepts it."""
 
     def rope_divisors(self, count: int, *, long: bool) -> NDArray[Any] | None:
-        """The divisors of RoPE's `count` frequencies, if they are stored as a tensor. `long` is longrope's choice."""
+        """Returns the divisors of RoPE's `count` frequencies, if a tensor stores them.
+
+        `long` chooses between longrope's two sets.
+        """
         return None
 
     def check_all_read(self) -> None:  # noqa: B027
-        """Raises `DraftmeshError` if the model is loaded, and yet a tensor that would change its output is left."""
+        """Raises `DraftmeshError` if loading has left a tensor unread that would change the model's output."""

@@ -41,7 +41,7 @@ class GgufWeights(WeightFiles):
     def __contains__(self, name: str) -> bool:
         if (
             ".mlp.gate_up_proj." in name and not self._architecture.has_fused_mlp
-        ):  # Its name is that of a plain up projection.
+        ):  # In a GGUF, the fused matrix has the same name as a plain up projection.
             return False
         return self._find(name) in self._tensors and not (self._architecture.has_paired_rows and ".qkv_proj." in name)
 
@@ -74,7 +74,7 @@ class GgufWeights(WeightFiles):
             raise DraftmeshError(f"{self._path} lacks the tensor {name}.")
         if [size for size in tensor.shape if size != 1] != [
             size for size in shape if size != 1
-        ]:  # The converter squeezes.
+        ]:  # The converter drops axes of length 1.
             raise DraftmeshError(
                 f"{self._path} has {name} in the shape {tensor.shape}, but its header implies {shape}."
             )

@@ -2,7 +2,7 @@
 
 import re
 
-# A module's weight and bias. Where architectures differ, the names are tried in turn.
+# These names apply to a module's weight and bias. Where architectures use different names, each is tried in turn.
 _MODULES = {
     "model.embed_tokens": "token_embd",
     "model.embed_tokens_per_layer": "per_layer_token_embd",
@@ -54,7 +54,7 @@ _PARAMETERS = {
 
 
 def gguf_names(name: str, layers: int) -> list[str]:
-    """The names that one of transformers' tensors can have in a GGUF, the most usual last."""
+    """Returns the names that one of transformers' tensors can have in a GGUF, with the most usual one last."""
     block = ""
     if name.startswith("mtp."):  # The head is the block after the model's `layers`.
         block, name = f"blk.{layers}.", name.removeprefix("mtp.layers.0.")

@@ -6,7 +6,10 @@ from draftmesh.services.worker.weights.base import Weight
 
 
 def from_safetensors(codes: Weight, exponents: Weight) -> Weight:
-    """The same values in ggml's blocks, where a byte holds values i and i + 16. In `codes` it holds 2i and 2i + 1."""
+    """Repacks the values into ggml's blocks.
+
+    There a byte holds values i and i + 16, while in `codes` it holds values 2i and 2i + 1.
+    """
     *rows, groups, size = codes.shape
     blocks = np.empty((*rows, groups, 1 + size), np.uint8)
     blocks[..., 0] = exponents.blocks

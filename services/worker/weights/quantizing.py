@@ -11,7 +11,7 @@ _CHUNK_ROWS = 128
 
 
 def quantized(weight: Weight, format: str) -> Weight:
-    """A matrix that is quantized already, or whose rows are not whole blocks, stays as it is."""
+    """Rounds a matrix to `format`, unless it is quantized already or its rows are not whole blocks."""
     import gguf
 
     if weight.is_quantized or weight.shape[1] % _BLOCK:

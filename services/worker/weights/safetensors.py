@@ -15,9 +15,9 @@ _READABLE = ("F64", "F32", "F16", "BF16")
 
 class SafetensorsWeights(WeightFiles):
     def __init__(self, paths: list[Path]) -> None:
-        storage_dtype("BF16")  # safetensors asks numpy for it by name.
+        storage_dtype("BF16")  # This registers bfloat16, which safetensors looks up in numpy by name.
         self._files: dict[str, tuple[Path, str]] = {}
-        """By the name in a text-only model: the file, and the name there."""
+        """Maps each tensor's name in a text-only model to its file and its name in that file."""
         self._read: set[str] = set()
         for path in paths:
             try:
@@ -37,7 +37,8 @@ class SafetensorsWeights(WeightFiles):
             raise DraftmeshError(f"The model's weights lack {name}.")
         is_mxfp4 = name.endswith(_MXFP4_PARTS)
         path, stored_name = self._files[name]
-        with safe_open(path, "np") as file:  # Mapped anew, so that what was read does not stay resident.
+        # The file is mapped anew for each tensor, so that what was read does not stay resident.
+        with safe_open(path, "np") as file:
             if (dtype := file.get_slice(stored_name).get_dtype()) not in (["U8"] if is_mxfp4 else _READABLE):
                 raise DraftmeshError(f"The weight {name} is stored as {dtype}, but config.json names no quantization.")
             tensor = file.get_tensor(stored_name)

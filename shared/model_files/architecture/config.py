@@ -22,10 +22,14 @@ _MOST_LAYERS = 4096
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True):
-    """A family subclasses it with its own keys of config.json. A value that the kernels lack must fail to decode."""
+    """The configuration of a decoder, which each family subclasses with its own keys of config.json.
+
+    A field's type must reject any value that the kernels do not implement.
+    """
 
     defaults: ClassVar[dict[str, Any]] = {}
-    """For the keys below that config.json may leave out, and `rope_theta` and `partial_rotary_factor`."""
+    """The family's defaults for keys that config.json may leave out, `rope_theta` and `partial_rotary_factor` included.
+    """
     convention: ClassVar[Convention] = Convention()
     """How the family's safetensors store its tensors. A GGUF has the convention of its `GgufArchitecture`."""
     allows_partial_rope: ClassVar[bool] = False
@@ -97,15 +101,15 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return None
 
     def other_layer_type(self) -> str:
-        """What `layer_types` may hold beside "full_attention"."""
+        """Returns the type that `layer_types` may hold beside "full_attention"."""
         return "sliding_attention"
 
     def is_full(self, layer: int, interval: int) -> bool:
-        """By `layer_types`, or without that, for the last of every `interval` layers."""
+        """Whether a layer has full attention. Without `layer_types`, the last of every `interval` layers has it."""
         return self.layer_types[layer] == "full_attention" if self.layer_types else (layer + 1) % interval == 0
 
     def attention(self, **features: Any) -> AttentionSpec:
-        """Llama's attention, with `features` of `AttentionSpec` changed."""
+        """Returns Llama's attention, with the fields in `features` changed."""
         plain = AttentionSpec(kv_heads=self.num_key_value_heads, head_dim=self.head_dim, rope=self.rope)
         return replace(plain, **features)
 
@@ -113,7 +117,10 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         return [self.mixer(layer) for layer in range(self.num_hidden_layers)]
 
     def length_limit(self, max_model_len: int | None) -> int:
-        """A longrope model goes past its original length only if asked to, because that changes every output."""
+        """Returns the longest context to serve.
+
+        A longrope model goes past its original length only if --max-model-len asks, because that changes every output.
+        """
         if self.rope.rope_type == "longrope" and not max_model_len:
             return min(self.max_position_embeddings, self.rope.original_max_position_embeddings)
         return self.max_position_embeddings

@@ -6,7 +6,7 @@ import msgspec
 
 
 class Rope(msgspec.Struct, kw_only=True, frozen=True):
-    """`rope_parameters` of config.json."""
+    """The `rope_parameters` of config.json."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = "default"
     rope_theta: float = 10000.0
@@ -26,13 +26,19 @@ class Rope(msgspec.Struct, kw_only=True, frozen=True):
     llama_4_scaling_beta: float = 0.0
 
     def rotated(self, head_dim: int) -> int:
-        """How many of a head's dimensions are rotated. Proportional RoPE rotates them all, some by no angle."""
+        """Returns how many of a head's dimensions are rotated.
+
+        Proportional RoPE counts them all, though it rotates some by an angle of 0.
+        """
         if self.rope_type == "proportional":
             return head_dim
         return int(head_dim * self.partial_rotary_factor + 1e-6)
 
     def is_long(self, length: int) -> bool:
-        """longrope's factors are chosen once, by the served context, so that no token depends on what follows it."""
+        """Whether longrope uses its long factors.
+
+        The served context `length` decides this once, so that no token depends on what follows it.
+        """
         return self.rope_type == "longrope" and length > self.original_max_position_embeddings
 
 

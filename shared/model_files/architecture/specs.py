@@ -23,9 +23,9 @@ class AttentionSpec:
     head_dim: int
     rope: Rope | None
     window: int | None = None
-    """How many tokens, its own included, a token sees; None for all."""
+    """How many tokens a query attends to, its own included. None means all."""
     scale: float | None = None
-    """Of the scores; None is 1 / sqrt(head_dim)."""
+    """The factor of the attention scores. None means 1 / sqrt(head_dim)."""
     temperature_beta: float = 0.0
     """Llama 4's scaling: scores grow with the log of the position, in steps of the original context."""
     has_qkv_bias: bool = False
@@ -35,9 +35,9 @@ class AttentionSpec:
     has_gate: bool = False
     has_sinks: bool = False
     values_are_keys: bool = False
-    """One projection gives both."""
+    """One projection gives both the keys and the values."""
     reads_layer: int | None = None
-    """An earlier layer, whose keys and values it uses in place of its own."""
+    """The earlier layer whose keys and values this layer uses in place of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +50,7 @@ class GatedDeltaSpec:
 
     @property
     def channels(self) -> int:
-        """Of its convolution: the queries, keys and values."""
+        """The width of the layer's convolution, which covers the queries, keys and values."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
@@ -71,9 +71,9 @@ class ExpertsSpec:
     active: int
     intermediate_size: int
     renormalize: bool = True
-    """The softmax is over the chosen experts alone."""
+    """The router's softmax covers only the chosen experts."""
     shared_size: int = 0
-    """Of one more expert, which every token passes through behind a gate of its own."""
+    """The intermediate size of a shared expert, which every token passes through behind a gate of its own."""
     has_bias: bool = False
 
 
@@ -92,4 +92,4 @@ class SandwichSpec:
 
     has_layer_scalars: bool = False
     per_layer_size: int = 0
-    """Of the embedding that each layer gets for itself."""
+    """The width of the extra embedding that each layer gets."""

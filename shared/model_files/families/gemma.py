@@ -30,7 +30,7 @@ _GEMMA3_SIGNS = (
     "tokenizer.ggml.add_padding_token",
     "tokenizer.ggml.add_unknown_token",
 )
-_GEMMA3_SCALED_LAYERS = (34, 48, 62)  # Those of the 4B, 12B and 27B models.
+_GEMMA3_SCALED_LAYERS = (34, 48, 62)  # These are the layer counts of the 4B, 12B and 27B models.
 _GEMMA3_SCALED_CONTEXT = 131072
 
 
@@ -126,7 +126,7 @@ class Gemma4Config(_GemmaConfig, kw_only=True):
         elif is_full:
             heads = _Heads(self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None)
         source = None
-        if self._shares_kv(layer):  # It reads the last layer of its own kind that has keys.
+        if self._shares_kv(layer):  # A shared layer reads the last layer of its own kind that has keys.
             own = range(self.num_hidden_layers - self.num_kv_shared_layers)
             if not (alike := [index for index in own if self.is_full(index, self.sliding_window_pattern) == is_full]):
                 raise ValueError("num_kv_shared_layers leaves a layer without keys")
@@ -174,7 +174,7 @@ def _gemma_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
 
 
 def _gemma3_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
-    """The file does not state the scale of the queries, so it is known by the model's size, as in llama.cpp."""
+    """A GGUF does not state the scale of the queries, so it is inferred from the model's size, as in llama.cpp."""
     is_27b = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return _gemma_gguf_keys(keys, config) | {"query_pre_attn_scalar": scalar}
@@ -203,12 +203,13 @@ def _gemma4_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
 
 
 def _is_ollamas_gemma3(header: GgufHeader) -> bool:
-    always_written = {"gemma3.attention.layer_norm_rms_epsilon", "gemma3.rope.freq_base"}  # By llama.cpp.
+    # llama.cpp's converter always writes these keys.
+    always_written = {"gemma3.attention.layer_norm_rms_epsilon", "gemma3.rope.freq_base"}
     return any(key in header.metadata for key in _GEMMA3_SIGNS) or not always_written <= header.metadata.keys()
 
 
 def _repair_ollama_gemma3(metadata: Metadata, header: GgufHeader) -> None:
-    """Ollama's engine had these values built in, so its files leave them out."""
+    """Adds the values that Ollama had built into its own code, and so left out of its files."""
     if not _is_ollamas_gemma3(header):
         return
     metadata.setdefault("gemma3.attention.layer_norm_rms_epsilon", 1e-6)
@@ -216,10 +217,10 @@ def _repair_ollama_gemma3(metadata: Metadata, header: GgufHeader) -> None:
     metadata.setdefault("tokenizer.ggml.add_space_prefix", False)
     context = header.get("gemma3.context_length", int) or 0
     if not 0 < (header.get("gemma3.attention.sliding_window", int) or 0) < context:
-        return  # It is not one of Google's models, but another with their architecture.
+        return  # This is not one of Google's models, but another with their architecture.
     if context >= _GEMMA3_SCALED_CONTEXT or metadata.get("gemma3.block_count") in _GEMMA3_SCALED_LAYERS:
         metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
-    if metadata.get("gemma3.final_logit_softcapping") == 30:  # Gemma 2's cap, which early files carry by mistake.
+    if metadata.get("gemma3.final_logit_softcapping") == 30:  # Early files carry Gemma 2's cap by mistake.
         del metadata["gemma3.final_logit_softcapping"]
 
 

@@ -49,7 +49,7 @@ class GptOssConfig(DecoderConfig, kw_only=True):
 
 
 def _gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
-    """Older files do not say that its YaRN is not truncated."""
+    """Older GGUFs do not say that gpt-oss's YaRN is not truncated, so that is the default."""
     scaling = config["rope_scaling"] or {"rope_type": "default"}
     return sliding_windows(keys, config, 2) | {"rope_scaling": scaling | {"truncate": bool(scaling.get("truncate"))}}
 

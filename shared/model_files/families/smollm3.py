@@ -15,7 +15,7 @@ class SmolLm3Config(DecoderConfig, kw_only=True):
     tie_word_embeddings: bool = True
     attention_bias: bool = False
     no_rope_layers: list[int] | None = None
-    """Despite its name, 1 for a layer that has RoPE."""
+    """Despite the key's name, an entry is 1 for a layer that has RoPE."""
     no_rope_layer_interval: Positive = 4
     sliding_window: Positive | None = None
     use_sliding_window: bool = False
@@ -44,7 +44,7 @@ class SmolLm3Config(DecoderConfig, kw_only=True):
 
 
 def _gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
-    """The usual pattern is left out, because the configuration is part of the weights' identity in every release."""
+    """The usual RoPE pattern is left out of the configuration, because adding it would change `weights_id`."""
     pattern = keys.get("attention.rope_pattern", list[bool]) or []
     is_usual = all(has_rope == bool((layer + 1) % 4) for layer, has_rope in enumerate(pattern))
     return {} if is_usual else {"no_rope_layers": list(map(int, pattern))}

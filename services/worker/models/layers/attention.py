@@ -20,7 +20,7 @@ class Attention(Generic[Rows, Matrix, Vector]):
         sizes = {"q_proj": heads * dim * (1 + spec.has_gate)}
         if spec.reads_layer is None:
             sizes |= dict.fromkeys(["k_proj"] if spec.values_are_keys else ["k_proj", "v_proj"], spec.kv_heads * dim)
-        else:  # Some weight files keep what such a layer never uses.
+        else:  # Some files still hold the key and value weights that such a layer never uses.
             for name in ("k_proj", "v_proj", "k_norm"):
                 load.discard(f"{name}.weight")
         weights = self._arrange(load.projections("qkv_proj", hidden, **sizes))
@@ -51,7 +51,7 @@ class Attention(Generic[Rows, Matrix, Vector]):
         return attended
 
     def _arrange(self, stored: list[Weight]) -> list[Weight]:
-        """The outputs as the kernels take them: queries, keys, values, and then any gates."""
+        """Orders the projections as the kernels take them: queries, keys, values, and then any gates."""
         spec, (queries, *keys_and_values) = self._spec, stored
         gates = []
         if spec.has_gate:  # Each head's gate follows its query.

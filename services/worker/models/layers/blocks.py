@@ -1,4 +1,4 @@
-"""Whole layers. Each runs in two halves, between which the decoder may drop the rows that are done."""
+"""Whole layers. Each runs in two halves, and between them the decoder may drop the rows that need no logits."""
 
 from typing import Generic
 
@@ -36,12 +36,12 @@ class _Block(Generic[Rows, Matrix, Vector]):
         self._post_attention_norm = load.norm("post_attention_layernorm")
 
     def mix(self, hidden: Rows) -> Rows:
-        """The half that looks at other tokens."""
+        """Runs the first half of the layer, which is the only one that looks at other tokens."""
         return self._mixer(self._kernels.rms_norm(hidden, self._input_norm))
 
 
 class PreNormBlock(_Block[Rows, Matrix, Vector]):
-    """Llama's layer."""
+    """Llama's layer, which has a norm before the mixer and before the MLP."""
 
     def __init__(self, load: Loader[Rows, Matrix, Vector], index: int) -> None:
         super().__init__(load, index)
@@ -54,7 +54,7 @@ class PreNormBlock(_Block[Rows, Matrix, Vector]):
 
 
 class SandwichBlock(_Block[Rows, Matrix, Vector]):
-    """Gemma's layer."""
+    """Gemma's layer, which has a norm before and after both the mixer and the MLP."""
 
     def __init__(self, load: Loader[Rows, Matrix, Vector], index: int, spec: SandwichSpec) -> None:
         super().__init__(load, index)

@@ -38,7 +38,7 @@ class GatedDelta(Generic[Rows, Matrix, Vector]):
 
 
 class ShortConvolution(Generic[Rows, Matrix, Vector]):
-    """LFM2's: a convolution between two gates."""
+    """LFM2's mixer, which is a short convolution between two gates."""
 
     def __init__(self, load: Loader[Rows, Matrix, Vector], index: int, spec: ConvolutionSpec) -> None:
         load = load.within("conv")

@@ -23,7 +23,7 @@ class Cache:
     def __init__(self, config: DecoderConfig, settings: EngineSettings, dtype: DTypeLike) -> None:
         limit = config.length_limit(settings.max_model_len)
         longest = settings.max_model_len or limit
-        full: dict[int, int] = {}  # Elements in a page, by layer.
+        full: dict[int, int] = {}  # The number of elements in a page, for each layer.
         sliding: dict[int, int] = {}
         states: dict[tuple[int, str], int] = {}
         nodes: dict[tuple[int, str], int] = {}
@@ -53,11 +53,14 @@ class Cache:
         self.pages = _columns(self.capacity.pages, full, dtype) | _columns(self.capacity.window_pages, sliding, dtype)
         self.states = _columns(self.capacity.states, states, np.float32)
         self.nodes = _columns(settings.batch().tokens, nodes, np.float32)
-        """What the last pass's drafted nodes left behind, for the accepted ones to be replayed."""
+        """The recurrent layers' inputs for the last pass's draft nodes.
+
+        The next pass replays the accepted nodes from them.
+        """
 
 
 def _columns(rows: int, widths: Mapping[Key, int], dtype: DTypeLike) -> dict[Key, NDArray[Any]]:
-    """One array, cut into a view [rows, width] for each key."""
+    """Allocates one array, and returns a view of [rows, width] into it for each key."""
     if not widths:
         return {}
     whole = Arena().zeros((rows, sum(widths.values())), dtype)

@@ -19,16 +19,20 @@ from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.specs import IDENTITY, Activation, AttentionSpec
 
-_PART_BYTES = 64 << 20  # Enough weights for a timing of a few milliseconds.
+_PART_BYTES = 64 << 20  # Reading this many bytes of weights takes a few milliseconds, which is long enough to time.
 _PLAIN_ROLES = ("linear", "convolution")
 _L2_EPSILON = 1e-6
 
 Matrices = tuple[Matrix, ...]
-"""One for each run of outputs in the same format, a gate and its partner, or the experts'."""
+"""A layer's matrices: one for each run of outputs in the same format, a gate and an up matrix, or one for each expert.
+"""
 
 
 class CpuKernels(Kernels[Rows, Matrices, Floats]):
-    """Sums and states are float32. The KV cache is too, or float16 if the weights are quantized."""
+    """Sums and recurrent states are float32.
+
+    The KV cache is float16 if the weights are quantized, and otherwise float32.
+    """
 
     def __init__(
         self,
@@ -46,15 +50,18 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._arena = Arena()
         self._buffers: dict[tuple[str, int, bool, int], Rows] = {}
         self._weight_bytes = 0
-        """What one row reads in the operations recorded so far."""
+        """The bytes of weights that one row reads in the operations recorded so far."""
         self._layer_marks: dict[int, tuple[int, int]] = {}
-        """At each layer's mixer: the operations recorded before it, and `_weight_bytes`."""
+        """For each layer, the number of operations and the `_weight_bytes` that were recorded before its mixer."""
         self._plans: list[tuple[bool, bool, int, int, int | None]] = []
-        """The kinds of attention layer: whether they have the sliding pages, and outputs only, and then their shape."""
+        """The distinct kinds of attention layer, as (has sliding pages, has only output rows, KV heads, head size,
+        window).
+        """
         self._cache = Cache(config, settings, np.float16 if quantized else np.float32)
         self.capacity = self._cache.capacity
         ropes = {(spec.rope, spec.head_dim): spec for spec in config.mixers() if isinstance(spec, AttentionSpec)}
-        self._rotations = {  # A GGUF's scaling is for the model's main RoPE, not for one of the sliding layers' own.
+        # A GGUF's frequency divisors apply to the model's main RoPE, not to that of the sliding layers.
+        self._rotations = {
             key: Rotations(*key, self.capacity.max_model_len, weight_files if spec.rope is config.rope else None)
             for key, spec in ropes.items()
         }
@@ -120,7 +127,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
     def embed_per_layer(self, table: Matrices, projected: Rows, scale: Floats, size: int) -> Rows:
         out = self._buffer("per layer", projected.width, False)
         self._program.embed(table[0], out, size**0.5)
-        # The model divides `projected` by sqrt(hidden_size), which a norm notices only through its epsilon.
+        # The model divides `projected` by sqrt(hidden_size). Scaling the norm's epsilon has the same effect.
         epsilon = self._config.rms_norm_eps * self._config.hidden_size
         self._program.rms_norm(projected, scale, epsilon, out, group=size, add=True, multiplier=0.5**0.5)
         return out
@@ -158,7 +165,8 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
     def capped_linear(self, x: Rows, weight: Matrices, cap: float) -> Rows:
         *columns, width = accumulate((matrix.outputs for matrix in weight), initial=0)
         out = self._buffer("linear", width, x.outputs_only)
-        for matrix, column in zip(weight, columns, strict=True):  # In order, since a last panel may overrun.
+        # The matrices must run in order, because each one's last panel may overwrite the next one's first columns.
+        for matrix, column in zip(weight, columns, strict=True):
             self._multiply(x, matrix, out.columns(column, matrix.outputs), cap=cap)
         return out
 
@@ -231,7 +239,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
     def gated_delta(self, qkv: Rows, gates: Rows, layer: int, weights: DeltaWeights[Floats]) -> Rows:
         spec, key = weights.spec, (layer, "delta")
         out, keys = self._buffer("delta", spec.value_heads * spec.value_dim, False), spec.key_heads * spec.key_dim
-        # Keys get length 1, and queries 1 / sqrt(key_dim), by a norm with these scales.
+        # A norm with these scales gives each key the length 1, and each query the length 1 / sqrt(key_dim).
         both, scales = qkv.columns(0, 2 * keys), np.repeat([1 / spec.key_dim, spec.key_dim**-0.5], keys)
         self._program.rms_norm(both, padded_floats(scales), _L2_EPSILON / spec.key_dim, both, group=spec.key_dim)
         self._program.gated_delta(
@@ -265,7 +273,10 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._layer_marks[layer] = len(self._program), self._weight_bytes
 
     def _buffer(self, role: str, width: int, outputs_only: bool, copies: int = 1) -> Rows:
-        """Laid out as `dm_rows` says. The spare block or row keeps strides off powers of two, which caches dislike."""
+        """Returns the buffer for a role and width, laid out as `dm_rows` describes.
+
+        A spare block or row keeps the strides off powers of two, which would collide in the processor's caches.
+        """
         key, rows, blocks = (role, width, outputs_only, copies), self._max_rows * copies, -(-width // COLUMNS)
         if key not in self._buffers:
             if role in _PLAIN_ROLES:

@@ -30,12 +30,12 @@ from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
 
-_KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
-_HEAD_DIM_STEP = 16  # A whole number of the widest vectors.
+_KERNEL_REVISION = 1  # The revision is part of the fingerprint. Raise it when a change to the kernels changes any bit.
+_HEAD_DIM_STEP = 16  # A head must be a whole number of the widest SIMD vectors.
 
 
 def cpu_config(files: ModelFiles) -> DecoderConfig:
-    """Refuses a model that the kernels cannot run. It reads no weights."""
+    """Returns the model's configuration, or raises if the CPU kernels cannot run it. No weights are read."""
     config = read_config(files.config)
     _require_shapes(config)
     for name, tensor in (files.gguf_tensors or {}).items():
@@ -81,7 +81,7 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
             )
             head = MtpHead(Loader(head_config, weight_files, kernels, quantize), decoder.embedding)
             runner.mtp_head = CpuRunner(head, kernels, fingerprint)
-        except DraftmeshError as error:  # The output does not depend on the head.
+        except DraftmeshError as error:  # The output does not depend on the head, so the model is served without it.
             log.warning("drafting without the model's MTP head", reason=str(error))
     return runner
 
@@ -107,7 +107,10 @@ def _require_shapes(config: DecoderConfig) -> None:
 
 
 def _arithmetic(instruction_set: str, quantized_formats: frozenset[str]) -> str:
-    """What decides the bits. Quantized weights give the same ones wherever multiplications can be fused."""
+    """Returns the part of the fingerprint that names the arithmetic.
+
+    Quantized weights give the same bits on every instruction set that has fused multiply-add.
+    """
     if quantized_formats:
         return f"{'portable' if instruction_set == 'portable' else 'fma'}/{'+'.join(sorted(quantized_formats))}"
     return f"{instruction_set.partition('-')[0]}/float32"

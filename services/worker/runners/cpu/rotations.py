@@ -13,7 +13,7 @@ _BLOCK = 1024
 
 
 class Rotations:
-    """Filled as contexts grow, since the whole table of a long-context model takes hundreds of megabytes."""
+    """A RoPE table that is filled as contexts grow, since a long-context model's whole table takes hundreds of MB."""
 
     def __init__(self, rope: Rope | None, head_dim: int, length: int, weight_files: WeightFiles | None) -> None:
         self._rope, self._length, self._filled = rope, length, 0
@@ -36,7 +36,7 @@ class Rotations:
 
 
 def query_scales(spec: AttentionSpec, length: int) -> Floats:
-    """[position]"""
+    """Returns the factor of the attention scores for a query at each position."""
     scale = 1 / np.sqrt(np.float32(spec.head_dim)) if spec.scale is None else spec.scale
     steps = np.arange(length) // (spec.rope.original_max_position_embeddings if spec.rope else length)
     scales: Floats = (scale * (1 + spec.temperature_beta * np.log1p(steps))).astype(np.float32)

@@ -21,7 +21,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def padded_floats(values: NDArray[Any]) -> Floats:
-    """A vector that the kernels may read a panel past its end."""
+    """Returns `values` as float32, with padding, because the kernels may read one panel past a vector's end."""
     return np.pad(values.astype(np.float32), (0, COLUMNS))
 
 
@@ -48,14 +48,14 @@ class Arena:
 
 
 def narrowest(weight: Weight) -> Weight:
-    """Many float32 models were trained in bfloat16, which then holds every value in half the memory."""
+    """Converts a float32 weight to bfloat16 if no value changes, as is the case for models trained in bfloat16."""
     if weight.format == "F32" and np.array_equal(narrow := weight.blocks.astype(storage_dtype("BF16")), weight.blocks):
         return Weight.of(narrow)
     return weight
 
 
 def pack(weights: Sequence[Weight], bias: NDArray[Any] | None, arena: Arena, lanes: int, threads: int) -> Matrix:
-    """One matrix of `weights`, which have one format, stacked along their outputs."""
+    """Packs `weights`, which must have the same format, into one matrix, stacked along their outputs."""
     inputs = weights[0].shape[1]
     matrix = Matrix(
         weights[0].format,

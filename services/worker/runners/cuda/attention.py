@@ -21,7 +21,8 @@ _SPLITS = tl.constexpr(layout.SPLITS)
 _KEYS = tl.constexpr(layout.TILE_KEYS)
 _QUERIES = tl.constexpr(layout.TILE_QUERIES)
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_NO_SCORE = tl.constexpr(-1e30)  # The initial running maximum. -inf would give NaN when subtracted from itself.
+# The running maximum starts at this value, because -inf would give NaN when subtracted from itself.
+_NO_SCORE = tl.constexpr(-1e30)
 _NO_WINDOW = 1 << 30
 
 
@@ -30,7 +31,7 @@ def supports(dim: int, group: int, dtype: torch.dtype) -> bool:
 
 
 def new_partials(rows: int, heads: int, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Room for each split's weighted values, and for its greatest score and its sum of weights."""
+    """Allocates each split's weighted values, and its greatest score and sum of weights."""
     shape = rows, heads, layout.SPLITS
     return (
         torch.empty(*shape, dim, dtype=torch.float32, device=device),
@@ -42,7 +43,7 @@ def new_partials(rows: int, heads: int, dim: int, device: torch.device) -> tuple
 def _add_tile(
     state, query, keys, values, offsets, held, distances, scale, window, SOFTCAP: tl.constexpr, DIM: tl.constexpr
 ):
-    """One step of the running softmax. `offsets` and `held` are [key], and `distances` [query, key]."""
+    """Adds one tile of keys to the running softmax. `offsets` and `held` are [key], and `distances` is [query, key]."""
     peak, mass, total = state
     dims = tl.arange(0, query.shape[1])[None, :]
     inside = held[:, None] & (dims < DIM)
@@ -129,18 +130,18 @@ def _attend_splits(
             distances = position[:, None] - index[None, :]
             state = _add_tile(state, query, keys, values, offsets, held, distances, scale, window, SOFTCAP, DIM)
 
-        # A shared job leaves out the nodes that have their own.
+        # A shared job stores no result for the nodes that have a job of their own.
         has_own = (position >= trunk_end) & (_next_tile(split, draft_tile) <= position // _KEYS)
         kept, partial = real & (has_own == gathered), heads * _SPLITS + split
         peak, mass, total = state
         tl.store(totals + partial[:, None] * DIM + dims, total, kept[:, None] & (dims < DIM))
         tl.store(statistics + 2 * partial, peak, kept)
-        tl.store(statistics + 2 * partial + 1, tl.max(mass, 1), kept)  # Its columns are equal.
+        tl.store(statistics + 2 * partial + 1, tl.max(mass, 1), kept)  # All columns of `mass` are equal.
 
 
 @triton.jit
 def _next_tile(split, tile):
-    """The split's first tile from `tile` on."""
+    """Returns the split's first tile from `tile` on."""
     return tile + (split + _SPLITS - tile % _SPLITS) % _SPLITS
 
 
@@ -169,7 +170,7 @@ def _merge_splits(
         partials, last_tile = (row * HEADS + head) * _SPLITS, tl.load(positions + row) // _KEYS
         if sinks is None:
             peak, mass = tl.full(head.shape, _NO_SCORE, tl.float32), tl.zeros(head.shape, tl.float32)
-        else:  # A sink is one more score, with no value.
+        else:  # An attention sink adds a score to the softmax, but has no value vector.
             peak, mass = tl.load(sinks + head, real, 0.0).to(tl.float32) * _LOG2_E, tl.full(head.shape, 1, tl.float32)
         total = tl.zeros((HEADS_BLOCK, DIM_BLOCK), tl.float32)
         for split in tl.static_range(_SPLITS):

@@ -15,7 +15,7 @@ _BLOCK = 2048
 
 
 def apply_edits(logits: Tensor, edits: dict[int, Edits], upload: Callable[[NDArray[Any]], Tensor]) -> None:
-    """`edits` are by their first row in `logits`."""
+    """Edits `logits` in place. The key of each entry in `edits` is its sequence's first row."""
     size = logits.shape[1]
     mask_bytes = triton.cdiv(size, 8)
     jobs, tokens, values, masks, entries = [], [np.zeros(1, np.int32)], [np.zeros((1, 3), np.float32)], bytearray(1), 1
@@ -48,7 +48,11 @@ def _adjust(row, tokens, values, first, count, SIZE: tl.constexpr, BLOCK: tl.con
 
 @triton.jit
 def _edit(logits, jobs, tokens, values, masks, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """A job is a row, the first and the count of its shared and of its own entries, and its mask's offset or 0."""
+    """Edits one row.
+
+    Its job holds the row's index, the start and count of its shared entries, the same for its own entries, and its
+    mask's offset or 0.
+    """
     job = jobs + 6 * tl.program_id(0)
     row, mask = logits + tl.load(job).to(tl.int64) * SIZE, tl.load(job + 5)
     _adjust(row, tokens, values, tl.load(job + 1), tl.load(job + 2), SIZE, BLOCK)

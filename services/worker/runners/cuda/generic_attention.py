@@ -12,14 +12,14 @@ from draftmesh.services.worker.runners.cuda.layout import Layout
 
 
 def kernel_group(heads: int, cache: list[tuple[Tensor, Tensor]]) -> int | None:
-    """The most query heads for a KV head in any layer, or None if the kernel cannot run them all."""
+    """Returns the most query heads for one KV head in any layer, or None if the kernel cannot run every layer."""
     group = max(heads // keys.shape[1] for keys, _ in cache)
     fits = (k.shape == v.shape and attention.supports(k.shape[2], group, k.dtype) for k, v in cache)
     return group if all(fits) else None
 
 
 class KernelStep:
-    """One batch's layout in `cache`, a (keys, values) pair of [slot, KV head, dim] for each layer."""
+    """One batch's layout in `cache`, which holds a (keys, values) pair of [slot, KV head, dim] for each layer."""
 
     def __init__(self, batch: Batch, cache: list[tuple[Tensor, Tensor]], group: int) -> None:
         layout = Layout(

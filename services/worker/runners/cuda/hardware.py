@@ -8,7 +8,7 @@ import torch
 
 @functools.cache
 def shared_bytes(device: torch.device) -> int:
-    """The shared memory that one program may have. Triton's interpreter has no limit."""
+    """Returns the shared memory that one program may use. Triton's interpreter has no limit."""
     if device.type != "cuda":
         return 1 << 30
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the field.

@@ -23,31 +23,34 @@ from draftmesh.services.worker.weights.base import Weight
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.specs import AttentionSpec
 
-KERNEL_REVISION = 1  # Part of the fingerprint: raise it when a change to the kernels changes any bit.
+KERNEL_REVISION = 1  # The revision is part of the fingerprint. Raise it when a change to the kernels changes any bit.
 
 
 @dataclass
 class Rows:
     values: Tensor  # [padded row, width]
-    count: Tensor  # [1]: how many of them are real
+    count: Tensor  # [1]: the number of rows that are not padding
     addends: Tensor | None = None  # [part, padded row, width]: what the next norm has yet to add to `values`
 
 
 @dataclass(frozen=True)
 class Matrix:
     segments: list[Planes]
-    """Stacked along the outputs. Each has one format, and takes one launch."""
+    """The parts of the matrix, stacked along its outputs. Each part has one format, and takes one launch."""
     bias: Tensor | None = None
 
 
 def to_tensor(values: NDArray[Any]) -> Tensor:
-    """A copy, since a mapped file is read-only. torch does not take bfloat16 from numpy."""
+    """Copies `values`, since a mapped file is read-only.
+
+    bfloat16 goes through int16, because torch cannot take it from numpy.
+    """
     is_bfloat16 = values.dtype == bfloat16
     return torch.tensor(values.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.tensor(values)
 
 
 def _packed_format(weight: Weight) -> str | None:
-    """None for a type that is expanded at load."""
+    """Returns the weight's format if the kernels read it packed, or None if it is expanded at load."""
     return weight.format if weight.format in packed.FORMATS else None
 
 
@@ -56,7 +59,7 @@ def _planes(format: str | None, rows: Tensor, inputs: int) -> Planes:
 
 
 class CudaKernels(Kernels[Rows, Matrix, Tensor]):
-    """Make it, load a `Decoder` with it, and then call `allocate_cache`.
+    """The Triton kernels. The caller creates them, loads a `Decoder` with them, and then calls `allocate_cache`.
 
     For a step, put what `layout.fill` wrote into `inputs`, and call `begin` and `Decoder.forward`, whose `values` are
     the float32 logits. Neither allocates nor waits, and their launches depend on the padded row count alone, so a CUDA
@@ -80,7 +83,7 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         heads, dim, hidden = config.num_attention_heads, config.head_dim, config.hidden_size
         self._group = heads // config.num_key_value_heads
         if not attention.supports(dim, self._group, dtype):
-            raise UnsupportedModelError(f"The GPU kernels cannot run heads of size {dim} in groups of {self._group}.")
+            raise UnsupportedModelError(f"The CUDA kernels cannot run heads of size {dim} in groups of {self._group}.")
         self._config, self._device, self._dtype = config, device, dtype
         self._rows = self._max_rows = max_rows
         self.token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * dim * dtype.itemsize
@@ -101,7 +104,10 @@ class CudaKernels(Kernels[Rows, Matrix, Tensor]):
         self.logits = buffer(config.vocab_size, torch.float32)
 
     def allocate_cache(self, capacity: Capacity, max_sequences: int) -> None:
-        """Apart from the rest, so that the cache can be sized by the memory that the weights and buffers leave."""
+        """Allocates the KV cache.
+
+        This is a separate step, so that the cache can take the memory that the weights and buffers leave.
+        """
         config, length = self._config, capacity.max_model_len
         self.layout = Layout(
             max_rows=self._max_rows, max_sequences=max_sequences, max_model_len=length, group=self._group

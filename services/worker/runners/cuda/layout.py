@@ -12,7 +12,7 @@ from draftmesh.services.worker.runners.batch import Batch, pages_for
 # either number changes the bits.
 TILE_KEYS = 64
 SPLITS = 8
-TILE_QUERIES = 64  # (row, query head) pairs that share a pass over one KV head
+TILE_QUERIES = 64  # This many (row, query head) pairs share one pass over a KV head.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Layout:
             self.size += -(-size // 4) * 4  # Triton compiles anew for a pointer that is not aligned to 16 bytes.
 
     def view(self, flat: Tensor) -> DeviceBatch:
-        """`flat` is int32 [size]. All zeros is the empty batch."""
+        """Divides `flat`, int32 [size], into its sections. An array of zeros is the empty batch."""
         return DeviceBatch(**{name: flat[section] for name, section in self._sections.items()})
 
     def fill(self, batch: Batch, flat: NDArray[np.int32]) -> int:
@@ -77,13 +77,17 @@ class Layout:
             "moves": batch.moves,
             "lists": lists,
         }.items():
-            flat[self._sections[name]][: len(values)] = values  # Raises if the section is too short.
+            flat[self._sections[name]][: len(values)] = values  # numpy raises if the section is too short.
         return int(self._sections["lists"].start) + len(lists)
 
     def _jobs(
         self, positions: NDArray[np.int32], trunk_ends: NDArray[np.int64], offsets: NDArray[np.int64]
     ) -> NDArray[np.int32]:
-        """Neighbouring rows of a sequence share a job for each split. A node has its own where its ancestors lie."""
+        """Lists attention's jobs.
+
+        Neighbouring rows of a sequence share one job for each split. A draft node has a job of its own for each split
+        that holds its ancestors.
+        """
         splits, tiles = np.arange(SPLITS), positions // TILE_KEYS
         firsts = np.flatnonzero(offsets % self._job_rows == 0)
         blocks, shared_splits = np.nonzero(splits <= np.maximum.reduceat(tiles, firsts)[:, None])

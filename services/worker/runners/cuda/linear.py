@@ -23,8 +23,8 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-# By the most rows that each serves. Few rows are memory-bound, so they take narrow tiles, for more programs, and long
-# pipelines. Many rows are compute-bound.
+# Each key is the most rows that its tiling serves. Few rows are memory-bound, so they take narrow tiles, which give
+# more programs, and long pipelines. Many rows are compute-bound.
 _TILINGS = {
     16: _Tiling(16, 64, 128, 4, 5),
     64: _Tiling(64, 64, 64, 4, 7),
@@ -32,11 +32,11 @@ _TILINGS = {
 }
 _LARGE = _Tiling(256, 128, 64, 8, 3)
 _LARGE_PACKED = _Tiling(128, 128, 64, 8, 4)  # Expanding a tile takes registers too.
-_PART_STEP = 128  # A multiple of every tiling's inputs.
+_PART_STEP = 128  # This must be a multiple of every tiling's `inputs`.
 
 
 def parts_for(outputs: int) -> int:
-    """Into how many parts to cut k, so that a narrow matrix is read by about as many programs as a GPU has cores."""
+    """Returns the number of parts to cut k into, so that even a narrow matrix keeps all of a GPU's cores busy."""
     return max(1, min(4, 128 * 64 // outputs))
 
 

@@ -20,7 +20,7 @@ class Planes:
     """A matrix as the kernels read it. Every plane is [output, some share of the inputs]."""
 
     format: str | None
-    """None if `codes` are the values themselves."""
+    """The name of the ggml type, or None if `codes` are the values themselves."""
     inputs: int
     codes: Tensor  # Q8_0: int8. The others: the low 4 bits of two neighbours in a byte.
     high_bits: Tensor | None = None  # Q6_K: the top 2 bits of four neighbours in a byte
@@ -35,12 +35,12 @@ class Planes:
 
     @property
     def row_length(self) -> int:
-        """In values, with the padding."""
+        """The number of values in a row, padding included."""
         return triton.cdiv(self.inputs, _ROW_STEP) * _ROW_STEP if self.format else self.inputs
 
 
 def pack(format: str, blocks: Tensor, inputs: int) -> Planes:
-    """`blocks` is uint8 [output, the bytes of its blocks]."""
+    """Separates ggml's blocks into planes. `blocks` is uint8 [output, the bytes of its blocks]."""
     block = blocks.view(len(blocks), -1, _BLOCK_BYTES[format])
 
     def halves(start: int) -> Tensor:
@@ -87,7 +87,7 @@ def _in_bytes(values: Tensor, bits: int) -> Tensor:
 
 @triton.jit
 def _plane(plane, rows, inside, length, start, WIDTH: tl.constexpr, EACH: tl.constexpr):
-    """A plane's part of a tile, where an item stands for `EACH` values."""
+    """Loads a plane's part of a tile. One item of the plane covers `EACH` values."""
     first = start // EACH
     if WIDTH > EACH:
         first = tl.multiple_of(first, WIDTH // EACH)
@@ -97,7 +97,7 @@ def _plane(plane, rows, inside, length, start, WIDTH: tl.constexpr, EACH: tl.con
 
 @triton.jit
 def expand_tile(planes, rows, inside, start, FORMAT: tl.constexpr, LENGTH: tl.constexpr, WIDTH: tl.constexpr):
-    """float32 [row, WIDTH]: the values from `start` on. `WIDTH` is 64 or 128, and `start` a multiple of it."""
+    """Expands the values from `start` on to float32 [row, WIDTH]. `WIDTH` is 64 or 128, and divides `start`."""
     codes, high_bits, factors, scales, offset_factors, offsets = planes
     count: tl.constexpr = rows.shape[0]
     if FORMAT == "Q8_0":

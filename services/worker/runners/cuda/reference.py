@@ -1,4 +1,7 @@
-"""`Kernels` in plain float32 torch, for one sequence and without a cache: the Triton kernels' yardstick."""
+"""`Kernels` in plain float32 torch, for one sequence and without a cache.
+
+The self-check compares the Triton kernels with it.
+"""
 
 from collections.abc import Sequence
 from typing import Any

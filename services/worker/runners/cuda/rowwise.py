@@ -1,4 +1,4 @@
-"""Kernels with one program for each row, which therefore cannot see the others."""
+"""Kernels that run one program for each row, so that no row can affect another."""
 
 import triton
 import triton.language as tl

@@ -33,7 +33,7 @@ _NO_EDITS = Edits(
 
 
 def padded_sizes(max_rows: int) -> list[int]:
-    """The row counts that get a graph: powers of two, and from 48 on the midpoints between them."""
+    """Returns the row counts that get a graph: the powers of two, and from 48 on the midpoints between them."""
     sizes = (size for bits in range(max_rows.bit_length()) for size in (1 << bits, 48 << bits))
     return [*sorted(size for size in sizes if size < max_rows), max_rows]
 
@@ -46,7 +46,10 @@ def _fingerprint(device: torch.device, dtype: torch.dtype) -> str:
 
 
 class CudaRunner(Runner):
-    """At most one step is in flight while the next is packed, so two staging buffers take turns."""
+    """Runs batches as CUDA graphs.
+
+    At most one step is in flight while the next is packed, so two staging buffers take turns.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,8 @@ class CudaRunner(Runner):
             capacity=capacity, vocab_size=kernels.logits.shape[1], fingerprint=fingerprint, default_batch=sizes
         )
         self._kernels, self._stream = kernels, stream
-        self._network = network  # A graph has only the weights' addresses, and does not keep their memory.
+        # A graph holds only the weights' addresses, so this reference keeps their memory alive.
+        self._network = network
         max_rows = len(kernels.logits)
         self._rules = torch.zeros(max_rows, sampling.RULE_WIDTH, dtype=torch.float64, device=stream.device)
         self._results = torch.zeros(max_rows, sampling.RESULT_WIDTH, dtype=torch.int32, device=stream.device)
@@ -77,7 +81,7 @@ class CudaRunner(Runner):
         self._sizes = padded_sizes(max_rows)
         with stream.current():
             self._graphs = [stream.capture(partial(launch, rows)) for rows in self._sizes]
-            # So that no request waits for the compiler.
+            # These calls compile the sampling kernels now, so that no request waits for the compiler.
             sampling.sample_token(kernels.logits[:1], self._rules, self._results)
             apply_edits(kernels.logits[:1], {0: _NO_EDITS}, stream.upload)
 
@@ -85,7 +89,7 @@ class CudaRunner(Runner):
         spans = batch.output_spans
         with self._stream.current():
             logits = self._launch(batch)
-            if not batch.output_rows:  # Nothing to read, so the host goes on to the prompts' next chunks.
+            if not batch.output_rows:  # There is nothing to read, so the host goes on to the prompts' next chunks.
                 self._stream.stay_one_step_ahead()
                 empty = HostLogits(np.empty(logits.shape, np.float32))
                 return StepOutput([empty] * len(spans), self._read_hidden, is_pending=True)
@@ -131,12 +135,12 @@ class CudaRunner(Runner):
         if not count or not any(requests):
             return self._results[:0]
         rules = self._staged_rules.numpy()[:count]
-        rules[:] = 0  # Greedy, and so the least work, for the rows that the host samples from.
+        rules[:] = 0  # Rows that the host samples get the greedy rule, which is the least work.
         keys = np.zeros(count, np.uint64)
         for request, span in zip(requests, spans, strict=True):
             if request:
                 rules[span, :-2] = sampling.rule_of(request.sampling, vocab_size)
-                last = len(request.prompt_ids) - 1  # The position that gives the first token of output.
+                last = len(request.prompt_ids) - 1  # This position gives the first token of the output.
                 positions = (batch.positions[row] - last for row in batch.output_rows[span])
                 keys[span] = [noise_key(request.seed, request.sample_index, position) for position in positions]
         rules[:, -1], rules[:, -2] = np.divmod(keys, 2**32)

@@ -19,7 +19,7 @@ _MAX_BLOCK = 4096
 
 
 def rule_of(settings: Sampling, vocab_size: int) -> tuple[float, ...]:
-    """A row's rule, less the two halves of the noise key that end it."""
+    """Returns a row's sampling rule, without the two halves of the noise key that end it."""
     return (
         0.0 if settings.temperature < GREEDY_BELOW else 1 / settings.temperature,
         settings.top_n_sigma,
@@ -49,7 +49,10 @@ def sample_token(logits: Tensor, rules: Tensor, results: Tensor) -> None:
 
 
 def unpack(results: NDArray[np.int32]) -> tuple[list[int], NDArray[np.int32], Floats]:
-    """The fields of `DeviceSamples`. A rank past the finite logits holds -inf, and the vocabulary's size as its id."""
+    """Splits results into the fields of `DeviceSamples`.
+
+    A rank past the finite logits holds -inf, and has the vocabulary's size as its id.
+    """
     return results[:, 0].tolist(), results[:, 1 : 1 + RANKS], results[:, 1 + RANKS :].view(np.float32)
 
 
@@ -60,20 +63,20 @@ def _load(row, tokens, SIZE: tl.constexpr):
 
 @triton.jit
 def _within(logits, tokens, edge, edge_token):
-    """The head of the row in order of likelihood: logits above `edge`, and equal ones with an id below `edge_token`."""
+    """Masks the likeliest tokens: those with a logit above `edge`, or equal to it and with an id below `edge_token`."""
     return (logits > edge) | ((logits == edge) & (tokens < edge_token))
 
 
 @triton.jit
 def _head_from(cutoff, SIZE: tl.constexpr):
-    """The head of the finite logits from a float64 `cutoff` up."""
+    """Returns the `edge` and `edge_token` that keep the finite logits from a float64 `cutoff` up."""
     edge = tl.maximum(cutoff, -3.4028234663852886e38).to(tl.float32)
     return edge, tl.where(edge.to(tl.float64) >= cutoff, SIZE, 0)
 
 
 @triton.jit
 def _best(values, tokens, SIZE: tl.constexpr):
-    """The greatest value, and the lowest token that has it."""
+    """Returns the greatest value, and the lowest token that has it."""
     best = tl.max(values, 0)
     return best, tl.min(tl.where(values == best, tokens, SIZE), 0)
 
@@ -123,7 +126,7 @@ def _finite_deviation(row, largest, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _float_at(place):
-    """The float32 with this rank among all float32 values, counted from 0.0."""
+    """Returns the float32 that has this rank among all float32 values, counted from 0.0."""
     magnitude = tl.abs(place).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(place < 0, -magnitude, magnitude)
 
@@ -131,7 +134,7 @@ def _float_at(place):
 @triton.jit
 def _top_k_cutoff(row, k, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """Bisects the floats for one that keeps the k largest and their ties, in at most 32 passes."""
-    high = tl.full([], 0x7F800000, tl.int64)  # The place of infinity.
+    high = tl.full([], 0x7F800000, tl.int64)  # This is the rank of infinity.
     low = -high
     while high - low > 1:
         middle = (low + high) >> 1
@@ -176,7 +179,10 @@ def _noise(bits):
 def _race(
     row, edge, edge_token, largest, likeliest, inverse, key_low, key_high, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """The argmax of scaled logit plus noise over a head. A bound in float32 spares most blocks the float64 noise."""
+    """Returns the argmax of scaled logit plus noise among the tokens within the edge.
+
+    A float32 bound lets most blocks skip the float64 noise.
+    """
     best, winner = _noise(_random_bits(likeliest, key_low, key_high)), likeliest
     for start in range(0, SIZE, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
@@ -204,7 +210,8 @@ def _sample(row, rule, largest, likeliest, SIZE: tl.constexpr, BLOCK: tl.constex
     edge, edge_token = _head_from(tl.maximum(cutoff, largest.to(tl.float64) + tl.load(rule + 4)), SIZE)
     winner = _race(row, edge, edge_token, largest, likeliest, inverse, key_low, key_high, SIZE, BLOCK)
     if (top_p < 1) & (winner != likeliest):
-        # As on the CPU: a winner is kept if the tokens ahead of it lack the mass, and otherwise they are sampled again.
+        # As on the CPU, a winner is kept if the likelier tokens have less mass than top_p. Otherwise the kernel samples
+        # again among those tokens.
         edge, edge_token = _head_from(cutoff, SIZE)
         enough = top_p * _mass(row, edge, edge_token, largest, inverse, SIZE, BLOCK)
         doubted = winner != likeliest
@@ -229,7 +236,7 @@ def _sample_kernel(
     RANKS: tl.constexpr,
     RULE_WIDTH: tl.constexpr,
 ):
-    """One program for each row, so that no row can affect another's sums."""
+    """Samples one row in each program, so that no row can affect another's sums."""
     index = tl.program_id(0).to(tl.int64)
     row, rule, result = logits + index * stride, rules + index * RULE_WIDTH, results + index * (1 + 2 * RANKS)
     largest, token = _rank(row, result, SIZE, BLOCK, DEPTH, RANKS)

@@ -1,6 +1,6 @@
 """Checking the kernels on this GPU, with this model's first layers, before anything depends on them.
 
-It runs in a child process, because after a CUDA fault a process can use the GPU no more, not even through plain torch.
+It runs in a child process, because after a CUDA fault a process cannot use the GPU again, even through plain torch.
 """
 
 import random
@@ -39,12 +39,15 @@ from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
 _LAYERS, _VOCABULARY = 2, 4096
-_MOST_ERROR = 2  # In roundings of the type, relative to the logits' norm.
+_MOST_ERROR = 2  # The logits may be off by this many epsilons of their type, relative to their norm.
 _TIMEOUT_S = 300  # The first start compiles every kernel.
 
 
 class Lengths(NamedTuple):
-    """The defaults reach every tiling of the products, and every split of attention's keys."""
+    """The sizes of the check's inputs.
+
+    The defaults reach every tiling of the products, and every split of attention's keys.
+    """
 
     text: int = 600
     window: int = 70
@@ -53,7 +56,7 @@ class Lengths(NamedTuple):
 
 
 SHORT = Lengths(7, 3, 2, 2)
-"""For Triton's interpreter."""
+"""These lengths are short enough for Triton's interpreter."""
 
 
 def require_sound_kernels(model_path: str, device: str, quantize: str | None) -> None:
@@ -75,7 +78,7 @@ def check(
     quantize: str | None = None,
     lengths: Lengths = Lengths(),  # noqa: B008
 ) -> None:
-    """Raises a `DraftmeshError` that says what is wrong."""
+    """Checks the kernels on the model's first layers, and raises a `DraftmeshError` that says what is wrong."""
     divisors, weights = rope_divisors(config, weight_files), _FirstLayers(weight_files, config.vocab_size)
     config = _shortened(config, lengths.window)
     tokens = random.Random(0).choices(range(config.vocab_size), k=lengths.text)
@@ -103,7 +106,10 @@ def check(
 
 
 def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
-    """With a bias, a penalty and a mask, against the host's sampler. `logits` are those of the last token."""
+    """Compares the device's sampler with the host's, under a bias, a penalty and a mask.
+
+    `logits` are those of the last token.
+    """
     edited, (bias, repetition, subtracted) = np.argsort(-logits)[:8], np.array([0.5, 1.5, 1], np.float32)
     none = np.empty((1, 0, 3), np.float32)
     edits = Edits(
@@ -111,7 +117,7 @@ def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
         shared_values=np.tile([bias, repetition, subtracted], (len(edited), 1)),
         varying_tokens=edited[:0],
         varying_values=none,
-        masks=[b"\x55" * len(logits)],  # The even tokens.
+        masks=[b"\x55" * len(logits)],  # This mask allows the even tokens.
     )
     logits = logits.copy()
     biased = logits[edited] + bias
@@ -119,7 +125,7 @@ def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
     logits[1::2] = -np.inf
     batch, likeliest, cutoff = Batch(pages_for(len(tokens))), int(logits.argmax()), float(np.sort(logits)[-20])
     batch.add(range(batch.pages_stride), len(tokens) - 1, tokens[-1:], outputs=1)
-    for seed in range(3):  # The first is greedy.
+    for seed in range(3):  # Seed 0 gives temperature 0, which is greedy.
         sampling = Sampling(temperature=2 * seed, top_k=20, top_p=0.9)
         request = GenerateRequest(prompt_ids=tokens, max_tokens=1, seed=seed, sampling=sampling)
         key = noise_key(seed, 0, 0)
@@ -130,7 +136,10 @@ def _check_sampling(runner: Runner, tokens: list[int], logits: Floats) -> None:
 
 
 def logits_four_ways(runner: Runner, tokens: list[int], count: int, company: int) -> dict[str, Floats]:
-    """Those of the last `count` tokens. The tree has a decoy beside each, and the batch `company` other rows."""
+    """Computes the logits of the last `count` tokens prefilled, alone, in a tree and in a batch.
+
+    The tree has a wrong sibling beside each token, and the batch has `company` other rows.
+    """
     cached, tail = len(tokens) - count, tokens[-count:]
     pages = range(pages_for(len(tokens) + count))
 
@@ -156,7 +165,10 @@ def rope_divisors(config: DecoderConfig, weight_files: WeightFiles) -> NDArray[A
 
 
 def _shortened(config: DecoderConfig, window: int) -> DecoderConfig:
-    """Few layers and tokens. The first layer slides over a short window, and the second over none."""
+    """Cuts the model down to a few layers and tokens.
+
+    The first layer gets a short sliding window, and the second full attention.
+    """
 
     def mixer(_: object, layer: int) -> AttentionSpec:
         spec = config.mixer(layer)
@@ -176,7 +188,7 @@ def _shortened(config: DecoderConfig, window: int) -> DecoderConfig:
 
 
 class _FirstLayers(WeightFiles):
-    """Has the first rows of the vocabulary's matrices, and does not mind that most tensors stay unread."""
+    """The model's weights, with only the first rows of the vocabulary's matrices. Unread tensors are not an error."""
 
     def __init__(self, whole: WeightFiles, vocab_size: int) -> None:
         self._whole, self._vocab_size = whole, vocab_size
@@ -203,7 +215,10 @@ class _RandomWeights(WeightFiles):
 
 
 def _subject(files: ModelFiles) -> tuple[DecoderConfig, WeightFiles]:
-    """A model that takes only the attention kernel is stood in for by a random Llama with the same heads."""
+    """Returns the model to check.
+
+    If the model uses only the attention kernel, a random Llama with the same heads takes its place.
+    """
     try:
         require_supported(config := read_config(files.config))
     except UnsupportedModelError:

@@ -16,15 +16,18 @@ class Stream:
         self._queued: Any = None
 
     def current(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current device, wherever the tensors are."""
+        """Makes this GPU current, because Triton launches on the current device, wherever the tensors are."""
         return torch.cuda.device(self.device) if self._cuda else nullcontext()
 
     def staging_for(self, tensor: Tensor) -> Tensor:
-        """Host memory that can be copied to `tensor` without waiting."""
+        """Allocates pinned host memory, which can be copied to `tensor` without waiting."""
         return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=self._cuda)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        """Does not wait. torch keeps the pinned copy until the device has read it."""
+        """Starts a copy to the device without waiting for it.
+
+        torch keeps the pinned copy until the device has read it.
+        """
         tensor = torch.from_numpy(values)
         return tensor.pin_memory().to(self.device, non_blocking=True) if self._cuda else tensor
 
@@ -36,7 +39,7 @@ class Stream:
                 earlier.synchronize()
 
     def check(self) -> None:
-        """After an illegal access or an ECC error, every call of this process fails."""
+        """Raises if the GPU is lost. After an illegal access or an ECC error, every CUDA call of this process fails."""
         if self._cuda:
             torch.cuda.synchronize(self.device)
 
