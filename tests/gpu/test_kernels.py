@@ -31,7 +31,7 @@ def on_device(batch, device, group=1):
 
 
 def assert_close(actual, expected, dtype=None):
-    """Row by row, within a few roundings to `dtype`."""
+    """Asserts that each row is within a few roundings to `dtype` of the expected one."""
     tolerance = max(2 * torch.finfo(dtype or actual.dtype).eps, 1e-4)
     error = (actual.double() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
     assert error.max() < tolerance

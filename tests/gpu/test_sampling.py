@@ -34,7 +34,7 @@ SAMPLINGS = [
 
 
 def rows_of(size, rng):
-    """Spread out, negative with many ties, and mostly banned."""
+    """Returns rows of three kinds: spread out, negative with many ties, and mostly banned."""
     spread = rng.normal(0, 3, size)
     return np.array([spread, np.round(spread) - 20, np.where(rng.random(size) < 5 / size, spread, -np.inf)], np.float32)
 

@@ -48,7 +48,7 @@ class SequenceOutput(ABC):
 
     @abstractmethod
     def from_row(self, row: int) -> "SequenceOutput":
-        """The same output without the rows before `row`."""
+        """Returns this output without the rows before `row`."""
 
 
 @dataclass(frozen=True, slots=True)

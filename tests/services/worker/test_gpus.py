@@ -21,7 +21,7 @@ from tests.harness.models import load
 
 @pytest.fixture
 def files(tiny_chat_model, monkeypatch):
-    """On a machine with two GPUs."""
+    """Returns a model's files, and makes the machine appear to have two GPUs."""
     monkeypatch.setattr(gpus, "gpu_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     return open_model(str(tiny_chat_model))
@@ -63,7 +63,7 @@ def test_kernels_that_fail_their_check_give_way(files, monkeypatch):
 
 @pytest.fixture
 def gpu(files, monkeypatch):
-    """What is put on the GPU runs on the CPU. Gives the devices that the generic path has asked for."""
+    """Runs on the CPU whatever is put on the GPU. Returns the devices that the generic path has asked for."""
     asked = []
     monkeypatch.setattr(generic, "usable_device", lambda name: asked.append(name) or torch.device("cpu"))
     return asked

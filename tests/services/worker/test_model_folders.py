@@ -30,7 +30,7 @@ LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_fac
 
 
 def changed(folder, config=None, tensors=None):
-    """A tensor of None is removed."""
+    """A tensor that is given as None is removed from the folder."""
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | (config or {})))
     weights = load_file(folder / "model.safetensors") | (tensors or {})
     save_file({name: w for name, w in weights.items() if w is not None}, folder / "model.safetensors")

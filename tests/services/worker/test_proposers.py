@@ -28,7 +28,7 @@ SAMPLINGS = [Sampling(temperature=0), Sampling(temperature=1), Sampling(temperat
 
 @pytest.fixture(autouse=True)
 def any_tokenizer(monkeypatch):
-    """Random models have none."""
+    """Skips the check of the draft model's tokenizer, because random models have no tokenizer."""
     monkeypatch.setattr("draftmesh.services.worker.engine.engine.open_draft_model", lambda name, _: open_model(name))
 
 
@@ -54,7 +54,7 @@ def requests(count=6, prompt=40, max_tokens=40, **fields):
 
 
 def watched(engine):
-    """A list that gets (text, path, logits) for each guess."""
+    """Returns a list to which each guess of the engine's proposer adds its (text, path, logits)."""
     proposer, seen = engine.speculator.model_budget.proposer, []
     logits = proposer.logits
 
@@ -148,7 +148,7 @@ class KnownCost(StepCost):
 
 
 def budgeted(monkeypatch, folder, draft_model):
-    """As on a CPU, with a draft model that costs a tenth of the served one."""
+    """Returns an engine with a CPU's step costs, and a draft model that costs a tenth of the served one."""
     curves = iter({1: size, 4: 1.3 * size, 256: 70 * size} for size in (1.0, 0.1))
     monkeypatch.setattr(
         "draftmesh.services.worker.engine.engine.measure_step_cost", lambda *_: KnownCost(next(curves), 0)

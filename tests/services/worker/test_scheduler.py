@@ -30,7 +30,7 @@ class Simulation:
         return sequence
 
     def step(self):
-        """Gives its seconds."""
+        """Runs one step, and returns the seconds that it would take."""
         chunks = self.scheduler.schedule()
         decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
         seconds = COST.rows_s(len(decoding)) + COST.reading_s(sum(decoding)) if decoding else 0

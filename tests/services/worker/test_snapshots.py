@@ -29,7 +29,7 @@ def folder(request, tiny_model):
 
 
 def engine_for(folder, max_batch_tokens=96, **capacity):
-    """`capacity` lowers what the model has of pages, window pages or states."""
+    """`capacity` lowers the runner's numbers of pages, window pages or states."""
     model, settings = load(folder, threads=1), EngineSettings(max_batch_tokens=max_batch_tokens, max_running=6)
     lower = {name: min(count, getattr(model.capacity, name)) for name, count in capacity.items()}
     model = dataclasses.replace(model, capacity=dataclasses.replace(model.capacity, **lower))
