@@ -32,7 +32,7 @@ def engine_for(folder, max_batch_tokens=96, **capacity):
     """`capacity` lowers the runner's numbers of pages, window pages or states."""
     model, settings = load(folder, threads=1), EngineSettings(max_batch_tokens=max_batch_tokens, max_running=6)
     lower = {name: min(count, getattr(model.capacity, name)) for name, count in capacity.items()}
-    model = dataclasses.replace(model, capacity=dataclasses.replace(model.capacity, **lower))
+    model.capacity = dataclasses.replace(model.capacity, **lower)
     return Engine(model, Speculator(new_drafter(settings), 20, None), None, frozenset(), settings)
 
 
