@@ -16,7 +16,7 @@ import cyclopts
 from benchmarks.serving import Name
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-COMPARISONS = [name for name in get_args(Name) if name != "load"]  # That one needs more rounds.
+COMPARISONS = [name for name in get_args(Name) if name != "load"]  # `load` runs apart, with more rounds.
 GGUF_COMPARISONS = ("spec_bench", "sampled", "prefill", "many_clients", "long_context")
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
@@ -61,7 +61,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         flags = ["--model", model, "--answers", OUT / f"{name}.jsonl", "--transformers-tokens", 16]
         run(f"{name}.txt", "serving", workloads, *COMPARISONS, *flags, *shlex.split(peer_flags.get(model, "")))
         run(f"{name}-step.txt", "step", workloads / "spec-bench.jsonl", "--model", model)
-    run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The most that the math prompts last for.
+    run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The math prompts run out after 11 rounds.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("in-transformers.txt", "in_transformers", workloads / "spec-bench.jsonl")
     run("batching.txt", "batching", workloads)

@@ -55,7 +55,7 @@ async def by_hand(url: str, bodies: list[dict], in_flight: int) -> None:
 
 
 def batching(url: str, prompts: list[str], folder: Path, rounds: int) -> None:
-    """Prompts are shuffled, and many share a schema. Each turn has a fresh scope, and `batch` pays for its start."""
+    """Times each client on shuffled prompts with a fresh scope. The time of `batch` includes its own start."""
     prompts = random.Random(0).sample(prompts, len(prompts))
     clients, seconds = ["batch", "16, as they come", "16, sorted", "all at once"], Counter()
     for _ in range(rounds):

@@ -11,7 +11,7 @@ from draftmesh.client.measure import Run, Sample
 @dataclass(frozen=True)
 class Entry:
     tokens_per_s: float
-    """Over all turns together."""
+    """The speed over all turns together."""
     turns: list[float | None]
     """Tokens per second in each turn; None where an answer came in one piece."""
     tokens_per_step: float | None = None
@@ -24,11 +24,11 @@ class Entry:
 
 
 Comparison = dict[str, Entry]
-"""By server. Ours are "off", "on" and other names without a colon; a peer's is "peer:NAME"."""
+"""An entry for each server. Our names, such as "off" and "on", have no colon. A peer's is "peer:NAME"."""
 
 
 def decoding(runs: Mapping[str, Run], cut_short: Container[str] = ()) -> Comparison:
-    """Speed from the first token to the last, with each prompt as a turn. Answers `cut_short` cannot be equal."""
+    """Compares decode speeds, with each prompt as a turn. Servers in `cut_short` are not checked for equal answers."""
 
     def speed(sample: Sample) -> float | None:
         return (sample.tokens - sample.first_chunk_tokens) / sample.decode_s if sample.decode_s else None
@@ -45,7 +45,7 @@ def decoding(runs: Mapping[str, Run], cut_short: Container[str] = ()) -> Compari
 
 
 def joined(turns: list[Mapping[str, Run]]) -> dict[str, Run]:
-    """Each server's turns as one run."""
+    """Joins each server's turns into one run."""
     return {
         name: Run([sample for turn in turns for sample in turn[name].samples], sum(turn[name].wall_s for turn in turns))
         for name in turns[0]
@@ -101,7 +101,7 @@ class Transformers:
         )
         self._times_s = []
         output = self._network.generate(**inputs, max_new_tokens=self._max_tokens, do_sample=False, streamer=self)
-        sent_s, *token_times_s = self._times_s  # The first call brings the prompt.
+        sent_s, *token_times_s = self._times_s  # The first call of `put` is for the prompt.
         text = self._tokenizer.decode(output[0, -len(token_times_s) :], skip_special_tokens=True)
         first_s, last_s = token_times_s[0], token_times_s[-1]
         return Sample(text, len(token_times_s), 1, first_s - sent_s, last_s - first_s, None)

@@ -88,7 +88,7 @@ def tokenizing_us(tokenizer: Tokenizer, requests: list[Request]) -> float:
 
 
 def report_source(tokenizer: Tokenizer, folder: Path, tokens: int) -> None:
-    """Every tenth file is held out of the corpus."""
+    """Prints the drafter's results on source code. Every tenth file is held out of the corpus."""
     kept: list[list[int]] = []
     held_out: list[list[int]] = []
     for index, path in enumerate(sorted(folder.rglob("*.py"))):

@@ -1,6 +1,6 @@
 """What one client's request costs the others: python -m benchmarks.fairness
 
-The worker has one thread. Each measure stands beside the same request alone, in the same run.
+The worker has one thread. Each time is compared with that of the same request alone, in the same run.
 
 On two shared virtual cores of an AMD EPYC (Zen 3, AVX2), with SmolLM2-135M-Instruct:
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.gateway [--model M] [--streams 1000]
 
-A tiny model keeps the forward pass from drowning the difference, so that is the default.
+A tiny model is the default, because a real model's forward pass would hide the difference.
 
 On two shared Zen 4 cores the gateway adds 1.7 ms to the median, tokenizing included. It holds 1,000 open streams at 49
 KiB each, for 74 µs of CPU a token.
@@ -35,7 +35,7 @@ _WARM_UP, _PAIRS = 20, 200
 
 
 async def first_token_s(client: ClientSession, url: str, body: bytes, content_type: str) -> float:
-    await asyncio.sleep(0.005)  # For the last request's log lines and KV events.
+    await asyncio.sleep(0.005)  # Let the last request's log lines and KV events pass.
     started_s = time.perf_counter()
     async with client.post(url, data=body, headers={"Content-Type": content_type}) as response:
         await response.content.readany()
@@ -45,7 +45,7 @@ async def first_token_s(client: ClientSession, url: str, body: bytes, content_ty
 
 
 async def compare(client: ClientSession, gateway: str, worker: str, tokens: int) -> None:
-    """The two take turns, so that both meet the same machine. The gateway's time includes tokenizing."""
+    """Times the worker and the gateway in turns, so that both meet the same load. The gateway also tokenizes."""
     async with client.post(f"{gateway}/tokenize", json={"prompt": _PROMPT}) as response:
         ids = (await response.json())["tokens"]
     job = GenerateRequest(prompt_ids=ids, max_tokens=tokens, ignore_eos=True, sampling=Sampling(temperature=0))
@@ -108,7 +108,7 @@ async def measure(gateway: str, settings: StoreSettings, streams: int) -> None:
         headers = key_header(await store.secret(secrets.token_hex(32)))
     connector, timeout = TCPConnector(limit=0), ClientTimeout(total=None)
     async with ClientSession(connector=connector, timeout=timeout, headers=headers, raise_for_status=True) as client:
-        for tokens in (1, 4):  # With several, the worker's later steps compare with the gateway for cores.
+        for tokens in (1, 4):  # With 4 tokens, the worker's later steps compete with the gateway for cores.
             await compare(client, gateway, worker.url, tokens)
         await hold(client, gateway, streams)
 

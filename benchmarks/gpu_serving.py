@@ -1,4 +1,4 @@
-"""`draftmesh up` on the card, through HTTP, with a tiny random model: python -m benchmarks.gpu_serving"""
+"""A mesh on the GPU, through HTTP, with a tiny random model: python -m benchmarks.gpu_serving"""
 
 import asyncio
 import sys

@@ -20,7 +20,7 @@ from draftmesh.simulator.request_log import read_prompts
 
 
 def main(prompts: Path, *, model: str = SMOLLM, every: int = 20, max_tokens: int = 128) -> None:
-    """Times are those of whole calls, the prompt included."""
+    """Times whole calls of `generate`, including the prefill."""
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     variants = [

@@ -77,7 +77,7 @@ def memory_bytes(field: str) -> int:
 
 
 def ingest(file: Path, model: Path, max_tokens: int) -> Result:
-    """Idle is this process with its modules imported, so the peak includes the tokenizer."""
+    """Measures one ingest. Its peak memory counts from after the imports, so it includes the tokenizer."""
     with tempfile.TemporaryDirectory() as data_dir:
         cap = max(max_tokens, BuildSettings.max_corpus_tokens)
         settings = BuildSettings(model=str(model), data_dir=data_dir, max_corpus_tokens=cap)
@@ -102,7 +102,7 @@ def print_header(header: str) -> None:
 
 
 def stages(texts: Iterator[str], targets: list[int], tokenizer: Tokenizer, model: Path, scratch: Path) -> None:
-    """Also times tokenizing and the automaton alone, which doubles the work."""
+    """Prints a row for each size, and also times tokenizing and building the automaton on their own."""
     documents: list[array[int]] = []
     tokens, tokenizing_s = 0, 0.0
     print_header(f"{COLUMNS} Tokenizing, CPU s | Automaton, CPU s | Automaton / tokenizing |")
@@ -140,7 +140,7 @@ def sampled_chars_per_token(texts: Iterator[str], tokens: int, tokenizer: Tokeni
 
 
 def scaling(texts: Iterator[str], targets: list[int], chars_per_token: float, model: Path, scratch: Path) -> None:
-    """Tokenizes each size once, in the ingest itself, so sizes are estimated from the characters per token so far."""
+    """Compares the cost per token of sizes. Only the ingest tokenizes, so sizes are estimated from characters."""
     chars, results = 0, []
     print_header(f"{COLUMNS} CPU, s | Per token against the first row: wall / CPU / peak / snapshot |")
     for target in targets:
@@ -156,7 +156,7 @@ def scaling(texts: Iterator[str], targets: list[int], chars_per_token: float, mo
 
 
 def one_document(texts: Iterator[str], megabytes: float, model: Path, scratch: Path) -> None:
-    """It starts with an emoji, the worst case: Python then stores four bytes for each character of a string."""
+    """Ingests one huge document. It starts with an emoji, so that Python stores four bytes for each character."""
     files = {"Plain text": scratch / "one.txt", "One JSON string": scratch / "one.jsonl"}
     with files["Plain text"].open("wb") as plain, files["One JSON string"].open("wb") as string:
         string.write(b'"')

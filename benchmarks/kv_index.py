@@ -27,7 +27,7 @@ VOCABULARY = 150_000
 
 
 def prompt(seed: int) -> list[int]:
-    return np.random.default_rng(seed).integers(VOCABULARY, size=PROMPT_TOKENS + 1).tolist()  # With a lookahead.
+    return np.random.default_rng(seed).integers(VOCABULARY, size=PROMPT_TOKENS + 1).tolist()  # Bigrams need 1 more.
 
 
 def page_hashes(seed: int, page_size: int) -> list[int]:
@@ -68,7 +68,7 @@ def times_us(call: Callable[[], object], count: int, before: Callable[[], object
 
 
 def feed(index: BlockIndex, sources: list[Source], payloads: list[bytes]) -> float:
-    """Deals the payloads out in turn, and returns the blocks per CPU-second."""
+    """Applies the payloads to the sources in turn, and returns the blocks per CPU-second."""
     start = time.process_time()
     for i, payload in enumerate(payloads):
         index.apply(sources[i % len(sources)], decode_batch(payload))
@@ -100,7 +100,7 @@ def report_scoring(index: BlockIndex, held: list[set[int]], seed: int) -> None:
 
 
 def report_large_index(pods: int, blocks: int, page_size: int) -> None:
-    """Each pod holds prompt 0 and others of its own. Then all of its own are replaced, one by one."""
+    """Fills each pod with prompt 0 and prompts of its own, and then replaces the latter one by one."""
     own = (-(-blocks // (pods * PROMPT_BLOCKS)) - 1) * pods
     payloads = [stores(0, page_size)] * pods + [stores(1 + i, page_size) for i in range(own)]
     churn = []
@@ -140,8 +140,8 @@ def report_shapes() -> None:
 
 
 def main(*, pods: int = 100, blocks: int = 1_000_000, page_size: int = 16) -> None:
-    """`page_size` is that of the large index, and must divide 4,096."""
-    report_large_index(pods, blocks, page_size)  # First, while the heap has no freed memory to hide growth in.
+    """`page_size` is the large index's page size, and must divide 4,096."""
+    report_large_index(pods, blocks, page_size)  # This runs first, since freed memory would hide its growth.
     report_keys()
     report_shapes()
 

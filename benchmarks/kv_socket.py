@@ -30,7 +30,7 @@ PROMPT_BLOCKS = 256
 TOPIC = b"kv@pod:8000@m"
 BATCHES = "draftmesh_kv_batches_total"
 CASES = [(False, 1, 40_000), (False, 16, 16_000), (False, 64, 6000), (True, 16, 16_000), (True, 64, 6000)]
-"""Whether tokens are bigrams, blocks in a message, and messages."""
+"""Each case says whether tokens are bigrams, how many blocks a message has, and how many messages are sent."""
 
 
 def payloads(blocks_per_message: int, messages: int, *, bigram: bool) -> list[bytes]:
@@ -72,7 +72,7 @@ def send(publisher: zmq.Socket[bytes], messages: list[bytes]) -> None:
 
 def indexed_cpu_s(publisher: zmq.Socket[bytes], port: int, messages: list[bytes], blocks: int) -> float:
     before = scrape(port)
-    send(publisher, messages)  # Numbered from 0, so the index takes it for a restart.
+    send(publisher, messages)  # The numbers start at 0 again, so the index sees a restarted publisher.
     while (after := scrape(port))[BATCHES] < before[BATCHES] + len(messages):
         time.sleep(0.2)
     admitted = after["kvcache_index_admissions_total"] - before["kvcache_index_admissions_total"]
@@ -82,7 +82,7 @@ def indexed_cpu_s(publisher: zmq.Socket[bytes], port: int, messages: list[bytes]
 
 
 def baseline_cpu_s(context: zmq.Context[zmq.Socket[bytes]], messages: list[bytes]) -> float:
-    """Of the receiving thread alone, with every message already queued."""
+    """Returns the CPU time of receiving and unpacking messages that are all queued already."""
     with context.socket(zmq.PAIR) as sender, context.socket(zmq.PAIR) as receiver:
         receiver.bind(endpoint := f"inproc://{time.monotonic_ns()}")
         sender.connect(endpoint)

@@ -33,7 +33,7 @@ def draw(axes: Axes, comparison: Comparison, ours: str, peer_name: str) -> None:
 
 
 def main(*results: Path, out: Path, peer_name: str = "llama.cpp's best") -> None:
-    """Each file is a row of the picture, named as the file is."""
+    """Draws one row for each file of results, labelled with the file's name."""
     figure = Figure(figsize=(9, 0.4 + 1.4 * len(results)), layout="constrained")
     figure.suptitle("Tokens per second", x=0.01, ha="left", fontweight="bold")
     rows = figure.subplots(len(results), len(PANELS), sharey=True, squeeze=False)

@@ -30,7 +30,7 @@ async def compare(generic_url: str, fast_url: str, prompts: list[str], tokens: i
 
 
 def main(prompts: Path, *, model: str = SMOLLM, count: int = 100, tokens: int = 64) -> None:
-    drafting = ["--fixed-draft", "--draft-tokens", "4"]  # Left to choose, a busy worker would draft nothing.
+    drafting = ["--fixed-draft", "--draft-tokens", "4"]  # Otherwise a busy worker would draft nothing.
     with running_mesh(model, "--implementation", "generic", *drafting) as generic, running_mesh(model) as fast:
         asyncio.run(compare(generic.url, fast.url, read_prompts(prompts)[:count], tokens))
 

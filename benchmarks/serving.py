@@ -82,12 +82,12 @@ class Suite:
         yield "Spec-Bench", decoding(await measure(targets, self._spread_prompts), cut_short=["transformers"])
 
     async def plain(self) -> Comparisons:
-        """Without speculation or a chat template, so that it also suits a model of random weights."""
+        """Decodes without speculation or a chat template, so that it also suits a model of random weights."""
         targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, ignore_eos=True)
         yield "Plain decoding", decoding(await measure(targets, self._math[: self._options.prompts]))
 
     async def sampled(self) -> Comparisons:
-        """Every other prompt, at the API's default temperature. The other samplers are each server's own defaults."""
+        """Sends every other prompt at temperature 1, with each server's own defaults for the other samplers."""
         targets = self._on_and_off(temperature=1)
         targets |= {name: peer.with_fields(temperature=1) for name, peer in self._plain_peer.items()}
         yield "Spec-Bench, temperature 1", decoding(await measure(targets, self._spread_prompts[::2]))
@@ -107,7 +107,7 @@ class Suite:
 
     async def long_context(self) -> Comparisons:
         targets = _raw({"off": self._on_and_off()["off"]} | self._plain_peer, **SHORT_ANSWER)
-        text = self._text(LONG_CONTEXT_TOKENS)  # Every turn but the first finds it cached, which only saves waiting.
+        text = self._text(LONG_CONTEXT_TOKENS)  # Later turns find it cached, which does not change decode speed.
         runs = await measure(targets, [text] * self._options.rounds)
         yield f"Context of {LONG_CONTEXT_TOKENS}", decoding(runs)
 
@@ -161,7 +161,7 @@ class Suite:
 
 
 async def _take_turns(turns: Iterable[tuple[Mapping[str, Target], list[str]]]) -> list[Mapping[str, Run]]:
-    """A turn is its servers, and the prompts that each of them gets at once."""
+    """Runs each turn, which is a set of servers and the prompts that each of them gets at once."""
     results: list[Mapping[str, Run]] = []
     for number, (targets, batch) in enumerate(turns):
         ordered = dict(reversed(targets.items())) if number % 2 else targets

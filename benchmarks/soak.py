@@ -29,7 +29,7 @@ from tests.harness.usage import cpu_s, resident_mib
 CORE_SHARE = 0.25
 SWAP_INTERVAL_S = 20
 ALLOWED_GROWTH_MIB = 4
-"""Between the medians of the third and the last quarter."""
+"""How far a process's median memory may grow from the third quarter of the run to the last."""
 ROWS = 20
 EXPECTED = ("200", "dropped")
 SAMPLERS = [
@@ -46,7 +46,7 @@ class Load:
         self.outcomes: Counter[tuple[str, str]] = Counter()
         self._client = client
         self._rng = random.Random(0)
-        # Few enough to be seen during the warm-up: each tokenizer caches 10,000 words, in about 4 MiB.
+        # The warm-up must see every word, or the tokenizers' caches (10,000 words, 4 MiB) would look like a leak.
         self._words = ["".join(self._rng.choices(string.ascii_lowercase, k=3)) for _ in range(500)]
         self._prefixes = [self._text(40) for _ in range(8)]
 
@@ -76,7 +76,7 @@ class Load:
             self.outcomes[kind, "dropped"] += 1
 
     def _feature(self, prompt: str) -> tuple[str, dict[str, Any]]:
-        """Salts and schemas never repeat, which shows whatever is kept for each."""
+        """Picks a kind of request. Salts and schemas never repeat, so memory that is kept for each shows as growth."""
         answer = {"type": "object", "properties": {"a": {"enum": self._text(3).split()}}, "required": ["a"]}
         schema = {"name": "answer", "schema": answer | {"additionalProperties": False}}
         features = {
@@ -109,7 +109,7 @@ async def _outcome(response: ClientResponse) -> str:
 
 
 async def run_load(load: Load, pids: dict[str, int], duration_s: float) -> list[dict[str, float]]:
-    """Gives each process's memory at even intervals."""
+    """Runs the load, and returns each process's memory at even intervals."""
 
     def spent_s() -> float:
         return sum(map(cpu_s, [os.getpid(), *pids.values()]))
@@ -144,7 +144,7 @@ async def run_load(load: Load, pids: dict[str, int], duration_s: float) -> list[
 
 
 async def pages_held(cluster: Cluster) -> float:
-    """After a few seconds for the last disconnect to reach its worker."""
+    """Returns the KV pages in use, after waiting up to 5 s for the last disconnect to reach its worker."""
     for _ in range(50):
         if not (held := sum([await worker.metric("draftmesh_worker_kv_pages_used") for worker in cluster.workers])):
             break
@@ -153,7 +153,7 @@ async def pages_held(cluster: Cluster) -> float:
 
 
 async def soak(cluster: Cluster, minutes: float, kv_cache_gb: float) -> list[str]:
-    """Gives what went wrong."""
+    """Runs the soak test, and returns a line for each fault."""
     caps = ["--kv-cache-gb", kv_cache_gb, "--max-model-len", 1024, "--history-nodes", 20_000]
     await cluster.start(
         workers=2,

@@ -42,7 +42,7 @@ def reading_s(size_bytes: int) -> float:
 
 
 async def scrape(target: Target, worker_url: str) -> Counter[str]:
-    """Every series, as NAME:LABEL."""
+    """Returns the value of each of the worker's series, keyed by NAME:LABEL."""
     async with target.client.get(f"{worker_url}/metrics") as response:
         samples = [s for family in text_string_to_metric_families(await response.text()) for s in family.samples]
     return Counter({":".join([s.name.removeprefix("draftmesh_worker_"), *s.labels.values()]): s.value for s in samples})

@@ -1,4 +1,4 @@
-"""The public Python API: a thin front to the native drafter, which checks its input and serialises its use."""
+"""The public Python API: a thin wrapper that checks the native drafter's input and guards it with a lock."""
 
 from __future__ import annotations
 
@@ -61,13 +61,13 @@ class Draft:
 
     tokens: list[int]
     parents: list[int]
-    """An earlier node's index, or -1 for a token that follows the text itself."""
+    """The index of each node's parent, which is an earlier node, or -1 for a token that follows the text itself."""
     scores: list[float]
-    """The estimated chance that the node is accepted; never rises along the list."""
+    """The estimated probability that each node is accepted. Scores never rise along the list."""
     sources: list[str]
 
     def best(self, count: int) -> Draft:
-        """The tree of the first `count` nodes."""
+        """Returns the tree of the `count` likeliest nodes, which are the first in the lists."""
         return Draft(
             tokens=self.tokens[:count],
             parents=self.parents[:count],
@@ -77,16 +77,16 @@ class Draft:
 
 
 class Drafter:
-    """What an engine's requests share: the history of their outputs, and the weights that are learnt from them."""
+    """The state that a server's requests share: the history of their outputs, and the weights learnt from them."""
 
     def __init__(self) -> None:
         self._native = native.Drafter()
-        self._lock = threading.Lock()  # The native loops share their state and release the GIL.
+        self._lock = threading.Lock()  # Native sessions share the drafter's state, and release the GIL.
 
     def open(
         self, prompt: TokenIds, *, corpora: Iterable[Corpus] = (), prediction: TokenIds = (), scope: str = ""
     ) -> Session:
-        """Starts drafting for one request. It sees the outputs of closed sessions with the same `scope` alone."""
+        """Starts drafting for one request. Its history holds only closed sessions with the same `scope`."""
         prompt_ids, predicted_ids = _token_array(prompt, "prompt"), _token_array(prediction, "prediction")
         indexes = _indexes(corpora)
         with self._lock:
@@ -101,7 +101,7 @@ class Drafter:
         total_nodes: int | None = None,
         max_children: int | None = None,
     ) -> list[Draft]:
-        """A draft for each session of a batch. `total_nodes` caps them together, and goes to the likeliest nodes."""
+        """Returns a draft for each session. `total_nodes` limits their combined size, keeping the likeliest nodes."""
         drafts = [session.propose(max_nodes, max_children=max_children) for session in sessions]
         if total_nodes is None:
             return drafts
@@ -118,7 +118,7 @@ class Session:
         self._lock = lock
 
     def propose(self, max_nodes: int, *, max_children: int | None = None) -> Draft:
-        """The best tree of at most `max_nodes` guesses at what follows the text so far. It changes nothing."""
+        """Returns the best tree of at most `max_nodes` guesses at the next tokens, without changing the session."""
         if max_children is not None and max_children < 1:
             raise DraftmeshError(f"`max_children` must be at least 1, not {max_children}.")
         with self._lock:
@@ -127,12 +127,15 @@ class Session:
         return Draft(tokens=draft.tokens, parents=draft.parents, scores=draft.scores, sources=sources)
 
     def chain(self, max_tokens: int, *, min_score: float = 0.0) -> list[int]:
-        """One guess after another, for an engine that takes no trees. It ends before one that scores too little."""
+        """Returns a linear draft, for a server that cannot verify trees. Every token scores at least `min_score`."""
         with self._lock:
             return self._native.propose(max_tokens, max_children=1, min_score=min_score).tokens
 
     def recycle(self, draft: Draft, logits: Buffer) -> None:
-        """Before `extend`, takes float32 logits: a row for the text's last token, then one for each node."""
+        """Remembers the model's likely tokens for later drafts. Call it before `extend`.
+
+        `logits` are float32, with a row for the text's last token and then one for each node of `draft`.
+        """
         with self._lock:
             self._native.recycle(draft.tokens, draft.parents, logits)
 
@@ -167,7 +170,7 @@ def _indexes(corpora: Iterable[Corpus]) -> list[native_corpus.Corpus]:
 
 
 def _token_array(ids: TokenIds, name: str) -> array[int]:
-    """Negative ids pass: the native code refuses those."""
+    """Converts ids to an int32 array. The native code refuses negative ids, so they are not checked here."""
     try:
         return array("i", iter(ids))  # type: ignore[arg-type]  # Without iter(), bytes would be taken for raw memory.
     except (TypeError, OverflowError) as error:

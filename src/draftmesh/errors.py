@@ -15,6 +15,6 @@ class DraftmeshError(Exception):
 
 
 def context_overflow(max_model_len: int, excess: str, param: str | None = None) -> DraftmeshError:
-    """Clients look for OpenAI's words in it, and then trim the prompt or fall back to another model."""
+    """Builds the error in OpenAI's words, which clients look for before they trim a prompt or change the model."""
     message = f"This model's maximum context length is {max_model_len} tokens, but {excess}."
     return DraftmeshError(message, param=param, code="context_length_exceeded")

@@ -21,7 +21,7 @@ class LogitsProcessor(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.convert(args, cls)
 
     def __call__(self, logits: Logits, prompt_ids: TokenIds, output_ids: TokenIds) -> Logits:
-        """Gives the logits [vocabulary] of the next token, and may change them in place. -inf bans a token.
+        """Returns the next token's logits [vocabulary], which it may change in place. -inf bans a token.
 
         It must be a pure function of its inputs, so that a request resumes unchanged on another worker.
         """

@@ -106,8 +106,8 @@ def test_flags_win_over_variables_and_those_over_the_file(parse, monkeypatch):
     ("text", "sentence"),
     [
         ("modle = 'm'", "Did you mean model"),
-        ("[up]\nlimit = 1", "no flag of `up`"),
-        ("[upp]", "no command"),
+        ("[up]\nlimit = 1", "not a flag of `up`"),
+        ("[upp]", "not a command"),
         ("=", "not TOML"),
     ],
 )
@@ -119,7 +119,7 @@ def test_a_bad_config_is_named(parse, text, sentence):
 async def test_a_misspelt_variable_is_named_and_another_commands_is_not(tmp_path):
     (config := tmp_path / "c.toml").write_text(f'data-dir = "{tmp_path}"')
     result = await run_command("secret", "--config", config, DRAFTMESH_MODLE="hush", DRAFTMESH_WORKERS="2")
-    assert result.stderr == "Warning: DRAFTMESH_MODLE is no setting, and is ignored. Did you mean DRAFTMESH_MODEL?\n"
+    assert result.stderr == "Warning: DRAFTMESH_MODLE is not a setting, and is ignored. Did you mean DRAFTMESH_MODEL?\n"
     assert result.stdout.strip() == (tmp_path / "store/secret").read_text()
 
 

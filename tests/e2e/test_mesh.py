@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -52,7 +53,7 @@ async def test_a_models_workers_stop_and_start_while_the_services_stay(settings,
     assert not children()
     log = capsys.readouterr().err
     assert "Loading tiny." in log.splitlines()[0]
-    assert "does not answer" not in log
+    assert not re.search("does not answer|KV events interrupted", log)
 
 
 async def test_a_worker_that_cannot_load_raises_its_own_error_and_leaves_no_child(settings, children):

@@ -51,4 +51,4 @@ async def test_a_dropped_corpus_stays_stored_and_a_broken_store_stops_no_start(t
     with up(tiny_chat_model, tmp_path, "--corpus", corpus) as run:
         await until(lambda: "curl" in run.log(), "the greeting")
         assert await answer(run) == text
-        assert "is not brought up to date" in run.log()
+        assert "could not be updated" in run.log()

@@ -12,7 +12,7 @@ from tests.harness.redis import RedisServer
 
 MODEL_NAME = "tiny"
 # A draft of fixed size, so that what is accepted does not depend on how busy the machine is.
-_ENGINE = ["--threads", 1, "--fixed-draft", "--draft-tokens", 15]
+_WORKER_FLAGS = ["--threads", 1, "--fixed-draft", "--draft-tokens", 15]
 
 
 class Cluster(ExitStack):
@@ -42,12 +42,12 @@ class Cluster(ExitStack):
         ingest_flags=(),
         gateway_flags=(),
     ):
-        """Always with a gateway. Returns when that routes to every worker."""
+        """Starts the given services and a gateway, and returns when the gateway routes to every worker."""
         if redis:
             self.redis = self.enter_context(RedisServer(self.folder / "redis"))
             self.flags += ["--redis-url", self.redis.url]
-        engine = [] if "--draft-tokens" in worker_flags else _ENGINE
-        self.workers = [self.add("worker", *engine, *worker_flags) for _ in range(workers)]
+        defaults = [] if "--draft-tokens" in worker_flags else _WORKER_FLAGS
+        self.workers = [self.add("worker", *defaults, *worker_flags) for _ in range(workers)]
         if ingest:
             self.ingest = self.add("ingest-server", *ingest_flags)
             gateway_flags = [*gateway_flags, "--ingest-url", self.ingest.url]
@@ -68,7 +68,7 @@ class Cluster(ExitStack):
         await self.gateway.until_metric("draftmesh_workers_ready", len(self.workers))
 
     async def secret_header(self):
-        """For calling a worker or the ingest server directly."""
+        """Returns the header that a direct call to a worker or the ingest server needs."""
         async with open_store(
             StoreSettings(data_dir=str(self.folder / "data"), redis_url=self.redis and self.redis.url)
         ) as store:
@@ -97,5 +97,5 @@ def start_cluster(tiny_chat_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def start_module_cluster(tiny_chat_model, tmp_path_factory):
-    """The same for a fixture that a module's tests share."""
+    """Like `start_cluster`, for a fixture that a module's tests share."""
     yield from _clusters(tmp_path_factory, tiny_chat_model)

@@ -14,7 +14,7 @@ MAX_MODEL_LEN = 2048
 
 
 @dataclass
-class Mesh:
+class SharedMesh:
     gateway: Service
     ingest: Service
     worker: Service
@@ -26,14 +26,14 @@ async def mesh(smollm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mesh")
     common = ["--model", smollm, "--served-model-name", MODEL_NAME, "--data-dir", folder / "data"]
     # A draft of fixed size, so that what is accepted does not depend on how busy the machine is.
-    engine = ["--max-model-len", MAX_MODEL_LEN, "--fixed-draft", "--draft-tokens", 7]
+    limits = ["--max-model-len", MAX_MODEL_LEN, "--fixed-draft", "--draft-tokens", 7]
     with (
-        Service(folder, "worker", *common, *engine) as worker,
+        Service(folder, "worker", *common, *limits) as worker,
         Service(folder, "ingest-server", *common) as ingest,
         Service(folder, "gateway", *common, "--ingest-url", ingest.url) as gateway,
     ):
         await until_healthy(worker, ingest, gateway)
-        yield Mesh(gateway, ingest, worker, folder / "data")
+        yield SharedMesh(gateway, ingest, worker, folder / "data")
 
 
 @pytest.fixture

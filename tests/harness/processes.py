@@ -21,7 +21,7 @@ from draftmesh.mesh.lifeline import LIFELINE
 
 DRAFTMESH = [sys.executable, "-m", "draftmesh"]
 _PROBE = aiohttp.ClientTimeout(total=10)
-# Below the ports that the kernel hands out, so that no socket bound to port 0 takes one before its service listens.
+# These ports lie below the kernel's ephemeral range, so no socket bound to port 0 takes one before its service does.
 # Each of pytest-xdist's processes has its own share of them.
 _PROCESS = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = range(20_000, 32_000, 2)[_PROCESS :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))]
@@ -29,7 +29,7 @@ _unused_ports = islice(cycle(_PORTS), random.randrange(len(_PORTS)), None)  # Tw
 
 
 def free_port():
-    """The port after it is free too."""
+    """Returns a free port whose successor is free too."""
     while True:
         port = next(_unused_ports)
         with suppress(OSError):
@@ -115,7 +115,7 @@ class Service:
             self.stop()
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # Its children too.
+                os.killpg(self.process.pid, signal.SIGKILL)  # This ends the service's children too.
             self.kill()
             print(self.log())  # pytest shows it if the test failed.
 
@@ -131,7 +131,7 @@ class Service:
             )
 
     def stop(self):
-        """SIGTERM, and the exit code."""
+        """Sends SIGTERM, and returns the exit code."""
         self.thaw()
         self.process.terminate()
         return self.process.wait(timeout=30)

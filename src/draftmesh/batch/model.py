@@ -17,7 +17,7 @@ _POLL_S = 0.25
 class ModelIdentity(NamedTuple):
     name: str
     weights_id: str | None
-    """None for a server that does not identify its weights."""
+    """The weights' checksum, or None if the server does not report one."""
 
     def origin(self, asked_for: str | None) -> Origin:
         return Origin(model=asked_for or self.name, weights_id=self.weights_id)
@@ -35,7 +35,7 @@ class _Cards(msgspec.Struct):
 
 
 async def model_of_server(server: Server, patience_s: float) -> ModelIdentity:
-    """Waits for a gateway's first worker, since the gateway knows its weights only then."""
+    """Asks a server for its model. A gateway learns the weights from its first worker, so this waits for one."""
     deadline_s = time.monotonic() + patience_s
     async with client_of(server.url, server.api_key) as (client, url):
         while True:

@@ -36,7 +36,7 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     weights_id: str | None = None
 
     def is_same_model(self, other: "Origin") -> bool:
-        """Weights decide where both are known: one model has many paths, and a path can get new weights."""
+        """Compares weights ids if both are known, since one model has many paths, and a path can get new weights."""
         if self.weights_id and other.weights_id:
             return self.weights_id == other.weights_id
         return self.model == other.model
@@ -51,11 +51,11 @@ class OutputRow(msgspec.Struct):
     response: Response | None
     error: RowError | None
     origin: Origin | None = msgspec.field(default=None, name="draftmesh")
-    """None in the first format."""
+    """Rows of format 1 have no origin."""
 
 
 class Output:
-    """Writes are unbuffered: on a full disk a buffer would fail a second time, when the file is closed."""
+    """The locked output file. It is unbuffered, since on a full disk a buffer would fail again when it is closed."""
 
     def __init__(self, path: Path, files: ExitStack) -> None:
         self.path, self._files = path, files
@@ -72,7 +72,7 @@ class Output:
                     self._has_other_lines = True
 
     def keep_only_answers(self) -> None:
-        """Replaces the file in one step, if `answers` found anything else in it."""
+        """Atomically rewrites the file without the failed and unfinished rows that `answers` found."""
         if not self._has_other_lines:
             return
         path = self.path.resolve()
@@ -109,7 +109,7 @@ class Output:
         return file
 
     def _rows(self) -> Iterator[tuple[int, bytes, OutputRow | None]]:
-        """The row is None for an empty line, and for the last line if a killed run left it unfinished."""
+        """Yields each line's number, bytes and row. An empty line has no row, nor one that a killed run cut short."""
         with open(self._file.fileno(), "rb", closefd=False) as lines:
             lines.seek(0)
             for number, line in enumerate(lines, 1):
@@ -121,7 +121,9 @@ class Output:
             if line.startswith(_ROW_START):
                 row = msgspec.json.decode(line, type=OutputRow)
                 if row.origin and row.origin.format > FORMAT:
-                    raise DraftmeshError(f"A later release of draftmesh wrote {self.path}; resume it with that one.")
+                    raise DraftmeshError(
+                        f"A later release of draftmesh wrote {self.path}; resume it with that release."
+                    )
                 return row
         raise DraftmeshError(f"Line {number} of {self.path} is not one that `batch` wrote; name another --output.")
 
@@ -139,7 +141,7 @@ def open_output(path: Path) -> Iterator[Output]:
 
 
 def _write_whole(file: FileIO, line: bytes) -> None:
-    """Takes half a line back if the disk fills up, so that the file stays valid JSON Lines."""
+    """Removes a partly written line if the disk fills up, so that the file stays valid JSON Lines."""
     written = 0
     try:
         while written < len(line):

@@ -1,6 +1,6 @@
 """A batch's requests, and which of them its output has answered.
 
-The rows wait in a temporary database, so memory does not grow with them.
+The rows are kept in a temporary SQLite database, so memory does not grow with their number.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, open_bytes, require_encoding
 
 _MAX_LINE_CHARS = 32 << 20
-_PROMPT_KEYS = ("tools", "instructions", "system", "messages", "input", "prompt")  # As a template orders them.
+_PROMPT_KEYS = ("tools", "instructions", "system", "messages", "input", "prompt")  # In a chat template's order.
 
 
 class _InputRow(msgspec.Struct):
@@ -34,25 +34,25 @@ class _InputRow(msgspec.Struct):
 
 class Job(NamedTuple):
     id: str
-    """Follows from the request, so that an answer is never taken for that of a line which has since been edited."""
+    """A hash of the request, so that an old answer is not reused for a line that has since been edited."""
     custom_id: str | None
     url: str
     body: bytes
     model: str | None
     """The model that the body asks for, if it names one."""
     problem: str | None
-    """Why the line is no request."""
+    """Why the line is not a valid request, or None if it is one."""
 
 
 class Batch:
-    """Answers that the output has are kept, and its errors are tried again."""
+    """The rows of one run. Rows that the output has answered count as done, and failed rows are sent again."""
 
     def __init__(self, database: sqlite3.Connection, output: Output, total: int) -> None:
         self._database, self._output = database, output
         self.total, self.done = total, 0
         self.answers_of_unknown_origin = 0
         self._origins: dict[tuple[Origin, str | None], int] = {}
-        """The first line of the output for each origin and each model that its request now asks for."""
+        """For each pair of an answer's origin and the model that its request asks for, the first output line."""
         for number, row in output.answers():
             self._mark_done(number, row)
 
@@ -81,7 +81,7 @@ class Batch:
                 )
 
     def start(self) -> Iterator[Job]:
-        """Removes the output's errors, and returns the jobs sorted by prompt, so that shared prefixes meet."""
+        """Removes the output's errors, and returns the jobs sorted by prompt, to reuse cached prefixes."""
         self._output.keep_only_answers()
         query = "SELECT id, custom_id, url, body, model, problem FROM rows WHERE NOT done ORDER BY prompt, rowid"
         return map(Job._make, self._database.execute(query))
@@ -93,7 +93,7 @@ class Batch:
 
 @contextmanager
 def open_batch(requests: str, output: Path, encoding: str, model: str | None) -> Iterator[Batch]:
-    """`model` replaces that of each row."""
+    """Reads the requests and locks the output. If `model` is given, it replaces the model of each request."""
     try:
         with closing(sqlite3.connect("")) as database:
             database.execute(
@@ -139,7 +139,8 @@ def _lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
         with open_bytes(source, lambda _: None) as file, TextIOWrapper(file, encoding, "surrogateescape") as text:
             for number, line in enumerate(iter(partial(text.readline, _MAX_LINE_CHARS), ""), 1):
                 rest = line
-                while len(rest) == _MAX_LINE_CHARS and not rest.endswith("\n"):  # Its start alone is no valid JSON.
+                # Skip the rest of an overlong line. Its start is invalid JSON, so the line gets an error row.
+                while len(rest) == _MAX_LINE_CHARS and not rest.endswith("\n"):
                     rest = text.readline(_MAX_LINE_CHARS)
                 if line := line.strip().removeprefix("\ufeff"):
                     yield number, line
@@ -148,7 +149,7 @@ def _lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
 
 
 def _job(line: str, model: str | None) -> tuple[Job, str, bytes]:
-    """Also returns the job's id in the output's first format, and what to sort it by.
+    """Parses a line into its job, the id that the job had in output format 1, and its sort key.
 
     The body's values stay as they are written, so that no number is rounded.
     """

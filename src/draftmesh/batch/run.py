@@ -25,7 +25,8 @@ PATIENCE_S = 60.0
 _FAULT_TRIES = 3
 _REPORT_S = 10.0
 _SHOWN_REASONS = 3
-_NO_DEADLINE = ClientTimeout(total=None, sock_connect=10)  # An answer comes whole, and the server has its own.
+# An answer is not streamed, so it may take long to start. The server enforces its own deadline.
+_NO_DEADLINE = ClientTimeout(total=None, sock_connect=10)
 
 
 class _Usage(msgspec.Struct):
@@ -91,11 +92,14 @@ class BatchRun:
             self._rows.write(row)
             if row.error:
                 self.errors[row.error.code] += 1
-                place = "" if job.problem else f"{row.custom_id!r:.80}: "  # A problem names its line.
+                place = "" if job.problem else f"{row.custom_id!r:.80}: "  # `problem` has a line number.
                 self._first_failures.setdefault(row.error.code, place + row.error.message[:500])
 
     async def _send(self, target: Target, job: Job) -> OutputRow:
-        """A server that stays away, or refuses the key, ends the run: that is no row's fault."""
+        """Sends one request, with retries.
+
+        If the server stays down or refuses the key, this ends the run, because no row is at fault.
+        """
         pause_s, waited_s, faults = 0.25, 0.0, 0
         while True:
             try:
@@ -124,10 +128,12 @@ class BatchRun:
             waited_s, pause_s = waited_s + pause_s * (status != 429), min(2 * pause_s, 4.0)
 
     async def _require_same_model(self, job: Job) -> None:
-        """A server that was away may have been restarted with other weights."""
+        """Checks the model after an outage, since the server may have restarted with other weights."""
         now = (await model_of_server(self._server, PATIENCE_S)).origin(job.model)
         if not now.is_same_model(before := self._model.origin(job.model)):
-            raise DraftmeshError(f"The server had {before}, and came back with {now}; give it the former again.")
+            raise DraftmeshError(
+                f"The server had {before}, and came back with {now}; restart it with the earlier model."
+            )
 
     def _row(self, job: Job, status: int, request_id: str, body: bytes) -> OutputRow:
         try:

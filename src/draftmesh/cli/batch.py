@@ -32,11 +32,11 @@ def batch(
     Parameters
     ----------
     requests
-        JSON Lines in OpenAI's batch format. --model replaces the model of each.
+        JSON Lines in OpenAI's batch format. --model replaces the model of each request.
     output
         The file of answers, in the order in which they finish.
     concurrency
-        Requests in flight at once.
+        How many requests to have in flight at once.
     encoding
         The encoding of the file, such as cp1252 or utf-16.
     """
@@ -74,7 +74,7 @@ def batch(
 
 
 def _model_without_starting(settings: ServerSettings) -> ModelIdentity | None:
-    """A finished batch is not worth loading a model for, or waiting for a server that has gone."""
+    """Identifies the model of a finished batch, without loading the model or waiting for a server that has gone."""
     if not settings.url:
         assert settings.model
         return model_on_disk(settings.model, settings.quantize, settings.data_path)

@@ -28,21 +28,21 @@ _ROWS = {
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
     url: str = "http://127.0.0.1:8000"
-    """The server."""
+    """The server's address."""
     model: str | None = None
     """The model to ask for; the first that the server lists by default."""
     api_key: str | None = None
-    """Sent as a bearer token."""
+    """The server's API key, which is sent as a bearer token."""
     route: Literal["chat", "completions"] = "chat"
     """Send each prompt as a user's message, or as raw text."""
     max_tokens: Positive = 128
-    """The longest answer."""
+    """The most tokens in an answer."""
     temperature: Annotated[float, msgspec.Meta(ge=0)] = 0.0
-    """0 is greedy."""
+    """The sampling temperature; 0 is greedy."""
     seed: int = 0
-    """Makes sampled answers repeatable, and so comparable."""
+    """The seed of every request, which makes sampled answers comparable."""
     concurrency: Positive = 1
-    """Requests in flight at once."""
+    """How many requests to have in flight at once."""
     every: Positive = 1
     """Take every Nth prompt, starting with the first."""
     limit: Positive | None = None
@@ -56,13 +56,13 @@ class BenchSettings:
 @dataclass(frozen=True)
 class Report:
     runs: dict[str, Summary]
-    """Named "off" and "on" for draftmesh, and "server" for any other."""
+    """The runs are named "off" and "on" for a draftmesh server. Any other server has one, named "server"."""
     decode_speedup: float | None = None
     equal_outputs: int | None = None
 
 
 def bench(requests: Path, *, settings: Annotated[BenchSettings, Parameter(name="*")] = BenchSettings()) -> None:
-    """Measure an OpenAI-compatible server; on draftmesh, speculation on against off.
+    """Measure an OpenAI-compatible server; on draftmesh, compare speculation on and off.
 
     Parameters
     ----------

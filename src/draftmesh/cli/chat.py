@@ -31,7 +31,7 @@ _COLOURS = {
     "draft_model": "bright_blue",
     "mtp": "bright_red",
 }
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not send escape codes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,24 +41,24 @@ class ChatSettings(ServerSettings):
     system: str | None = None
     """The system message."""
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    """0 is greedy. By default the model's own."""
+    """The sampling temperature; 0 is greedy. By default the model's own."""
     max_tokens: Positive | None = None
-    """The longest answer."""
+    """The most tokens in an answer."""
 
 
 def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()) -> None:
-    """Talk to a model. Drafted tokens have their source's colour."""
+    """Talk to a model. Each drafted token is coloured by its source."""
     settings = checked(settings)
     settings.check()
     console, notes = (Console(stderr=is_note, highlight=False, soft_wrap=True) for is_note in (False, True))
     opening = [{"role": "system", "content": settings.system}] if settings.system else []
     messages = list(opening)
     if is_interactive := sys.stdin.isatty():
-        import readline  # noqa: F401 - It gives `input` editing and a history.
+        import readline  # noqa: F401 - Importing it gives `input` editing and a history.
     with serving(settings) as server:
         legend = Text(" ").join(Text(source, colour) for source, colour in _COLOURS.items())
         notes.print(f"Talking to {asyncio.run(_model_of(server, settings))}.", markup=False)
-        notes.print(Text.assemble("Drafted from: ", legend, "\nCtrl-C stops an answer, /clear forgets, Ctrl-D ends."))
+        notes.print(Text.assemble("Drafted from: ", legend, "\nCtrl-C stops an answer, /clear resets, Ctrl-D quits."))
         while True:
             try:
                 question = input("\n> " * is_interactive).encode(errors="replace").decode()

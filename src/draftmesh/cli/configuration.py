@@ -16,7 +16,7 @@ from cyclopts.config import Dict, Env
 from draftmesh.errors import DraftmeshError
 
 _PREFIX = "DRAFTMESH_"
-_OTHER_SETTINGS = {"config", "corpora", "share-history", "untested-engine"}  # The last three are the plug-ins'.
+_OTHER_SETTINGS = {"config", "corpora", "share-history", "untested-engine"}  # The plug-ins read the last three.
 
 ENVIRONMENT = Env(_PREFIX, command=False)
 
@@ -31,13 +31,13 @@ def split_variable(hint: Any, value: str) -> list[str]:
 
 def warn_of_unknown_variables(root: App, command: App) -> None:
     given = {name: _setting(name.removeprefix(_PREFIX)) for name in os.environ if name.startswith(_PREFIX)}
-    # Only a variable that is not this command's makes it worth importing all others.
+    # Listing all settings imports every command, so do that only if this command does not know a variable.
     if given and not set(given.values()) <= _settings_of(command) | _OTHER_SETTINGS:
         known = _settings_of(root) | _OTHER_SETTINGS
         for name, setting in sorted(given.items()):
             if setting not in known:
                 advice = _advice(name, (_PREFIX + each.upper().replace("-", "_") for each in known))
-                print(f"Warning: {name} is no setting, and is ignored.{advice}", file=sys.stderr)
+                print(f"Warning: {name} is not a setting, and is ignored.{advice}", file=sys.stderr)
 
 
 def read_config(path: Path, root: App, name: str, command: App) -> Dict:
@@ -50,16 +50,16 @@ def read_config(path: Path, root: App, name: str, command: App) -> Dict:
         raise DraftmeshError(f"{path} is not TOML in UTF-8: {error}.") from None
     tables = {key: keys.pop(key) for key in list(keys) if isinstance(keys[key], dict)}
     for table in tables.keys() - set(root):
-        raise DraftmeshError(f"{path} has a table [{table}], which is no command.{_advice(table, root)}")
+        raise DraftmeshError(f"{path} has a table [{table}], which is not a command.{_advice(table, root)}")
     names = ("up", "serve") if name in ("up", "serve") else (name,)
     specific = {_setting(key): value for each in names for key, value in tables.get(each, {}).items()}
     common, own = {_setting(key): value for key, value in keys.items()}, _settings_of(command)
     for key in specific.keys() - own:
-        raise DraftmeshError(f"{path} has the key {key!r}, which is no flag of `{name}`.{_advice(key, own)}")
+        raise DraftmeshError(f"{path} has the key {key!r}, which is not a flag of `{name}`.{_advice(key, own)}")
     if not common.keys() <= own:
         known = _settings_of(root)
         for key in common.keys() - known:
-            raise DraftmeshError(f"{path} has the key {key!r}, which is no flag.{_advice(key, known)}")
+            raise DraftmeshError(f"{path} has the key {key!r}, which is not a flag.{_advice(key, known)}")
     values = {key: value for key, value in (common | specific).items() if key in own}
     return Dict(values, use_commands_as_keys=False, source=str(path))
 
@@ -69,7 +69,7 @@ def _setting(spelling: str) -> str:
 
 
 def _settings_of(command: App) -> set[str]:
-    """With those of its subcommands."""
+    """Returns the names of the flags of a command and its subcommands, without their leading hyphens."""
     arguments = command.assemble_argument_collection() if command.default_command else ()
     own = {name[2:] for argument in arguments for name in argument.names if name.startswith("--")}
     return own.union(*(_settings_of(command[name]) for name in command if not name.startswith("-")))

@@ -1,4 +1,4 @@
-"""`draftmesh corpora`: listing, sharing, deleting and exporting, straight in the store or through a server."""
+"""`draftmesh corpora`: listing, sharing, deleting and exporting, directly in the store or through a server."""
 
 import asyncio
 import sys
@@ -35,7 +35,7 @@ class CorporaSettings(StoreSettings):
     served_model_name: str | None = None
     """The model's name in the store; --model by default."""
     tenant: str = OPERATOR
-    """Whose corpora, in the store; the operator's by default."""
+    """The tenant whose corpora to use, without --url; the operator by default."""
     url: str | None = None
     """Ask this gateway or ingest service instead of the store."""
     api_key: str | None = None
@@ -99,7 +99,7 @@ def delete(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name=
     )
     print(f"Deleted {name!r}.")
     if deletion.pending_workers:
-        print(f"Workers yet to drop it: {deletion.pending_workers}.", file=sys.stderr)
+        print(f"Workers that have not dropped it yet: {deletion.pending_workers}.", file=sys.stderr)
 
 
 @corpora.command
@@ -111,7 +111,7 @@ def share(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="
 
 @corpora.command
 def unshare(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
-    """Keep a corpus to the operator."""
+    """Stop sharing a corpus, so that only the operator drafts from it."""
     asyncio.run(_set_shared(settings, name, False))
     print(f"Only its owner now drafts from {name!r}.")
 
@@ -120,14 +120,14 @@ def unshare(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name
 def export(
     folder: Path, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS, watch: bool = False
 ) -> None:
-    """Keep the store's snapshots in a folder, for an engine's plug-in. Every user of that engine drafts from them.
+    """Copy the store's snapshots to a folder for a plug-in. Every user of the plug-in's server drafts from them.
 
     Parameters
     ----------
     folder
-        What DRAFTMESH_CORPORA names for the engine.
+        The folder that the plug-in's DRAFTMESH_CORPORA names.
     watch
-        Go on following the store.
+        Keep running, and update the folder whenever the store changes.
     """
     if settings.url:
         raise DraftmeshError("`corpora export` reads the store itself; give --data-dir or --redis-url, not --url.")
@@ -152,7 +152,10 @@ async def _export(settings: CorporaSettings, folder: Path, watch: bool) -> None:
 
 
 async def _mirror(store: Store, model_name: str, tenant: str, folder: Path) -> str:
-    """Gives the corpora's names. Files are named by version, and only files so named are ever removed."""
+    """Makes the folder match the store, and returns the corpora's names.
+
+    Each file is named after its corpus's version. A file with any other kind of name is never removed.
+    """
     manifests = [each for each in await store.corpora(model_name, tenant) if each.active and each.key.name != LEARNED]
     wanted = {folder / f"store-{manifest.version}.sam": manifest for manifest in manifests}
     with os_errors(f"write to {folder}"):

@@ -13,18 +13,16 @@ _NAMED_MODELS = 3
 def greeting(
     url: str, model_name: str, *, has_keys: bool, learn: bool, could_use_kernels: bool, stored: list[CorpusKey]
 ) -> str:
-    """`stored` are the corpora of every model, in order."""
+    """Builds the greeting. `stored` lists the corpora of every model, sorted by model."""
     question = "Write a Python function that checks if a number is prime."
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": 128, "temperature": 0}
     key = ' -H "Authorization: Bearer $API_KEY"' if has_keys else ""
     learning = (
-        "Answers are stored and drafted from, so what it learns survives a restart (--learn)."
+        "Answers are stored for later drafts, and survive a restart (--learn)."
         if learn
-        else "What it learns from its answers is lost at a restart; --learn keeps it."
+        else "Earlier answers speed up later ones until a restart; --learn keeps them."
     )
-    kernels = [
-        "There is a GPU. --implementation fast turns on its kernels, which are experimental."
-    ] * could_use_kernels
+    kernels = ["There is a GPU. --implementation fast turns on the experimental GPU kernels."] * could_use_kernels
     return (
         f"\ndraftmesh serves {model_name} at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"

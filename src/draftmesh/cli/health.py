@@ -16,7 +16,7 @@ def health(*, url: str = "http://127.0.0.1:8000") -> None:
     Parameters
     ----------
     url
-        A gateway, worker, ingest server or kv-index.
+        The address of a gateway, worker, ingest server or kv-index.
     """
     if not url.startswith(("http://", "https://")):
         raise DraftmeshError(f"Invalid value {url!r} for --url: expected http://HOST:PORT.")

@@ -1,4 +1,4 @@
-"""`draftmesh ingest` and `draftmesh ingest-server`. What they need is imported late, to keep other commands quick."""
+"""`draftmesh ingest` and `draftmesh ingest-server`. Their services are imported late, to keep other commands quick."""
 
 import os
 import sys
@@ -55,17 +55,17 @@ def ingest(
     paths
         Files (text, JSON, CSV, Parquet, PDF, Word, RTF, HTML, gzipped or not), folders, globs, or - for standard input.
     name
-        The corpus's name.
+        The name to publish the corpus under.
     output
-        Write the snapshot to this file, for the Python API or an engine's plug-in, and publish nothing.
+        Write the snapshot to this file, for the Python API or a plug-in, and publish nothing.
     append
         Add to the corpus of that name instead of replacing it.
     watch
-        Go on running, and build it again whenever its files change.
+        Keep running, and rebuild the corpus whenever its files change.
     shared
-        Let every tenant draft from it, and so probe its text. An append leaves that as it was.
+        Let every tenant draft from the corpus, and so probe its text. By default --append keeps the sharing as it is.
     tenant
-        Whose corpus it is; the operator's by default. Not with --url.
+        The tenant who owns the corpus; the operator by default. Not with --url.
     url
         Upload to this gateway or ingest service, whose store and limits then apply.
     api_key
@@ -124,7 +124,10 @@ def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
         documents = counted(corpus.documents, "document")
         print(f"{done}: {documents}, {corpus.tokens:,} tokens, {corpus.snapshot_bytes:,} bytes.", flush=True)
     if corpus.pending_workers:
-        print(f"Workers yet to load it: {corpus.pending_workers}. Their logs have the cause.", file=sys.stderr)
+        print(
+            f"Workers that have not loaded it yet: {corpus.pending_workers}. Their logs have the cause.",
+            file=sys.stderr,
+        )
 
 
 def ingest_server(*, settings: Annotated[IngestSettings, Parameter(name="*")]) -> None:

@@ -18,7 +18,7 @@ def kv_decode() -> None:
         try:
             payload = bytes.fromhex(line.decode("utf-8-sig"))
         except ValueError:
-            payload = b""  # What is not hexadecimal holds no msgpack value, like a blank line.
+            payload = b""  # A line that is not hexadecimal gets the same error as a blank line.
         sys.stdout.buffer.write(msgspec.json.encode(normalised(payload)) + b"\n")
         sys.stdout.buffer.flush()
 

@@ -14,16 +14,16 @@ from draftmesh.cli.help import HELP_ALL, in_groups, shorten_help
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.lifeline import follow_parent
 
-# Commands are named by path, so that each imports only what it needs.
+# Each command is registered by its import path, so that running one does not import the others.
 _COMMANDS = {
     "up": ("up:up", "Run the whole mesh on this machine."),
     "serve": ("up:up", "The same as `up`."),
     "chat": ("chat:chat", "Talk to a model in the terminal, and see its drafts."),
     "batch": ("batch:batch", "Answer a file of requests, in OpenAI's batch format."),
     "pull": ("pull:pull", "Fetch the newest revision of a Hugging Face model."),
-    "stats": ("stats:stats", "Show what drafts have earned on a running server."),
+    "stats": ("stats:stats", "Show how many tokens a running server has drafted, by source."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
-    "replay": ("replay:replay", "Predict the gain from a log, without the model."),
+    "replay": ("replay:replay", "Predict the gain of speculation from a log of requests."),
     "corpora": ("corpora:corpora", "List, share, delete or export corpora."),
     "bench": ("bench:bench", "Measure an OpenAI-compatible server."),
     "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
@@ -31,7 +31,7 @@ _COMMANDS = {
     "ingest-server": ("ingest:ingest_server", "Build corpora from uploads."),
     "kv-index": ("serve:kv_index", "Follow KV events, and say which pod holds a prompt."),
     "kv-decode": ("kv_decode:kv_decode", "Print KV-event payloads as JSON."),
-    "secret": ("secret:secret", "Print the secret that the services ask of each other."),
+    "secret": ("secret:secret", "Print the secret with which the services authenticate each other."),
     "health": ("health:health", "Check that a service is ready."),
     "completion": ("main:completion", "Print the script that completes commands in a shell."),
 }
@@ -67,7 +67,8 @@ def _launch(
         A TOML file with flags as its keys. Flags and variables win over it.
     """
     commands, apps, _ = app.parse_commands(tokens)
-    if commands and commands[0] != "health":  # A probe must be quick, and runs beside the variables of a service.
+    # `health` skips the check: it runs with a service's variables, and checking those would import every command.
+    if commands and commands[0] != "health":
         warn_of_unknown_variables(app, apps[-1])
     if commands and config:
         app.config = ENVIRONMENT, read_config(config, app, commands[0], apps[-1])
@@ -75,7 +76,7 @@ def _launch(
 
 
 def _config_first(tokens: list[str]) -> list[str]:
-    """After a command that takes paths with a leading hyphen, --config would be one of those."""
+    """Moves --config before the command, since a command that accepts paths like `-` would take it for a path."""
     for place, token in enumerate(takewhile("--".__ne__, tokens)):
         if token.partition("=")[0] == "--config":
             end = place + (1 if "=" in token else 2)
@@ -90,7 +91,8 @@ def main() -> None:
         shorten_help(app, next((token for token in tokens if token in _COMMANDS), ""))
     try:
         app.meta(tokens)
-    except BrokenPipeError:  # As under `| head`. Python would complain again as it flushes.
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Redirect stdout, or Python's final flush would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except DraftmeshError as error:

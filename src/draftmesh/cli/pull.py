@@ -1,4 +1,4 @@
-"""`draftmesh pull`: moving a Hugging Face model's pin to its newest commit."""
+"""`draftmesh pull`: fetching a Hugging Face model's newest commit, and making it the one that services load."""
 
 from functools import partial
 from pathlib import Path

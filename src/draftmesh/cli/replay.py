@@ -40,7 +40,7 @@ class ReplaySettings(InputSettings, DraftSettings):
     model: str
     """A Hugging Face id, a GGUF file or a model's folder. Only its tokenizer is used, unless --speed is given."""
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 16
-    """Nodes in each draft, root not counted. 4, 8, 16, 32 and 64 are replayed as well."""
+    """Nodes in each draft, root not counted. Drafts of 4, 8, 16, 32 and 64 nodes are replayed as well."""
     fixed_draft: bool = False
     """Freeze the drafter's learning."""
     encoding: str = "utf-8"
@@ -52,19 +52,19 @@ class ReplaySettings(InputSettings, DraftSettings):
     prompt_field: str | None = None
     """The key or dotted path of a row's prompt or messages, if the log's shape is not a known one."""
     output_field: str | None = None
-    """The same for its answer. Without --corpus, --field does the same."""
+    """The key or dotted path of a row's answer. Without --corpus, --field sets it too."""
     concurrency: Positive | None = None
-    """Also replay with this many requests in flight, verifying only the nodes that pay, as a worker does."""
+    """Also replay with this many requests in flight, verifying only the nodes worth their cost, as a worker does."""
     free_rows: Positive = 4
-    """For --concurrency without --speed: the rows that cost little more than one. About 4 on a CPU, 150 on a GPU."""
+    """How many rows cost about as much as one, for --concurrency without --speed: 4 on a CPU, 150 on a GPU."""
     speed: bool = False
     """Load the model, measure what its steps cost on this machine, and predict the speed-up."""
     device: str | None = None
-    """For --speed, as for `up`."""
+    """The device that --speed measures, such as cpu or cuda:1."""
     quantize: Literal["q8_0", "q4_0"] | None = None
-    """For --speed, as for `up`."""
+    """The type that --speed rounds safetensors weights to."""
     threads: Positive | None = None
-    """For --speed, as for `up`."""
+    """The number of threads that --speed runs the model on."""
 
 
 def replay(
@@ -102,7 +102,7 @@ def replay(
     corpora = [_build(files, model.path, settings) for files in sources]
     with Console(stderr=True).status("Replaying", refresh_per_second=1) as status:
         result = forecast(log, corpora, settings, status.update)
-    if settings.concurrency or settings.speed:  # No spinner: its thread would disturb the timing.
+    if settings.concurrency or settings.speed:  # A spinner's thread would disturb the timing here.
         load = _under_load(log, corpora, model, settings)
         result = replace(result, load=load, tokens_per_step=load.tokens_per_step)
     if json:
@@ -209,7 +209,7 @@ def _print_table(result: Forecast) -> None:
     print(f"{result.policy}: {_summary(result)}.")
     if not (load := result.load):
         print(
-            "That is a ceiling. --concurrency shows what is left under load, and --speed the gain in time.",
+            "That is a ceiling. --concurrency predicts the gain under load, and --speed the gain in time.",
             file=sys.stderr,
         )
     elif load.decode_speedup:

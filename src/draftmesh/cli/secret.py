@@ -1,4 +1,4 @@
-"""`draftmesh secret`."""
+"""`draftmesh secret`: printing the secret with which the services authenticate each other."""
 
 import asyncio
 import secrets
@@ -11,7 +11,7 @@ from draftmesh.shared.store import open_store
 
 
 def secret(*, settings: Annotated[StoreSettings, Parameter(name="*")] = StoreSettings()) -> None:
-    """Print the secret that workers and ingest servers ask of their callers. Whoever has it can act as any tenant."""
+    """Print the secret that workers and ingest servers require of callers. Whoever has it can act as any tenant."""
 
     async def read() -> str:
         async with open_store(settings) as store:

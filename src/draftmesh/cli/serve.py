@@ -1,4 +1,4 @@
-"""The commands that run the gateway, a worker or kv_index."""
+"""The commands that run the gateway, a worker or the kv-index."""
 
 import os
 from typing import Annotated
@@ -16,7 +16,7 @@ from draftmesh.shared.settings import checked
 
 def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
     settings = checked(settings)
-    # It encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
+    # The gateway encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from draftmesh.services.gateway.app import create_app
 

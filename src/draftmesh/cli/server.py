@@ -1,4 +1,4 @@
-"""The server that `batch` and `chat` talk to: the one at --url, or a mesh of their own."""
+"""The server that `batch` and `chat` talk to: the one at --url, or a private mesh that they start."""
 
 import os
 import secrets
@@ -21,7 +21,10 @@ _NOT_WITH_URL = ("--corpus", "--draft-model", "--quantize", "--threads", "--max-
 
 
 def _refuse_flags_without_effect(arguments: ArgumentCollection) -> None:
-    """Only the command line counts. Variables and --config serve every command, and may be meant for `up`."""
+    """Refuses flags that would be ignored, but only those on the command line.
+
+    Variables and --config apply to every command, so their values may be meant for `up`.
+    """
     typed = {each.name for each in arguments if any(token.source == "cli" for token in each.tokens)}
     if not any(each.name == "--url" and each.tokens and each.value for each in arguments):
         if "--api-key" in typed:
@@ -29,7 +32,7 @@ def _refuse_flags_without_effect(arguments: ArgumentCollection) -> None:
     elif idle := [flag for flag in _NOT_WITH_URL if flag in typed]:
         raise DraftmeshError(
             f"The server at --url has its own settings, which {' and '.join(idle)} cannot change. "
-            "Give that to the server's `draftmesh up`, or leave --url out."
+            "Pass such flags to the server's `draftmesh up`, or leave --url out."
         )
     elif "--data-dir" in typed:
         print("Warning: --data-dir has no effect with --url.", file=sys.stderr)
@@ -41,9 +44,9 @@ class ServerSettings:
     model: str | None = None
     """The model to run: a Hugging Face id, a GGUF file or a folder. With --url, the one to ask for."""
     url: str | None = None
-    """Use this running server."""
+    """The address of a running server to use, instead of starting the model."""
     api_key: str | None = field(default=None, repr=False)
-    """The key for --url."""
+    """The API key of the server at --url."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     """A file, folder or glob to draft from; repeat the flag for several. Not with --url."""
     draft_model: str | None = None

@@ -19,9 +19,9 @@ _DEFAULTS = {"draft_tokens": 11, "history_depth": 18, "history_nodes": 10_000_00
 @dataclass(frozen=True, kw_only=True)
 class SglangFlags:
     speculative_algorithm: Literal["NGRAM"] | None = None
-    """Accepted, and changes nothing."""
+    """This flag is accepted, and changes nothing."""
     speculative_num_draft_tokens: int | None = None
-    """--draft-tokens plus one, since it counts the root."""
+    """The same as --draft-tokens plus one, since SGLang counts the root."""
     speculative_ngram_match_type: Literal["BFS", "PROB"] | None = None
     """BFS is --policy recency, and PROB is --policy frequency."""
     speculative_ngram_min_bfs_breadth: int | None = None
@@ -35,12 +35,12 @@ class SglangFlags:
     speculative_ngram_external_corpus_path: Path | None = None
     """A corpus to load at start."""
     speculative_ngram_external_sam_budget: int | None = None
-    """--corpus-nodes. It selects --policy recency unless a match type is given."""
+    """The same as --corpus-nodes. It selects --policy recency unless a match type is given."""
     speculative_ngram_external_corpus_max_tokens: int | None = None
     """The same as --max-total-corpus-tokens."""
 
     def applied_to(self, settings: Drafting) -> Drafting:
-        """A flag that is given wins over our own. Choosing SGLang's policy also brings in SGLang's defaults."""
+        """Overrides our settings with the given flags. Choosing one of SGLang's policies also applies its defaults."""
         match_type, budget = self.speculative_ngram_match_type, self.speculative_ngram_external_sam_budget
         tree_size = self.speculative_num_draft_tokens
         self._require_above("num-draft-tokens", 0)

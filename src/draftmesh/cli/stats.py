@@ -1,4 +1,4 @@
-"""`draftmesh stats`."""
+"""`draftmesh stats`: a running gateway's counts of drafted tokens."""
 
 import asyncio
 from collections import Counter
@@ -13,14 +13,14 @@ from draftmesh.shared.tally import Stats
 
 
 def stats(*, url: str = "http://127.0.0.1:8000", api_key: str | None = None, json: bool = False) -> None:
-    """Show what drafts have earned since a gateway started, by source and by corpus.
+    """Show how many output tokens came from drafts since a gateway started, by source and by corpus.
 
     Parameters
     ----------
     url
-        The server.
+        The server's address.
     api_key
-        Whose requests to show. The admin's key shows the totals of all, and only its own corpora.
+        The key of the tenant to show. The admin key shows totals over all tenants, but only the operator's corpora.
     json
         Print the results as JSON.
     """

@@ -19,7 +19,7 @@ class Server(NamedTuple):
 
 @asynccontextmanager
 async def client_of(url: str, api_key: str | None) -> AsyncIterator[tuple[ClientSession, str]]:
-    """With `url` less any /v1."""
+    """Yields a session that sends the key, and `url` without a trailing /v1."""
     if not url.startswith(("http://", "https://")):
         raise DraftmeshError(f"The URL {url!r} must start with http:// or https://.")
     timeout = ClientTimeout(total=None, sock_connect=10, sock_read=600)

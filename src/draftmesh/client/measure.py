@@ -28,9 +28,9 @@ class Sample:
     first_chunk_tokens: int
     first_token_s: float
     decode_s: float
-    """From the first chunk to the last."""
+    """The time from the first chunk to the last."""
     steps: int | None
-    """Forward passes, where the server reports them."""
+    """The number of forward passes, if the server reports it."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Summary:
     requests: int
     output_tokens: int
     decode_tokens_per_s: float | None
-    """What one client sees after its first token."""
+    """The speed that one client sees after its first token."""
     total_tokens_per_s: float
-    """All clients together, prompt processing included."""
+    """The throughput of all clients together, including the time of prefill."""
     first_token_median_ms: float
     first_token_max_ms: float
     tokens_per_step: float | None
@@ -49,7 +49,7 @@ class Summary:
 @dataclass
 class Run:
     samples: list[Sample] = field(default_factory=list)
-    """In the order of the prompts."""
+    """The answers, in the order of their prompts."""
     wall_s: float = 0.0
 
     def summary(self) -> Summary:
@@ -93,7 +93,7 @@ class Target:
         url = f"{self.url}/v1/{'chat/' if self.chat else ''}completions"
         sent_s = time.perf_counter()
         async with request(self.client, "POST", url, json=body) as response:
-            # Events are only stamped here and parsed later, to leave the cores to a server on the same machine.
+            # Events are timed here and parsed later, so that parsing does not slow a server on the same machine.
             events = [(time.perf_counter() - sent_s, line) async for line in response.content if line[:5] == b"data:"]
             return _read_sample(events)
 
@@ -111,7 +111,7 @@ class _ModelList(msgspec.Struct):
 async def connect(
     url: str, *, model: str | None = None, api_key: str | None = None, chat: bool = True, **fields: object
 ) -> AsyncIterator[Target]:
-    """`url` may end in /v1. Without `model`, the first one that the server lists is used."""
+    """Yields a `Target` for the server at `url`, which may end in /v1. `model` defaults to the first that it lists."""
     async with client_of(url, api_key) as (client, url):
         async with request(client, "GET", f"{url}/v1/models") as response:
             models = msgspec.json.decode(await response.read(), type=_ModelList).data
@@ -121,7 +121,7 @@ async def connect(
 
 
 def speculation_variants(target: Target) -> dict[str, Target]:
-    """Speculation off and on. Each has a fresh scope, so neither can reuse the other's prefixes or answers."""
+    """Returns the target with speculation off and on. Each has its own salt, so they share no cache or history."""
     return {
         name: target.with_fields(speculation=name == "on", cache_salt=secrets.token_hex(8)) for name in ("off", "on")
     }

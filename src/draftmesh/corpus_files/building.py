@@ -45,7 +45,7 @@ def publish_corpus(
             from draftmesh.services.ingest.uploads import send
 
             return send(sources, key, url, progress, _warn, append=append, shared=shared, api_key=api_key)
-        if append:  # One that is overtaken by another reads its input again.
+        if append:  # An append is retried if another one finishes first, and a pipe cannot be read twice.
             scratch = stack.enter_context(scratch_folder(settings.data_path))
             sources = [saved(each, scratch / str(n)) if each.is_pipe else each for n, each in enumerate(sources)]
         return CorpusInfo.of(
@@ -75,13 +75,14 @@ def refuse_key_without_url(api_key: str | None, url: str | None) -> None:
 
 
 def private_paths(known: Iterable[str | Path]) -> list[str | Path]:
+    """Adds the file of API keys to the paths that must never be read into a corpus."""
     return [*known, *filter(None, [os.environ.get("DRAFTMESH_API_KEYS_FILE")])]
 
 
 def find_and_report_sources(
     paths: Iterable[str | Path], reading: InputSettings, private: Iterable[str | Path] = (), *, whole: bool = False
 ) -> list[Source]:
-    """Tells the user what was left out of folders, before the slow part begins."""
+    """Finds the files to read, and tells the user which were left out, before the slow build begins."""
     findings = Findings()
     sources = find_sources(paths, reading, findings, private=private_paths(private))
     for problem in findings.unreadable:

@@ -9,14 +9,17 @@ from draftmesh.shared.store.base import normal_name
 
 
 def corpus_name(path: Path) -> str:
-    """The same for one path at every start, so that a restart replaces the corpus, and different for two paths."""
+    """Derives a unique name from a path. It is the same at every start, so a restart replaces the corpus."""
     path = path.resolve()
     stem = re.sub(r"[^A-Za-z0-9]+", "-", path.stem).strip("-")[:64] or "corpus"
     return f"{stem}-{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
 
 
 def named_paths(flags: tuple[Path, ...]) -> dict[str, list[Path]]:
-    """By corpus. `NAME=PATH` is a plain path if there is such a file, as in a table's `year=2025/`."""
+    """Groups the paths of --corpus flags by corpus name.
+
+    `NAME=PATH` is read as a plain path if such a file exists, as with a partitioned table's folder `year=2025/`.
+    """
     corpora: dict[str, list[Path]] = {}
     for flag in flags:
         name, _, path = str(flag).partition("=")

@@ -12,11 +12,12 @@ from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.sources import InputSettings
 
 _POLL_S = 1.0
-_SCAN_PAUSES, _BUILD_PAUSES = 20, 2  # A pause is this many times as long as the work before it.
+# After a scan or a build, the watcher pauses for this many times as long as that took, to bound its share of a core.
+_SCAN_PAUSES, _BUILD_PAUSES = 20, 2
 
 
 class Watcher:
-    """Make it before the first build, so that a change during that one is noticed.
+    """Notices changes to a corpus's files. Create it before the first build, so that it sees changes made meanwhile.
 
     It polls, which also works on network and container mounts, and sees just the files that a build would read.
     """
@@ -40,7 +41,7 @@ class Watcher:
                 build()
                 self._built, last_problem = state, None
             except DraftmeshError as error:
-                if error.status not in (409, 429, 503):  # Those may pass with the same files.
+                if error.status not in (409, 429, 503):  # These errors are temporary, so the build is retried.
                     self._built = state
                 if str(error) != last_problem:
                     print(f"The corpus {name!r} stays as it was. {error}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What `up` prints of its services' JSON logs."""
+"""The mesh's terminal output: its progress, and the readable part of its services' JSON logs."""
 
 import sys
 import time
@@ -20,10 +20,10 @@ class MeshConsole:
         self._format = log_format
         self._total = Tally()
         self.expected_down: set[str] = set()
-        """The URLs of services that are starting, or were stopped on purpose. Warnings about them are not shown."""
+        """The addresses of services that are starting or were stopped on purpose. Warnings about them are hidden."""
 
     def announce(self, sentence: str) -> None:
-        """Says what the mesh is doing, unless the log format has no room for that."""
+        """Says what the mesh is doing, if the log format is text."""
         if self._format == "text":
             self._print(sentence)
 
@@ -31,14 +31,14 @@ class MeshConsole:
         _write(sentence)
 
     def show(self, command: str, line: bytes) -> None:
-        """Takes a line that a service wrote to standard error."""
+        """Prints a line of a service's standard error, if the log format includes it."""
         try:
             entry = msgspec.json.decode(line, type=dict[str, Any])
         except (msgspec.DecodeError, UnicodeDecodeError):
             entry = {}
         if self._format == "json" or "event" not in entry:
             _write(line.decode(errors="replace").rstrip("\n"))
-        elif entry.get("url") in self.expected_down:
+        elif entry.get("url", entry.get("endpoint")) in self.expected_down:
             return
         elif entry["event"] == "request":
             if command == "gateway" and self._format == "text":

@@ -17,7 +17,7 @@ from draftmesh.shared.store.base import HEARTBEAT_TTL_S, normal_name
 
 
 def publish_corpora(settings: MeshSettings, stop_watching: threading.Event) -> list[threading.Thread]:
-    """Gives a thread, not yet started, for each corpus that is to be watched.
+    """Publishes each --corpus. With --watch, returns a thread for each, which the caller starts.
 
     A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same.
     """
@@ -36,7 +36,7 @@ def publish_corpora(settings: MeshSettings, stop_watching: threading.Event) -> l
         except DraftmeshError as error:
             if error.status != 503:
                 raise
-            print(f"The corpus {name!r} is not brought up to date. {error}", file=sys.stderr)
+            print(f"The corpus {name!r} could not be updated. {error}", file=sys.stderr)
     asyncio.run(_follow_corpus_flags(settings, set(corpora)))
     return threads
 
@@ -52,12 +52,12 @@ def _update(name: str, paths: list[Path], settings: MeshSettings) -> None:
 
 
 async def _follow_corpus_flags(settings: MeshSettings, names: set[str]) -> None:
-    """Corpora of earlier starts stay in the store, but are drafted from only as this start's flags say."""
+    """Deactivates the corpora of earlier starts that --corpus no longer names, and applies --shared to the rest."""
     async with open_store(settings) as store:
         manifests = [each for each in (await store.manifests(settings.model_name)).values() if each.from_up]
         is_dropping = any(each.active and normal_name(each.key.name) not in names for each in manifests)
         if is_dropping and await store.workers(settings.model_name):
-            await asyncio.sleep(HEARTBEAT_TTL_S)  # Until the workers of a killed run have expired.
+            await asyncio.sleep(HEARTBEAT_TTL_S)  # By then, a killed run's heartbeats have expired.
             if await store.workers(settings.model_name):
                 print("Another run is serving from this store, so its --corpus stays in use.", file=sys.stderr)
                 manifests = [each for each in manifests if normal_name(each.key.name) in names]
@@ -67,4 +67,4 @@ async def _follow_corpus_flags(settings: MeshSettings, names: set[str]) -> None:
                 try:
                     await store.update_flags(manifest, active=active, shared=active and settings.shared)
                 except DraftmeshError as error:
-                    print(f"The corpus {name!r} stays as an earlier start left it. {error}", file=sys.stderr)
+                    print(f"The corpus {name!r} keeps the settings of an earlier start. {error}", file=sys.stderr)

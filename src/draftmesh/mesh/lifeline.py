@@ -5,7 +5,7 @@ import signal
 import threading
 
 LIFELINE = "_DRAFTMESH_LIFELINE"
-"""Set by a parent that holds the other end of the child's standard input, and never writes to it."""
+"""A parent sets this variable if it holds the child's standard input open, which then ends when the parent dies."""
 
 
 def follow_parent() -> None:

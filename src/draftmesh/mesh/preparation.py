@@ -49,7 +49,7 @@ def prepare(settings: MeshSettings, console: MeshConsole, stop_watching: threadi
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         secret, stored = asyncio.run(_check_store(settings))
         check = partial(require_servable, settings=settings) if settings.workers else None
-        if settings.corpus:  # A corpus needs the tokenizer, and a GGUF's comes with its weights.
+        if settings.corpus:  # A corpus needs the tokenizer, and a GGUF holds that in its weights file.
             open_model(settings.model, check=check)
         watchers = publish_corpora(settings, stop_watching)
         files = open_model(settings.model, weights=settings.workers > 0, check=check)
@@ -65,11 +65,11 @@ def prepare(settings: MeshSettings, console: MeshConsole, stop_watching: threadi
 
 
 async def _check_store(settings: MeshSettings) -> tuple[str, list[CorpusKey]]:
-    """Gives the mesh's secret and all corpora. Fails for a store that is down, which the services would wait for."""
+    """Returns the mesh's secret and all corpora. Raises if the store is down, since the services would just wait."""
     secret = MeshSecret(settings)
     async with open_store(settings) as store:
         await store.workers(settings.model_name)
-        with suppress(DraftmeshError):  # It is full or read-only, and has none yet.
+        with suppress(DraftmeshError):  # A full or read-only store cannot take a new secret.
             await secret.refresh(store)
         with suppress(DraftmeshError):  # Redis may not let this user scan.
             return secret.value, await store.every_key()

@@ -23,7 +23,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class _ModelFirst:
-    """As the last base class, it makes the model the first field, which may then be given without its flag."""
+    """Listed as the last base class, this makes `model` the first field, so that it can be given without its flag."""
 
     model: str
 
@@ -52,7 +52,7 @@ class MeshSettings(
     workers: Annotated[int, msgspec.Meta(ge=0)] = 1
     """How many workers to run; 0 needs --engine. Each takes a GPU, or a share of the cores."""
     log_format: LogFormat = "text"
-    """A readable line for each request, the services' own JSON lines, or warnings alone."""
+    """What to print: a readable line for each request, the services' own JSON lines, or only warnings."""
 
 
 def child_settings(
@@ -65,9 +65,10 @@ def child_settings(
     tokenizer: str | None = None,
     devices: Sequence[str | None] = (),
 ) -> list[tuple[str, ListenSettings]]:
-    """The commands to run, the gateway first, each with the fields of `settings` that it knows.
+    """Returns the command and the settings of each service, the gateway first.
 
-    A worker takes three ports. Left to pick those for KV events itself, it could take a slower sibling's.
+    Each worker gets three ports: for HTTP, for KV events and for their replay. If a worker picked the last two itself,
+    it could take a port that is meant for a worker that starts more slowly.
     """
     if settings.threads is None and settings.workers > 1:
         settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
@@ -100,11 +101,11 @@ def child_settings(
 
 
 def backend_feeds(settings: MeshSettings) -> tuple[str, ...]:
-    """Values of --connect, under the names that the gateway will ask for. Raises if one is malformed."""
+    """Returns the kv-index's --connect for each external backend, with the pod name that the gateway asks for."""
     return tuple(
-        str(replace(Feed.parse(engine.events), pod=pod_of(engine.url), model=settings.model_name))
-        for engine in parse_engines(settings.engine)
-        if engine.events
+        str(replace(Feed.parse(backend.events), pod=pod_of(backend.url), model=settings.model_name))
+        for backend in parse_engines(settings.engine)
+        if backend.events
     )
 
 

@@ -16,6 +16,7 @@ from aiohttp import ClientError, ClientSession, ClientTimeout
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.console import MeshConsole
 from draftmesh.mesh.lifeline import LIFELINE
+from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.settings import ListenSettings
 
 if TYPE_CHECKING:
@@ -26,11 +27,11 @@ _LONGEST_DELAY_S = 30.0
 _STABLE_AFTER_S = 60.0
 _CLEANUP_S = 10.0
 _MAX_LINE_BYTES = 1 << 30
-_ERROR_PREFIX = b"Error: "  # A command's last words start with this when it fails with a DraftmeshError.
+_ERROR_PREFIX = b"Error: "  # A command prints this before the message of a DraftmeshError.
 
 
 def environment(settings: "DataclassInstance") -> dict[str, str]:
-    """A child's settings travel in its environment, because any user of the machine can read a command line."""
+    """Puts a child's settings in its environment, because any user of the machine can read a command line."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DRAFTMESH_")}
     own = {
         f"DRAFTMESH_{name.upper()}": json.dumps(value) if isinstance(value, tuple) else str(value)
@@ -53,6 +54,9 @@ class Child:
         self.url = local_url(settings)
         self.is_ready = False
         """Whether the service has passed a health check since `start`."""
+        self._addresses = {self.url}
+        if isinstance(settings, WorkerSettings):
+            self._addresses.add(f"tcp://{settings.host}:{settings.kv_events_port}")
         self._command = command
         self._console = console
         self._settings = settings
@@ -64,7 +68,7 @@ class Child:
         """Does nothing if the service is running already."""
         if not self._task or self._task.done():
             self.is_ready, self._start_error = False, b""
-            self._console.expected_down.add(self.url)
+            self._console.expected_down |= self._addresses
             self._stopping.clear()
             self._task = asyncio.create_task(self._keep_running())
 
@@ -74,7 +78,7 @@ class Child:
             with suppress(ClientError, TimeoutError):
                 async with client.get(f"{self.url}/health", raise_for_status=True):
                     self.is_ready = True
-                    self._console.expected_down.discard(self.url)
+                    self._console.expected_down -= self._addresses
                     return
             await asyncio.sleep(0.1)
         reason = self._start_error.removeprefix(_ERROR_PREFIX).decode(errors="replace").strip()
@@ -82,7 +86,7 @@ class Child:
 
     async def stop(self, *, kill: bool = False) -> None:
         """Returns when the process has ended. Without `kill`, the service first finishes its open requests."""
-        self._console.expected_down.add(self.url)
+        self._console.expected_down |= self._addresses
         self._stopping.set()
         if self._task:
             if kill:

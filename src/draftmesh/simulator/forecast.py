@@ -21,12 +21,12 @@ class Run:
     tokens_per_step: float
     draft_us: float
     by_source: dict[str, float]
-    """Tokens per step by where they came from. "model" has those that were not drafted, so the sum is the whole."""
+    """Tokens per step from each source. "model" counts undrafted tokens, so the values add up to the total."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """`tokens_per_step` and `draft_us` are those of the run at `draft_tokens`, with the corpus if there is one."""
+    """All runs. `tokens_per_step` and `draft_us` repeat the run at `draft_tokens`, with the corpus if there is one."""
 
     tokens_per_step: float
     draft_us: float

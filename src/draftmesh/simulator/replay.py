@@ -1,4 +1,4 @@
-"""What a drafter would have gained on recorded requests. The recorded output plays the model."""
+"""What a drafter would have gained on recorded requests. The recorded output stands in for the model."""
 
 import time
 from array import array
@@ -24,7 +24,7 @@ class Replay:
     steps: int = 0
     drafting_ns: int = 0
     accepted: Counter[str] = field(default_factory=Counter)
-    """Output tokens by the source that drafted them."""
+    """The number of accepted tokens from each draft source."""
 
     @property
     def tokens_per_step(self) -> float:
@@ -64,7 +64,7 @@ def replay(requests: Iterable[Request], drafter: Drafter, budget: int, corpora: 
 
 
 def matching_path(draft: Draft, upcoming: Sequence[int]) -> list[int]:
-    """One pass is enough, because a node comes after its parent."""
+    """Returns the nodes on the path that matches `upcoming`. One pass suffices, since a node follows its parent."""
     path: list[int] = []
     tip = -1
     for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):

@@ -71,7 +71,7 @@ def read_exchanges(
     prompt_field: str | None = None,
     output_field: str | None = None,
 ) -> Iterator[Exchange]:
-    """The requests that have an output, in order. Each assistant's turn in a chat is one."""
+    """Yields the requests that have an output, in order. Each assistant turn of a chat counts as one request."""
     left_out: Counter[str] = Counter()
     named = [each for field in (prompt_field, output_field) if field for each in (field, field.partition(".")[0])]
     for row in _joined(_rows(paths, encoding, [*logs.COLUMNS, *named]), left_out):
@@ -107,12 +107,12 @@ def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) ->
     if answer is None and output_field:
         return []
     if answer is not None and (prompt is not None or messages is not None):
-        # The messages are this answer's prompt alone: earlier turns have their own rows in such a log.
+        # Only this answer is replayed, since in such a log the chat's earlier answers have rows of their own.
         text = "\n".join(message.text for message in messages or ())
         return [Exchange(text if prompt is None else prompt, logs.content_of(answer))]
     if messages and any(message.is_answer for message in messages):
         if not messages[-1].is_answer:
-            return []  # Its assistant's turns may be examples that the model never wrote.
+            return []  # The assistant turns of an unanswered chat may be examples that the model never wrote.
         texts = [message.text for message in messages]
         return [Exchange("\n".join(texts[:i]), texts[i]) for i, message in enumerate(messages) if message.is_answer]
     if messages is not None:
@@ -123,7 +123,7 @@ def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) ->
 
 
 def _joined(rows: Iterator[_Row], left_out: Counter[str]) -> Iterator[_Row]:
-    """A batch's input rows, each with the output row of its `custom_id`, come after all other rows."""
+    """Merges each input row of a batch with the output row of its `custom_id`. Other rows are yielded first."""
     inputs: dict[str, _Row] = {}
     outputs: dict[str, _Row] = {}
     for row in rows:

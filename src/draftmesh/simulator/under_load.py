@@ -1,4 +1,4 @@
-"""A log replayed as a worker would run it: in batches, verifying only the nodes that pay, on a simulated clock."""
+"""A log replayed as a worker would run it: in batches, with the worker's own cost model, on a simulated clock."""
 
 import time
 from array import array
@@ -24,7 +24,7 @@ class Load:
     concurrency: int
     tokens_per_step: float
     decode_speedup: float | None
-    """As `bench` defines it. Only from measured costs."""
+    """One client's decode speed with drafts over its speed without, as in `bench`. None if costs were assumed."""
 
 
 @dataclass
@@ -37,12 +37,12 @@ class _Running:
 
 
 def assumed_cost(free_rows: int) -> StepCost:
-    """A step takes the time of reading the weights, or of its rows' arithmetic if that is longer."""
+    """Assumes that a step costs about the same up to `free_rows` rows, and grows in proportion beyond that."""
     return StepCost({1: 1.0, free_rows + 1: 1.25, 2 * free_rows + 1: 2.25}, 0.0)
 
 
 def typical_cost(model: Runner) -> StepCost:
-    """A worker corrects its costs at every step, and this cannot, so it takes the median over several seconds."""
+    """Returns the median of several measurements, since the simulator cannot correct its costs as a worker does."""
     deadline_s, costs = time.monotonic() + _MEASURING_S, list[StepCost]()
     while len(costs) < _LEAST_MEASUREMENTS or (time.monotonic() < deadline_s and len(costs) < _MOST_MEASUREMENTS):
         costs.append(measure_step_cost(model, model.default_batch.tokens))
@@ -61,7 +61,7 @@ def replay_under_load(
     is_measured: bool,
 ) -> Load:
     def run(max_nodes: int) -> tuple[float, float]:
-        """Tokens per step, and one client's tokens per second after its first step."""
+        """Returns the tokens per step, and one client's tokens per second after its first step."""
         drafter, waiting = new_drafter(settings), deque(requests)
         running: list[_Running] = []
         now_s = decode_s = 0.0
