@@ -73,8 +73,8 @@ async def terminal(model, running_mesh, aiohttp_server, tmp_path):
 class Reader:
     """Follows one page. A `read_` method gives a block that is data to the program that the page says reads it."""
 
-    def __init__(self, terminal, smollm, running_mesh):
-        self.terminal, self.smollm, self.running_mesh = terminal, smollm, running_mesh
+    def __init__(self, terminal, running_mesh):
+        self.terminal, self.running_mesh = terminal, running_mesh
         self.last_script = self.last_output = None
 
     async def follow(self, blocks):
@@ -107,7 +107,7 @@ class Reader:
 
     async def run_python(self, block):
         if "def test_" not in block.text:  # test_the_example_of_a_test runs those.
-            self.last_script = self.terminal.with_ports(re.sub(r"HuggingFaceTB/[\w.-]+", str(self.smollm), block.text))
+            self.last_script = self.terminal.with_ports(self.terminal.with_model(block.text))
             # A script runs in this process, since a new one would take many seconds to import torch again.
             with chdir(self.terminal.folder), redirect_stdout(io.StringIO()) as output:
                 exec(self.last_script, {"__name__": "__main__"})
@@ -217,8 +217,8 @@ ALL_BLOCKS = [block for blocks in BLOCKS.values() for block in blocks]
 
 
 @pytest.mark.parametrize("page", BLOCKS)
-async def test_the_snippets_work(page, terminal, smollm, running_mesh):
-    await Reader(terminal, smollm, running_mesh).follow(BLOCKS[page])
+async def test_the_snippets_work(page, terminal, running_mesh):
+    await Reader(terminal, running_mesh).follow(BLOCKS[page])
 
 
 @pytest.mark.parametrize("text", [block.text for block in ALL_BLOCKS if "def test_" in block.text], ids=lambda _: "")
@@ -252,4 +252,4 @@ def test_no_fence_is_missed_and_no_reader_is_stale():
 )
 async def test_a_wrong_snippet_fails(block, terminal):
     with pytest.raises((AssertionError, CycloptsError, NameError)):
-        await Reader(terminal, None, None).follow([block])
+        await Reader(terminal, None).follow([block])
