@@ -1,6 +1,7 @@
 """A model's place in the Hugging Face cache, and the commit that it is pinned to."""
 
 import re
+import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +40,13 @@ class HubModel:
     def pin(self, commit: str) -> None:
         if self.pinned_commit() != commit:
             self._pin.parent.mkdir(parents=True, exist_ok=True)
-            self._pin.write_text(commit, encoding="ascii")
+            # The new pin replaces the old in one step, so that a full disk cannot leave the model without one.
+            staged = self._folder / f".pin-{secrets.token_hex(8)}"
+            try:
+                staged.write_text(commit, encoding="ascii")
+                staged.replace(self._pin)
+            finally:
+                staged.unlink(missing_ok=True)
 
     def cached_commit(self) -> str | None:
         """Returns the commit that the revision had when any program last downloaded from it."""
