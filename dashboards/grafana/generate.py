@@ -161,7 +161,7 @@ def serving() -> list[Panel]:
         ),
         graph(
             "Interruptions",
-            "Requests that lost their KV pages, their back end or their time, and steps that failed a whole batch.",
+            "Requests that lost their KV pages, their backend or their time, and steps that failed a whole batch.",
             "ops",
             {
                 "preempted": rate("worker_preemptions_total"),
@@ -359,7 +359,7 @@ def routing() -> list[Panel]:
         ),
         figure(
             "Index hits",
-            "The share of scored blocks that the best back end held: the most that routing could gain.",
+            "The share of scored blocks that the best backend held: the most that routing could gain.",
             "percentunit",
             f"{rate('lookup_hits_total', prefix='kvcache_index_')} / {rate('kv_lookup_blocks_total')}",
         ),
@@ -370,9 +370,9 @@ def routing() -> list[Panel]:
             per('routing_decisions_total{reason="index_down"}', "routing_decisions_total"),
             ("green", (0.01, "orange"), (0.1, "red")),
         ),
-        figure("Caches indexed", "One for each back end and rank.", "none", "max(draftmesh_kv_sources)"),
+        figure("Caches indexed", "One for each backend and rank.", "none", "max(draftmesh_kv_sources)"),
         graph(
-            "Why a back end was chosen",
+            "Why a backend was chosen",
             "prefix: it held most of the prompt. spread: another held more but was busy. load: no cache mattered.",
             "reqps",
             {"{{reason}}": rate("routing_decisions_total", "reason")},

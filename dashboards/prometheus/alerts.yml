@@ -14,7 +14,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The gateway has no back end, so every completion fails.
+          summary: The gateway has no backend, so every completion fails.
           action: Read the gateway's /health and the workers' logs. A new worker may still be loading its model.
 
       - alert: ServiceDown

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.engines import parse_engines
+from draftmesh.shared.external_backends import parse_backends
 from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, ServiceStoreSettings
 
 
@@ -51,7 +51,7 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
     """Use only workers that log this identity of their weights; by default, that of the first one found."""
 
     def __post_init__(self) -> None:
-        parse_engines(self.engine)
+        parse_backends(self.engine)
         for flag, values in (("--cors-origin", self.cors_origin), ("--allowed-host", self.allowed_host)):
             if spaced := [value for value in values if " " in value]:
                 raise DraftmeshError(f"{flag} takes one value without spaces, not {spaced[0]!r}; repeat the flag.")

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.stream import Sink
 from draftmesh.services.kv_index.subscriber import Connector
-from draftmesh.shared.engines import pod_of
+from draftmesh.shared.external_backends import pod_of
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 from draftmesh.shared.tasks import repeating

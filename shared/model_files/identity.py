@@ -10,6 +10,8 @@ import xxhash
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.store.files import file_checksum, os_errors, replace_file
 
+CHECKSUMS_FOLDER = "checksums"
+
 
 def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
     """Returns an id that is equal for all copies of a model. File checksums are cached under `data_path`."""
@@ -17,7 +19,7 @@ def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
     checksums = []
     for path in files.weight_paths:
         with os_errors(f"read {path}"):
-            checksums.append(_remembered_checksum(path, data_path / "checksums"))
+            checksums.append(_remembered_checksum(path, data_path / CHECKSUMS_FOLDER))
     return hashlib.sha256(json.dumps([config, quantize, checksums], sort_keys=True).encode()).hexdigest()[:16]
 
 

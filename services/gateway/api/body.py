@@ -56,7 +56,7 @@ async def _read_body(request: web.Request) -> bytes:
     try:
         body = gzip.GzipFile(fileobj=BytesIO(await request.read())).read(MAX_BODY_BYTES + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise DraftmeshError("The body is not whole gzip data.") from None
+        raise DraftmeshError("The body is not valid gzip data, or is cut short.") from None
     if len(body) > MAX_BODY_BYTES:
         raise DraftmeshError(f"The body inflates to more than {MAX_BODY_BYTES} bytes.", status=413)
     return body

@@ -18,7 +18,7 @@ from aiohttp import (
 )
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.engines import pod_of
+from draftmesh.shared.external_backends import pod_of
 from draftmesh.shared.traffic import request_id_header
 from draftmesh.shared.wire import GenerateRequest, Step
 

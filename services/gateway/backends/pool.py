@@ -18,7 +18,7 @@ from draftmesh.services.gateway.backends.vllm import Vllm
 from draftmesh.services.gateway.backends.vocabulary import Vocabulary
 from draftmesh.services.gateway.backends.worker import Worker
 from draftmesh.services.gateway.settings import GatewaySettings
-from draftmesh.shared.engines import parse_engines
+from draftmesh.shared.external_backends import parse_backends
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store.base import Store
 from draftmesh.shared.tasks import repeating
@@ -53,7 +53,7 @@ class Pool:
         self._round_robin = settings.routing == "round-robin"
         self._router = Router()
         self._index = IndexClient(settings.kv_index_url, name) if settings.kv_index_url else None
-        self._externals = [_EXTERNAL_KINDS[at.kind](at.url, name, vocabulary) for at in parse_engines(settings.engine)]
+        self._externals = [_EXTERNAL_KINDS[at.kind](at.url, name, vocabulary) for at in parse_backends(settings.engine)]
         self._workers: dict[str, Worker] = {}
         self._named_urls = {url.rstrip("/") for url in settings.worker_url}
         self._secret = secret

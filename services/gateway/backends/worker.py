@@ -81,7 +81,7 @@ class Worker(Backend):
         elif is_streaming:
             self.set_problem("fails its probes")
         else:
-            self.give_up("does not answer")
+            self.give_up("does not answer" if self.info else "has not answered yet, and may still be loading the model")
 
     async def _take_pulse(self) -> bool:
         """Whether the worker's process is running and can be reached, whatever its interpreter is doing.

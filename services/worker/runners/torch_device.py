@@ -14,7 +14,7 @@ def first_line(error: Exception) -> str:
 def usable_device(name: str) -> torch.device:
     try:
         return torch.empty(1, device=name).device
-    except Exception as error:  # Each of torch's back ends raises a type of its own.
+    except Exception as error:  # Each of torch's backends raises a type of its own.
         raise DraftmeshError(f"Cannot use --device {name}: {first_line(error)}") from None
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from draftmesh.mesh.mesh import Mesh
 from draftmesh.services.ingest.publishing import scratch_folder
+from draftmesh.shared.model_files.identity import CHECKSUMS_FOLDER
 from draftmesh.shared.store.files import private_folder
-
-_CHECKSUMS = "checksums"
 
 
 @contextmanager
@@ -22,7 +21,7 @@ def private_data_dir(data_path: Path) -> Iterator[str]:
     """
     with scratch_folder(data_path) as folder:
         with suppress(OSError):  # Without the link, a start only takes longer.
-            (folder / _CHECKSUMS).symlink_to(private_folder(data_path.absolute() / _CHECKSUMS))
+            (folder / CHECKSUMS_FOLDER).symlink_to(private_folder(data_path.absolute() / CHECKSUMS_FOLDER))
         yield str(folder)
 
 

@@ -15,7 +15,7 @@ from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import BlockIndexSettings, KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
-from draftmesh.shared.engines import parse_engines, pod_of
+from draftmesh.shared.external_backends import parse_backends, pod_of
 from draftmesh.shared.settings import ListenSettings, ServiceStoreSettings, Settings
 
 LOOPBACK = "127.0.0.1"
@@ -104,7 +104,7 @@ def backend_feeds(settings: MeshSettings) -> tuple[str, ...]:
     """Returns the kv-index's --connect for each external backend, with the pod name that the gateway asks for."""
     return tuple(
         str(replace(Feed.parse(backend.events), pod=pod_of(backend.url), model=settings.model_name))
-        for backend in parse_engines(settings.engine)
+        for backend in parse_backends(settings.engine)
         if backend.events
     )
 

@@ -4,7 +4,7 @@ import pytest
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.settings import MeshSettings, child_settings
 from draftmesh.services.gateway.api.state import MODELS
-from draftmesh.shared.engines import parse_engines
+from draftmesh.shared.external_backends import parse_backends
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import GenerateRequest
@@ -131,4 +131,4 @@ def test_up_subscribes_the_index_to_engines():
 )
 def test_a_bad_engine_flag_is_refused(values):
     with pytest.raises(DraftmeshError, match="--engine"):
-        parse_engines(values)
+        parse_backends(values)

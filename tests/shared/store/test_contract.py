@@ -1,4 +1,4 @@
-"""What both back ends promise."""
+"""What both backends promise."""
 
 import asyncio
 import os

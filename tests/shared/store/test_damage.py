@@ -17,7 +17,7 @@ from tests.services.worker.test_corpora import snapshot as real_snapshot
 
 
 class Place:
-    """Where either back end keeps a manifest's `pointer` and `snapshot`."""
+    """Where either backend keeps a manifest's `pointer` and `snapshot`."""
 
     def __init__(self, server, root):
         self.server, self.root = server, root

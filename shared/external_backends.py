@@ -27,7 +27,7 @@ def pod_of(url: str) -> str:
     return f"{parsed.host_subcomponent}:{parsed.port}"
 
 
-def parse_engines(values: tuple[str, ...]) -> list[BackendAddress]:
+def parse_backends(values: tuple[str, ...]) -> list[BackendAddress]:
     backends: dict[str, BackendAddress] = {}
     for value in values:
         if not (match := _FORM.fullmatch(value)):
