@@ -38,9 +38,17 @@ TESTS = (
 )
 
 
-def prepare(workloads: Path) -> None:
+def prepare(workloads: Path, python_version: str) -> None:
     shutil.rmtree(KIT / "wheels", ignore_errors=True)
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", "--python-version=3.12"]
+    download = [
+        sys.executable,
+        "-m",
+        "pip",
+        "download",
+        "--quiet",
+        "--only-binary=:all:",
+        f"--python-version={python_version}",
+    ]
     download += [f"--dest={KIT / 'wheels'}", f"--constraint={ROOT / 'constraints.txt'}"]
     download += [f"--platform={platform}" for platform in PLATFORMS]
     subprocess.run([*download, *PACKAGES.split()], check=True)
@@ -129,12 +137,14 @@ def run(results: Path, *, rehearse: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("prepare").add_argument("workloads", type=Path)
+    preparing = commands.add_parser("prepare")
+    preparing.add_argument("workloads", type=Path)
+    preparing.add_argument("--python-version", default="3.12", help="that of the machine which will run it")
     running = commands.add_parser("run")
     running.add_argument("--results", type=Path, default=ROOT / "build/card-results.md")
     running.add_argument("--rehearse", action="store_true", help="without a GPU, under Triton's interpreter")
     given = parser.parse_args()
     if given.command == "prepare":
-        prepare(given.workloads)
+        prepare(given.workloads, given.python_version)
     else:
         run(given.results, rehearse=given.rehearse)

@@ -75,8 +75,8 @@ class Proposer(ABC):
         """Returns how many rows `logits` would run for this path, or 0 if the proposer cannot guess there."""
 
     @abstractmethod
-    def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
-        """Returns the logits that follow each sequence's text and path, [sequence, token]."""
+    def logits(self, paths: dict[Sequence, list[int]]) -> list[Floats]:
+        """Returns the logits that follow each sequence's text and path. They are valid until the next call."""
 
     def note(self, sequence: Sequence, position: int, output: StepOutput, rows: list[int]) -> None:  # noqa: B027
         """Notes that `rows` of the served model's `output` hold the sequence's tokens from `position` on."""
@@ -130,7 +130,7 @@ class DraftModel(_SlottedProposer[_DraftModelSlot]):
         text, cached = self._plan(slot, sequence, path)
         return len(text) - cached
 
-    def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
+    def logits(self, paths: dict[Sequence, list[int]]) -> list[Floats]:
         batch, last_id = Batch(self._pages), self.runner.vocab_size - 1
         for sequence, path in paths.items():
             slot = self._slots[sequence]
@@ -141,7 +141,7 @@ class DraftModel(_SlottedProposer[_DraftModelSlot]):
                 batch.state_moves.extend([state - 1, state, -1])
             # The served model may have more rows for padding or for added tokens.
             self._add(batch, slot, cached, [min(token, last_id) for token in text[cached:]], state)
-        return self.runner.run(batch).logits
+        return [each.logits[0] for each in self.runner.run(batch).sequences]
 
     def _plan(self, slot: _DraftModelSlot, sequence: Sequence, path: list[int]) -> tuple["array[int]", int]:
         """Returns the tokens that the slot must hold for this path, and how many of them are cached already."""
@@ -173,7 +173,7 @@ class MtpProposer(_SlottedProposer[_HeadSlot]):
         self._embedded_tokens = embedded_tokens
 
     def note(self, sequence: Sequence, position: int, output: StepOutput, rows: list[int]) -> None:
-        if not sequence.request.speculation or not (slot := self._slot(sequence)):
+        if not rows or not sequence.request.speculation or not (slot := self._slot(sequence)):
             return
         if position != slot.end:  # The prefix cache holds no hidden states.
             slot.hidden.clear()
@@ -191,7 +191,7 @@ class MtpProposer(_SlottedProposer[_HeadSlot]):
             return 0
         return 1 if path else slot.unread
 
-    def logits(self, paths: dict[Sequence, list[int]]) -> Floats:
+    def logits(self, paths: dict[Sequence, list[int]]) -> list[Floats]:
         batch, inputs = Batch(self._pages), list[Floats]()
         for sequence, path in paths.items():
             slot = self._slots[sequence]
@@ -202,8 +202,8 @@ class MtpProposer(_SlottedProposer[_HeadSlot]):
                 inputs += list(slot.hidden)[-slot.unread :]
                 self._add(batch, slot, slot.settled, sequence.tokens[-slot.unread :])
                 slot.settled, slot.unread = slot.settled + slot.unread, 0
-        batch.input_hidden = np.stack(inputs)
+        batch.input_hidden = np.array(inputs)
         output = self.runner.run(batch)
         for sequence, hidden in zip(paths, output.hidden(batch.output_rows), strict=True):
             self._slots[sequence].drafted = [hidden]
-        return output.logits
+        return [each.logits[0] for each in output.sequences]

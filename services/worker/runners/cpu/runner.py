@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
 
+import numpy as np
+
 from draftmesh.cython_ext.cpu.program import COLUMNS, Rows
 from draftmesh.services.worker.models.decoder import Decoder
 from draftmesh.services.worker.models.mtp import MtpHead
@@ -42,6 +44,8 @@ class CpuRunner(Runner):
 
     def _read_hidden(self, batch: Batch, layer: int, rows: Sequence[int]) -> Floats:
         hidden = self._hidden[layer]
-        blocks = hidden.array[[batch.output_rows.index(row) for row in rows] if hidden.outputs_only else list(rows)]
-        values: Floats = blocks.reshape(len(rows), blocks.shape[1] * COLUMNS)[:, : hidden.width]
-        return values
+        blocks = hidden.array  # [row, block, column]
+        values = np.empty((len(rows), *blocks.shape[1:]), np.float32)
+        for index, row in enumerate(rows):  # For the few rows of a decode step, this is faster than an index array.
+            values[index] = blocks[batch.output_rows.index(row) if hidden.outputs_only else row]
+        return values.reshape(len(rows), blocks.shape[1] * COLUMNS)[:, : hidden.width]
