@@ -9,6 +9,7 @@ from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.services.worker.draft.speculator import Speculator, choose_node_counts
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree
+from draftmesh.services.worker.runners.output import HostLogits
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import GenerateRequest, Step
@@ -40,7 +41,9 @@ def test_logits_are_recycled_only_while_a_guess_from_them_could_pay(requests, re
     speculator = Speculator(drafter, 8, cpu_like())
     sequences = [Sequence(request, Sampler(request), lambda _: None, None) for _ in range(requests)]
     speculator.draft(sequences, 0, 999)
-    speculator.accept(sequences[0], Tree(), 30 * np.eye(1, 100, 7, np.float32), Step(tokens=[], sources=[]), 0)
+    speculator.accept(
+        sequences[0], Tree(), HostLogits(30 * np.eye(1, 100, 7, np.float32)), Step(tokens=[], sources=[]), 0
+    )
     assert (7 in drafter.open(ids([1])).propose(8).tokens) == recycled
 
 
