@@ -51,7 +51,7 @@ class SequenceOutput(ABC):
         """Returns this output without the rows before `row`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class HostLogits(SequenceOutput):
     """Logits in host memory, from which the request's own sampler samples."""
 
@@ -71,10 +71,10 @@ class HostLogits(SequenceOutput):
         return self.values, None
 
     def from_row(self, row: int) -> "HostLogits":
-        return HostLogits(self.values[row:])
+        return HostLogits(self.values[row:]) if row else self
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DeviceSamples(SequenceOutput):
     """Tokens that the device has sampled, so that the logits need not be copied to the host."""
 
@@ -100,7 +100,7 @@ class DeviceSamples(SequenceOutput):
         return DeviceSamples(self.tokens[row:], self.top_ids[row:], self.top_logits[row:])
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepOutput:
     """The result of `Runner.run`. It may point into the runner's buffers, so it is valid until the next run."""
 
