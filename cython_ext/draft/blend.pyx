@@ -7,8 +7,12 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free, realloc
 from libc.string cimport memset
 
+from draftmesh.cython_ext.draft.guesses cimport LOOKED_UP, MODELS, NO_PLACE, Guess, Guesses, Place, Ranker
+from draftmesh.cython_ext.draft.pooling cimport (
+    COMBINATIONS, TEXT_CHOICES, combine, describe, list_guesses, reset_pool, train_pool
+)
 from draftmesh.cython_ext.draft.sources.base cimport (
-    CORPUS, DRAFT_MODEL, HISTORY, LEVELS, LISTED, MTP, PREDICTION, PROMPT, RECYCLED, Source
+    CORPUS, HISTORY, LEVELS, LISTED, PREDICTED, PREDICTION, PROMPT, RECYCLED, SIBLING, Source
 )
 
 cdef enum:
@@ -16,6 +20,7 @@ cdef enum:
 
 cdef double[FEATURES] RATES = [0.01, 0.01, 0.001, 0.001, 0.01, 0.01]
 cdef double UNLISTED_CHANCE = 0.001  # The probability of a node that another policy chose and no level lists.
+cdef double LEAST_POOLED = 0.003  # A token to which the text gives less is left to the models.
 cdef double MAX_LOG_WEIGHT = 60  # Keeps the weights finite, however far the learned coefficients drift.
 cdef double[TABULATED] LOGS = [0] + [log(n) for n in range(1, TABULATED)]
 
@@ -74,6 +79,22 @@ cdef void move_best_first(Candidate* candidates, int count, int best) noexcept n
                 candidates[place], candidates[i] = candidates[i], candidates[place]
 
 
+cdef int credited(const Candidate* candidate) noexcept nogil:
+    """Returns the source that gives a candidate most of its probability."""
+    cdef int best = 0, kind
+    for kind in range(1, KINDS):
+        if candidate.mass[kind] > candidate.mass[best]:
+            best = kind
+    return (<int>HISTORY if best == SIBLING else best) | (<int>PREDICTED if candidate.mass[<int>PREDICTION] else 0)
+
+
+cdef inline bint is_pooled(Sources sources, int place) noexcept nogil:
+    """Whether more than the text is known at a node: the sampler's noise, or a model's guess."""
+    if (<Ranker>sources.ranker).noise_scale:
+        return True
+    return place != NO_PLACE and (<Guesses>sources.guesses).places[place].asked
+
+
 cdef void sort_by_score(Tree* tree) noexcept nogil:
     """Sorts the nodes best first, and drops those below `min_score`.
 
@@ -107,8 +128,21 @@ cdef class Mixture:
         self.coefficients.of[<int>CORPUS] = [-0.14, 1.86, 0.23, -0.11, 0, 0]
         self.coefficients.of[<int>PREDICTION] = [2.50, 2.00, -1.00, 2.50, 0, 0]
         self.coefficients.of[<int>RECYCLED] = [-2.00, 2.00, 0.50, -0.50, 0, 0]
-        self.coefficients.of[<int>DRAFT_MODEL] = [4.00, 0.50, 0.00, 0.00, 0, 0]
-        self.coefficients.of[<int>MTP] = [4.00, 0.50, 0.00, 0.00, 0, 0]
+        self.coefficients.of[<int>SIBLING] = [-1.35, 2.50, 0.42, -0.26, 0, 0]
+        reset_pool(&self.pools[0], False)
+        reset_pool(&self.pools[1], True)
+
+    @property
+    def pool_weights(self):
+        """The weights of the log-linear pool, as [sampled][the models that have run][feature]."""
+        return [self.pools[0].weights, self.pools[1].weights]
+
+    @pool_weights.setter
+    def pool_weights(self, weights):
+        cdef int sampled, models
+        for sampled in range(2):
+            for models in range(COMBINATIONS):
+                self.pools[sampled].weights[models][:] = weights[sampled][models]
 
 
 @cython.final
@@ -138,14 +172,20 @@ cdef class Blend:
 
     cdef void grow(self, Sources sources, Tree* tree) noexcept nogil:
         """Fills `tree` with the most probable nodes within its limits."""
-        cdef int index = 0
+        cdef int index = 0, place
         tree.size = 0
+        self.visits[0] = Visit(0 if sources.guesses else NO_PLACE, 1)
         if tree.max_nodes and tree.max_depth:
             self._expand(sources, sources.cursors, tree, -1)
         while index < tree.size and has_room(tree, tree.nodes[index].score):
+            place = self.visits[tree.nodes[index].parent + 1].place
+            if place != NO_PLACE:
+                place = (<Guesses>sources.guesses).child(place, tree.nodes[index].token)
+            self.visits[index + 1] = Visit(place, 1)
             if tree.nodes[index].depth < tree.max_depth:
                 self._expand(sources, self._descend(sources, tree, index), tree, index)
             index += 1
+        self.visited = index
 
     cdef void score(self, Sources sources, Tree* tree) noexcept nogil:
         """Scores the nodes that another policy chose, and puts them best first."""
@@ -168,11 +208,17 @@ cdef class Blend:
                 node.score = reach * min(1.0, mass / total if mass else UNLISTED_CHANCE)
         sort_by_score(tree)
 
-    cdef void learn(self, Sources sources, int32_t token) noexcept nogil:
+    cdef void learn(self, Sources sources, int place, int32_t token) noexcept nogil:
         """Takes one step of gradient ascent on the log-probability of `token`, which the request emits next."""
         cdef double total = self._weigh(sources, sources.cursors), mass = 0, share, gradient
         cdef Term* term
-        cdef int i, k
+        cdef int i, k, models
+        cdef bint sampled = (<Ranker>sources.ranker).noise_scale > 0
+        if is_pooled(sources, place):
+            self._list_text(total)
+            models = self._describe(sources, place, 0)
+            if models or sampled:
+                train_pool(sources.pool, &self._choices, models, sampled, token)
         for i in range(self._term_count):
             mass += self._terms[i].weight * share_of(&self._levels[i], token)
         cdef bint missed = mass == 0
@@ -186,6 +232,31 @@ cdef class Blend:
             gradient = term.weight * (share / mass - 1 / total)
             for k in range(FEATURES):
                 sources.coefficients.of[term.kind][k] += RATES[k] * gradient * term.features[k]
+
+    cdef void guess(self, Sources sources, const int32_t* path, int depth, int model, Row row) noexcept nogil:
+        """Keeps what a model's logits after `path` say of its own best tokens, and of those of the other sources."""
+        cdef int place = 0, count, i, step
+        cdef int32_t wanted[LOOKED_UP]
+        for step in range(depth):
+            place = (<Guesses>sources.guesses).add_child(place, path[step])
+        if place == NO_PLACE:
+            return
+        for i in range(sources.count):
+            self._cursors[i] = sources.cursors[i]
+            for step in range(depth):
+                self._cursors[i] = (<Source>sources.indexes[i]).follow(self._cursors[i], path[step])
+        self._list_text(self._weigh(sources, self._cursors))
+        count = min(self._choices.size, LOOKED_UP // 2)
+        for i in range(count):
+            wanted[i] = self._choices.tokens[i]
+        cdef Place* at = &(<Guesses>sources.guesses).places[place]
+        cdef const Guess* other = &at.guesses[MODELS - 1 - model]
+        if at.asked & ~(1 << model):
+            for i in range(min(other.listed, LOOKED_UP - count)):
+                wanted[count] = other.tokens[i]
+                count += 1
+        (<Ranker>sources.ranker).rank(row, sources.position + depth, wanted, count, &at.guesses[model])
+        at.asked |= 1 << model
 
     cdef const Cursor* _descend(self, Sources sources, const Tree* tree, int index) noexcept nogil:
         """Returns every source's cursor at node `index`, found by advancing its parent's cursors by its token."""
@@ -252,30 +323,63 @@ cdef class Blend:
                     count += 1
                     slots[slot] = count
                 candidates[slots[slot] - 1].mass[self._terms[i].kind] += unit * level.counts[j]
+                candidates[slots[slot] - 1].total += unit * level.counts[j]
         for i in range(count):
             slots[candidates[i].slot] = 0
         return count
 
+    cdef void _list_text(self, double total) noexcept nogil:
+        """Makes the likeliest tokens of the weighed levels the choices, best first."""
+        cdef int found = self._merge(), count = 0, i
+        cdef Choices* choices = &self._choices
+        for i in range(found):
+            if self._candidates[i].total >= LEAST_POOLED * total:
+                self._candidates[count] = self._candidates[i]
+                count += 1
+        choices.size = choices.from_text = min(count, <int>TEXT_CHOICES)
+        move_best_first(self._candidates, count, choices.size)
+        for i in range(choices.size):
+            choices.tokens[i], choices.kinds[i] = self._candidates[i].token, credited(&self._candidates[i])
+            choices.text[i] = min(1.0, self._candidates[i].total / total)
+
+    cdef int _describe(self, Sources sources, int place, int depth) noexcept nogil:
+        """Adds the models' tokens to the choices, and computes their features. Returns a bit for each such model."""
+        cdef Choices* choices = &self._choices
+        cdef const Place* at = NULL if place == NO_PLACE else &(<Guesses>sources.guesses).places[place]
+        cdef int models = list_guesses(choices, at) if at else 0
+        memset(choices.noise, 0, sizeof(choices.noise))
+        if (<Ranker>sources.ranker).noise_scale:
+            (<Ranker>sources.ranker).add_noise(sources.position + depth, choices.tokens, choices.size, choices.noise)
+        describe(choices, at, models, &(<Guesses>sources.guesses).kinds[0] if at else NULL)
+        return models
+
     cdef void _expand(self, Sources sources, const Cursor* cursors, Tree* tree, int parent) noexcept nogil:
         cdef double reach = 1 if parent < 0 else tree.nodes[parent].score
         cdef int depth = 1 if parent < 0 else tree.nodes[parent].depth + 1
-        cdef double scale = reach / self._weigh(sources, cursors), score
+        cdef double total = self._weigh(sources, cursors), chance
+        cdef Visit* visit = &self.visits[parent + 1]
+        cdef Choices* choices = &self._choices
+        cdef const float* chances = choices.text
         cdef Candidate* candidate
-        cdef int found = self._merge(), count = found, i, kind, credited
-        for i in range(count):
-            for kind in range(KINDS):
-                self._candidates[i].total += self._candidates[i].mass[kind]
+        cdef int count, models, i
+        visit.best = 0
+        if is_pooled(sources, visit.place):
+            self._list_text(total)
+            models = self._describe(sources, visit.place, depth - 1)
+            if models or (<Ranker>sources.ranker).noise_scale:
+                combine(sources.pool, choices, models)
+                chances = choices.chances
+            for i in range(choices.size):
+                visit.best = max(visit.best, chances[i])
+                if has_room(tree, reach * chances[i]):
+                    enqueue(tree, TreeNode(reach * chances[i], choices.tokens[i], parent, depth, choices.kinds[i]))
+            return
+        count = self._merge()
         if count > tree.max_children:
-            count = tree.max_children
-            move_best_first(self._candidates, found, count)
-        for i in range(count):
+            move_best_first(self._candidates, count, tree.max_children)
+        for i in range(min(count, tree.max_children)):
             candidate = &self._candidates[i]
-            score = min(candidate.total * scale, reach)  # Rounding must not lift a child above its parent.
-            if has_room(tree, score):
-                credited = 0
-                for kind in range(1, KINDS):
-                    if candidate.mass[kind] > candidate.mass[credited]:
-                        credited = kind
-                if candidate.mass[<int>PREDICTION]:
-                    credited |= PREDICTED
-                enqueue(tree, TreeNode(score, candidate.token, parent, depth, credited))
+            chance = min(candidate.total / total, 1.0)  # Rounding must not lift a child above its parent.
+            visit.best = max(visit.best, <float>chance)
+            if has_room(tree, reach * chance):
+                enqueue(tree, TreeNode(reach * chance, candidate.token, parent, depth, credited(candidate)))

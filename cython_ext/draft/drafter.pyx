@@ -8,12 +8,15 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from libc.stdint cimport int32_t, uint64_t
 
 from draftmesh.cython_ext.draft.blend cimport TREE_NODES, Blend, Mixture, Sources, Tree
+from draftmesh.cython_ext.draft.guesses cimport NO_PLACE, PLACES, Guesses, Ranker, Row, model_of
+from draftmesh.cython_ext.draft.pooling cimport forget_usefulness
+from draftmesh.cython_ext.draft.questions cimport Question, best_paths
 from draftmesh.cython_ext.draft.sources.corpus cimport Corpus
-from draftmesh.cython_ext.draft.sources.guesses cimport Guesses
 from draftmesh.cython_ext.draft.sources.history cimport History, HistoryTrie
 from draftmesh.cython_ext.draft.sources.prediction cimport Prediction
 from draftmesh.cython_ext.draft.sources.prompt_index cimport PromptIndex
 from draftmesh.cython_ext.draft.sources.recycled cimport Recycled, RecycledTable
+from draftmesh.cython_ext.draft.sources.sibling cimport Sibling
 from draftmesh.cython_ext.draft.sources.base cimport Cursor, Source, checked_tokens
 from draftmesh.cython_ext.draft.fixed_budget cimport FixedBudget
 
@@ -25,8 +28,7 @@ cdef enum:
     MIXTURES = 4096  # The most scopes whose learned coefficients are kept.
     LEAD_IN = 4      # The prompt's last tokens that enter history with an output, so that its start can be drafted.
 
-# Indexes into a session's list of sources. The optional sources start at OWN_PREDICTION, and a draft model's or MTP
-# head's guesses come last.
+# Indexes into a session's list of sources. The optional sources start at OWN_PREDICTION, and siblings come last.
 cdef enum:
     OWN_TEXT
     OWN_SCOPE
@@ -69,12 +71,12 @@ cdef class Drafter:
         self._mixtures = {}
         self._learn = learn
 
-    def open(self, prompt_ids, *, scope="", corpora=(), prediction=None, model=None):
+    def open(self, prompt_ids, *, scope="", corpora=(), prediction=None, ranker=None):
         """Starts drafting for a request. Only requests of the same `scope` influence its drafts.
 
-        `model` is the index in `source_names.SOURCES` of the draft model or MTP head whose output `guess` takes.
+        `ranker` knows the request's sampler. Without it, drafts follow no noise and `guess` has no effect.
         """
-        return DraftSession(self, prompt_ids, scope, corpora, prediction, model)
+        return DraftSession(self, prompt_ids, scope, corpora, prediction, ranker or Ranker())
 
     def flush(self):
         """Clears the history, the recycled logits and the learned weights of all scopes. Open sessions stay usable."""
@@ -83,7 +85,8 @@ cdef class Drafter:
         for mixture in self._mixtures.values():
             mixture.reset()
 
-    cdef Mixture _mixture(self, str scope):
+    cpdef Mixture mixture(self, str scope):
+        """Returns what a scope has learned about its sources."""
         mixture = self._mixtures[scope] = self._mixtures.pop(scope, None) or Mixture()
         if len(self._mixtures) > MIXTURES:
             del self._mixtures[next(iter(self._mixtures))]
@@ -99,7 +102,11 @@ cdef class DraftSession:
     cdef History _history
     cdef Prediction _prediction
     cdef Recycled _recycled
+    cdef Ranker _ranker
     cdef Guesses _guesses
+    cdef Sibling _output  # This request's output as its siblings read it, once it has had one.
+    cdef tuple _corpora, _siblings
+    cdef Py_ssize_t _siblings_length  # The siblings' total length when their cursors were found.
     cdef Mixture _mixture
     cdef array.array _text
     cdef Py_ssize_t _prompt_length
@@ -109,16 +116,18 @@ cdef class DraftSession:
     cdef bytearray _cursors
 
     def __cinit__(
-        self, Drafter drafter not None, const int32_t[::1] prompt_ids not None, scope, corpora, prediction, model
+        self, Drafter drafter not None, const int32_t[::1] prompt_ids not None, scope, corpora, prediction,
+        Ranker ranker not None,
     ):
         self._drafter = drafter
+        self._ranker = ranker if drafter._fixed_budget is None else Ranker()
+        self._siblings = ()
         self._history = History(drafter._trie, scope)
-        self._mixture = drafter._mixture(scope)
+        self._mixture = drafter.mixture(scope)
         if prediction is not None:
             self._prediction = Prediction(prediction)
         if drafter._fixed_budget is None:
             self._recycled = Recycled(drafter._table, scope)
-            self._guesses = None if model is None else Guesses(model)
         self._prompt = PromptIndex()
         self._prompt.extend(prompt_ids)
         self._prompt_length = prompt_ids.shape[0]
@@ -132,18 +141,16 @@ cdef class DraftSession:
         corpora = tuple(corpora)
         if not all([isinstance(corpus, Corpus) for corpus in corpora]):
             raise TypeError("corpora must hold Corpus objects.")
-        optional = filter(None, (self._prediction, self._recycled))
-        cdef tuple indexes = (self._prompt, self._history, *optional, *corpora, *filter(None, [self._guesses]))
-        cdef int i
-        self._drafter._blend.reserve(len(indexes))
-        self._cursors = bytearray(len(indexes) * sizeof(Cursor))
-        self._indexes = indexes
-        self._sources = Sources(
-            len(indexes), PySequence_Fast_ITEMS(indexes), <Cursor*><char*>self._cursors, &self._mixture.coefficients
-        )
-        for i in range(self._sources.count):
-            self._seek(i)
-        self._history_version = self._history.trie.version
+        self._corpora = corpora
+        self._list_sources()
+
+    def set_siblings(self, sessions):
+        """Drafts from the outputs of these running requests from now on. They must be of this request's scope."""
+        self._require_open()
+        siblings = tuple([(<DraftSession?>session)._shared_output() for session in sessions])
+        if siblings != self._siblings and self._drafter._fixed_budget is None:
+            self._siblings = siblings
+            self._list_sources()
 
     def extend(self, const int32_t[::1] tokens not None):
         """Appends the tokens that the request has emitted, and trains the mixture on them if learning is on."""
@@ -151,12 +158,17 @@ cdef class DraftSession:
         cdef const int32_t* ids = checked_tokens(tokens)
         cdef Sources sources = self._sources
         cdef Py_ssize_t position
-        cdef int i
+        cdef int place = 0 if sources.guesses else NO_PLACE, i
         self._remember(tokens)
+        if self._output is not None:
+            self._output.extend(tokens)
         with nogil:
             for position in range(tokens.shape[0]):
                 if self._drafter._learn:
-                    self._drafter._blend.learn(sources, ids[position])
+                    self._drafter._blend.learn(sources, place, ids[position])
+                if place != NO_PLACE:
+                    place = self._guesses.child(place, ids[position])
+                sources.position += 1
                 self._prompt.append(ids[position])
                 sources.cursors[<int>OWN_TEXT] = self._prompt.end
                 for i in range(OWN_TEXT + 1, sources.count):
@@ -164,9 +176,11 @@ cdef class DraftSession:
                 if self._prediction is not None:
                     self._prediction.append(ids[position])
                     sources.cursors[<int>OWN_PREDICTION] = self._prediction.end
-        if self._guesses is not None and tokens.shape[0]:
-            self._guesses.clear()
-            self._seek(sources.count - 1)
+        self._sources.position = sources.position
+        if tokens.shape[0]:
+            forget_usefulness(sources.pool)
+            if self._guesses is not None:
+                self._guesses.clear()
 
     def corpus_matches(self):
         """Returns, for each corpus, the length of the longest suffix of the request's text that occurs in it."""
@@ -176,14 +190,47 @@ cdef class DraftSession:
             self._sources.cursors[i].length for i in range(self._sources.count) if isinstance(self._indexes[i], Corpus)
         ]
 
-    def guess(self, list path not None, list tokens not None, list logits not None):
-        """Records a draft model's or MTP head's likeliest `tokens` after the text and `path`, best first.
+    def guess(self, int source, tuple path not None, const float[::1] logits not None, const int32_t[::1] ids=None):
+        """Records the logits of the model that `source` names, after the text and `path`, until the next `extend`.
 
-        They are kept until the next `extend`.
+        `ids` has the token of each logit, unless that is its index.
         """
-        self._require_open()
-        if self._guesses is not None:
-            self._guesses.add(path, tokens, logits)
+        self._prepare()
+        cdef int model = model_of(source), depth = len(path), i
+        cdef int32_t tokens[TREE_NODES]
+        if depth > TREE_NODES or (ids is not None and ids.shape[0] != logits.shape[0]):
+            raise ValueError("A guess needs a path within a draft, and one id for each logit.")
+        for i in range(depth):
+            tokens[i] = path[i]
+        if self._guesses is None:
+            self._guesses = Guesses()
+            self._sources.guesses = <PyObject*>self._guesses
+        self._guesses.kinds[model] = source
+        cdef Row row = Row(&logits[0], NULL, logits.shape[0])
+        if ids is not None:
+            row.ids = &ids[0]
+        self._drafter._blend.guess(self._sources, tokens, depth, model, row)
+
+    def worth_asking(
+        self, int source, int shape, int max_nodes, int max_depth, int most, double price, double pass_price,
+        double row_price,
+    ):
+        """Returns the tokens that a pass of a model is expected to gain, and the paths of the `most` nodes to run.
+
+        They are among the best `max_nodes`. The prices are in tokens: of verifying a node, of a pass of the model, and
+        of one more row in it. `shape` is a `questions.Shape`.
+        """
+        self._prepare()
+        cdef Tree tree
+        cdef int places = 1 if self._guesses is None else self._guesses.size
+        if self._drafter._fixed_budget is not None or max_depth <= 0 or max_nodes <= 0 or places + most > PLACES:
+            return 0.0, []
+        tree.max_nodes = tree.max_children = min(max_nodes, <int>TREE_NODES)
+        tree.max_depth, tree.min_score = min(max_depth, tree.max_nodes), price
+        self._drafter._blend.grow(self._sources, &tree)
+        return best_paths(
+            self._drafter._blend, self._sources, &tree, Question(model_of(source), shape, most, pass_price, row_price)
+        )
 
     def recycle(
         self, list tokens not None, list parents not None, const float[:, :] logits not None,
@@ -251,6 +298,7 @@ cdef class DraftSession:
         if self._prompt is not None:
             history, text = self._history, self._text
             self._prompt = self._history = self._prediction = self._text = self._indexes = self._cursors = None
+            self._corpora = self._siblings = self._output = None
             if len(text) > self._prompt_length:
                 history.add(text[max(0, self._prompt_length - <int>LEAD_IN):])
 
@@ -262,13 +310,46 @@ cdef class DraftSession:
     cdef int _prepare(self) except -1:
         """Checks that the session is open, and finds its history cursor again if the trie has changed.
 
-        Other sessions may have added to the history, or evicted the cursor's node.
+        Other sessions may have added to the history, or evicted the cursor's node. The same goes for its siblings.
         """
         self._require_open()
         if self._history_version != self._history.trie.version:
             self._seek(OWN_SCOPE)
             self._history_version = self._history.trie.version
+        cdef Py_ssize_t length = 0
+        cdef int i
+        for sibling in self._siblings:
+            length += (<Sibling>sibling)._automaton.position_count
+        if length != self._siblings_length:
+            for i in range(self._sources.count - len(self._siblings), self._sources.count):
+                self._seek(i)
+            self._siblings_length = length
         return 0
+
+    cdef int _list_sources(self) except -1:
+        optional = filter(None, (self._prediction, self._recycled))
+        cdef tuple indexes = (self._prompt, self._history, *optional, *self._corpora, *self._siblings)
+        cdef PyObject* guesses = self._sources.guesses
+        cdef int i
+        self._drafter._blend.reserve(len(indexes))
+        self._cursors = bytearray(len(indexes) * sizeof(Cursor))
+        self._indexes = indexes
+        self._sources = Sources(
+            len(indexes), PySequence_Fast_ITEMS(indexes), <Cursor*><char*>self._cursors, &self._mixture.coefficients,
+            &self._mixture.pools[self._ranker.noise_scale > 0], <PyObject*>self._ranker, guesses,
+            len(self._text) - self._prompt_length,
+        )
+        for i in range(self._sources.count):
+            self._seek(i)
+        self._history_version, self._siblings_length = self._history.trie.version, -1
+        return 0
+
+    cdef Sibling _shared_output(self):
+        self._require_open()
+        if self._output is None:
+            self._output = Sibling()
+            self._output.extend(self._text[max(0, self._prompt_length - <int>LEAD_IN):])
+        return self._output
 
     cdef int _remember(self, const int32_t[::1] tokens) except -1:
         if tokens.shape[0]:

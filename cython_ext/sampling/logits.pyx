@@ -23,16 +23,10 @@ cdef extern from "loops.h" nogil:
     double dm_finite_deviation(dm_row row)
     double dm_weigh(dm_row row, dm_head head, float inverse, float *weights)
     double dm_mass(dm_row row, dm_head head, const float *weights)
+    uint64_t dm_noise_key(int64_t seed, uint32_t sample_index, uint32_t position)
     double dm_noise(uint64_t key, uint32_t token)
     int32_t dm_sample(dm_row row, dm_head head, int32_t likeliest, double inverse, uint64_t key)
     void dm_likeliest(dm_row row, int32_t *ids, int32_t count)
-
-
-cdef inline uint64_t _mix64(uint64_t x) noexcept nogil:
-    x += 0x9E3779B97F4A7C15ULL
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ULL
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBULL
-    return x ^ (x >> 31)
 
 
 cdef inline dm_row _row(const float[::1] logits, float largest) noexcept:
@@ -53,7 +47,7 @@ cdef float *_scratch(int32_t size) except NULL:
 
 
 def noise_key(int64_t seed, uint32_t sample_index, uint32_t position):
-    return _mix64(_mix64(<uint64_t>seed) ^ (<uint64_t>sample_index << 32 | position))
+    return dm_noise_key(seed, sample_index, position)
 
 
 def noise(uint64_t key, uint32_t token):

@@ -95,6 +95,17 @@ DM_CLONED static double dm_mass(dm_row row, dm_head head, const float *weights) 
     return dm_total(sums);
 }
 
+DM_INLINE uint64_t dm_mix64(uint64_t x) {
+    x += 0x9E3779B97F4A7C15ull;
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
+    return x ^ (x >> 31);
+}
+
+DM_INLINE uint64_t dm_noise_key(int64_t seed, uint32_t sample_index, uint32_t position) {
+    return dm_mix64(dm_mix64(seed) ^ ((uint64_t)sample_index << 32 | position));
+}
+
 DM_INLINE uint32_t dm_mix(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x7FEB352Du;
     x = (x ^ (x >> 15)) * 0x846CA68Bu;

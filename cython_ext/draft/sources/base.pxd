@@ -5,6 +5,7 @@ cdef enum:
     LEVELS = 3       # The most matches ("levels") that one source reports for a context.
     LISTED = 8       # The most next tokens that are listed for one match.
     MAX_FOLLOWERS = 255
+    PREDICTED = 64   # The same bit as `source_names.PREDICTED`.
 
 cdef enum:  # The kinds of source, in the order of `source_names.SOURCES`.
     PROMPT
@@ -15,6 +16,8 @@ cdef enum:  # The kinds of source, in the order of `source_names.SOURCES`.
     GRAMMAR  # Tokens that a grammar forces. The worker drafts them itself, so they have no index here.
     DRAFT_MODEL
     MTP
+    HEAD
+    SIBLING  # Running requests. They have weights of their own in the mixture, and `history` gets the credit.
     KINDS
 
 cdef struct Cursor:

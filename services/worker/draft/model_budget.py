@@ -1,194 +1,120 @@
-"""Deciding at which nodes a draft model or an MTP head is worth its time.
+"""Deciding when a proposer is worth its time.
 
-A draft model or an MTP head is asked at one node at a time, and the tree is drafted again after each answer. Its eight
-likeliest tokens enter the mixture as three levels, from sharp to flat, so the mixture learns how far to trust it. Under
-a temperature they are ranked with the sampler's own noise for that position, so the guesses follow the samples.
-
-A pass is run at the node where it would add most to what the text has drafted, and only if that outweighs its measured
-time. The expected gain comes from its recent hit rates, so a model that guesses badly is given up and tried again now
-and then. It never runs in a step that reads a prompt.
-
-A draft model reads a text's first 4 and last 256 tokens, and catches up only once it is worth running. It follows up to
-32 requests. An MTP head scores the first 49,152 tokens of the vocabulary.
+The drafter estimates how many tokens a pass would add at the best nodes of the draft so far, from what the proposer has
+added lately. The pass runs if that outweighs its measured time, and then the draft is grown again. A proposer that
+guesses badly is thus given up, and tried again now and then. The cheapest goes first, so that a dear one can run at
+several levels of the tree in one pass.
 """
 
-import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from draftmesh.cython_ext.sampling.logits import likeliest_tokens, noise, noise_key
-from draftmesh.services.worker.draft.proposers import MAX_PATH, Proposer
+from draftmesh.cython_ext.draft.drafter import DraftSession
+from draftmesh.cython_ext.draft.source_names import SOURCES
+from draftmesh.services.worker.draft.proposers import MAX_NODES, MAX_PATH, Path, Proposer
 from draftmesh.services.worker.draft.step_cost import StepCost
-from draftmesh.services.worker.draft.tree import Tree
-from draftmesh.services.worker.runners.batch import Floats
-from draftmesh.services.worker.sampling.sampler import choose
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import PROPOSER_ROWS
-from draftmesh.shared.wire import GREEDY_BELOW
 
-_CANDIDATES = 8
-_FIXED_PASSES = 3
-# There is one prior for each fifth of the proposer's confidence in its best guess.
-_PRIOR_HIT_RATES = (0.2, 0.4, 0.55, 0.7, 0.95)
-_PRIOR_GUESSES = (1.0, 3.0, 3.0, 3.0, 6.0)
-# The hit counts decay by this factor at each step, so a proposer that was given up is tried again now and then.
-_DECAY = 0.995
-_SPEED_UP_RATE = 0.1
+_HEAD = SOURCES.index("head")
+_RANKING_S = 2e-5  # About what the drafter takes to read one row of logits.
 _PAYBACK_STEPS = 4.0
 _MOST_SAVED = 0.5  # After a pass, a request keeps at most this many tokens of `missed` gain toward the next catch-up.
 
 
-class Guess(NamedTuple):
-    """The proposer's likeliest tokens after `path`, best first."""
+class Prices(NamedTuple):
+    """What a step's resources are worth, in output tokens."""
 
-    path: list[int]
-    tokens: list[int]
-    logits: list[float]
-
-
-class Candidate(NamedTuple):
-    """A node of a draft tree at which the proposer could run."""
-
-    gain: float
-    """The number of output tokens that running the proposer at this node is expected to add."""
-    path: list[int]
+    node: float
+    """Of verifying one more node."""
+    second: float
 
 
 @dataclass
-class RequestState:
-    """What the budget remembers about one request."""
-
-    guesses: list[Guess] = field(default_factory=list)
-    """The guesses made in the current step."""
-    missed: float = 0.0
-    """The tokens that the proposer would have gained lately, if it had caught up on the request's text."""
+class _Model:
+    proposer: Proposer
+    cost: StepCost | None
+    missed: dict[Sequence, float] = field(default_factory=dict)
+    """The tokens that the proposer would have gained lately, if it had caught up on a request's text."""
+    askers: list[Sequence] = field(default_factory=list)
+    """The requests for which it may still run in this step."""
+    passes: int = 0
+    """Its passes in this step."""
 
 
 class ModelBudget:
-    """Runs the proposer where that pays. Without a `cost`, it runs a fixed number of times in each step."""
+    """Runs the proposers where that pays. Unless they are `timed`, each runs a fixed number of times in a step."""
 
-    def __init__(self, proposer: Proposer, cost: StepCost | None) -> None:
-        self.proposer = proposer
+    def __init__(self, proposers: Iterable[Proposer], *, timed: bool) -> None:
         self.passes = 0
-        self._cost = cost
-        self._states: dict[Sequence, RequestState] = {}
-        self._guesses = np.zeros(len(_PRIOR_GUESSES))
-        self._hits = np.zeros(len(_PRIOR_GUESSES))
-        self._speed_up = 1.0
-        self._step_tokens = self._step_sequences = 0
+        cheapest_first = sorted(proposers, key=lambda proposer: proposer.source != _HEAD)
+        self._models = [_Model(each, each.measure_cost() if timed else None) for each in cheapest_first]
 
-    def run(self, trees: dict[Sequence, Tree], least: float, plain_rate: float) -> dict[Sequence, Guess]:
-        """Runs one pass of the proposer for the requests that gain from it, and returns their guesses, if any.
-
-        `least` is the break-even score of a node, and `plain_rate` the tokens per second, both without drafts.
-        """
-        price, rate = least * self._speed_up, plain_rate * self._speed_up
-        paths: dict[Sequence, list[int]] = {}
-        rows, gain = 0, 0.0
-        for sequence, tree in trees.items():
-            state = self._states.setdefault(sequence, RequestState())
-            candidate = self._best_candidate(sequence, tree, state, price)
-            own_rows = self.proposer.rows(sequence, candidate.path) if candidate else 0
-            if (
-                candidate
-                and 0 < own_rows <= PROPOSER_ROWS - rows
-                and self._pays(state, candidate, own_rows, len(trees), rate)
-            ):
-                paths[sequence], rows, gain = candidate.path, rows + own_rows, gain + candidate.gain
-        if not paths or (self._cost and gain < rate * self._cost.rows_s(len(paths))):
-            return {}
-        started = time.perf_counter()
-        logits = self.proposer.logits(paths)
-        guesses = {}
-        for (sequence, path), row in zip(paths.items(), logits, strict=True):
-            guesses[sequence] = _as_sampled(sequence, path, row)
-            self._states[sequence].guesses.append(guesses[sequence])
-            self._states[sequence].missed = min(self._states[sequence].missed, _MOST_SAVED)
-        self.passes += 1
-        if self._cost:
-            self._cost.observe(rows, 0, time.perf_counter() - started)
-        return guesses
-
-    def accept(self, sequence: Sequence, tokens: list[int]) -> None:
-        """Updates the hit rates by comparing the step's guesses with the `tokens` that it output."""
-        self._step_tokens += len(tokens)
-        self._step_sequences += 1
-        guesses = state.guesses if (state := self._states.get(sequence)) else []
-        for path, best, logits in guesses:
-            if best and tokens[: len(path)] == path and len(tokens) > len(path):
-                confidence = 1 / sum(math.exp(logit - logits[0]) for logit in logits)
-                band = min(int(confidence * len(self._hits)), len(self._hits) - 1)
-                self._guesses[band] += 1
-                self._hits[band] += best[0] == tokens[len(path)]
-        guesses.clear()
-
-    def observe(self, seconds: float, plain_s: float) -> None:
-        """Learns from a step that would have taken `plain_s` without drafts."""
-        if self._step_sequences:
-            speed_up = self._step_tokens / self._step_sequences * plain_s / seconds
-            self._speed_up += _SPEED_UP_RATE * (max(speed_up, 0.5) - self._speed_up)
-        self._step_tokens = self._step_sequences = 0
-        self._guesses *= _DECAY
-        self._hits *= _DECAY
+    def run(self, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices) -> None:
+        """Gives the sessions the proposers' guesses for one step."""
+        for model in self._models:
+            model.askers, model.passes = list(filter(model.proposer.applies, sessions)), 0
+        while any(self._run_pass(model, sessions, max_nodes, prices) for model in self._models):
+            self.passes += 1
 
     def close(self, sequence: Sequence) -> None:
-        self._states.pop(sequence, None)
-        self.proposer.close(sequence)
+        for model in self._models:
+            model.missed.pop(sequence, None)
+            model.proposer.close(sequence)
 
-    def _best_candidate(self, sequence: Sequence, tree: Tree, state: RequestState, price: float) -> Candidate | None:
-        """Returns the node at which the proposer would add most to what the text sources have drafted."""
-        asked = [guess.path for guess in state.guesses]
-        if not sequence.is_decoding or len(asked) == (MAX_PATH if self._cost else _FIXED_PASSES):
-            return None
-        depth = min(MAX_PATH, sequence.request.max_tokens - sequence.output_length - 1)
-        chances = [min(1.0, score * sequence.acceptance_ratio) for score in tree.scores]
-        best_child = dict(zip(reversed(tree.parents), reversed(chances), strict=True))
-        candidates = []
-        for node, (path, path_probability) in enumerate(zip([[], *tree.paths()], [1.0, *chances], strict=True), -1):
-            is_next = path[:-1] == asked[-1] if asked else not path
-            if (
-                path_probability > price
-                and len(path) < depth
-                and path not in asked
-                and (is_next or self.proposer.can_skip)
-            ):
-                # The text sources' best child already earns this share of what the node can yield.
-                earned = max(0.0, best_child.get(node, 0.0) - price) / (path_probability - price)
-                candidates.append(Candidate((1 - earned) * self._expected_gain(path_probability, price), path))
-        return max(candidates, default=None)
+    def _run_pass(self, model: _Model, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices) -> bool:
+        proposer, cost = model.proposer, model.cost
+        if not model.askers or model.passes == (MAX_PATH if cost else proposer.fixed_passes):
+            return False
+        asked, rows = self._choose(model, sessions, max_nodes, prices)
+        if not asked:
+            return False
+        started = time.perf_counter()
+        logits = iter(proposer.logits(asked))
+        if cost:
+            cost.observe(rows, 0, time.perf_counter() - started)
+        for sequence, paths in asked.items():
+            for path in paths:
+                sessions[sequence].guess(proposer.source, path, *next(logits))
+            if model.missed.get(sequence, 0) > _MOST_SAVED:
+                model.missed[sequence] = _MOST_SAVED
+        model.askers, model.passes = list(asked), model.passes + 1
+        return True
 
-    def _expected_gain(self, path_probability: float, price: float) -> float:
-        """Returns the tokens that the proposer's best guess is expected to yield, less the `price` of its row."""
-        guesses, hits = self._guesses + _PRIOR_GUESSES, self._hits + np.multiply(_PRIOR_GUESSES, _PRIOR_HIT_RATES)
-        return float(np.maximum(0, path_probability * hits - price * guesses).sum() / guesses.sum())
+    def _choose(
+        self, model: _Model, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices
+    ) -> tuple[dict[Sequence, list[Path]], int]:
+        """Returns the nodes of the next pass and its number of rows, or no nodes if it would not pay."""
+        proposer, cost, count = model.proposer, model.cost, len(model.askers)
+        pass_price = row_price = 0.0
+        if cost:
+            least_s = cost.rows_s(count)
+            row_s = (cost.rows_s(count * MAX_NODES) - least_s) / (count * (MAX_NODES - 1))
+            pass_price, row_price = prices.second * least_s / count, prices.second * (row_s + _RANKING_S)
+        asked: dict[Sequence, list[Path]] = {}
+        rows, nodes, gain = 0, 0, 0.0
+        for sequence in model.askers:
+            depth = min(MAX_PATH, sequence.request.max_tokens - sequence.output_length - 1)
+            own_gain, paths = sessions[sequence].worth_asking(
+                proposer.source, proposer.shape, max_nodes, depth, MAX_NODES, prices.node, pass_price, row_price
+            )
+            own_rows = proposer.rows(sequence, paths) if paths else 0
+            if not 0 < own_rows <= PROPOSER_ROWS - rows:
+                continue
+            if cost and not model.passes:
+                reading = prices.second * (cost.rows_s(own_rows) - cost.rows_s(len(paths)))
+                if not _catches_up(model.missed, sequence, own_gain - pass_price, reading):
+                    continue
+            asked[sequence], rows, nodes, gain = paths, rows + own_rows, nodes + len(paths), gain + own_gain
+        if asked and cost and gain < prices.second * cost.rows_s(rows if model.passes else nodes):
+            return {}, 0
+        return asked, rows
 
-    def _pays(self, state: RequestState, candidate: Candidate, rows: int, sequences: int, rate: float) -> bool:
-        """Whether the candidate's gain outweighs the proposer's time.
 
-        Catching up on unread text is accepted once the gains of a few steps would cover it.
-        """
-        if not self._cost:
-            return True
-        net = candidate.gain - rate * self._cost.rows_s(sequences) / sequences
-        reading = rate * (self._cost.rows_s(rows) - self._cost.rows_s(1))
-        if not state.guesses:
-            state.missed = state.missed + net if net > 0 else state.missed / 2
-        return net > 0 and reading <= _PAYBACK_STEPS * max(net, state.missed)
-
-
-def _as_sampled(sequence: Sequence, path: list[int], logits: Floats) -> Guess:
-    """Ranks tokens with the noise that the sampler will use at that position, so that guesses follow its samples."""
-    request = sequence.request
-    ranked = {token: float(logits[token]) for token in likeliest_tokens(logits, _CANDIDATES)}
-    ranked = {token: logit for token, logit in ranked.items() if math.isfinite(logit)}
-    if ranked and (temperature := request.sampling.temperature) >= GREEDY_BELOW:
-        key = noise_key(request.seed, request.sample_index, sequence.output_length + len(path))
-        sample = choose(logits, next(iter(ranked)), request.sampling, key)
-        scores = {token: float(logits[token]) + temperature * noise(key, token) for token in (sample, *ranked)}
-        # A token that outscores the sample must have been removed by the sampler's filters.
-        ranked = {token: score for token, score in scores.items() if score <= scores[sample]}
-    tokens = sorted(ranked, key=ranked.__getitem__, reverse=True)
-    return Guess(path, tokens, [ranked[token] for token in tokens])
+def _catches_up(missed: dict[Sequence, float], sequence: Sequence, net_gain: float, reading: float) -> bool:
+    """Whether the gains of a few steps would cover the price of `reading` what a proposer has not read of the text."""
+    before = missed.get(sequence, 0.0)
+    missed[sequence] = before + net_gain if net_gain > 0 else before / 2
+    return net_gain > 0 and reading <= _PAYBACK_STEPS * missed[sequence]

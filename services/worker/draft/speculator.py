@@ -2,22 +2,27 @@
 
 import time
 from array import array
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 
 from draftmesh.cython_ext.draft.drafter import Drafter, DraftSession
 from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
+from draftmesh.cython_ext.sampling.ranking import SamplerRanker
 from draftmesh.services.worker.corpora import CorpusSet
-from draftmesh.services.worker.draft.model_budget import ModelBudget
+from draftmesh.services.worker.draft.model_budget import ModelBudget, Prices
+from draftmesh.services.worker.draft.proposers import Proposer
+from draftmesh.services.worker.draft.siblings import Siblings
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree, prepend_grammar_tokens
 from draftmesh.services.worker.runners.output import SequenceOutput, StepOutput
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import GenerateRequest, Step
+from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Step
 
 _CORPUS = SOURCES.index("corpus")
 _LEAST_SCORE = 0.005
 _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logits costs more than it gains.
+_AVERAGING = 0.05  # The weight of the newest step in running averages.
 
 
 def break_even(cost: StepCost, contexts: list[int], other_rows: int = 0) -> tuple[float, float]:
@@ -63,17 +68,24 @@ class Speculator:
     """Drafts a tree for each request. Without a `cost`, every request gets `max_nodes` nodes."""
 
     def __init__(
-        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, model_budget: ModelBudget | None = None
+        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, proposers: Iterable[Proposer] = ()
     ) -> None:
-        self.model_budget = model_budget
+        self.proposers = tuple(proposers)
+        self.model_budget = ModelBudget(self.proposers, timed=cost is not None)
         self.proposer_s = 0.0
-        """The seconds that the last call of `draft` spent running the proposer."""
+        """The seconds that the last call of `draft` spent on the proposers."""
         self._drafter = drafter
         self._max_nodes = max_nodes
         self._cost = cost
         self._recycling = True
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
+        self._siblings = Siblings()
+        self._step_tokens = 0
+        self._tokens = self._slowdown = 1.0
+        """Running averages of a request's tokens in a step, and of a step's time over its time without drafts."""
+        self._next_best = 0.0
+        """A running average of the chance of the best node that was left out, which a new node has to beat."""
         self._ahead: dict[Sequence, int] = {}
         """How many grammar-forced tokens each session was given early, so that it drafts what follows them."""
 
@@ -84,35 +96,39 @@ class Speculator:
                 session.set_corpora(self._corpora_of(sequence.request).values())
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
-        self.proposer_s = 0.0
+        self.proposer_s, self._step_tokens = 0.0, 0
         if not sequences:
             return []
         if not self._cost:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
-            return self._trees(sequences, max_nodes, 0, 0, may_guess=True)
+            return self._trees(sequences, max_nodes, 0, Prices(0, 0))
         contexts = [len(sequence.tokens) for sequence in sequences]
         least, plain_rate = break_even(self._cost, contexts, other_rows)
         self._recycling = least < _RECYCLING_BELOW
-        # While prompts are being read, the device has no idle time that a draft model could use.
-        trees = self._trees(sequences, self._max_nodes, least, plain_rate, may_guess=not other_rows)
+        speed_up = self._tokens / self._slowdown
+        prices = Prices(max(least * speed_up, self._next_best), plain_rate * speed_up)
+        # While prompts are being read, the device has no idle time that a proposer could use.
+        trees = self._trees(sequences, self._max_nodes, least, None if other_rows else prices)
         chances = [
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
         ]
         counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.proposer_s)
+        if self.proposers:
+            left_out = sum(own[count] for own, count in zip(chances, counts, strict=True) if count < len(own))
+            self._next_best += _AVERAGING * (left_out / len(sequences) - self._next_best)
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(self, sequence: Sequence, tree: Tree, output: SequenceOutput, step: Step, accepted: int) -> None:
         """Learns from a verified tree, and names the corpora in `step`."""
         tokens = step.tokens
+        self._step_tokens += len(tokens)
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
             if self._recycling and ahead == forced:  # The session's root is then the last forced node.
                 parents = [parent - forced for parent in tree.parents[forced:]]
                 logits, ids = output.from_row(forced).top_tokens()
                 session.recycle(tree.tokens[forced:], parents, logits.data, None if ids is None else ids.data)
-            if self.model_budget:
-                self.model_budget.accept(sequence, tokens)
             given, sources = ahead, enumerate(step.sources[ahead:], ahead)
             places = [place for place, source in sources if source & ~PREDICTED == _CORPUS]
             names = list(self._corpora_of(sequence.request)) if places else []
@@ -124,10 +140,17 @@ class Speculator:
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
 
-    def note_rows(self, sequence: Sequence, output: StepOutput, rows: list[int]) -> None:
-        """Tells the proposer that `rows` of `output` are about to become the sequence's next cached tokens."""
-        if self.model_budget:
-            self.model_budget.proposer.note(sequence, sequence.cached, output, rows)
+    def note_rows(
+        self, sequence: Sequence, position: int, output: StepOutput, rows: list[int], *, sampled: bool = True
+    ) -> None:
+        """Tells the proposers that `rows` of `output` hold the sequence's tokens from `position` on.
+
+        Unless the last row was `sampled` from, they are a part of the prompt.
+        """
+        if sequence.request.speculation:
+            for proposer in self.proposers:
+                if sampled or proposer.reads_prompts:
+                    proposer.note(sequence, position, output, rows)
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
@@ -136,53 +159,59 @@ class Speculator:
             self._cost.observe(
                 len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.proposer_s
             )
-            if self.model_budget:
-                self.model_budget.observe(seconds, self._cost.decode_s(contexts))
+            # A stall, or a proposer that caught up on a long text, says nothing about the next steps.
+            slowdown = min(seconds / self._cost.decode_s(contexts), 2 * self._slowdown)
+            self._slowdown += _AVERAGING * (slowdown - self._slowdown)
+            self._tokens += _AVERAGING * (self._step_tokens / len(trees) - self._tokens)
 
     def close(self, sequence: Sequence) -> None:
         self._ahead.pop(sequence, None)
-        if self.model_budget:
-            self.model_budget.close(sequence)
+        self.model_budget.close(sequence)
         if session := self._sessions.pop(sequence, None):
+            self._siblings.remove(sequence)
             session.close()
 
     def flush(self) -> None:
         self._drafter.flush()
 
-    def _trees(
-        self, sequences: list[Sequence], max_nodes: int, least: float, plain_rate: float, *, may_guess: bool
-    ) -> list[Tree]:
-        """Drafts from the text sources, and drafts again after each pass of the proposer that is worth its time."""
+    def _trees(self, sequences: list[Sequence], max_nodes: int, least: float, prices: Prices | None) -> list[Tree]:
+        """Runs the proposers where their `prices` allow it, and then drafts from all sources."""
+        for sequence in sequences:
+            if sequence not in self._sessions and sequence.request.speculation and self._max_nodes:
+                self._sessions[sequence] = self._open(sequence.request)
+                self._siblings.add(sequence, self._sessions[sequence])
+        self._siblings.introduce()
+        forced = [self._forced(sequence, max_nodes) for sequence in sequences]
+        if self.proposers and prices and max_nodes:
+            started, passes = time.perf_counter(), self.model_budget.passes
+            # A request with grammar-forced tokens already has a good draft, so it skips the proposers.
+            unsure = {
+                each: self._sessions[each]
+                for each in sequences
+                if each in self._sessions and each.is_decoding and not self._ahead.get(each)
+            }
+            self.model_budget.run(unsure, max_nodes, prices)
+            if self.model_budget.passes > passes:
+                self.proposer_s = time.perf_counter() - started
+        return [
+            self._propose(sequence, own, max_nodes, least / sequence.acceptance_ratio)
+            for sequence, own in zip(sequences, forced, strict=True)
+        ]
 
-        def propose(sequence: Sequence) -> Tree:
-            return self._propose(sequence, max_nodes, least / sequence.acceptance_ratio)
-
-        trees = {sequence: propose(sequence) for sequence in sequences}
-        if self.model_budget and max_nodes and may_guess:
-            started = time.perf_counter()
-            # A request with grammar-forced tokens already has a good draft, so it skips the proposer.
-            unsure = [each for each in sequences if each in self._sessions and not self._ahead.get(each)]
-            while guesses := self.model_budget.run(
-                {sequence: trees[sequence] for sequence in unsure}, least, plain_rate
-            ):
-                for sequence, guess in guesses.items():
-                    self._sessions[sequence].guess(guess.path, guess.tokens, guess.logits)
-                    trees[sequence] = propose(sequence)
-                unsure, self.proposer_s = list(guesses), time.perf_counter() - started
-        return list(trees.values())
-
-    def _propose(self, sequence: Sequence, max_nodes: int, min_score: float) -> Tree:
-        request = sequence.request
-        if not request.speculation or not self._max_nodes:
-            return Tree()
-        if sequence not in self._sessions:
-            self._sessions[sequence] = self._open(request)
-        max_depth = min(max_nodes, request.max_tokens - sequence.output_length - 1)
-        session, grammar = self._sessions[sequence], sequence.grammar
-        forced = grammar.forced()[: max(0, max_depth)] if grammar else []
+    def _forced(self, sequence: Sequence, max_nodes: int) -> list[int]:
+        """Returns the next tokens that the request's grammar forces, and moves its session past them."""
+        if not sequence.grammar or not (session := self._sessions.get(sequence)):
+            return []
+        forced = sequence.grammar.forced()[: max(0, _max_depth(sequence, max_nodes))]
         if len(forced) > (ahead := self._ahead.get(sequence, 0)):
             session.extend(array("i", forced[ahead:]))
             self._ahead[sequence] = len(forced)
+        return forced
+
+    def _propose(self, sequence: Sequence, forced: list[int], max_nodes: int, min_score: float) -> Tree:
+        if not (session := self._sessions.get(sequence)):
+            return Tree()
+        max_depth, grammar = _max_depth(sequence, max_nodes), sequence.grammar
         draft = session.propose(max_nodes - len(forced), max_depth=max_depth - len(forced), min_score=min_score)
         guesses = Tree(draft.tokens, draft.parents, draft.sources, draft.scores)
         return prepend_grammar_tokens(forced, guesses, grammar) if grammar else guesses
@@ -196,10 +225,29 @@ class Speculator:
             scope=request.scope,
             corpora=self._corpora_of(request).values(),
             prediction=array("i", request.prediction_ids) if request.prediction_ids else None,
-            model=self.model_budget.proposer.source if self.model_budget else None,
+            ranker=_ranker(request),
         )
         session.extend(array("i", request.output_ids))
         return session
+
+
+def _max_depth(sequence: Sequence, max_nodes: int) -> int:
+    return min(max_nodes, sequence.request.max_tokens - sequence.output_length - 1)
+
+
+def _ranker(request: GenerateRequest) -> SamplerRanker:
+    sampling = request.sampling
+    if sampling.temperature < GREEDY_BELOW or sampling.top_k == 1:
+        return SamplerRanker()
+    return SamplerRanker(
+        temperature=sampling.temperature,
+        seed=request.seed,
+        sample_index=request.sample_index,
+        top_k=sampling.top_k,
+        top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        top_n_sigma=sampling.top_n_sigma,
+    )
 
 
 def _acceptance_probabilities(tree: Tree, acceptance_ratio: float) -> list[float]:

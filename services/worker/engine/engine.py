@@ -9,7 +9,6 @@ import structlog
 
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.worker.draft.draft_model import open_draft_model
-from draftmesh.services.worker.draft.model_budget import ModelBudget
 from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
@@ -28,7 +27,7 @@ from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.sampling.processors import load_processors
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.services.worker.settings import PROPOSER_ROWS, EngineSettings
+from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
@@ -142,11 +141,8 @@ class Engine:
         counts.lap("schedule", time.perf_counter())
         drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
         counts.lap("draft", time.perf_counter())
-        if model_budget := self.speculator.model_budget:
-            counts.proposer_passes, counts.proposer_s = (
-                model_budget.passes,
-                counts.proposer_s + self.speculator.proposer_s,
-            )
+        counts.proposer_passes = self.speculator.model_budget.passes
+        counts.proposer_s += self.speculator.proposer_s
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
@@ -206,13 +202,14 @@ class Engine:
         """Verifies and commits `chunk`, which is sequence number `index` of the batch."""
         sequence, rows = chunk.sequence, output.sequences[index]
         first_node_row = batch.starts[index] + chunk.size
-        self.speculator.note_rows(sequence, output, list(range(batch.starts[index], first_node_row)))
+        position, trunk = sequence.cached, range(batch.starts[index], first_node_row)
         sequence.cached += chunk.size
         step = Step(tokens=[], sources=[], drafted=tree.sources)
         self.sampling = sequence
         try:
             score_prompt(sequence, rows)
             if not chunk.final:
+                self.speculator.note_rows(sequence, position, output, list(trunk), sampled=False)
                 self.pool.share(sequence)
                 return []
             rows = rows.from_row(chunk.outputs - 1)  # The root of the tree comes first, and then its nodes.
@@ -226,7 +223,8 @@ class Engine:
             self.sampling = None
             self.counts.lap("verify", time.perf_counter())
             self.counts.output_tokens += len(step.tokens)
-        self.speculator.note_rows(sequence, output, [first_node_row + node for node in path])
+        if not step.finish_reason:
+            self.speculator.note_rows(sequence, position, output, [*trunk, *(first_node_row + node for node in path)])
         self.pool.keep(sequence, path, batch.first_nodes[index])
         self.speculator.accept(sequence, tree, rows, step, len(path))
         if step.finish_reason:
@@ -245,17 +243,16 @@ def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceS
 def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     # Reading these may refuse the model, so it is done before loading.
     end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
-    proposer: Proposer | None = None
+    proposers: list[Proposer] = []
     # The draft model loads first, because on a GPU the served model's cache takes all remaining memory.
     if settings.draft_model:
         draft = open_draft_model(settings.draft_model, files)
         quantize = settings.quantize if draft.gguf_tensors is None else None
-        proposer = DraftModel(load_model(draft, replace(settings.for_proposer(), quantize=quantize)))
-    runner = load_model(files, settings, proposer.hidden_layers if proposer else ())
+        proposers.append(DraftModel(load_model(draft, replace(settings.for_proposer(), quantize=quantize))))
+    runner = load_model(files, settings, {layer for proposer in proposers for layer in proposer.hidden_layers})
     if runner.mtp_head:
-        proposer = MtpProposer(runner.mtp_head, runner.vocab_size)
+        proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))
     cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
-    budget = ModelBudget(proposer, cost and measure_step_cost(proposer.runner, PROPOSER_ROWS)) if proposer else None
-    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, budget)
+    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers)
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
     return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)

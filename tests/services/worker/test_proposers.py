@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.cython_ext.draft.source_names import SOURCES
+from draftmesh.cython_ext.sampling.ranking import SamplerRanker
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.draft.step_cost import StepCost
@@ -55,12 +56,13 @@ def requests(count=6, prompt=40, max_tokens=40, **fields):
 
 def watched(engine):
     """Returns a list to which each guess of the engine's proposer adds its (text, path, logits)."""
-    proposer, seen = engine.speculator.model_budget.proposer, []
+    [proposer], seen = engine.speculator.proposers, []
     logits = proposer.logits
 
-    def recording(paths):
-        rows = logits(paths)
-        seen.extend((list(each.tokens), paths[each], row.copy()) for each, row in zip(paths, rows, strict=True))
+    def recording(asked):
+        rows = logits(asked)
+        nodes = [(list(sequence.tokens), list(path)) for sequence, paths in asked.items() for path in paths]
+        seen.extend((*node, row.values.copy()) for node, row in zip(nodes, rows, strict=True))
         return rows
 
     proposer.logits = recording
@@ -74,7 +76,7 @@ def share_of(source, results):
 
 def assert_same_output(engine, batch):
     results = run_engine(engine, batch)
-    engine.speculator.model_budget = None
+    engine.speculator.proposers = ()
     assert list(map(output_of, results)) == list(map(output_of, run_engine(engine, batch)))
     return results
 
@@ -92,7 +94,7 @@ def test_a_draft_model_guesses_from_the_text_and_the_path_alone(tiny_model, fami
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_a_model_that_drafts_for_itself_is_right_under_any_sampler(tiny_model, sampling):
-    folder = tiny_model()
+    folder = tiny_model(initializer_range=0.3)  # The drafter trusts a model no more than its own probabilities do.
     results = assert_same_output(engine_for(folder, folder), requests(sampling=sampling))
     assert sum(map(len, results)) < 6 * 40 / 2.5
     assert share_of(DRAFT_MODEL, results) > 0.5
@@ -139,7 +141,7 @@ def test_a_model_whose_head_is_incomplete_is_served_without_it(tiny_model):
     folder = family_model(tiny_model, "qwen3_5_text", hidden_size=96, dtype="float32")
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"mtp.fc.weight": np.ones((96, 192), np.float32)}, path)
-    assert engine_for(folder).speculator.model_budget is None
+    assert not engine_for(folder).speculator.proposers
 
 
 class KnownCost(StepCost):
@@ -149,12 +151,11 @@ class KnownCost(StepCost):
 
 def budgeted(monkeypatch, folder, draft_model):
     """Returns an engine with a CPU's step costs, and a draft model that costs a tenth of the served one."""
-    curves = iter({1: size, 4: 1.3 * size, 256: 70 * size} for size in (1.0, 0.1))
-    monkeypatch.setattr(
-        "draftmesh.services.worker.engine.engine.measure_step_cost", lambda *_: KnownCost(next(curves), 0)
-    )
+    for module, size in ("engine.engine", 1.0), ("draft.proposers", 0.1):
+        cost = KnownCost({1: size, 4: 1.3 * size, 256: 70 * size}, 0)
+        monkeypatch.setattr(f"draftmesh.services.worker.{module}.measure_step_cost", lambda *_, cost=cost: cost)
     engine = engine_for(folder, draft_model, fixed_draft=False)
-    monkeypatch.setattr(engine.speculator.model_budget, "observe", lambda *_: None)
+    monkeypatch.setattr(engine.speculator, "observe", lambda *_: None)
     return engine
 
 
@@ -188,8 +189,8 @@ def test_the_budget_runs_a_model_only_where_it_pays(tiny_model, monkeypatch):
 
 
 def test_guesses_are_blended_with_the_text_and_last_one_step():
-    session = Drafter().open(array("i", [*range(10, 40), 1, 10]), model=DRAFT_MODEL)
-    session.guess([11], [7, 8], [0.0, -9.0])
+    session = Drafter().open(array("i", [*range(10, 40), 1, 10]), ranker=SamplerRanker())
+    session.guess(DRAFT_MODEL, (11,), array("f", [0.0, -4.0]), array("i", [7, 8]))
     draft = session.propose(40)
     assert (draft.tokens[:2], draft.parents[:2], draft.sources[:2]) == ([11, 7], [-1, 0], [0, DRAFT_MODEL])
     assert [11, 12] in Tree(draft.tokens, draft.parents).paths()
