@@ -190,7 +190,7 @@ def test_the_budget_runs_a_model_only_where_it_pays(tiny_model, monkeypatch):
 
 def test_guesses_are_blended_with_the_text_and_last_one_step():
     session = Drafter().open(array("i", [*range(10, 40), 1, 10]), ranker=SamplerRanker())
-    session.guess(DRAFT_MODEL, (11,), array("f", [0.0, -4.0]), array("i", [7, 8]))
+    session.guess(DRAFT_MODEL, (11,), array("f", [0.0, -3.0]), array("i", [7, 12]))
     draft = session.propose(40)
     assert (draft.tokens[:2], draft.parents[:2], draft.sources[:2]) == ([11, 7], [-1, 0], [0, DRAFT_MODEL])
     assert [11, 12] in Tree(draft.tokens, draft.parents).paths()
