@@ -77,7 +77,8 @@ class ModelBudget:
             cost.observe(rows, 0, time.perf_counter() - started)
         for sequence, paths in asked.items():
             for path in paths:
-                sessions[sequence].guess(proposer.source, path, *next(logits))
+                values, ids = next(logits)
+                sessions[sequence].guess(proposer.source, path, values.data, None if ids is None else ids.data)
             if model.missed.get(sequence, 0) > _MOST_SAVED:
                 model.missed[sequence] = _MOST_SAVED
         model.askers, model.passes = list(asked), model.passes + 1
