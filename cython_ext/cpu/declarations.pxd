@@ -1,9 +1,9 @@
-"""Cython declarations of the types and functions in `kernels/program.h`."""
+"""Cython declarations of the types and functions in `kernels/pool.h` and the headers that it includes."""
 
 from libc.stdint cimport int32_t
 
 
-cdef extern from "kernels/program.h" nogil:
+cdef extern from "kernels/pool.h" nogil:
     enum:
         DM_COLUMNS
         DM_STREAMS

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "program.h"
+#include "pool.h"
 
 enum { WIDTH = 256, HEADS = 4, KV_HEADS = 2, HEAD_DIM = 64, VOCABULARY = 45, PROMPT = 125, MOST_NODES = 13, PAGES = 10 };
 enum { QKV = (HEADS + 2 * KV_HEADS) * HEAD_DIM, LENGTH = PAGES * DM_PAGE };

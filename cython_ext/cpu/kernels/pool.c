@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "program.h"
+#include "pool.h"
 
 #define SPINS_BEFORE_YIELD 2000
 

@@ -10,20 +10,16 @@
 #include <stdint.h>
 
 #include "formats.h"
+#include "plan.h"
 
 #define DM_COLUMNS 32       /* the number of columns in the widest panel */
 #define DM_STREAMS 2        /* a core reads memory faster in several sequential streams than in one */
-#define DM_PAGE 16          /* tokens in a KV page */
-#define DM_SPLIT 128        /* attention sums its keys in splits of this many positions */
-#define DM_QUERY_BLOCK 48   /* the most queries that share one pass over a split */
-#define DM_MAX_HEAD_DIM 512
 #define DM_MAX_STATE_DIM 128 /* the largest key or value dimension of a gated-delta head */
 #define DM_MAX_TAPS 8        /* the largest kernel size of a convolution */
 #define DM_MAX_PLANS 8       /* the most kinds of attention layer in one model */
 #define DM_MOST_LANES 16
 #define DM_MOST_GROUP_BYTES 84 /* the most bytes that DM_GROUP quantized activations take */
 #define DM_MAX_EXPERTS 1024
-#define DM_MAX_NODES 255    /* the most drafted nodes in one sequence */
 
 /* Activations, in blocks of DM_COLUMNS columns, padded with zeros. A linear layer writes plain rows, but reads its
  * input as [block][row][column], so that a tile's rows lie at constant offsets and need no registers for their
@@ -45,21 +41,6 @@ typedef struct {
     int count, inputs;
     dm_type type;
 } dm_weight;
-
-/* One layer's view of the KV cache. A page holds, for each KV head, keys as [dim][DM_PAGE], so that a vector spans
- * keys, and then values as [DM_PAGE][value_dim], so that a vector spans dimensions. */
-typedef struct {
-    char *cache;
-    size_t page_bytes;
-    int element_bytes; /* 4 for float32, 2 for float16 */
-    int heads, kv_heads, head_dim, value_dim, window;
-    const float *rotations; /* [position][cos, sin][head_dim / 2] */
-    const float *query_scales; /* [position] */
-    const float *query_norm, *key_norm, *value_norm;
-    const float *sinks; /* [head]: attention sinks, scores that join the softmax but have no value */
-    int reads_only;     /* another layer has written the cache, and a row holds only queries */
-    int plan;           /* the index of this layer's plan in dm_step.plans */
-} dm_attention;
 
 /* One recurrent layer's view of the sequences' states, and of the updates that drafted nodes save for replay. */
 typedef struct {
@@ -132,30 +113,6 @@ typedef struct {
     int sum_lanes;
 } dm_op;
 
-/* See `Batch` in the worker. */
-typedef struct {
-    int rows, sequences, outputs, moves, pages_stride;
-    const int32_t *tokens, *positions, *slots, *parents, *starts, *pages, *output_rows, *move_slots;
-    int state_move_count;
-    const int32_t *states, *first_nodes, *state_moves;
-} dm_batch;
-
-/* Up to DM_QUERY_BLOCK queries of one sequence and KV head, against the splits from `split` up to `split_end`. */
-typedef struct {
-    int sequence, kv_head, query, queries, split, split_end;
-} dm_span;
-
-/* The tasks of one kind of attention layer, and that kind's view of the batch. If there are too few blocks to occupy
- * the threads, `parts` gives each split its own task, and DM_MERGE merges their results in the order that a single task
- * would. */
-typedef struct {
-    dm_batch batch;
-    dm_span *blocks, *parts;
-    int *first_part;
-    int block_count, part_count;
-    float *partials;
-} dm_plan;
-
 typedef struct {
     dm_batch batch;
     dm_plan plans[DM_MAX_PLANS];
@@ -186,15 +143,6 @@ const dm_isa *dm_supported_isa(int rank);
 /* Packs `count` rows of blocks, laid out as in the model's file, into the output columns from `first`. */
 void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count);
 
-/* dm_make_plan and dm_run return 0, or -1 if memory ran out. */
-int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads);
-void dm_free_plan(dm_plan *plan);
-
-typedef struct dm_pool dm_pool;
-dm_pool *dm_new_pool(int threads);
-void dm_free_pool(dm_pool *pool);
-int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, const dm_step *step);
-
 static inline int dm_min(int a, int b) { return a < b ? a : b; }
 static inline int dm_max(int a, int b) { return a > b ? a : b; }
 static inline int dm_ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -221,17 +169,7 @@ static inline dm_streams dm_panel_start(const dm_weight *weight, int lanes, int 
     return (dm_streams){weight->panels + slab / DM_STREAMS * dm_slab_bytes(weight->type, lanes), dm_stream_bytes(weight, lanes)};
 }
 
-/* Returns the last row of a sequence's trunk, which is its tokens without the draft. The drafted nodes follow it. */
-static inline int dm_root(const dm_batch *batch, int sequence) {
-    int root = batch->starts[sequence + 1] - 1;
-    while (batch->parents[root] >= 0) root--;
-    return root;
-}
-
 /* The floats that a drafted node saves for one gated-delta head: its key, its correction and its decay, padded. */
 static inline int dm_delta_node_floats(int key_dim, int value_dim) { return key_dim + value_dim + 16; }
-
-/* The floats in a query's partial result: `value_dim` sums, the largest score and the sum of exponentials, padded. */
-static inline int dm_partial_width(const dm_attention *shape) { return shape->value_dim + 16; }
 
 #endif
