@@ -22,6 +22,9 @@ def instruction_sets() -> list[str]:
 def delta_node_floats(key_dim: int, value_dim: int) -> int:
     """Returns the number of floats that a drafted node saves for replay in one gated-delta head."""
 
+def head_page_bytes(head_dim: int, element_bytes: int) -> int:
+    """Returns the size of one KV head's part of a page, in a cache of float32 (4) or of int16 (2)."""
+
 class _Activation(Protocol):
     @property
     def kind(self) -> str: ...
@@ -83,7 +86,10 @@ class Program:
 
     lanes: int
     def __new__(cls, instruction_set: str, threads: int, *, same_sums: bool) -> Program:
-        """With `same_sums`, rows are summed in an order that does not depend on the instruction set."""
+        """With `same_sums`, rows are summed in an order that does not depend on the instruction set.
+
+        All programs of a process share their threads, and take turns. A program with one thread waits for no other.
+        """
 
     def __len__(self) -> int: ...
     def embed(self, table: Matrix, out: Rows, multiplier: float = 1) -> None: ...

@@ -1,6 +1,7 @@
 # cython: language_level=3, boundscheck=False, wraparound=False, auto_pickle=False
 """Records a forward pass as a program over the C kernels in `kernels/`, and runs it without the GIL."""
 
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
@@ -22,6 +23,10 @@ def delta_node_floats(int key_dim, int value_dim):
     return lib.dm_delta_node_floats(key_dim, value_dim)
 
 
+def head_page_bytes(int head_dim, int element_bytes):
+    return lib.DM_PAGE * (head_dim + -(-head_dim // COLUMNS) * COLUMNS) * element_bytes
+
+
 def instruction_sets():
     names = []
     while lib.dm_supported_isa(len(names)):
@@ -29,8 +34,16 @@ def instruction_sets():
     return names
 
 
-cdef const int32_t *_integers(const int32_t[::1] values) noexcept:
-    return &values[0]
+cdef const int32_t *_integers(values) except? NULL:
+    """Returns the address of an array's items. A typed memoryview takes several times as long."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(values, &view, PyBUF_C_CONTIGUOUS)
+    cdef const int32_t *address = <const int32_t *>view.buf
+    cdef Py_ssize_t item_bytes = view.itemsize
+    PyBuffer_Release(&view)
+    if item_bytes != sizeof(int32_t):
+        raise ValueError(f"A batch holds integers of 4 bytes, not of {item_bytes}.")
+    return address
 
 
 cdef const float *_floats(const float[::1] values) noexcept:
@@ -294,7 +307,7 @@ cdef class Program:
         step.batch = _batch(batch)
         try:
             for plan, view in enumerate(views):
-                seen = _batch(view)
+                seen = step.batch if view is batch else _batch(view)
                 failed = failed or lib.dm_make_plan(&step.plans[plan], &seen, &self._shapes[plan], self._threads)
             with nogil:
                 failed = failed or lib.dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
