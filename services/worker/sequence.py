@@ -1,5 +1,6 @@
 """One request's state inside the engine."""
 
+import sys
 import time
 from array import array
 from collections.abc import Callable
@@ -49,6 +50,8 @@ class Sequence:
         """How many of `pages` are in the prefix cache."""
         self.prompt_logprobs: list[Logprobs] = []
         """The prompt logprobs computed so far. They are kept when the sequence is preempted."""
+        self.unrecorded = sys.maxsize
+        """The position of the first token whose row is still to be recorded for training."""
         self.arrived_s = time.monotonic()
         self.admission: Admission | None = None
         self.group: object = (request.tenant, request.group) if request.group else id(self)
@@ -78,7 +81,7 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many leading tokens need no logits, and so may come from the prefix cache."""
-        return len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1
+        return min(self.unrecorded, len(self.prompt_logprobs) if self.unscored else len(self.tokens) - 1)
 
     @property
     def acceptance_ratio(self) -> float:

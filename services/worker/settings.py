@@ -22,6 +22,8 @@ PROPOSER_ROWS = 384
 """The most rows in one forward pass of a draft model or an MTP head."""
 _PROPOSER_CACHE_GB = 1.0
 
+ExamplesGb = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(DraftSettings):
@@ -35,6 +37,12 @@ class EngineSettings(DraftSettings):
     """A smaller model with the same token ids, named like --model, whose guesses join the drafts where they pay."""
     mtp: Annotated[bool, Parameter(negative="--no-mtp")] = True
     """Draft with the model's own MTP head where that pays, if it has one and there is no --draft-model."""
+    train: bool = False
+    """Keep the hidden states of answers on disk, and train each tenant's head from them in idle time."""
+    train_after_tokens: Positive = 20_000
+    """How many new tokens of a tenant's answers start a training, or a quarter of those kept if that is more."""
+    examples_gb: ExamplesGb = 2.0
+    """The most disk space for the examples of --train, over all tenants."""
     threads: Positive | None = None
     """Threads for the model; by default one for each core, within any CPU quota."""
     instruction_set: Literal["avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon", "portable"] | None = None
@@ -58,6 +66,8 @@ class EngineSettings(DraftSettings):
         super().__post_init__()
         if self.draft_model and not self.takes_guesses:
             raise DraftmeshError("--draft-model needs --policy blend, and --draft-tokens above 0.")
+        if self.train and not self.takes_guesses:
+            raise DraftmeshError("--train needs --policy blend, and --draft-tokens above 0.")
 
     @property
     def takes_guesses(self) -> bool:
@@ -76,6 +86,7 @@ class EngineSettings(DraftSettings):
             max_model_len=None,
             draft_model=None,
             mtp=False,
+            train=False,
         )
 
     @property

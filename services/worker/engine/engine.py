@@ -28,6 +28,7 @@ from draftmesh.services.worker.sampling.processors import load_processors
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.training.recorder import Recorder
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
@@ -56,6 +57,8 @@ class Engine:
         self.pool = SnapshotPool(capacity, sizes.tokens) if needs_snapshots else PagePool(capacity.pages)
         self.scheduler = Scheduler(self.pool, max_batch_tokens=sizes.tokens, max_running=sizes.sequences, budget=budget)
         self.counts = StepCounts()
+        self.recorder: Recorder | None = None
+        """If set, it copies verified rows to train a head on."""
         self.in_forward = False
         self.sampling: Sequence | None = None
         """The sequence whose sampler is running. If the engine hangs, this request's logit processor is the suspect."""
@@ -100,12 +103,16 @@ class Engine:
             raise DraftmeshError("The request to resume has already reached max_tokens.")
 
     def add(self, sequence: Sequence) -> None:
+        if self.recorder:
+            self.recorder.open(sequence)
         self.scheduler.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Frees everything that a sequence holds. Ending a sequence twice does no harm."""
         self.scheduler.remove(sequence)
         self.speculator.close(sequence)
+        if self.recorder:
+            self.recorder.close(sequence)
 
     def flush(self) -> None:
         self.pool.flush()
@@ -210,6 +217,7 @@ class Engine:
             score_prompt(sequence, rows)
             if not chunk.final:
                 self.speculator.note_rows(sequence, position, output, list(trunk), sampled=False)
+                self._record(sequence, batch, output, index, tree, [])
                 self.pool.share(sequence)
                 return []
             rows = rows.from_row(chunk.outputs - 1)  # The root of the tree comes first, and then its nodes.
@@ -225,12 +233,19 @@ class Engine:
             self.counts.output_tokens += len(step.tokens)
         if not step.finish_reason:
             self.speculator.note_rows(sequence, position, output, [*trunk, *(first_node_row + node for node in path)])
+        self._record(sequence, batch, output, index, tree, path)
         self.pool.keep(sequence, path, batch.first_nodes[index])
         self.speculator.accept(sequence, tree, rows, step, len(path))
         if step.finish_reason:
             self.end(sequence)
         self.counts.lap("commit", time.perf_counter())
         return [step]
+
+    def _record(
+        self, sequence: Sequence, batch: Batch, output: StepOutput, index: int, tree: Tree, path: list[int]
+    ) -> None:
+        if self.recorder:
+            self.recorder.note(sequence, batch, output, index, tree.sources, path)
 
 
 def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceSampling | None:

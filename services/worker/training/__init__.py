@@ -1,0 +1,1 @@
+"""Training a head from the rows that the engine has verified."""
