@@ -20,7 +20,7 @@ FENCED = re.compile(r"^```.*?^```", re.DOTALL | re.MULTILINE)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])")
 # The flags that the text names for other programs.
 FOREIGN = {
-    "cuda.md": {"--rehearse"},  # benchmarks.card
+    "cuda.md": {"--rehearse", "--python-version"},  # benchmarks.card
     "deploying.md": {"--build"},  # Compose
     "routing.md": {"--enable-prompt-tokens-details"},  # vLLM
 }
