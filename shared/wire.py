@@ -93,6 +93,8 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     """The names of the corpora to draft from, or None for all that the tenant may use."""
     scope: str = ""
     """Requests share cached prefixes and draft history only within one scope."""
+    may_learn: bool = False
+    """Whether a worker may keep the answer to train on. The gateway sets it for requests without a `cache_salt`."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):

@@ -173,8 +173,9 @@ class Generator:
                 self.stats.add(generation.tenant, tally)
 
     def _record(self, generation: Generation, run: _Run) -> None:
-        self.request_log.add(generation.tenant, run.group.prompt.ids, run.choice.output_ids)
-        if not generation.cache_salt:
+        salted = not run.group.request.may_learn
+        self.request_log.add(generation.tenant, run.group.prompt.ids, run.choice.output_ids, salted=salted)
+        if not salted:
             self.learner.add(generation.tenant, run.choice.output_ids)
 
 

@@ -17,8 +17,8 @@ from draftmesh.shared.tasks import repeating
 
 _WRITE_INTERVAL_S = 0.2
 
-_Answer = tuple[float, str, Sequence[int], Sequence[int]]
-"""A finished answer: the time at which it ended, its tenant, and the token ids of its prompt and its output."""
+_Answer = tuple[float, str, Sequence[int], Sequence[int], bool]
+"""A finished answer: when it ended, its tenant, the token ids of its prompt and output, and whether it was salted."""
 
 
 def open_private(path: str) -> int:
@@ -76,10 +76,11 @@ class RequestLog:
         self._file = _LogFile(path) if path else None
         self._unwritten: list[_Answer] = []
 
-    def add(self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> None:
+    def add(self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int], *, salted: bool) -> None:
         if self._file is not None and output_ids:
             has_ended = output_ids[-1] in self._end_token_ids
-            self._unwritten.append((time.time(), tenant, prompt_ids, output_ids[: len(output_ids) - has_ended]))
+            output_ids = output_ids[: len(output_ids) - has_ended]
+            self._unwritten.append((time.time(), tenant, prompt_ids, output_ids, salted))
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
@@ -93,7 +94,7 @@ class RequestLog:
             await asyncio.to_thread(self._file.append, map(self._line, answers))
 
     def _line(self, answer: _Answer) -> bytes:
-        ended, tenant, prompt_ids, output_ids = answer
+        ended, tenant, prompt_ids, output_ids, salted = answer
         prompt, output = self._tokenizer.decode_batch([list(prompt_ids), list(output_ids)], skip_special_tokens=False)
-        row = {"time": round(ended, 3), "tenant": tenant or None, "prompt": prompt, "output": output}
+        row = {"time": round(ended, 3), "tenant": tenant or None, "prompt": prompt, "output": output, "salted": salted}
         return msgspec.json.encode(row) + b"\n"

@@ -78,10 +78,10 @@ def _fields(source: Source) -> tuple[str, ...]:
 
 def _documents(source: Source, records: Iterable[Record]) -> Iterator[Document]:
     # Unlike a loop, `map` keeps no reference to a record while its documents are being built.
-    return chain.from_iterable(map(partial(_documents_of, source), records))
+    return chain.from_iterable(map(partial(documents_of, source), records))
 
 
-def _documents_of(source: Source, record: Record) -> list[Document]:
+def documents_of(source: Source, record: Record) -> list[Document]:
     documents = [_split(text) for text in _texts(source, record)]
     try:
         for block in chain.from_iterable(documents):

@@ -102,6 +102,7 @@ async def worker_requests(
             group=group,
             corpora=generation.corpora,
             scope=scope,
+            may_learn=not generation.cache_salt,
         )
         for prompt in prompts
     ]

@@ -24,7 +24,7 @@ def write(path):
 
     async def write(tenant):
         async with log.writing():
-            log.add(tenant, [0], [0])
+            log.add(tenant, [0], [0], salted=False)
 
     return write
 
