@@ -19,7 +19,7 @@ from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.kv_index.metrics import IndexMetrics
 from draftmesh.services.worker.metrics import StepCounts, WorkerMetrics
 from draftmesh.shared.secret import MeshSecret
-from draftmesh.shared.store.base import CorpusKey, Manifest
+from draftmesh.shared.store.base import CorpusKey, HeadManifest, Manifest
 from draftmesh.shared.traffic import Traffic
 from draftmesh.shared.wire import WorkerInfo
 
@@ -83,7 +83,9 @@ def registries(data_dir: str) -> dict[str, CollectorRegistry]:
     counts = dict.fromkeys(["created", "documents", "tokens", "snapshot_bytes"], 0)
     texts = dict.fromkeys(["version", "tokens_sha256", "tokenizer_fingerprint", "snapshot_checksum"], "")
     corpus = Manifest(key=CorpusKey(model_name="m", name="c"), **counts, **texts)
-    worker.register(WorkerMetrics(lambda: info, lambda: [corpus], StepCounts()))
+    stored = {"version": "", "created": 0, "snapshot_bytes": 0, "snapshot_checksum": ""}
+    head = HeadManifest(key=corpus.key, training_tokens=0, hit_rate=0, **stored)
+    worker.register(WorkerMetrics(lambda: info, lambda: [corpus], lambda: {head: 0}, StepCounts()))
     IngestMetrics(ingest, "m")
     IndexMetrics(BlockIndex(), kv_index)
     gateway = Metrics(settings.metrics_prefix, "m", pool, RetryBudget(1)).registry

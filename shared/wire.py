@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
+from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
+from draftmesh.shared.model_signature import ModelSignature
+
 if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the names here without it.
     from aiohttp import StreamReader
 
@@ -22,6 +25,7 @@ PROTOCOL = 1
 
 UNDRAFTED = -1
 """The source of a token that the model produced without a matching draft."""
+_DRAFT_MODEL = SOURCES.index("draft_model")
 
 MAX_TOP_LOGPROBS = 20
 GREEDY_BELOW = 1e-5
@@ -95,6 +99,8 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     """Requests share cached prefixes and draft history only within one scope."""
     may_learn: bool = False
     """Whether a worker may keep the answer to train on. The gateway sets it for requests without a `cache_salt`."""
+    known_sources: int = 8
+    """How many of `SOURCES` the caller can name. The worker reports any later one as "draft_model"."""
 
 
 class Logprobs(msgspec.Struct, frozen=True, array_like=True):
@@ -124,6 +130,13 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     queued_s: float = 0.0
     """Only in the first step: how long the request waited to join the batch."""
     finish_reason: FinishReason | None = None
+
+    def limit_sources(self, known_sources: int) -> None:
+        """Renames the sources that the caller cannot name, all of which are models."""
+        for sources in self.sources, self.drafted:
+            for place, source in enumerate(sources):
+                if source & ~PREDICTED >= known_sources:
+                    sources[place] = source & PREDICTED | _DRAFT_MODEL
 
 
 class Failure(msgspec.Struct, frozen=True, tag=True):
@@ -155,9 +168,15 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     corpus_versions: list[str] = []
     """Versions of the snapshots that the worker drafts from now."""
     shared_versions: list[str] = []
-    """The versions in `corpus_versions` that the worker offers to every tenant."""
+    """The versions of corpora and heads that the worker offers to every tenant."""
     corpus_ids: list[str] = []
     """The `CorpusKey.id` of each corpus that the worker holds."""
+    signature: ModelSignature | None = None
+    """The model's signature, against which a head is checked before it is published. None if it can have no head."""
+    head_versions: list[str] = []
+    """Versions of the heads that the worker holds, in memory or on disk. Shared ones are in `shared_versions` too."""
+    head_deletions: list[str] | None = None
+    """The generations whose deletions the worker has just carried out. None from a release without heads."""
     kv_events: str | None = None
     kv_replay: str | None = None
     """The ZeroMQ endpoints that publish (`kv_events`) and replay (`kv_replay`) the worker's KV events."""

@@ -1,11 +1,11 @@
-"""The ingest service: `/v1/corpora`, and the route by which gateways hand in outputs."""
+"""The ingest service: `/v1/corpora`, `/v1/heads`, and the route by which gateways hand in outputs."""
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.ingest import sglang
+from draftmesh.services.ingest import heads, sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.ingest.preconditions import Preconditions
@@ -90,5 +90,5 @@ def create_app(settings: IngestSettings) -> web.Application:
     app[CORPORA] = corpora
     corpora.secret.guard(app, lambda: INGEST)
     app.cleanup_ctx.append(corpora.connect)
-    app.add_routes([*routes, *sglang.routes])
+    app.add_routes([*routes, *sglang.routes, *heads.routes])
     return app

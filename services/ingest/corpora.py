@@ -43,16 +43,16 @@ log = structlog.get_logger()
 
 
 class Corpora:
-    _store: Store
+    store: Store
 
     def __init__(self, settings: IngestSettings, metrics: IngestMetrics) -> None:
-        self._settings = settings
+        self.settings = settings
         self._metrics = metrics
         files = open_model(settings.model)
         self._model_path = files.path
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
         # Builds run one at a time: each uses every core, and the token cap bounds the memory of only one.
-        self._building = asyncio.Lock()
+        self.building = asyncio.Lock()
         vocab_size = vocabulary_size(files.tokenizer(control_tokens=False))
         self.learned = LearnedCorpora(settings, files.tokenizer_fingerprint, vocab_size, metrics)
         self.store_failure: str | None = None
@@ -60,21 +60,21 @@ class Corpora:
 
     async def connect(self, app: web.Application) -> AsyncIterator[None]:
         async with (
-            open_store(self._settings) as self._store,
-            self.secret.following(self._store),
+            open_store(self.settings) as self.store,
+            self.secret.following(self.store),
             repeating("store check", self._check_store, 1.0),
-            self.learned.rebuilding(self._store),
+            self.learned.rebuilding(self.store),
         ):
             yield
 
     async def key(self, request: web.Request, name: str) -> CorpusKey:
-        given = CorpusKey(model_name=self._settings.model_name, tenant=self._tenant(request), name=name)
-        return await self._store.resolved(given)
+        given = CorpusKey(model_name=self.settings.model_name, tenant=self.tenant(request), name=name)
+        return await self.store.resolved(given)
 
     async def readable(self, request: web.Request) -> list[CorpusInfo]:
-        tenant = self._tenant(request)
-        manifests = await self._store.corpora(self._settings.model_name, tenant)
-        return [CorpusInfo.of(await self._store.checked(manifest), tenant) for manifest in manifests]
+        tenant = self.tenant(request)
+        manifests = await self.store.corpora(self.settings.model_name, tenant)
+        return [CorpusInfo.of(await self.store.checked(manifest), tenant) for manifest in manifests]
 
     async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
         """Builds and publishes the request's body as a corpus, and waits for the workers to load it.
@@ -87,14 +87,14 @@ class Corpora:
                 key = await self.key(request, name)  # A bad name is refused before the body is read.
                 if shared is True:
                     require_shareable(key)
-            async with self._upload_slot() as scratch:
-                source = await uploads.receive(request, scratch / "upload", self._settings.max_upload_bytes)
-                async with self._building:
+            async with self.upload_slot() as scratch:
+                source = await uploads.receive(request, scratch / "upload", self.settings.max_upload_bytes)
+                async with self.building:
                     if not isinstance(name, str):
                         source = msgspec.structs.replace(source, format="document_list")
                         key = await self.key(request, await asyncio.to_thread(name, source))
                     publication = Publication(
-                        key, mode, self._settings, scratch, shared=shared, preconditions=preconditions
+                        key, mode, self.settings, scratch, shared=shared, preconditions=preconditions
                     )
                     manifest, warnings = await self._publish(publication, source)
         self._metrics.tokens.inc(manifest.tokens)
@@ -104,51 +104,51 @@ class Corpora:
 
     async def share(self, key: CorpusKey, shared: bool, preconditions: Preconditions | None) -> CorpusInfo:
         """Shares the corpus with tenants or stops sharing it, and waits for the workers to apply the change."""
-        manifest = await set_shared(self._store, key, shared, preconditions)
+        manifest = await set_shared(self.store, key, shared, preconditions)
 
         async def count_pending() -> int:
-            workers = await self._store.workers(key.model_name)
+            workers = await self.store.workers(key.model_name)
             return sum(
                 (manifest.version in worker.shared_versions) != is_shared_with_tenants(manifest) for worker in workers
             )
 
-        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await _await_workers(count_pending))
+        return msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await await_workers(count_pending))
 
     async def delete(self, key: CorpusKey, preconditions: Preconditions | None = None) -> Deletion:
         """Deletes the corpus, and waits for the workers to unload it."""
-        manifests = await self._store.manifests(key.model_name)
+        manifests = await self.store.manifests(key.model_name)
         require_own(key, manifests)
         if preconditions:
             preconditions.check(key, manifests.get(key))
         if key.name == LEARNED:
             self.learned.forget(key.tenant)
         if key not in manifests:
-            await self._store.await_restoration(key)
+            await self.store.await_restoration(key)
         version = manifests[key].version if key in manifests else None
         only = version if preconditions else None
-        if not await self._store.delete(key, only=only):
+        if not await self.store.delete(key, only=only):
             raise precondition_failed(key) if only else not_found(key.name)
         log.info("corpus deleted", corpus=key.name)
 
         async def holders() -> int:
-            return sum(version in worker.corpus_versions for worker in await self._store.workers(key.model_name))
+            return sum(version in worker.corpus_versions for worker in await self.store.workers(key.model_name))
 
-        return Deletion(id=key.name, pending_workers=await _await_workers(holders))
+        return Deletion(id=key.name, pending_workers=await await_workers(holders))
 
     @asynccontextmanager
-    async def _upload_slot(self) -> AsyncIterator[Path]:
+    async def upload_slot(self) -> AsyncIterator[Path]:
         if self._upload_slots.locked():
             raise DraftmeshError(f"{MAX_UPLOADS} uploads are in progress; try again shortly.", status=429)
         async with self._upload_slots:
-            with scratch_folder(self._settings.data_path) as scratch:
+            with scratch_folder(self.settings.data_path) as scratch:
                 yield scratch
 
     async def _publish(self, publication: Publication, source: Source) -> tuple[Manifest, list[str]]:
         warnings = []
         while True:
-            manifest, found = await build_in_child(await publication.plan(self._store, [source], self._model_path))
+            manifest, found = await build_in_child(await publication.plan(self.store, [source], self._model_path))
             warnings += found  # Only the first build reads the upload.
-            if published := await publication.commit(self._store, manifest):
+            if published := await publication.commit(self.store, manifest):
                 return published, warnings
 
     async def _until_loaded(self, manifest: Manifest) -> int | msgspec.UnsetType:
@@ -156,17 +156,17 @@ class Corpora:
         versions = {manifest.version}
 
         async def count_pending() -> int:
-            if not (current := await self._store.current_version(manifest.key)):
+            if not (current := await self.store.current_version(manifest.key)):
                 return 0
             versions.add(current)
-            workers = await self._store.workers(manifest.key.model_name)
+            workers = await self.store.workers(manifest.key.model_name)
             return sum(versions.isdisjoint(worker.corpus_versions) for worker in workers)
 
-        return await _await_workers(count_pending)
+        return await await_workers(count_pending)
 
-    def _tenant(self, request: web.Request) -> str:
-        served = self._settings.model_name
-        if (model := request.query.get("model", served)) not in (served, self._settings.model):
+    def tenant(self, request: web.Request) -> str:
+        served = self.settings.model_name
+        if (model := request.query.get("model", served)) not in (served, self.settings.model):
             raise DraftmeshError(
                 f"This server has the model {served!r}, not {model!r}.",
                 status=404,
@@ -177,7 +177,7 @@ class Corpora:
 
     async def _check_store(self) -> None:
         try:
-            await self._store.pointers(self._settings.model_name)
+            await self.store.pointers(self.settings.model_name)
             self.store_failure = None
         except DraftmeshError as error:
             self.store_failure = str(error)
@@ -191,7 +191,7 @@ def _requested_sharing(request: web.Request) -> Sharing:
     return choices[text]
 
 
-async def _await_workers(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:
+async def await_workers(workers_behind: Callable[[], Awaitable[int]]) -> int | msgspec.UnsetType:
     """Waits for workers to apply a committed change, and returns how many still have not."""
     pending: int | msgspec.UnsetType = msgspec.UNSET
     with suppress(TimeoutError, DraftmeshError):

@@ -1,10 +1,10 @@
-"""`If-Match` and `If-None-Match`. A corpus's entity tag is its version."""
+"""`If-Match` and `If-None-Match`. The entity tag of a corpus or a head is its version."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.store.base import CorpusKey, Manifest
+from draftmesh.shared.store.base import Artifact, CorpusKey
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,15 @@ class Preconditions:
         match, none_match = tags("If-Match"), tags("If-None-Match")
         return cls(match, none_match) if match or none_match else None
 
-    def check(self, key: CorpusKey, current: Manifest | None) -> None:
+    def check(self, key: CorpusKey, current: Artifact | None, subject: str | None = None) -> None:
         own = {"*", current.version} if current else set()
         if own & self.none_match:
-            raise precondition_failed(key, "already exists")
+            raise precondition_failed(key, "already exists", subject)
         if self.match and not own & self.match:
-            raise precondition_failed(key, "has changed" if current else "does not exist")
+            raise precondition_failed(key, "has changed" if current else "does not exist", subject)
 
 
-def precondition_failed(key: CorpusKey, why: str = "has changed") -> DraftmeshError:
-    message = f"The corpus {key.name!r} {why}, so this request changed nothing."
+def precondition_failed(key: CorpusKey, why: str = "has changed", subject: str | None = None) -> DraftmeshError:
+    subject = subject or f"The corpus {key.name!r}"
+    message = f"{subject} {why}, so this request changed nothing."
     return DraftmeshError(message, status=412, code="precondition_failed")

@@ -24,15 +24,21 @@ _INFLATE_BYTES = 1 << 20
 async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
     """Saves the request's body to `path`. `max_bytes` limits a gzip body both before and after decompression."""
     kind = _body_format(request)
-    if (request.content_length or 0) > max_bytes:
-        raise _too_large(max_bytes)
-    with os_errors(f"write to {path.parent}"):
-        size = await _spool(lambda: _next_block(request), path, max_bytes)
-        if _content_encoding(request) != "identity":
+    size = await save(request, path, max_bytes)
+    if _content_encoding(request) != "identity":
+        with os_errors(f"write to {path.parent}"):
             size = await _inflate(path, max_bytes)
     most_text = size if kind in ("text", "json_lines", "csv", "tsv", "html") else UNKNOWN_SIZE
     field, encoding = request.query.get("field") or None, request.charset or None
     return Source(str(path), kind, "The upload", most_text, field, encoding, is_upload=True)
+
+
+async def save(request: web.Request, path: Path, max_bytes: int) -> int:
+    """Writes the request's body to `path` as it is, and returns its size."""
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(max_bytes)
+    with os_errors(f"write to {path.parent}"):
+        return await _spool(lambda: _next_block(request), path, max_bytes)
 
 
 async def _spool(next_block: Callable[[], Awaitable[bytes]], path: Path, max_bytes: int) -> int:

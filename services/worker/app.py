@@ -10,19 +10,23 @@ import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.engine.starvation import Starvation
 from draftmesh.services.worker.engine.thread import EngineThread
 from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
+from draftmesh.services.worker.heads import HeadLibrary, SizedHead
 from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
+from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
+from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
@@ -35,6 +39,7 @@ _HEARTBEAT_S = 1.0
 _CORPUS_POLL_S = 0.5
 _EXIT_DELAY_S = 1.0  # This delay lets the last frames reach their clients.
 _MAX_BODY_BYTES = 32 << 20
+_HEADS_BYTES = 1 << 30
 
 log = structlog.get_logger()
 
@@ -42,6 +47,7 @@ log = structlog.get_logger()
 class Worker:
     _url: str
     _corpora: CorpusLibrary
+    _heads: HeadLibrary[SizedHead]
     _thread: EngineThread
     _publisher: KvPublisher
 
@@ -53,13 +59,16 @@ class Worker:
         _require_expected(files, "weights", self._weights_id, settings.weights_id)
         _require_expected(files, "tokenizer", self._tokenizer_fingerprint, settings.tokenizer_fingerprint)
         self._engine = load_engine(files, settings)
+        self._signature = _signature_of(files)
         # The files may have been replaced while they were read.
         _require_expected(files, "weights", weights_id(files, settings.quantize, settings.data_path), self._weights_id)
         self._max_requests = self._engine.sizes.sequences + settings.max_waiting
         self._fingerprint = f"{self._engine.runner.fingerprint}/{self._weights_id}"
         self._failure: str | None = None
         self.secret = MeshSecret(settings)
-        self.metrics = WorkerMetrics(self._info, lambda: self._corpora.manifests, self._engine.counts)
+        self.metrics = WorkerMetrics(
+            self._info, lambda: self._corpora.manifests, lambda: self._heads.memory_bytes, self._engine.counts
+        )
         limit = self._engine.runner.capacity.max_model_len
         log.info("model loaded", fingerprint=self._fingerprint, weights_id=self._weights_id, max_model_len=limit)
 
@@ -69,12 +78,18 @@ class Worker:
         self._publisher = KvPublisher(settings, self._url)
         async with open_store(settings) as store, self.secret.following(store), self._publisher.running():
             self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
-            self._thread = EngineThread(self._engine, self._corpora, self._max_requests, self._publisher.publish)
+            self._heads = HeadLibrary(
+                store, settings.model_name, self._signature, settings.data_path, load=None, max_bytes=_HEADS_BYTES
+            )
+            self._thread = EngineThread(
+                self._engine, self._corpora, self._heads, self._max_requests, self._publisher.publish
+            )
             with contextlib.suppress(DraftmeshError):  # A worker serves without its store; the polls below log why.
                 await self._corpora.refresh()
             watchdog = Watchdog(self._thread.progress, lambda: self._engine.in_forward, settings.step_timeout_s)
             starvation = Starvation("engine")
             async with (
+                self._heads.following(),
                 self._thread.running(),
                 repeating("watching the engine", lambda: self._exit_if_stuck(watchdog, starvation), TICK_S),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
@@ -112,6 +127,8 @@ class Worker:
             await response.prepare(request)
             while True:
                 frame = await frames.get()
+                if generation.known_sources < len(SOURCES) and not isinstance(frame, Failure):
+                    frame.limit_sources(generation.known_sources)
                 if isinstance(frame, Failure) or frame.finish_reason:
                     # The last frame is sent together with the end of the body. Otherwise the gateway could not reuse
                     # the connection.
@@ -128,6 +145,7 @@ class Worker:
 
     def _info(self) -> WorkerInfo:
         runner, pool, scheduler = self._engine.runner, self._engine.pool, self._engine.scheduler
+        held = [*self._corpora.manifests, *self._heads.manifests]
         return WorkerInfo(
             url=self._url,
             model_name=self._settings.model_name,
@@ -144,14 +162,23 @@ class Worker:
             waiting=len(scheduler.waiting),
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
-            shared_versions=[
-                manifest.version for manifest in self._corpora.manifests if is_shared_with_tenants(manifest)
-            ],
+            shared_versions=[manifest.version for manifest in held if is_shared_with_tenants(manifest)],
             corpus_ids=[manifest.key.id for manifest in self._corpora.manifests],
+            signature=self._signature,
+            head_versions=self._heads.versions,
+            head_deletions=self._heads.recent_deletions,
             kv_keys=self._publisher.keys,
             kv_events=self._publisher.events_endpoint,
             kv_replay=self._publisher.replay_endpoint,
         )
+
+
+def _signature_of(files: ModelFiles) -> ModelSignature | None:
+    """Returns None for a model that only transformers can read, which can have no head."""
+    try:
+        return model_signature(files)
+    except DraftmeshError:
+        return None
 
 
 def _require_expected(files: ModelFiles, part: str, found: str, expected: str | None) -> None:

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from draftmesh.shared.store.base import LEARNED, OPERATOR, Manifest
+from draftmesh.shared.store.base import LEARNED, OPERATOR, HeadManifest, Manifest
 from draftmesh.shared.wire import WorkerInfo
 
 _PREFIX = "draftmesh_worker_"
@@ -40,10 +40,15 @@ class StepCounts:
 
 class WorkerMetrics:
     def __init__(
-        self, info: Callable[[], WorkerInfo], manifests: Callable[[], list[Manifest]], counts: StepCounts
+        self,
+        info: Callable[[], WorkerInfo],
+        manifests: Callable[[], list[Manifest]],
+        head_bytes: Callable[[], Mapping[HeadManifest, int | None]],
+        counts: StepCounts,
     ) -> None:
         self._info = info
         self._manifests = manifests
+        self._head_bytes = head_bytes
         self._counts = counts
 
     def collect(self) -> Iterator[Metric]:
@@ -62,7 +67,7 @@ class WorkerMetrics:
             ("steps", "Steps, each with one forward pass.", counts.steps),
             ("step_failures", "Steps that raised an error and failed their whole batch.", counts.failures),
             ("output_tokens", "Tokens that steps produced.", counts.output_tokens),
-            ("proposer_passes", "Forward passes of the draft model or MTP head.", counts.proposer_passes),
+            ("proposer_passes", "Forward passes of draft models, MTP heads and trained heads.", counts.proposer_passes),
             ("proposer_seconds", "Time in those passes, which is part of the draft phase.", counts.proposer_s),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)
@@ -72,6 +77,33 @@ class WorkerMetrics:
         meaning = "Draft nodes that a decoding step verified, over all its requests."
         yield HistogramMetricFamily(_PREFIX + "draft_budget_nodes", meaning, budgets, counts.rows["draft"])
         yield from self._corpora()
+        yield from self._heads()
+
+    def _heads(self) -> Iterator[Metric]:
+        """Tenants' heads are only counted, because `/metrics` needs no key."""
+        sizes = self._head_bytes()
+        counts = dict.fromkeys(product(("operator", "tenant"), ("memory", "disk")), 0)
+        for manifest, size in sizes.items():
+            kind = "operator" if manifest.key.tenant == OPERATOR else "tenant"
+            counts[kind, "disk" if size is None else "memory"] += 1
+        meaning = "Trained heads that are held. Only those in memory draft."
+        heads = GaugeMetricFamily(_PREFIX + "heads", meaning, labels=["kind", "place"])
+        for labels, count in counts.items():
+            heads.add_metric(labels, count)
+        yield heads
+        yield GaugeMetricFamily(_PREFIX + "head_bytes", "Memory that those take.", sum(filter(None, sizes.values())))
+        hit_rate, created = (
+            GaugeMetricFamily(_PREFIX + name, meaning, labels=["version"])
+            for name, meaning in (
+                ("head_hit_rate", "How often the first guess of the operator's head was right, on held-out text."),
+                ("head_created_timestamp_seconds", "When the operator's head was trained."),
+            )
+        )
+        for manifest in sizes:
+            if manifest.key.tenant == OPERATOR:
+                hit_rate.add_metric([manifest.version], manifest.hit_rate)
+                created.add_metric([manifest.version], manifest.created)
+        yield from (hit_rate, created)
 
     def _corpora(self) -> Iterator[Metric]:
         groups = defaultdict(list)

@@ -1,4 +1,4 @@
-"""What the services share at run time: corpus snapshots, the pointers to them, and worker heartbeats."""
+"""What the services share at run time: corpora, trained heads, and worker heartbeats."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager

@@ -74,6 +74,19 @@ def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
         sync(path.parent)
 
 
+@contextmanager
+def partial_file(destination: Path) -> Iterator[Path]:
+    """Yields a new, private file beside `destination`. It is deleted afterwards, unless the caller has renamed it."""
+    path = destination.parent / f"{destination.name}.partial"
+    with os_errors(f"write to {destination.parent}"):
+        try:
+            path.unlink(missing_ok=True)
+            path.touch(0o600, exist_ok=False)
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+
 def sync(path: Path) -> None:
     """Flushes a file's content, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

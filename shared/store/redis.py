@@ -22,7 +22,17 @@ from redis.backoff import ConstantBackoff
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store import base
-from draftmesh.shared.store.base import CorpusKey, Manifest, Pointer, Store, safe_id
+from draftmesh.shared.store.base import (
+    Artifact,
+    Artifacts,
+    CorpusKey,
+    HeadManifest,
+    Manifest,
+    Pointer,
+    Store,
+    Stored,
+    safe_id,
+)
 from draftmesh.shared.wire import WorkerInfo
 
 # With Redis's own header a chunk fills one 1 MiB allocation. A chunk of exactly 1 MiB would take a quarter more memory.
@@ -67,10 +77,9 @@ redis.call('PEXPIRE', KEYS[1], ARGV[3])
 """
 
 _CURRENT_VERSION = """#!lua flags=allow-oom
-local function current_version(pointers, corpus)
-    local pointer = redis.call('HGET', pointers, corpus)
-    local manifest = pointer and cjson.decode(pointer).manifest
-    return type(manifest) == 'table' and manifest.version or ''
+local function version_and_generation(pointers, corpus)
+    local pointer = cjson.decode(redis.call('HGET', pointers, corpus) or '{}')
+    return type(pointer.manifest) == 'table' and pointer.manifest.version or '', pointer.generation or ''
 end
 """
 
@@ -78,10 +87,12 @@ end
 # staged key after a timeout.
 _COMMIT = f"""{_CURRENT_VERSION}
 local pointers, staged, snapshot, replaced, retired = unpack(KEYS)
-local corpus, pointer, version, replaces, chunks, retired_ttl_s = unpack(ARGV)
-local current = current_version(pointers, corpus)
+local corpus, pointer, version, replaces, generation, chunks, retired_ttl_s = unpack(ARGV)
+local current, current_generation = version_and_generation(pointers, corpus)
 local whole = redis.call('HLEN', staged) == tonumber(chunks)
-local forgotten = replaces == version and redis.call('HEXISTS', pointers, corpus) == 0
+local recorded = redis.call('HEXISTS', pointers, corpus) == 1
+local forgotten = replaces == version and not recorded
+if recorded and current_generation ~= generation then return 'conflict' end
 if current ~= version and current ~= replaces and not forgotten then return 'conflict' end
 if current ~= version and not whole then return 'incomplete' end
 if whole then
@@ -103,8 +114,9 @@ return 'published'
 
 _DELETE = f"""{_CURRENT_VERSION}
 local pointers, snapshot, retired = unpack(KEYS)
-local corpus, pointer, version = unpack(ARGV)
-if current_version(pointers, corpus) ~= version then return 0 end
+local corpus, pointer, version, generation = unpack(ARGV)
+local current, current_generation = version_and_generation(pointers, corpus)
+if current ~= version or current_generation ~= generation then return 0 end
 redis.call('HSET', pointers, corpus, pointer)
 redis.call('UNLINK', snapshot, retired, unpack(redis.call('SMEMBERS', retired)))
 return 1
@@ -120,77 +132,22 @@ def _worker_key(info: WorkerInfo) -> str:
     return _key(info.model_name, "worker", safe_id(info.url))
 
 
-def _retired_key(key: CorpusKey) -> str:
-    """Returns the key of the set of replaced snapshots that have not expired, which a deletion removes too."""
-    return _key(key.model_name, "retired", key.id)
-
-
-def _chunk_count(manifest: Manifest) -> int:
+def _chunk_count(manifest: Artifact) -> int:
     return -(-manifest.snapshot_bytes // CHUNK_BYTES)
 
 
-class RedisStore(Store):
-    reconnect_s = 2.0
-
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        try:
-            address = urlsplit(url)
-            if "@" in address.path + address.query + address.fragment:
-                raise ValueError("part of the password would be taken for the host, and shown in messages")
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=16,
-                timeout=_TIMEOUT_S,
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-                retry=Retry(ConstantBackoff(0.05), retries=1),
-            )
-        except ValueError:
-            raise DraftmeshError(
-                "Invalid --redis-url: write it as redis://:password@host:6379, with the password percent-encoded."
-            ) from None
+class _RedisArtifacts(Artifacts[Stored]):
+    def __init__(self, kind: type[Stored], redis: Redis, place: str, *prefix: str) -> None:
+        super().__init__(kind)
         # The client's annotations give every reply as a union of its synchronous and asynchronous forms.
-        self._redis: Any = Redis.from_pool(pool)
-        self._place = address.netloc.rpartition("@")[2] or address.path
+        self._redis: Any = redis
+        self._place, self._prefix = place, prefix
 
-    async def secret(self, offered: str) -> str:
-        async with self._operation():
-            if found := base.read_secret(stored := await self._redis.get(_SECRET_KEY)):
-                return found
-            return (
-                base.read_secret(await self._redis.eval(_OFFER_SECRET, 1, _SECRET_KEY, stored or "", offered))
-                or offered
-            )
-
-    async def heartbeat(self, info: WorkerInfo) -> None:
-        keys = _key(info.model_name, "workers"), _worker_key(info), _key(info.model_name, "urls")
-        arguments = msgspec.json.encode(info), int(base.HEARTBEAT_TTL_S * 1000), info.url, base.FORGET_WORKER_S * 1000
-        async with self._operation():
-            await self._redis.eval(_HEARTBEAT, 3, *keys, *arguments)
-
-    async def leave(self, info: WorkerInfo) -> None:
-        async with self._operation():
-            await self._redis.unlink(_worker_key(info))
-
-    async def workers(self, model_name: str) -> list[WorkerInfo]:
-        async with self._operation():
-            keys = await self._redis.zrange(_key(model_name, "workers"), 0, -1)
-            records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
-        live = (self._decode(record, WorkerInfo, key.decode()) for key, record in records if record)
-        return sorted(filter(None, live), key=lambda info: info.url)
-
-    async def last_worker_urls(self, model_name: str) -> list[str]:
-        async with self._operation():
-            return sorted(
-                url.decode(errors="replace") for url in await self._redis.zrange(_key(model_name, "urls"), 0, -1)
-            )
-
-    async def pointers(self, model_name: str) -> list[Pointer]:
+    async def pointers(self, model_name: str) -> list[Pointer[Stored]]:
         async with self._operation():
             return [pointer for _, pointer in (await self._read_pointers(model_name)).values() if pointer]
 
-    async def update_flags(self, manifest: Manifest, **flags: bool) -> Manifest | None:
+    async def update_flags(self, manifest: Stored, **flags: bool) -> Stored | None:
         key = manifest.key
         async with self._operation():
             while True:
@@ -198,12 +155,12 @@ class RedisStore(Store):
                 if not (pointer and pointer.manifest and pointer.manifest.version == manifest.version):
                     return None
                 amended = msgspec.structs.replace(pointer.manifest, **flags)
-                if await self._swap(key, record, Pointer(key, amended)):
+                if await self._swap(key, record, Pointer(key, amended, pointer.generation)):
                     return amended
 
-    async def publish(self, manifest: Manifest, snapshot: Path, *, replaces: str | None) -> None:
+    async def publish(self, manifest: Stored, snapshot: Path, *, replaces: str | None, generation: str = "") -> None:
         # The staged key has a random part, because several workers may restore the same version at once.
-        staged = _key(manifest.key.model_name, "staged", manifest.version, os.urandom(4).hex())
+        staged = self._key(manifest.key.model_name, "staged", manifest.version, os.urandom(4).hex())
         async with self._operation():
             server = await self._server_info()
             self._check_room(server, manifest)
@@ -211,37 +168,36 @@ class RedisStore(Store):
                 await self._redis.set(_LAYOUT_KEY, base.LAYOUT, nx=True)
                 await self._stage(staged, snapshot)
                 await self._clear_if_damaged(manifest.key, None)
-                await self._commit(staged, manifest, replaces, server)
+                await self._commit(staged, manifest, replaces, generation, server)
             finally:
                 with suppress(exceptions.RedisError):  # If this fails, the staged key expires by itself.
                     await self._redis.unlink(staged)
 
-    async def delete(self, key: CorpusKey, *, only: str | None = None) -> bool:
-        pointer = base.encode_pointer(Pointer(key, None))
+    async def delete(self, key: CorpusKey, *, only: str | None = None, generation: str = "") -> bool:
+        tombstone: Pointer[Stored] = Pointer(key, None, generation)
         async with self._operation():
-            if existed := not only and await self._clear_if_damaged(key, Pointer(key, None)):
+            if existed := not only and await self._clear_if_damaged(key, tombstone):
                 await self._remove_orphans(key.model_name)
-        while version := await self.current_version(key):
+        while (old := await self.pointer(key) or Pointer(key, None)) != tombstone:
+            version = old.manifest.version if old.manifest else ""
             if only and version != only:
                 return False
-            existed = True
-            keys = _key(key.model_name, "pointers"), _key(key.model_name, "snapshot", version), _retired_key(key)
+            existed = existed or bool(version)
+            keys = self._key(key.model_name, "pointers"), self._key(key.model_name, "snapshot", version)
+            arguments = key.id, base.encode_pointer(tombstone), version, old.generation
             async with self._operation():
-                if await self._redis.eval(_DELETE, 3, *keys, key.id, pointer, version):
+                if await self._redis.eval(_DELETE, 3, *keys, self._retired_key(key), *arguments):
                     break
         return existed
 
-    async def every_key(self) -> list[CorpusKey]:
+    async def restore_tombstone(self, tombstone: Pointer[Stored]) -> None:
+        key = tombstone.key
         async with self._operation():
-            names = {name.decode() async for name in self._redis.scan_iter("draftmesh:{*}:pointers", count=1000)}
-            pointers = [pointer for name in names for _, pointer in (await self._read_hash(name)).values()]
-        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
+            await self._clear_if_damaged(key, None)
+            await self._redis.hsetnx(self._key(key.model_name, "pointers"), key.id, base.encode_pointer(tombstone))
 
-    async def aclose(self) -> None:
-        await self._redis.aclose()
-
-    async def _download(self, manifest: Manifest, destination: Path) -> bool:
-        key = _key(manifest.key.model_name, "snapshot", manifest.version)
+    async def _download(self, manifest: Stored, destination: Path) -> bool:
+        key = self._key(manifest.key.model_name, "snapshot", manifest.version)
         async with self._operation():
             with destination.open("wb") as file:
                 for index in range(_chunk_count(manifest)):
@@ -250,8 +206,8 @@ class RedisStore(Store):
                     await asyncio.to_thread(file.write, chunk)
         return True
 
-    async def _checksum(self, manifest: Manifest) -> str | None:
-        key, digest = _key(manifest.key.model_name, "snapshot", manifest.version), xxhash.xxh3_128()
+    async def _checksum(self, manifest: Stored) -> str | None:
+        key, digest = self._key(manifest.key.model_name, "snapshot", manifest.version), xxhash.xxh3_128()
         async with self._operation():
             for index in range(_chunk_count(manifest)):
                 if (chunk := await self._redis.hget(key, index)) is None:
@@ -259,19 +215,26 @@ class RedisStore(Store):
                 digest.update(chunk)
         return digest.hexdigest()
 
-    async def _read_pointers(self, model_name: str) -> dict[str, tuple[bytes, Pointer | None]]:
-        """Returns, by `CorpusKey.id`, each raw record and its decoded pointer, which is None if it is damaged."""
-        return await self._read_hash(_key(model_name, "pointers"))
+    def _key(self, model_name: str, *parts: str) -> str:
+        return _key(model_name, *self._prefix, *parts)
 
-    async def _read_hash(self, key: str) -> dict[str, tuple[bytes, Pointer | None]]:
+    def _retired_key(self, key: CorpusKey) -> str:
+        """Returns the key of the set of replaced snapshots that have not expired, which a deletion removes too."""
+        return self._key(key.model_name, "retired", key.id)
+
+    async def _read_pointers(self, model_name: str) -> dict[str, tuple[bytes, Pointer[Stored] | None]]:
+        """Returns, by `CorpusKey.id`, each raw record and its decoded pointer, which is None if it is damaged."""
+        return await self._read_hash(self._key(model_name, "pointers"))
+
+    async def _read_hash(self, key: str) -> dict[str, tuple[bytes, Pointer[Stored] | None]]:
         records = {field.decode(errors="replace"): record for field, record in (await self._redis.hgetall(key)).items()}
         return {name: (record, self._decode_pointer(record, name, f"{key} {name}")) for name, record in records.items()}
 
-    async def _swap(self, key: CorpusKey, record: bytes, pointer: Pointer | None) -> bool:
+    async def _swap(self, key: CorpusKey, record: bytes, pointer: Pointer[Stored] | None) -> bool:
         new = base.encode_pointer(pointer) if pointer else ""
-        return bool(await self._redis.eval(_SWAP, 1, _key(key.model_name, "pointers"), key.id, record, new))
+        return bool(await self._redis.eval(_SWAP, 1, self._key(key.model_name, "pointers"), key.id, record, new))
 
-    async def _clear_if_damaged(self, key: CorpusKey, replacement: Pointer | None) -> bool:
+    async def _clear_if_damaged(self, key: CorpusKey, replacement: Pointer[Stored] | None) -> bool:
         """Replaces the pointer if it is damaged, since the scripts that publish and delete could not parse it."""
         found = (await self._read_pointers(key.model_name)).get(key.id)
         return found is not None and found[1] is None and await self._swap(key, found[0], replacement)
@@ -281,9 +244,9 @@ class RedisStore(Store):
 
         The snapshots are listed before the pointers are read, so that one published in between is not deleted.
         """
-        snapshots = {key.decode() async for key in self._redis.scan_iter(_key(model_name, "snapshot", "*"), 1000)}
+        snapshots = {key.decode() async for key in self._redis.scan_iter(self._key(model_name, "snapshot", "*"), 1000)}
         pointers = [pointer for _, pointer in (await self._read_pointers(model_name)).values()]
-        snapshots -= {_key(model_name, "snapshot", p.manifest.version) for p in pointers if p and p.manifest}
+        snapshots -= {self._key(model_name, "snapshot", p.manifest.version) for p in pointers if p and p.manifest}
         if snapshots and None not in pointers:
             await self._redis.unlink(*snapshots)
 
@@ -318,10 +281,10 @@ class RedisStore(Store):
         if "maxmemory_policy" not in server:
             log.warning("cannot read Redis's maxmemory-policy; make sure that it is noeviction", redis=self._place)
         if server.get("aof_enabled") == 0:
-            log.warning("Redis runs without appendonly, so a crash can lose this corpus", redis=self._place)
+            log.warning(f"Redis runs without appendonly, so a crash can lose this {self.kind.noun}", redis=self._place)
         return server
 
-    def _check_room(self, server: dict[str, Any], manifest: Manifest) -> None:
+    def _check_room(self, server: dict[str, Any], manifest: Stored) -> None:
         if (policy := server.get("maxmemory_policy", "noeviction")) != "noeviction":
             raise self._unusable(f"has maxmemory-policy {policy}, which drops corpora silently; set it to noeviction")
         if limit := server.get("maxmemory"):
@@ -339,14 +302,17 @@ class RedisStore(Store):
                 await self._redis.eval(_STAGE, 1, staged, index, chunk, int(base.STAGING_TTL_S * 1000))
                 index += 1
 
-    async def _commit(self, staged: str, manifest: Manifest, replaces: str | None, server: dict[str, Any]) -> None:
+    async def _commit(
+        self, staged: str, manifest: Stored, replaces: str | None, generation: str, server: dict[str, Any]
+    ) -> None:
         key, old = manifest.key, replaces or ""
-        snapshots = (_key(key.model_name, "snapshot", version) for version in (manifest.version, old))
-        keys = _key(key.model_name, "pointers"), staged, *snapshots, _retired_key(key)
-        pointer = base.encode_pointer(Pointer(key, manifest))
+        snapshots = (self._key(key.model_name, "snapshot", version) for version in (manifest.version, old))
+        keys = self._key(key.model_name, "pointers"), staged, *snapshots, self._retired_key(key)
+        pointer = base.encode_pointer(Pointer(key, manifest, generation))
         # A pipeline keeps both commands on one connection, because WAITAOF waits only for that connection's writes.
         pipeline = self._redis.pipeline(transaction=False)
-        pipeline.eval(_COMMIT, 5, *keys, key.id, pointer, manifest.version, old, _chunk_count(manifest), RETIRED_TTL_S)
+        versions = manifest.version, old, generation
+        pipeline.eval(_COMMIT, 5, *keys, key.id, pointer, *versions, _chunk_count(manifest), RETIRED_TTL_S)
         if server.get("aof_enabled") and tuple(map(int, str(server["redis_version"]).split(".")[:2])) >= (7, 2):
             pipeline.waitaof(1, 0, _FSYNC_TIMEOUT_MS)
         outcome, *synced = replies = await pipeline.execute(raise_on_error=False)
@@ -354,8 +320,74 @@ class RedisStore(Store):
             if isinstance(reply, Exception):
                 raise reply
         if outcome == b"conflict":
-            raise base.lost_race(key)
+            raise manifest.lost_race()
         if outcome == b"incomplete":
-            raise self._unusable("lost part of the snapshot during the upload; ingest again")
+            raise self._unusable(f"lost part of the snapshot during the upload; {manifest.remedy}")
         if synced and not synced[0][0]:
             raise self._unusable("serves the new version but has not confirmed that it is on disk; check its disk")
+
+
+class RedisStore(_RedisArtifacts[Manifest], Store):
+    reconnect_s = 2.0
+
+    def __init__(self, url: str) -> None:
+        try:
+            address = urlsplit(url)
+            if "@" in address.path + address.query + address.fragment:
+                raise ValueError("part of the password would be taken for the host, and shown in messages")
+            pool = BlockingConnectionPool.from_url(
+                url,
+                max_connections=16,
+                timeout=_TIMEOUT_S,
+                socket_timeout=_TIMEOUT_S,
+                socket_connect_timeout=_TIMEOUT_S,
+                retry=Retry(ConstantBackoff(0.05), retries=1),
+            )
+        except ValueError:
+            raise DraftmeshError(
+                "Invalid --redis-url: write it as redis://:password@host:6379, with the password percent-encoded."
+            ) from None
+        redis, place = Redis.from_pool(pool), address.netloc.rpartition("@")[2] or address.path
+        super().__init__(Manifest, redis, place)
+        self.heads = _RedisArtifacts(HeadManifest, redis, place, "heads")
+
+    async def secret(self, offered: str) -> str:
+        async with self._operation():
+            if found := base.read_secret(stored := await self._redis.get(_SECRET_KEY)):
+                return found
+            return (
+                base.read_secret(await self._redis.eval(_OFFER_SECRET, 1, _SECRET_KEY, stored or "", offered))
+                or offered
+            )
+
+    async def heartbeat(self, info: WorkerInfo) -> None:
+        keys = _key(info.model_name, "workers"), _worker_key(info), _key(info.model_name, "urls")
+        arguments = msgspec.json.encode(info), int(base.HEARTBEAT_TTL_S * 1000), info.url, base.FORGET_WORKER_S * 1000
+        async with self._operation():
+            await self._redis.eval(_HEARTBEAT, 3, *keys, *arguments)
+
+    async def leave(self, info: WorkerInfo) -> None:
+        async with self._operation():
+            await self._redis.unlink(_worker_key(info))
+
+    async def workers(self, model_name: str) -> list[WorkerInfo]:
+        async with self._operation():
+            keys = await self._redis.zrange(_key(model_name, "workers"), 0, -1)
+            records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
+        live = (self._decode(record, WorkerInfo, key.decode()) for key, record in records if record)
+        return sorted(filter(None, live), key=lambda info: info.url)
+
+    async def last_worker_urls(self, model_name: str) -> list[str]:
+        async with self._operation():
+            return sorted(
+                url.decode(errors="replace") for url in await self._redis.zrange(_key(model_name, "urls"), 0, -1)
+            )
+
+    async def every_key(self) -> list[CorpusKey]:
+        async with self._operation():
+            names = {name.decode() async for name in self._redis.scan_iter("draftmesh:{*}:pointers", count=1000)}
+            pointers = [pointer for name in names for _, pointer in (await self._read_hash(name)).values()]
+        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
+
+    async def aclose(self) -> None:
+        await self._redis.aclose()

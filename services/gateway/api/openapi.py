@@ -20,7 +20,7 @@ from draftmesh.services.gateway.api.models import ModelCard, ModelList
 from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
 from draftmesh.services.gateway.api.responses.routes import Response
-from draftmesh.shared import corpus_api
+from draftmesh.shared import corpus_api, head_api
 from draftmesh.shared.error_body import ErrorEnvelope
 from draftmesh.shared.service import Status
 from draftmesh.shared.tally import Stats
@@ -48,6 +48,8 @@ def _streamed(whole: object, chunk: object) -> Content:
 
 _UPLOAD = dict.fromkeys(corpus_api.UPLOAD_FORMATS, str) | {"application/json": corpus_api.Documents | list[Any]}
 _CORPUS = _json(corpus_api.CorpusInfo)
+_HEAD = _json(head_api.HeadInfo)
+_HEAD_FILE = {head_api.HEAD_TYPE: Any}
 _FLUSH = _Operation("Empty the prefix cache and the draft history", _json(Status))
 
 
@@ -91,6 +93,15 @@ _OPERATIONS = {
         "Share a corpus with all tenants, or stop", _CORPUS, _json(corpus_api.CorpusChange)
     ),
     "DELETE /v1/corpora/{name}": _Operation("Delete a corpus", _json(corpus_api.Deletion)),
+    "GET /v1/heads": _Operation("List the trained heads that the caller may draft from", _json(head_api.HeadList)),
+    "PUT /v1/heads/own": _Operation("Create or replace the caller's head", _HEAD, _HEAD_FILE),
+    "GET /v1/heads/own/content": _Operation("Download the caller's head", _HEAD_FILE),
+    "PATCH /v1/heads/own": _Operation(
+        "Share the operator's head with all tenants, or stop", _HEAD, _json(head_api.HeadChange)
+    ),
+    "DELETE /v1/heads/own": _Operation(
+        "Delete the caller's head, and what was kept to train it", _json(head_api.HeadDeletion)
+    ),
     "POST /add_external_corpus": _sglang("Create a corpus", _json(corpus_api.SglangUpload)),
     "POST /remove_external_corpus": _sglang("Delete a corpus", _json(corpus_api.SglangRemoval)),
     "GET /list_external_corpora": _sglang("List corpora", {}),
@@ -161,6 +172,11 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
     if operation.body is _UPLOAD:
         described["parameters"].append({"name": "shared", "in": "query", "schema": {"enum": [True, False, "keep"]}})
         described["parameters"].append({"name": "field", "in": "query", "schema": {"type": "string"}})
+    if operation.body is _HEAD_FILE:
+        described["parameters"] = [
+            {"name": "shared", "in": "query", "schema": {"type": "boolean"}},
+            {"name": "generation", "in": "query", "schema": {"type": "string"}},
+        ]
     return described
 
 

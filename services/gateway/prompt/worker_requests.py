@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.formats.tools import ToolUse
 from draftmesh.services.gateway.generation.request import Generation, RawPrompts
@@ -103,6 +104,7 @@ async def worker_requests(
             corpora=generation.corpora,
             scope=scope,
             may_learn=not generation.cache_salt,
+            known_sources=len(SOURCES),
         )
         for prompt in prompts
     ]

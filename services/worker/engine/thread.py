@@ -13,22 +13,29 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.engine.page_pool import Change
+from draftmesh.services.worker.heads import HeadLibrary, SizedHead
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
-_IDLE_POLL_S = 1.0  # An idle engine still wakes to release replaced corpora.
+_IDLE_POLL_S = 1.0  # An idle engine still wakes to release replaced corpora and heads.
 # The event loop takes the GIL anew for every socket event. At the default 5 ms, a busy engine starves it.
 _SWITCH_INTERVAL_S = 0.0002
 
 
 class EngineThread:
     def __init__(
-        self, engine: Engine, corpora: CorpusLibrary, max_requests: int, publish: Callable[[list[Change]], None]
+        self,
+        engine: Engine,
+        corpora: CorpusLibrary,
+        heads: HeadLibrary[SizedHead],
+        max_requests: int,
+        publish: Callable[[list[Change]], None],
     ) -> None:
         self.engine = engine
         engine.pool.changes = []
         self._publish = publish
         self._corpora = corpora
+        self._heads = heads
         self._max_requests = max_requests
         self._requests = 0
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -74,6 +81,8 @@ class EngineThread:
             self._corpora.current.check(request.tenant, request.corpora)
         if self._requests >= self._max_requests:
             raise DraftmeshError("The worker's queue is full.", status=429)
+        if request.speculation:
+            self._heads.note_request(request.tenant)
         frames: asyncio.Queue[Frame] = asyncio.Queue()
         self._requests += 1
         try:

@@ -2,25 +2,22 @@
 
 import asyncio
 import sys
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import structlog
-from cyclopts import App, Parameter
+from cyclopts import App
 from rich.console import Console
 from rich.table import Column, Table
 
-from draftmesh.corpus_files.building import refuse_key_without_url
+from draftmesh.cli.store_settings import Settings, StoreOrServerSettings
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.publishing import set_shared
 from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
-from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Store, not_found
+from draftmesh.shared.store.base import LEARNED, CorpusKey, Store, not_found
 from draftmesh.shared.store.files import os_errors
 
 _EXPORT_POLL_S = 1.0
@@ -28,37 +25,11 @@ _EXPORT_POLL_S = 1.0
 corpora = App(name="corpora", help="List, share, delete or export corpora.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class CorporaSettings(StoreSettings):
-    model: str | None = None
-    """The model, as given to the workers. Not needed with --url."""
-    served_model_name: str | None = None
-    """The model's name in the store; --model by default."""
-    tenant: str = OPERATOR
-    """The tenant whose corpora to use, without --url; the operator by default."""
-    url: str | None = None
-    """Ask this gateway or ingest service instead of the store."""
-    api_key: str | None = None
-    """The key for --url. A tenant's key picks its corpora, and the admin key the operator's."""
-
-    def __post_init__(self) -> None:
-        refuse_key_without_url(self.api_key, self.url)
-        if self.tenant and self.url:
-            raise DraftmeshError("A server decides whose corpora it shows; name a tenant only without --url.")
-
-    @property
-    def model_name(self) -> str:
-        name = self.served_model_name or self.model or ""
-        if not name and not self.url:
-            raise DraftmeshError("Name the store's --model, or a server's --url.")
-        return name
-
-
-_DEFAULTS = CorporaSettings()
+_DEFAULTS = StoreOrServerSettings()
 
 
 @corpora.command(name="list")
-def list_corpora(*, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS, json: bool = False) -> None:
+def list_corpora(*, settings: Settings = _DEFAULTS, json: bool = False) -> None:
     """Show each corpus and its size.
 
     Parameters
@@ -86,7 +57,7 @@ def list_corpora(*, settings: Annotated[CorporaSettings, Parameter(name="*")] = 
 
 
 @corpora.command
-def delete(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
+def delete(name: str, /, *, settings: Settings = _DEFAULTS) -> None:
     """Remove a corpus from the store and from the workers.
 
     Parameters
@@ -103,23 +74,21 @@ def delete(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name=
 
 
 @corpora.command
-def share(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
+def share(name: str, /, *, settings: Settings = _DEFAULTS) -> None:
     """Let every tenant draft from one of the operator's corpora, and so probe its text."""
     asyncio.run(_set_shared(settings, name, True))
     print(f"Every tenant now drafts from {name!r}.")
 
 
 @corpora.command
-def unshare(name: str, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS) -> None:
+def unshare(name: str, /, *, settings: Settings = _DEFAULTS) -> None:
     """Stop sharing a corpus, so that only the operator drafts from it."""
     asyncio.run(_set_shared(settings, name, False))
     print(f"Only its owner now drafts from {name!r}.")
 
 
 @corpora.command
-def export(
-    folder: Path, /, *, settings: Annotated[CorporaSettings, Parameter(name="*")] = _DEFAULTS, watch: bool = False
-) -> None:
+def export(folder: Path, /, *, settings: Settings = _DEFAULTS, watch: bool = False) -> None:
     """Copy the store's snapshots to a folder for a plug-in. Every user of the plug-in's server drafts from them.
 
     Parameters
@@ -134,7 +103,7 @@ def export(
     asyncio.run(_export(settings, folder, watch))
 
 
-async def _export(settings: CorporaSettings, folder: Path, watch: bool) -> None:
+async def _export(settings: StoreOrServerSettings, folder: Path, watch: bool) -> None:
     last_report, model_name = None, settings.model_name
     async with open_store(settings) as store:
         while True:
@@ -168,7 +137,7 @@ async def _mirror(store: Store, model_name: str, tenant: str, folder: Path) -> s
     return ", ".join(repr(manifest.key.name) for manifest in manifests)
 
 
-async def _set_shared(settings: CorporaSettings, name: str, shared: bool) -> None:
+async def _set_shared(settings: StoreOrServerSettings, name: str, shared: bool) -> None:
     if settings.url:
         server = {"model_name": settings.model_name, "api_key": settings.api_key}
         await call("PATCH", settings.url, name, answer=CorpusInfo, shared=shared, body=None, **server)
@@ -178,7 +147,7 @@ async def _set_shared(settings: CorporaSettings, name: str, shared: bool) -> Non
         await set_shared(store, await store.resolved(key), shared)
 
 
-async def _list(settings: CorporaSettings) -> CorpusList:
+async def _list(settings: StoreOrServerSettings) -> CorpusList:
     if settings.url:
         return await call(
             "GET", settings.url, model_name=settings.model_name, api_key=settings.api_key, answer=CorpusList
@@ -188,7 +157,7 @@ async def _list(settings: CorporaSettings) -> CorpusList:
     return CorpusList(data=[CorpusInfo.of(manifest, settings.tenant) for manifest in manifests])
 
 
-async def _delete(settings: CorporaSettings, key: CorpusKey) -> Deletion:
+async def _delete(settings: StoreOrServerSettings, key: CorpusKey) -> Deletion:
     if settings.url:
         return await call(
             "DELETE", settings.url, key.name, model_name=key.model_name, api_key=settings.api_key, answer=Deletion

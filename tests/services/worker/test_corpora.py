@@ -6,7 +6,6 @@ from structlog.testing import capture_logs
 
 from draftmesh.cython_ext.draft.corpus_builder import CorpusBuilder
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker import corpora
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
@@ -108,7 +107,7 @@ async def test_a_damaged_local_copy_is_downloaded_again(store, library, tmp_path
 
 @pytest.mark.parametrize("fault", ["tokenizer", "mislabelled tokenizer", "not a snapshot", "damaged", "missing"])
 async def test_a_bad_version_is_reported_once_and_the_old_one_serves(store, library, tmp_path, monkeypatch, fault):
-    monkeypatch.setattr(corpora, "_FIRST_RETRY_S", 600)
+    monkeypatch.setattr("draftmesh.shared.store.library._FIRST_RETRY_S", 600)
     await publish(store, snapshot(tmp_path, 5))
     await library.refresh()
     old = library.current
@@ -134,7 +133,7 @@ async def test_a_bad_version_is_reported_once_and_the_old_one_serves(store, libr
 
 
 async def test_a_version_that_failed_is_tried_again(store, library, tmp_path, monkeypatch):
-    monkeypatch.setattr(corpora, "_FIRST_RETRY_S", 0)
+    monkeypatch.setattr("draftmesh.shared.store.library._FIRST_RETRY_S", 0)
     await publish(store, snapshot(tmp_path, 5))
     stored = next(tmp_path.glob("store/*/snapshots/*"))
     hidden = stored.rename(tmp_path / "hidden")

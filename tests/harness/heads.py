@@ -1,0 +1,42 @@
+"""Valid head files with random weights, for tests in which a head's guesses are not the point."""
+
+import numpy as np
+
+from draftmesh.shared.head_file import HeadFile, HeadRecord, write_head
+from draftmesh.shared.model_signature import ModelSignature
+from tests.harness.corpora import FINGERPRINT
+
+
+def random_signature(seed=0, **fields):
+    rng = np.random.default_rng(seed)
+    samples = {name: rng.normal(1, 0.2, 64).astype("<f2").tobytes() for name in ("norms", "matrices")}
+    sizes = {"hidden_size": 64, "layers": 2, "vocab_size": 100}
+    return ModelSignature(**{"tokenizer_fingerprint": FINGERPRINT, "rounding": 0.002} | sizes | samples | fields)
+
+
+SIGNATURE = random_signature()
+HIDDEN_LAYERS = (1, -1)
+
+
+def head_arrays(signature, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        "weights": rng.normal(size=(32, signature.hidden_size)).astype(np.float16),
+        "token_ids": np.arange(32, dtype=np.int32),
+    }
+
+
+def random_head(signature=SIGNATURE, *, seed=0, **fields):
+    fields = {"hidden_layers": HIDDEN_LAYERS, "training_tokens": 1000, "hit_rate": 0.5} | fields
+    return HeadFile(HeadRecord(model=signature, **fields), head_arrays(signature, seed))
+
+
+def head_path(folder, signature=SIGNATURE, name="head", **fields):
+    write_head(folder / name, random_head(signature, **fields))
+    return folder / name
+
+
+async def publish_head(heads, path, **options):
+    """Replaces whichever head the tenant has now."""
+    state = await heads.list()
+    return await heads.publish(path, generation=state.generation, replaces=state.own and state.own.version, **options)
