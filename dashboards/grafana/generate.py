@@ -219,15 +219,31 @@ def speculation() -> list[Panel]:
             {"{{source}}": ratio(ACCEPTED, "draft_source_tokens_total", "source")},
         ),
         graph(
-            "Draft model or MTP head",
-            "Its share of the output tokens, and of the workers' time. It is run only where it is expected to pay.",
+            "Draft models and heads",
+            "Their share of the output tokens, and of the workers' time. Each runs only where it is expected to pay.",
             "percentunit",
             {
                 "output": per(
-                    'draft_source_tokens_total{source=~"draft_model|mtp",outcome="accepted"}', "generation_tokens_total"
+                    'draft_source_tokens_total{source=~"draft_model|mtp|head",outcome="accepted"}',
+                    "generation_tokens_total",
                 ),
                 "time": per("worker_proposer_seconds_total", "worker_step_seconds_total"),
             },
+        ),
+        graph(
+            "Trained head",
+            "The share of output tokens that trained heads drafted, and the operator's hit rate on held-out text.",
+            "percentunit",
+            {
+                "output": per('draft_source_tokens_total{source="head",outcome="accepted"}', "generation_tokens_total"),
+                "held-out hit rate": "max(draftmesh_worker_head_hit_rate)",
+            },
+        ),
+        graph(
+            "Trained heads held",
+            "On the worker that has most. A head that has no room in memory waits on disk, and does not draft.",
+            "none",
+            {"{{kind}}, {{place}}": "max by (kind, place) (draftmesh_worker_heads)"},
         ),
         bars(
             "Acceptance by depth",

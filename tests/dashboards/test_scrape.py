@@ -17,6 +17,12 @@ import pytest_asyncio
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from draftmesh.services.worker.models.signature import model_signature
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.settings import StoreSettings
+from draftmesh.shared.store import open_store
+from draftmesh.shared.store.heads import TenantHeads
+from tests.harness.heads import head_path, publish_head
 from tests.harness.processes import Service, free_port, run_command, until, until_healthy
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +76,11 @@ async def until_scraped(url, targets):
     await until(scraped, "a new scrape of every target")
 
 
-async def serve_a_load(gateway, workers, common, folder):
+async def serve_a_load(gateway, workers, common, folder, model):
+    head = head_path(folder, model_signature(open_model(str(model))))
+    async with open_store(StoreSettings(data_dir=str(folder / "data"))) as store:
+        for tenant in PRIVATE, "":
+            await publish_head(TenantHeads(store, "tiny", tenant), head)
     (folder / "text.txt").write_text("A tenant's own text.")
     ingested = await run_command("ingest", folder / "text.txt", "--name", PRIVATE, "--tenant", PRIVATE, *common)
     assert ingested.returncode == 0, ingested.stderr
@@ -78,9 +88,10 @@ async def serve_a_load(gateway, workers, common, folder):
 
     async def described():
         texts = [await call("GET", f"{worker.url}/metrics") for worker in workers]
-        return all('kind="operator"' in text and 'kind="tenant"' in text for text in texts)
+        wanted = 'corpus_tokens{kind="operator"', 'corpus_tokens{kind="tenant"', "head_hit_rate{"
+        return all(series in text for series in wanted for text in texts)
 
-    await until(described, "both workers to have both corpora")
+    await until(described, "both workers to have the corpora and the head")
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 259), k=PROMPT_TOKENS) for _ in range(4)]
     url, fields = f"{gateway.url}/v1/completions", {"max_tokens": OUTPUT_TOKENS, "temperature": 0, "ignore_eos": True}
@@ -107,7 +118,7 @@ async def scraped(promtool, tiny_chat_model, tmp_path_factory):
         url = stack.enter_context(prometheus(folder, jobs))
         await until_healthy(*services)
         await until_scraped(url, len(services))
-        await serve_a_load(gateway, workers, common, folder)
+        await serve_a_load(gateway, workers, common, folder, tiny_chat_model)
         await until_scraped(url, len(services))
         texts = [await call("GET", f"{service.url}/metrics") for service in services]
         yield SimpleNamespace(url=url, gateway=gateway, workers=workers, texts=texts)

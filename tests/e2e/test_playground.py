@@ -224,6 +224,28 @@ async def test_the_legend_has_every_source_and_a_wrong_key_is_named(page):
     assert await run(page) == "The API key is not valid."
 
 
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+async def test_every_source_shows_in_a_colour_of_its_own_and_can_be_picked_out(page, scheme):
+    """The stream is scripted, since no one worker drafts from a draft model, an MTP head and a trained head."""
+    choice = {"delta": {"content": "".join(SOURCES)}, "sources": [{"text": name, "source": name} for name in SOURCES]}
+    chunk = json.dumps({"choices": [choice], "usage": {"completion_tokens": len(SOURCES)}})
+    await page.route("**/completions", lambda route: route.fulfill(body=f"data: {chunk}\n\ndata: [DONE]\n\n"), times=1)
+    await page.emulate_media(color_scheme=scheme)
+    await run(page)
+
+    async def styles(selector, name, part=None):
+        script = "(all, [name, part]) => all.map(each => getComputedStyle(each, part)[name])"
+        return await page.locator(selector).evaluate_all(script, [name, part])
+
+    await expect(page.locator("#on pre span")).to_have_text(list(SOURCES))
+    *legend, undrafted = await styles("#legend button", "backgroundColor", "::before")
+    assert await styles("#on pre span", "backgroundColor") == legend
+    assert len({*legend, undrafted}) == len(SOURCES) + 1
+    for source in "draft_model", "mtp", "head":
+        await page.click(f"#legend [data-source={source}][data-count='1']")
+        assert await styles("#on pre span", "opacity") == ["1" if name == source else "0.25" for name in SOURCES]
+
+
 async def choose(page, name, content=b"text"):
     await page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": content})
 

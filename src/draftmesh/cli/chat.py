@@ -30,6 +30,7 @@ _COLOURS = {
     "recycled": "yellow",
     "draft_model": "bright_blue",
     "mtp": "bright_red",
+    "head": "medium_purple1",
 }
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not send escape codes.
 
