@@ -31,9 +31,9 @@ cdef extern from "ranking.h" nogil:
     int32_t dm_column_of(const int32_t *ids, int32_t size, int32_t wanted)
 
 cdef enum:
-    BISECTIONS = 5
+    BISECTIONS = 7
 
-cdef float TAIL = 8  # The edge of top-k or top-p is sought this far below the listed logits.
+cdef float TAIL = 6  # The edge of top-k or top-p is sought this far below the listed logits.
 
 
 @cython.final

@@ -55,14 +55,19 @@ def runs_on_cpu_kernels(files: ModelFiles) -> bool:
     return True
 
 
-def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int] = ()) -> Runner:
-    config = cpu_config(files)
+def instruction_set_for(settings: EngineSettings) -> str:
     available = instruction_sets()
     instruction_set = settings.instruction_set or available[0]
     if instruction_set not in available:
         raise DraftmeshError(
             f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
         )
+    return instruction_set
+
+
+def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Collection[int] = ()) -> Runner:
+    config = cpu_config(files)
+    instruction_set = instruction_set_for(settings)
     weight_files, quantize = open_weights(files), settings.quantized_type
     formats = weight_files.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
     kernels = CpuKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))

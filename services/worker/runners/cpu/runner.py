@@ -33,6 +33,9 @@ class CpuRunner(Runner):
 
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
         self._kernels.run(batch)
+        return self._output(batch)
+
+    def _output(self, batch: Batch) -> StepOutput:
         return StepOutput.of_logits(batch, self._logits, partial(self._read_hidden, batch))
 
     def time_pass(self, batch: Batch) -> float:
