@@ -76,7 +76,7 @@ class Speculator:
         """The seconds that the last call of `draft` spent on the proposers."""
         self._drafter = drafter
         self._max_nodes = max_nodes
-        self._cost = cost
+        self.cost = cost
         self._recycling = True
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
@@ -99,11 +99,11 @@ class Speculator:
         self.proposer_s, self._step_tokens = 0.0, 0
         if not sequences:
             return []
-        if not self._cost:
+        if not self.cost:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
             return self._trees(sequences, max_nodes, 0, Prices(0, 0))
         contexts = [len(sequence.tokens) for sequence in sequences]
-        least, plain_rate = break_even(self._cost, contexts, other_rows)
+        least, plain_rate = break_even(self.cost, contexts, other_rows)
         self._recycling = least < _RECYCLING_BELOW
         speed_up = self._tokens / self._slowdown
         prices = Prices(max(least * speed_up, self._next_best), plain_rate * speed_up)
@@ -113,7 +113,7 @@ class Speculator:
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
         ]
-        counts = choose_node_counts(chances, contexts, self._cost, other_rows, spare_rows, self.proposer_s)
+        counts = choose_node_counts(chances, contexts, self.cost, other_rows, spare_rows, self.proposer_s)
         if self.proposers:
             left_out = sum(own[count] for own, count in zip(chances, counts, strict=True) if count < len(own))
             self._next_best += _AVERAGING * (left_out / len(sequences) - self._next_best)
@@ -154,13 +154,13 @@ class Speculator:
 
     def observe(self, contexts: list[int], trees: list[Tree], seconds: float) -> None:
         """Learns from the time of a step that held no prefill."""
-        if self._cost:
+        if self.cost:
             nodes = [len(tree) for tree in trees]
-            self._cost.observe(
-                len(trees) + sum(nodes), self._cost.attention_s(contexts, nodes), seconds - self.proposer_s
+            self.cost.observe(
+                len(trees) + sum(nodes), self.cost.attention_s(contexts, nodes), seconds - self.proposer_s
             )
             # A stall, or a proposer that caught up on a long text, says nothing about the next steps.
-            slowdown = min(seconds / self._cost.decode_s(contexts), 2 * self._slowdown)
+            slowdown = min(seconds / self.cost.decode_s(contexts), 2 * self._slowdown)
             self._slowdown += _AVERAGING * (slowdown - self._slowdown)
             self._tokens += _AVERAGING * (self._step_tokens / len(trees) - self._tokens)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import msgspec
 import structlog
@@ -22,7 +21,7 @@ from draftmesh.services.worker.metrics import StepCounts
 from draftmesh.services.worker.runners.base import DeviceSampling, Runner
 from draftmesh.services.worker.runners.batch import Batch
 from draftmesh.services.worker.runners.output import StepOutput
-from draftmesh.services.worker.runners.select import load_model
+from draftmesh.services.worker.runners.select import load_draft_model, load_model
 from draftmesh.services.worker.sampling.grammar import GrammarCompiler
 from draftmesh.services.worker.sampling.processors import load_processors
 from draftmesh.services.worker.sampling.sampler import Sampler
@@ -262,8 +261,7 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     # The draft model loads first, because on a GPU the served model's cache takes all remaining memory.
     if settings.draft_model:
         draft = open_draft_model(settings.draft_model, files)
-        quantize = settings.quantize if draft.gguf_tensors is None else None
-        proposers.append(DraftModel(load_model(draft, replace(settings.for_proposer(), quantize=quantize))))
+        proposers.append(DraftModel(load_draft_model(draft, settings)))
     runner = load_model(files, settings, {layer for proposer in proposers for layer in proposer.hidden_layers})
     if runner.mtp_head:
         proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))

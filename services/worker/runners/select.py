@@ -12,6 +12,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Runner
+from draftmesh.services.worker.runners.cpu.draft_runner import DraftRunner
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
 from draftmesh.services.worker.runners.gpus import device_for, is_quantized
 from draftmesh.services.worker.settings import EngineSettings
@@ -19,6 +20,8 @@ from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
+
+_LEAST_ROUNDED_WIDTH = 256  # A narrower model's pass spends next to no time on reading weights.
 
 
 def open_servable_model(name: str, settings: EngineSettings) -> ModelFiles:
@@ -69,6 +72,15 @@ def load_model(files: ModelFiles, settings: EngineSettings, hidden_layers: Colle
             raise UnsupportedModelError(f"{error} Give --device cpu.") from None
         log.warning("using the CPU", reason=str(error))
     return load_cpu_model(files, settings, hidden_layers)
+
+
+def load_draft_model(files: ModelFiles, settings: EngineSettings) -> Runner:
+    """Loads a draft model for a worker with these settings. On a CPU its weights are rounded to 4 bits."""
+    settings = replace(settings.for_proposer(), quantize=settings.quantize if files.gguf_tensors is None else None)
+    on_cpu_kernels = settings.implementation != "generic" and device_for(files, settings) == "cpu"
+    if on_cpu_kernels and runs_on_cpu_kernels(files) and cpu_config(files).hidden_size >= _LEAST_ROUNDED_WIDTH:
+        return DraftRunner(files, settings)
+    return load_model(files, settings)
 
 
 def _load_unquantized_model(

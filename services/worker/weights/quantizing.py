@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from draftmesh.cython_ext.cpu.rounding import round_blocks
+from draftmesh.cython_ext.weights.rounding import round_blocks
 from draftmesh.services.worker.weights.base import Weight
 
 _BLOCK = 32

@@ -1,4 +1,4 @@
-"""A draft model on the CPU kernels, made cheap: a pass takes as long as reading its weights, and its bits matter little."""
+"""A draft model on the CPU kernels, made cheap: a pass is bound by reading weights, whose bits no output needs."""
 
 from collections.abc import Sequence
 from typing import Any

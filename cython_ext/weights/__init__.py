@@ -1,0 +1,1 @@
+"""Rounding weights as they are loaded."""
