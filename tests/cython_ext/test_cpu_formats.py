@@ -11,6 +11,9 @@ from draftmesh.services.worker.weights.base import Weight
 from tests.harness.weights import random_weight
 
 OUTPUTS, INPUTS = 45, 768
+# How far the codes of a type reach from their middle, if activations leave room to add them.
+CODE_REACH = {"Q2_K": 2, "Q3_K": 4, "MXFP4": 12, "IQ3_S": 15, "Q6_K": 32}
+CODE_REACH |= dict.fromkeys(["Q4_0", "Q4_1", "Q4_K"], 8) | dict.fromkeys(["Q5_0", "Q5_1", "Q5_K"], 16)
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 
@@ -35,21 +38,23 @@ def embedded(instruction_set, weight):
 
 def product(instruction_set, weight, x):
     def record(program, matrix):
-        source = Rows(np.ascontiguousarray(x.reshape(len(x), -1, COLUMNS).swapaxes(0, 1)).swapaxes(0, 1), INPUTS, False)
+        blocks = np.ascontiguousarray(x.reshape(len(x), -1, COLUMNS).swapaxes(0, 1))
+        source = Rows(blocks.swapaxes(0, 1), x.shape[1], False)
         program.linear(source, matrix, out := Rows(np.zeros((len(x), 2, COLUMNS), np.float32), OUTPUTS, False))
         return out
 
     return run(instruction_set, weight, len(x), record)
 
 
-def in_int8(x):
+def in_int8(x, format):
+    limit = 127 - CODE_REACH.get(format, 0)
     groups = x.reshape(len(x), -1, 32)
     most = np.maximum(np.abs(groups).max(axis=2, keepdims=True), np.float32(1e-30))
-    return (np.rint(groups * (127 / most)) * (most / 127).astype(np.float64)).reshape(x.shape)
+    return (np.rint(groups * (limit / most)) * (most / limit).astype(np.float64)).reshape(x.shape)
 
 
 def assert_right_product(instruction_set, weight, x):
-    seen, values = in_int8(x) if weight.is_quantized else x, weight.values().astype(np.float64)
+    seen, values = in_int8(x, weight.format) if weight.is_quantized else x, weight.values().astype(np.float64)
     bound = 1e-6 * np.abs(seen) @ np.abs(values).T
     result = product(instruction_set, weight, x)
     assert (np.abs(result - seen @ values.T) <= bound).all()
@@ -81,8 +86,26 @@ def test_a_row_has_the_right_product_and_the_same_bits_among_any_others(instruct
     x = rng.standard_t(3, (700, INPUTS)).astype(np.float32)  # More rows than one task takes.
     x[1, :64] = 0
     together = assert_right_product(instruction_set, weight, x)
-    for rows in range(1, 14):
+    for rows in [*range(1, 21), 49]:
         assert np.array_equal(product(instruction_set, weight, x[:rows]), together[:rows])
+    if instruction_set != "portable":
+        assert np.array_equal(product(instruction_sets()[0], weight, x), together)
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_1", "Q5_0"])
+def test_inputs_need_not_be_a_multiple_of_what_is_unpacked_at_once(instruction_set, format):
+    rng = np.random.default_rng(4)
+    x = rng.standard_normal((50, 256 + 96), np.float32)
+    assert_right_product(instruction_set, random_weight(format, (OUTPUTS, x.shape[1]), rng), x)
+
+
+@pytest.mark.parametrize(("format", "factor_at"), [("Q2_K", 80), ("Q4_K", 0), ("Q5_K", 0)])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_block_whose_factor_is_zero_still_has_its_mins(instruction_set, format, factor_at, rows):
+    rng = np.random.default_rng(5)
+    weight = random_weight(format, (OUTPUTS, INPUTS), rng)
+    weight.blocks[::2, factor_at : factor_at + 2] = 0
+    assert_right_product(instruction_set, weight, rng.standard_normal((rows, INPUTS), np.float32))
 
 
 @pytest.mark.parametrize("format", FORMATS[3:])
@@ -95,6 +118,7 @@ def test_the_largest_codes_and_activations_overflow_nothing(instruction_set, for
         blocks[row, :, factors : factors + 4] = [0x7F, 0x3C, 0x7F, 0x3C][: size - factors]
     x = np.ones((2, INPUTS), np.float32) * np.float32([[1], [-1]])
     assert_right_product(instruction_set, weight, x)
+    assert_right_product(instruction_set, weight, np.tile(x, (25, 1)))
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "Q4_K"])

@@ -28,7 +28,7 @@ def programs(tmp_path_factory):
     flags = ["-O1", "-ffp-contract=off", "-static", "-pthread", "-I", KERNELS, Path(__file__).with_name("one_layer.c")]
     flags += [KERNELS / name for name in ("dispatch.c", "pack.c", "plan.c", "pool.c")]
     flags += ["-Werror=frame-larger-than=32768"]  # As in setup.py, which compiles only this processor's kernels.
-    unused = [f"-Wl,--defsym=dm_{name}=dm_avx2" for name in ("avx512_vnni", "avx512", "portable")]
+    unused = [f"-Wl,--defsym=dm_{name}=dm_avx2" for name in ("avx512_vnni", "avx512", "avx_vnni", "portable")]
     commands = [
         ["cc", *flags, KERNELS / "isa_avx2.c", *unused, "-lm", "-o", folder / "native"],
         [CROSS_COMPILER, *flags, *KERNELS.glob("isa_neon*.c"), "-lm", "-o", folder / "arm"],
@@ -42,7 +42,9 @@ def outputs(*command):
     return np.frombuffer(subprocess.check_output(list(map(str, command))), np.float32).reshape(len(FORMATS), -1)
 
 
-@pytest.mark.parametrize(("processor", "instruction_set"), [("cortex-a72", "neon"), ("neoverse-n1", "neon-dotprod")])
+@pytest.mark.parametrize(
+    ("processor", "instruction_set"), [("cortex-a72", "neon"), ("neoverse-n1", "neon-dotprod"), ("max", "neon-i8mm")]
+)
 def test_neon_has_the_bits_of_avx2(programs, processor, instruction_set):
     emulated = [EMULATOR, "-cpu", processor, programs / "arm", instruction_set]
     expected = outputs(programs / "native", "avx2", SAME_SUMS)
@@ -54,8 +56,9 @@ def test_neon_has_the_bits_of_avx2(programs, processor, instruction_set):
     np.testing.assert_allclose(outputs(*emulated, NEON_LANES)[:3], expected[:3], atol=1e-5)
 
 
-def test_a_processor_without_dot_products_is_not_offered_them(programs):
-    assert subprocess.call([EMULATOR, "-cpu", "cortex-a72", programs / "arm", "neon-dotprod", str(SAME_SUMS)]) == 2
+@pytest.mark.parametrize(("processor", "lacking"), [("cortex-a72", "neon-dotprod"), ("neoverse-n1", "neon-i8mm")])
+def test_a_processor_is_not_offered_what_it_lacks(programs, processor, lacking):
+    assert subprocess.call([EMULATOR, "-cpu", processor, programs / "arm", lacking, str(SAME_SUMS)]) == 2
 
 
 def test_a_layer_runs_on_threads_with_the_small_stack_of_musl(programs):

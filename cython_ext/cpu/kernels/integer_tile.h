@@ -1,29 +1,61 @@
-/* Multiplies a few rows of int8 activations by one panel of quantized weights.
+/* Multiplies a tile, which is a few rows of int8 activations, by a block of a panel of quantized weights.
  *
- * Codes are unpacked in registers, once for all rows of the tile, or into memory, once for many tiles.
+ * Codes are unpacked in registers, once for all rows of the tile, or by shared_tiles.h into memory, once for many tiles.
  *
  * A group's scaled dot product is an integer below 2^24, so it is exact whichever instructions sum it. The float steps
  * that follow come in the same order on every instruction set, as one chain for each row and column. */
 
 #define EACH_SIDE UNROLLED for (int side = 0; side < 2; side++)
 #define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) EACH_SIDE
+#define ROLLED _Pragma("GCC unroll 1")
+#define BLOCK_GROUPS 8 /* the groups in the largest block */
 
-INLINE int is_scaled(dm_type type) { return DM_FORMATS[type].values > DM_GROUP; }
+/* How a tile finds its weights: in the panel, or in `unpacked_weights`, with codes for DOT_BYTES or its stand-ins, for
+ * DOT_PAIRED, or for DOT_SQUARE. */
+typedef enum { PACKED, UNPACKED, PAIRED, SQUARES } weight_form;
 
-INLINE const input_group *input_at(dm_type type, const char *inputs, int index) {
-    return (const input_group *)(inputs + index * group_bytes(type));
+/* The weights of up to BLOCK_GROUPS groups. The last index is the side. */
+typedef struct {
+    uvec codes[BLOCK_GROUPS][8][2];
+    ivec scales[2 * BLOCK_GROUPS][2]; /* for each span, from scale_at */
+    vec mins[2 * BLOCK_GROUPS][2];
+    ivec offsets[BLOCK_GROUPS][2];     /* for each group, the column's share of pairing; scaled and a float if is_scaled */
+    vec factors[BLOCK_GROUPS][2];      /* for each block */
+} unpacked_weights;
+
+typedef struct {
+    const char *packed;
+    block_scales scales[2];
+    const unpacked_weights *unpacked;
+} weight_view;
+
+/* Each of these takes the first row's group, and reads that of `row`. */
+INLINE const int32_t *quads_at(dm_type type, const int32_t *inputs, int row) {
+    return inputs + row * group_words(type) + quads_word(type);
+}
+
+INLINE ivec offset_at(dm_type type, const int32_t *inputs, int row, int part) {
+    return inputs[row * group_words(type) + offsets_word(type) + part] + (ivec){0};
+}
+
+INLINE vec float_at(dm_type type, const int32_t *inputs, int row, int word) {
+    float value;
+    memcpy(&value, inputs + row * group_words(type) + word, sizeof value);
+    return splat(value);
+}
+
+/* Returns codes_at as the multiplying instruction takes them. */
+INLINE uvec operand_at(dm_type type, const char *block, int side, ptrdiff_t group, int quad) {
+    return codes_at(type, block, side, group, quad) ^ EACH_BYTE(is_shifted(type) ? 128 : 0);
 }
 
 /* dots[row][side] += the products of one quad of inputs. */
-INLINE void add_quad(int rows, dm_type type, ivec dots[][2], const uvec codes[2], const char *inputs, int quad) {
+INLINE void add_quad(int rows, dm_type type, ivec dots[][2], const uvec codes[2], const int32_t *inputs, int quad) {
 #ifdef DOT_BYTES
-    EACH_SUM {
-        uvec operand = is_shifted(type) ? codes[side] ^ EACH_BYTE(128) : codes[side];
-        dots[row][side] = DOT_BYTES(dots[row][side], operand, input_at(type, inputs, row)->quads, quad);
-    }
+    EACH_SUM dots[row][side] = DOT_BYTES(dots[row][side], codes[side], quads_at(type, inputs, row), quad);
 #else
     UNROLLED for (int odd = 0; odd <= is_widened(type); odd++) EACH_SUM {
-        const int32_t *quads = input_at(type, inputs, row)->quads;
+        const int32_t *quads = quads_at(type, inputs, row);
         if (is_widened(type)) {
             ushorts widened = odd ? (ushorts)codes[side] & 0xff00 : (ushorts)codes[side] << 8;
             dots[row][side] += MULTIPLY_SHORTS(widened, quads[2 * quad + odd] + (ivec){0});
@@ -36,148 +68,174 @@ INLINE void add_quad(int rows, dm_type type, ivec dots[][2], const uvec codes[2]
 #endif
 }
 
+#ifdef DOT_SQUARE
+/* Turns the dot products of two rows and four columns into two squares of 2 by 2, or back. */
+INLINE void swap_corners(ivec *first, ivec *second) {
+    ivec left = PICK_LANES(*first, *second, 0, 1, 4, 5);
+    *second = PICK_LANES(*first, *second, 2, 3, 6, 7);
+    *first = left;
+}
+
+/* add_quads for an even number of rows. Each two quads of `codes` are eight codes of columns 0 and 1, then of 2 and 3. */
+INLINE void add_squares(int rows, dm_type type, const uvec codes[8][2], const int32_t *inputs, int first, int end, ivec dots[][2]) {
+    EACH_SUM if (row % 2) swap_corners(&dots[row - 1][side], &dots[row][side]);
+    UNROLLED for (int quad = first; quad < end; quad += 2) EACH_SUM {
+        const int32_t *upper = quads_at(type, inputs, row & ~1) + quad, *lower = quads_at(type, inputs, row | 1) + quad;
+        dots[row][side] = DOT_SQUARE(dots[row][side], upper, lower, codes[quad + row % 2][side]);
+    }
+    EACH_SUM if (row % 2) swap_corners(&dots[row - 1][side], &dots[row][side]);
+}
+#endif
+
+/* dots[row][side] += the products of the quads from `first` up to `end`. */
+INLINE void add_quads(int rows, dm_type type, weight_form form, const weight_view *weights, ptrdiff_t group,
+                      const int32_t *inputs, int first, int end, ivec dots[][2]) {
+#ifdef DOT_SQUARE
+    if (form == SQUARES) {
+        add_squares(rows, type, weights->unpacked->codes[group], inputs, first, end, dots);
+        return;
+    }
+#endif
+    UNROLLED for (int quad = first; quad < end; quad++) {
+#ifdef DOT_PAIRED
+        if (form == PAIRED && starts_pair(type, quad - 1)) continue;
+        if (form == PAIRED && starts_pair(type, quad)) {
+            const uvec(*codes)[2] = &weights->unpacked->codes[group][quad];
+            EACH_SUM {
+                const int32_t *quads = quads_at(type, inputs, row) + quad;
+                dots[row][side] = DOT_PAIRED(dots[row][side], quads[0], codes[1][side], quads[1], codes[0][side]);
+            }
+            continue;
+        }
+#endif
+        uvec codes[2];
+        EACH_SIDE codes[side] = form ? weights->unpacked->codes[group][quad][side] : operand_at(type, weights->packed, side, group, quad);
+        add_quad(rows, type, dots, codes, inputs, quad);
+    }
+}
+
+/* Like byte_at, for an index that varies. Loading the shift is quicker than moving it over from a scalar register. */
+INLINE ivec span_byte(const uvec *words, ptrdiff_t index) {
+    static const uint32_t shifts[4][LANES] = {{[0 ... LANES - 1] = 24}, {[0 ... LANES - 1] = 16}, {[0 ... LANES - 1] = 8}};
+    return (ivec)(words[index >> 2] << (uvec)load(shifts[index & 3])) >> 24;
+}
+
 #ifndef DOT_BYTES
-/* Like byte_at, but in both int16 of each lane. */
-INLINE shorts byte_twice(const uvec *words, int index) {
-    uvec first_bytes;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) first_bytes[lane] = EACH_BYTE(lane % 4 * 4);
-    return (shorts)SHUFFLE_BYTES(words[index >> 2], first_bytes + EACH_BYTE(index & 3)) >> 8;
+/* Like span_byte, but in both int16 of each lane. */
+INLINE shorts span_byte_twice(const uvec *words, ptrdiff_t index) {
+#define EACH_WORD(byte) EACH_BYTE(byte), EACH_BYTE(byte + 4), EACH_BYTE(byte + 8), EACH_BYTE(byte + 12)
+#define EACH_LANE(byte) {EACH_WORD(byte), EACH_WORD(byte), EACH_WORD(byte), EACH_WORD(byte)}
+    static const uint32_t picks[4][DM_MOST_LANES] = {EACH_LANE(0), EACH_LANE(1), EACH_LANE(2), EACH_LANE(3)};
+    return (shorts)SHUFFLE_BYTES(words[index >> 2], (uvec)load(picks[index & 3])) >> 8;
 }
 #endif
 
 /* Returns a span's scale in the form that the type's dot products need: an int16 repeated twice, or a float. */
-INLINE ivec scale_at(dm_type type, const block_scales *scales, int span) {
+INLINE ivec scale_at(dm_type type, const block_scales *scales, ptrdiff_t span) {
 #ifndef DOT_BYTES
-    if (sums_in_shorts(type)) return (ivec)(is_scaled(type) ? byte_twice(scales->scales, span) : 1 + (shorts){0});
+    if (sums_in_shorts(type)) return (ivec)(is_scaled(type) ? span_byte_twice(scales->scales, span) : 1 + (shorts){0});
 #endif
-    return (ivec)(is_scaled(type) ? to_floats(byte_at(scales->scales, span)) : splat(1));
+    return (ivec)(is_scaled(type) ? to_floats(span_byte(scales->scales, span)) : splat(1));
 }
 
-INLINE vec min_at(dm_type type, const block_scales *scales, int span) {
-    return is_scaled(type) ? -scales->min_factor * to_floats(byte_at(scales->mins, span)) : scales->min_factor;
+/* Like read_scales, but makes the mins of a block of 256 relative to its factor. They then join the same totals as the
+ * dot products, in between which their multiplications cost less than in a run of their own. */
+INLINE void read_relative_scales(dm_type type, const char *block, int side, block_scales *out) {
+    read_scales(type, block, side, out);
+    if (!is_scaled(type) || !DM_FORMATS[type].has_min) return;
+    ivec vanishes = out->factor == splat(0); /* then the scales become 0 in its place */
+    UNROLLED for (int word = 0; word < 2 * spans_of(type); word++) out->scales[word] &= (uvec)~vanishes;
+    out->factor = choose(vanishes, splat(1), out->factor);
+    out->min_factor /= -out->factor;
 }
 
-typedef struct {
-    uvec codes[8][8][2]; /* [group][quad][side] */
-    ivec scales[16][2];
-    vec mins[16][2];
-} unpacked_block;
+INLINE vec min_at(dm_type type, const block_scales *scales, ptrdiff_t span) {
+    return is_scaled(type) ? scales->min_factor * to_floats(span_byte(scales->mins, span)) : scales->min_factor;
+}
 
-/* One block of a panel. Its codes, scales and mins come from `unpacked` if that is not NULL. */
-typedef struct {
-    const char *packed;
-    block_scales scales[2];
-    const unpacked_block *unpacked;
-} block_view;
+INLINE vec factor_at(weight_form form, const weight_view *weights, ptrdiff_t block, int side) {
+    return form ? weights->unpacked->factors[block][side] : weights->scales[side].factor;
+}
 
-/* totals[row][side] += a group's dot product, times the scales that vary within the block. */
-INLINE void add_group(int rows, dm_type type, int unpacked, const block_view *block, ptrdiff_t group, const char *inputs,
-                      vec totals[][2]) {
-    int parts = parts_of(type), scaled = is_scaled(type);
-    ivec dots[INTEGER_TILE_ROWS][2], scaled_dots[INTEGER_TILE_ROWS][2]; /* integers if sums_in_shorts, else floats */
+/* Returns `total` plus what the mins of a group contribute to one row and side. */
+INLINE vec with_mins(dm_type type, weight_form form, const weight_view *weights, ptrdiff_t group, const int32_t *inputs,
+                     int row, int side, vec total) {
+    UNROLLED for (int part = 0; part < DM_FORMATS[type].has_min * spans_of(type); part++) {
+        ptrdiff_t span = group * spans_of(type) + part;
+        vec min = form ? weights->unpacked->mins[span][side] : min_at(type, &weights->scales[side], span);
+        total = VECTOR_FMA(min, float_at(type, inputs, row, SUMS_WORD + part), total);
+    }
+    return total;
+}
+
+/* Returns `earlier` plus a partial dot product times its span's scale: integers if sums_in_shorts, or else floats. */
+INLINE ivec with_part(dm_type type, weight_form form, const weight_view *weights, ptrdiff_t group, int part, int side,
+                      ivec dot, ivec earlier) {
+    ptrdiff_t span = group * spans_of(type) + part * spans_of(type) / parts_of(type);
+    ivec scale = form && is_scaled(type) ? weights->unpacked->scales[span][side] : scale_at(type, &weights->scales[side], span);
+#ifndef DOT_BYTES
+    if (sums_in_shorts(type)) return (part ? earlier : (ivec){0}) + MULTIPLY_SHORTS(dot, scale);
+#endif
+    if (!is_scaled(type)) return (ivec)to_floats(dot);
+    if (!part && form != PAIRED) return (ivec)(to_floats(dot) * (vec)scale);
+    return (ivec)VECTOR_FMA(to_floats(dot), (vec)scale, (vec)(part ? earlier : weights->unpacked->offsets[group][side]));
+}
+
+/* totals[row][side] += a group's product, without the factor of a block of 256. */
+INLINE void add_group(int rows, dm_type type, weight_form form, const weight_view *weights, ptrdiff_t group,
+                      const int32_t *inputs, vec totals[][2]) {
+    int parts = parts_of(type), has_offsets = form == PAIRED || zero_of(type);
+    ivec dots[MOST_TILE_ROWS][2], scaled_dots[MOST_TILE_ROWS][2];
+    EACH_SUM scaled_dots[row][side] = (ivec){0};
     UNROLLED for (int part = 0; part < parts; part++) {
-        EACH_SUM dots[row][side] = (zero_of(type) ? input_at(type, inputs, row)->offsets[part] : 0) + (ivec){0};
-        UNROLLED for (int step = 0; step < 8 / parts; step++) {
-            int quad = part * 8 / parts + step;
-            uvec codes[2];
-            EACH_SIDE codes[side] = unpacked ? block->unpacked->codes[group][quad][side] : codes_at(type, block->packed, side, group, quad);
-            add_quad(rows, type, dots, codes, inputs, quad);
-        }
-        ptrdiff_t span = DM_FORMATS[type].span == DM_GROUP ? group : 2 * group + part;
         EACH_SUM {
-            ivec *sum = &scaled_dots[row][side];
-            ivec scale = unpacked ? block->unpacked->scales[span][side] : scale_at(type, &block->scales[side], span);
-#ifndef DOT_BYTES
-            if (sums_in_shorts(type)) {
-                *sum = (part ? *sum : (ivec){0}) + MULTIPLY_SHORTS(dots[row][side], scale);
-                continue;
-            }
-#endif
-            vec dot = to_floats(dots[row][side]);
-            *sum = (ivec)(part ? VECTOR_FMA(dot, (vec)scale, (vec)*sum) : scaled ? dot * (vec)scale : dot);
+            dots[row][side] = has_offsets ? offset_at(type, inputs, row, part) : (ivec){0};
+            if (form == PAIRED && !is_scaled(type)) dots[row][side] += weights->unpacked->offsets[group][side];
         }
+        add_quads(rows, type, form, weights, group, inputs, part * 8 / parts, (part + 1) * 8 / parts, dots);
+        if (part < parts - 1)
+            EACH_SUM scaled_dots[row][side] = with_part(type, form, weights, group, part, side, dots[row][side], scaled_dots[row][side]);
     }
     EACH_SUM {
-        vec dot = sums_in_shorts(type) ? to_floats(scaled_dots[row][side]) : (vec)scaled_dots[row][side];
-        vec scale = splat(input_at(type, inputs, row)->scale);
-        totals[row][side] = VECTOR_FMA(dot, scaled ? scale : scale * block->scales[side].factor, totals[row][side]);
+        ivec dot = with_part(type, form, weights, group, parts - 1, side, dots[row][side], scaled_dots[row][side]);
+        vec scale = float_at(type, inputs, row, SCALE_WORD);
+        if (!is_scaled(type)) scale *= factor_at(form, weights, group, side);
+        vec total = with_mins(type, form, weights, group, inputs, row, side, totals[row][side]);
+        totals[row][side] = VECTOR_FMA(sums_in_shorts(type) ? to_floats(dot) : (vec)dot, scale, total);
     }
-    __asm__("" ::: "memory"); /* Spill `totals`, so that the next group's dot products have the registers. */
+    __asm__("" ::: "memory"); /* Keeps the next group's loads from taking registers early. */
 }
 
-/* sums[row][side] += what a block's mins contribute. */
-INLINE void add_mins(int rows, dm_type type, int unpacked, const block_view *block, const char *inputs, vec sums[][2]) {
-    const dm_format *format = &DM_FORMATS[type];
-    int spans_in_group = DM_GROUP / format->span;
-    vec held[INTEGER_TILE_ROWS][2];
-    EACH_SUM held[row][side] = sums[row][side];
-    UNROLLED for (int span = 0; span < format->values / format->span; span++) EACH_SUM {
-        vec min = unpacked ? block->unpacked->mins[span][side] : min_at(type, &block->scales[side], span);
-        float sum = input_at(type, inputs, span / spans_in_group * rows + row)->sums[span % spans_in_group];
-        held[row][side] = VECTOR_FMA(min, splat(sum), held[row][side]);
-    }
-    EACH_SUM sums[row][side] = held[row][side];
-}
-
-/* sums[row][side] += one block's product with the groups from `inputs`. */
-INLINE void add_block(int rows, dm_type type, int unpacked, const block_view *block, const char *inputs, dm_streams *ahead,
-                      int tiles, vec sums[][2]) {
-    const dm_format *format = &DM_FORMATS[type];
-    int groups = format->values / DM_GROUP, unroll = unpacked ? 1 : format->unroll;
-    vec totals[INTEGER_TILE_ROWS][2];
-    if (format->has_min) add_mins(rows, type, unpacked, block, inputs, sums);
-    if (unpacked) fetch_ahead(ahead, dm_slab_bytes(type, LANES) / LEAST_SHARING_TILES, tiles / LEAST_SHARING_TILES);
-    EACH_SUM totals[row][side] = splat(0);
-    _Pragma("GCC unroll 1") for (ptrdiff_t round = 0; round < groups / unroll; round++) {
-        UNROLLED for (int step = 0; step < unroll; step++, inputs += rows * group_bytes(type)) {
-            if (!unpacked) fetch_ahead(ahead, dm_slab_bytes(type, LANES) / groups, tiles);
-            add_group(rows, type, unpacked, block, round * unroll + step, inputs, groups > 1 ? totals : sums);
+/* sums[row][side] += the product of `groups` groups, `stride` words apart: a whole block, or a run of blocks of one
+ * group each. */
+INLINE void add_groups(int rows, dm_type type, weight_form form, const weight_view *weights, int groups,
+                       const int32_t *inputs, ptrdiff_t stride, prefetcher *ahead, vec sums[][2]) {
+    int scaled = is_scaled(type), unroll = form ? 1 : DM_FORMATS[type].unroll;
+    vec totals[MOST_TILE_ROWS][2];
+    EACH_SUM totals[row][side] = scaled ? splat(0) : sums[row][side];
+    ROLLED for (ptrdiff_t round = 0; round < groups / unroll; round++) {
+        UNROLLED for (int step = 0; step < unroll; step++, inputs += stride) {
+            fetch_ahead(ahead);
+            add_group(rows, type, form, weights, round * unroll + step, inputs, totals);
         }
     }
-    if (groups > 1) EACH_SUM sums[row][side] = VECTOR_FMA(block->scales[side].factor, totals[row][side], sums[row][side]);
+    EACH_SUM sums[row][side] = scaled ? VECTOR_FMA(factor_at(form, weights, 0, side), totals[row][side], sums[row][side]) : totals[row][side];
 }
 
-INLINE const char *tile_inputs(dm_type type, const dm_op *op, int first_row) {
-    return op->quantized + (size_t)first_row * (op->weight.inputs / DM_GROUP) * group_bytes(type);
+INLINE const int32_t *tile_inputs(dm_type type, const dm_op *op, int first_row) {
+    return (const int32_t *)op->quantized + (size_t)first_row * (op->weight.inputs / DM_GROUP) * group_words(type);
 }
 
+/* Multiplies one tile by a whole panel, which it unpacks in registers. */
 INLINE void integer_tile(int rows, dm_type type, const tile_job *job, vec sums[][2]) {
-    int values = DM_FORMATS[type].values, slabs = job->op->weight.inputs / values, tiles = job->tiles;
-    const char *inputs = tile_inputs(type, job->op, job->first_row);
-    dm_streams ahead = job->ahead;
+    int groups = DM_FORMATS[type].values / DM_GROUP, slabs = job->op->weight.inputs / DM_FORMATS[type].values;
+    const int32_t *inputs = tile_inputs(type, job->op, job->first_row);
+    prefetcher ahead = new_prefetcher(job->ahead, dm_slab_bytes(type, LANES) / groups, 1, job->tiles);
     EACH_SUM sums[row][side] = splat(0);
-    for (int slab = 0; slab < slabs; slab++, inputs += values / DM_GROUP * rows * group_bytes(type)) {
-        block_view block;
-        block.packed = slab_at(type, job, slab);
-        EACH_SIDE read_scales(type, block.packed, side, &block.scales[side]);
-        add_block(rows, type, 0, &block, inputs, &ahead, tiles, sums);
-    }
-}
-
-/* Multiplies all of a task's tiles, unpacking each block of weights only once. `starts` has each tile's first row.
- * Every tile has INTEGER_TILE_ROWS rows, or one fewer. */
-INLINE void integer_tiles(dm_type type, const tile_job *job, const int *starts, vec sums[][2]) {
-    const dm_format *format = &DM_FORMATS[type];
-    int groups = format->values / DM_GROUP, tiles = job->tiles;
-    dm_streams ahead = job->ahead;
-    unpacked_block unpacked;
-    block_view block = {.unpacked = &unpacked};
-    memset(sums, 0, (starts[tiles] - starts[0]) * sizeof sums[0]);
-    for (int slab = 0; slab < job->op->weight.inputs / format->values; slab++) {
-        block.packed = slab_at(type, job, slab);
-        EACH_SIDE read_scales(type, block.packed, side, &block.scales[side]);
-        UNROLLED for (int group = 0; group < groups; group++) UNROLLED for (int quad = 0; quad < 8; quad++)
-            EACH_SIDE unpacked.codes[group][quad][side] = codes_at(type, block.packed, side, group, quad);
-        UNROLLED for (int span = 0; span < format->values / format->span; span++) EACH_SIDE {
-            unpacked.scales[span][side] = scale_at(type, &block.scales[side], span);
-            if (format->has_min) unpacked.mins[span][side] = min_at(type, &block.scales[side], span);
-        }
-        for (int tile = 0; tile < tiles; tile++) {
-            int rows = starts[tile + 1] - starts[tile];
-            const char *inputs = tile_inputs(type, job->op, starts[tile]) + slab * groups * rows * group_bytes(type);
-            vec(*own)[2] = sums + starts[tile] - starts[0];
-            if (rows == INTEGER_TILE_ROWS) add_block(INTEGER_TILE_ROWS, type, 1, &block, inputs, &ahead, tiles, own);
-            else add_block(INTEGER_TILE_ROWS - 1, type, 1, &block, inputs, &ahead, tiles, own);
-        }
+    for (int slab = 0; slab < slabs; slab++, inputs += groups * rows * group_words(type)) {
+        weight_view weights;
+        weights.packed = slab_at(type, job, slab);
+        EACH_SIDE read_relative_scales(type, weights.packed, side, &weights.scales[side]);
+        add_groups(rows, type, PACKED, &weights, groups, inputs, rows * group_words(type), &ahead, sums);
     }
 }

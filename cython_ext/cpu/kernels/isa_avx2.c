@@ -1,19 +1,12 @@
 #if defined(__x86_64__)
-#include <immintrin.h>
+#include "isa_avx2.h"
 
 #define ISA dm_avx2
 #define ISA_NAME "avx2"
 #define TARGET __attribute__((target("avx2,fma,f16c")))
-#define LANES 8
-#define TILE_ROWS 6         /* 12 sums in 16 registers */
-#define INTEGER_TILE_ROWS 5 /* unpacking the weights needs two more registers */
-#define VECTOR_FMA (vec) _mm256_fmadd_ps
-#define VECTOR_MAX _mm256_max_ps
-#define LOAD_HALVES(from) (vec) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-#define STORE_HALVES(to, value) _mm_storeu_si128((__m128i *)(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT))
-#define SHUFFLE_BYTES(table, indices) (uvec) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
+#define SHARING_TILE_ROWS(parts) 3 /* 6 dot products and their 6 totals */
+#define LEAST_SHARING_ROWS 6
 #define MULTIPLY_BYTES(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define MULTIPLY_SHORTS(a, b) (ivec) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
-#define DOT_TAKES_UNSIGNED 1
 #include "kernels.h"
 #endif

@@ -3,7 +3,9 @@
 
 #define LANES 16
 #define TILE_ROWS 12 /* 24 sums in 32 registers */
-#define INTEGER_TILE_ROWS 8
+#define INTEGER_TILE_ROWS 6
+#define LEAST_SHARING_ROWS 9
+#define SHARING_TILE_ROWS(parts) ((parts) == 1 ? 6 : 4) /* 24 registers of dot products, scaled ones, and totals */
 #define VECTOR_FMA (vec) _mm512_fmadd_ps
 #define VECTOR_MAX _mm512_max_ps
 #define LOAD_HALVES(from) (vec) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))

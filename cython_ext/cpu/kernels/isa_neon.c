@@ -5,6 +5,8 @@
 #define ISA_NAME "neon"
 #define TARGET
 #define INTEGER_TILE_ROWS 4
+#define SHARING_TILE_ROWS(parts) 4
+#define LEAST_SHARING_ROWS 9
 
 static inline int32x4_t dot_bytes(int32x4_t sums, int8x16_t codes, int32_t quad) {
     int8x16_t inputs = (int8x16_t)vdupq_n_s32(quad);

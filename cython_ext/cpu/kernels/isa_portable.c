@@ -7,6 +7,8 @@
 #define LANES 4
 #define TILE_ROWS 6
 #define INTEGER_TILE_ROWS 1
+#define SHARING_TILE_ROWS(parts) 1
+#define LEAST_SHARING_ROWS 2
 #define VECTOR_FMA(a, b, c) ((a) * (b) + (c))
 #define VECTOR_MAX(a, b) choose((a) > (b), a, b)
 #include "program.h"

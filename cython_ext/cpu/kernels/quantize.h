@@ -1,92 +1,183 @@
 /* Activations as the integer kernels read them: int8, with a scale for each DM_GROUP inputs of each row.
  *
- * Rows are stored as [tile][group][row of the tile], so that a tile reads one stream.
+ * Rows are stored as [tile][group][row of the tile], so that a tile reads one stream. A group is a run of 32-bit words:
+ *
+ *   scale    a float
+ *   sums     for the types with a min, the sum of each span's dequantized values, as floats
+ *   offsets  the start of each partial dot product, which cancels the codes' zero point and the row's share of pairing
+ *   quads    four int8 each; if widened, a quad is two words of int16: values 0 and 2, then 1 and 3
  */
 
 #define QUANTIZE_GROUPS 16 /* the groups that one task quantizes in each row */
+#define MOST_TILE_ROWS 8
 
-typedef struct {
-    float scale;
-    float sums[2];      /* the sum of each span's dequantized values, for the types with a min */
-    int32_t offsets[2]; /* the start of each partial dot product, which cancels the codes' zero point */
-    int32_t quads[];    /* four int8 each; if widened, a quad is two words of int16: values 0 and 2, then 1 and 3 */
-} input_group;
+INLINE int is_scaled(dm_type type) { return DM_FORMATS[type].values > DM_GROUP; }
+INLINE int has_signed_codes(dm_type type) { return DM_FORMATS[type].largest > 63; }
+INLINE int spans_of(dm_type type) { return DM_FORMATS[type].span == DM_GROUP ? 1 : 2; } /* in a group */
 
 #ifdef DOT_BYTES
 INLINE int is_widened(dm_type type) { return 0; }
 INLINE int sums_in_shorts(dm_type type) { return 0; }
 #else
 /* Without a dot product instruction, bytes are multiplied into int16, which full-size codes would overflow. */
-INLINE int is_widened(dm_type type) { return DM_FORMATS[type].largest > 32; }
+INLINE int is_widened(dm_type type) { return has_signed_codes(type); }
 INLINE int sums_in_shorts(dm_type type) { return !is_widened(type); }
 #endif
 
 /* Signed codes are shifted up by 128 for an instruction that takes unsigned ones. */
-INLINE int is_shifted(dm_type type) { return DOT_TAKES_UNSIGNED && !is_widened(type) && DM_FORMATS[type].largest > 32; }
+INLINE int is_shifted(dm_type type) { return DOT_TAKES_UNSIGNED && !is_widened(type) && has_signed_codes(type); }
 INLINE int zero_of(dm_type type) { return is_shifted(type) ? 128 : DM_FORMATS[type].zero; }
 
-/* Returns the number of partial dot products in a group: one for each span, or two if an int16 can hold the sum of only
- * 8 products. */
+/* Returns the number of partial dot products in a group: one for each span, or more if an int16 can hold the sum of
+ * only 8 or 4 products. */
 INLINE int parts_of(dm_type type) {
-    return sums_in_shorts(type) && DM_FORMATS[type].largest > 16 ? 2 : DM_GROUP / DM_FORMATS[type].span;
+    int largest = sums_in_shorts(type) ? DM_FORMATS[type].largest : 0;
+    return largest > 32 ? 4 : largest > 16 ? 2 : spans_of(type);
 }
 
-INLINE size_t group_bytes(dm_type type) { return sizeof(input_group) + DM_GROUP * (1 + is_widened(type)); }
-_Static_assert(sizeof(input_group) + 2 * DM_GROUP <= DM_MOST_GROUP_BYTES, "the caller sizes the buffer by this");
+/* Pairing is Winograd's inner product. For inputs x, y and codes v, w,
+ *
+ *   x v + y w = (x + w) (y + v) - x y - v w,
+ *
+ * where x y belongs to the row and v w to the column. So two quads take one multiplication and two additions, in place
+ * of two multiplications. That pays on a processor whose adders would otherwise idle, and gives the same integer.
+ *
+ * The sums must fit a byte. So codes are centred on `middle_of`, and activations leave them room. They do so on every
+ * instruction set, because results must not depend on it. */
+INLINE int can_pair(dm_type type) { return DM_FORMATS[type].largest <= 32; }
+INLINE int middle_of(dm_type type) { return DM_FORMATS[type].zero ?: (DM_FORMATS[type].largest + 1) / 2; }
 
-INLINE void quantize_group(dm_type type, const float *x, input_group *out) {
-    /* Magnitudes are compared as integers, so that a NaN counts as the largest and reaches the result, as it would in
-     * floats. */
-    int32_t most_bits = 0, values[DM_GROUP];
-    memcpy(values, x, sizeof values);
-    for (int k = 0; k < DM_GROUP; k++) most_bits = dm_max(most_bits, values[k] & INT32_MAX);
-    float most;
-    memcpy(&most, &most_bits, sizeof most);
-    most = most < 1e-20f ? 0 : most; /* keeps the scales clear of subnormals */
+INLINE int largest_activation(dm_type type) {
+    return 127 - (!can_pair(type) ? 0 : DM_FORMATS[type].zero ? DM_FORMATS[type].largest : middle_of(type));
+}
 
-    const vec rounder = splat(0x1.8p23f), factor = splat(most ? 127 / most : 0);
-    for (int k = 0; k < DM_GROUP; k += LANES) {
-        uvec rounded = (uvec)(load(x + k) * factor + rounder) - (uvec)rounder;
-        memcpy(values + k, &rounded, sizeof rounded);
+/* Whether this quad of a group is paired with the next. Single quads between the pairs keep the multipliers as busy as
+ * the adders. */
+INLINE int starts_pair(dm_type type, int quad) { return quad >= 0 && quad % (spans_of(type) == 1 ? 3 : 4) == 0; }
+
+#ifndef HAS_SPARE_ADDERS
+#define HAS_SPARE_ADDERS 0
+#endif
+
+/* Whether a multiplication of this many rows unpacks its weights into memory, for all its tiles to share. */
+INLINE int shares_weights(dm_type type, int rows) {
+#ifndef DOT_SQUARE
+    if (type == DM_Q8_0) return rows >= 48; /* its codes need no unpacking, so a copy in the L1 cache gains little */
+#endif
+    return rows >= LEAST_SHARING_ROWS;
+}
+
+INLINE int pairs_quads(dm_type type, int rows) { return shares_weights(type, rows) && can_pair(type) && HAS_SPARE_ADDERS; }
+INLINE int sharing_tile_rows(dm_type type) { return SHARING_TILE_ROWS(parts_of(type)); }
+INLINE int integer_tile_rows(dm_type type, int rows) { return shares_weights(type, rows) ? sharing_tile_rows(type) : INTEGER_TILE_ROWS; }
+
+/* The indexes of a group's words. */
+enum { SCALE_WORD, SUMS_WORD };
+INLINE int offsets_word(dm_type type) { return SUMS_WORD + DM_FORMATS[type].has_min * spans_of(type); }
+INLINE int quads_word(dm_type type) { return offsets_word(type) + parts_of(type); }
+INLINE int group_words(dm_type type) { return quads_word(type) + DM_GROUP / 4 * (1 + is_widened(type)); }
+INLINE size_t group_bytes(dm_type type) { return 4 * group_words(type); }
+_Static_assert(4 * 2 + 2 * DM_GROUP < DM_MOST_GROUP_BYTES, "the caller sizes the buffer by this, with room to spare");
+
+/* The functions below quantize LANES groups together. What a group has one of, such as its scale, is in its lane. */
+
+/* Returns each group's largest magnitude. Magnitudes are compared as integers, so that a NaN counts as the largest and
+ * reaches the result, as it would in floats. */
+INLINE vec largest_magnitudes(const float *const groups[LANES]) {
+    ivec most[LANES];
+    UNROLLED for (int group = 0; group < LANES; group++) {
+        most[group] = (ivec)load(groups[group]) & INT32_MAX;
+        UNROLLED for (int k = LANES; k < DM_GROUP; k += LANES) most[group] = greater(most[group], (ivec)load(groups[group] + k) & INT32_MAX);
     }
-    float scale = most / 127;
+    UNROLLED for (int count = LANES / 2; count; count /= 2) UNROLLED for (int k = 0; k < count; k++)
+        most[k] = greater(even_lanes(most[2 * k], most[2 * k + 1]), odd_lanes(most[2 * k], most[2 * k + 1]));
+    return choose((vec)most[0] < splat(1e-20f), splat(0), (vec)most[0]); /* keeps the scales clear of subnormals */
+}
+
+/* Transposes the groups' bytes, so that quads[quad] has that quad of every group. */
+INLINE void gather_quads(const int8_t narrow[LANES * DM_GROUP], uvec quads[8]) {
+    ivec from[8], to[8];
+    memcpy(from, narrow, sizeof from);
+    UNROLLED for (int round = 0; round < 3; round++) {
+        UNROLLED for (int k = 0; k < 4; k++) {
+            to[k] = even_lanes(from[2 * k], from[2 * k + 1]);
+            to[4 + k] = odd_lanes(from[2 * k], from[2 * k + 1]);
+        }
+        UNROLLED for (int k = 0; k < 8; k++) from[k] = to[k];
+    }
+    UNROLLED for (int k = 0; k < 8; k++) quads[k] = (uvec)from[k];
+}
+
+/* Finds the sums and the offsets among the groups' `words`. */
+INLINE void sum_groups(dm_type type, int paired, const int8_t *narrow, ivec *words) {
+    uvec quads[8];
+    ivec sums[2] = {{0}}, excess[4][2] = {{{0}}}; /* [span], and [part][half of a quad] as the int16 lanes collect them */
+    int zero = zero_of(type);
+    gather_quads(narrow, quads);
+    for (int quad = 0; quad < 8; quad++) {
+        int first = paired && starts_pair(type, quad), second = paired && starts_pair(type, quad - 1);
+        UNROLLED for (int half = 0; half < 2; half++) {
+            ivec x[2] = {byte_at(quads + quad, 2 * half), byte_at(quads + quad, 2 * half + 1)};
+            ivec *own = &excess[quad * parts_of(type) / 8][half];
+            sums[quad * spans_of(type) / 8] += x[0] + x[1];
+            *own += (x[0] + x[1]) * (first || second ? zero - middle_of(type) : zero);
+            if (first) UNROLLED for (int k = 0; k < 2; k++) *own += (x[k] + 128) * byte_at(quads + quad + 1, 2 * half + k);
+        }
+    }
+    for (int span = 0; span < DM_FORMATS[type].has_min * spans_of(type); span++)
+        words[SUMS_WORD + span] = (ivec)((vec)words[SCALE_WORD] * to_floats(sums[span]));
+    for (int part = 0; part < parts_of(type); part++) {
+        uvec low = (uvec)-excess[part][0], high = (uvec)-excess[part][1];
+        words[offsets_word(type) + part] = (ivec)(sums_in_shorts(type) ? (low & 0xffff) | high << 16 : low + high);
+    }
+}
+
+/* Writes the first `count` of the groups to `out`, one after another. */
+static TARGET void quantize_groups(dm_type type, int paired, const float *const groups[LANES], int count, int32_t *out) {
+    const vec most = largest_magnitudes(groups), limit = splat(largest_activation(type)), rounder = splat(0x1.8p23f);
+    const vec factors = choose(most == splat(0), splat(0), limit / most);
+    uint32_t rounded[LANES * DM_GROUP]; /* The addition leaves the nearest integer in the low bits. */
+    for (int group = 0; group < LANES; group++) UNROLLED for (int k = 0; k < DM_GROUP; k += LANES)
+        store((float *)rounded + group * DM_GROUP + k, load(groups[group] + k) * splat(factors[group]) + rounder);
+
+    ivec words[SUMS_WORD + 2 + 4] = {(ivec)(most / limit)};
+    int header = quads_word(type), stride = group_words(type);
     if (is_widened(type)) {
-        uint32_t pairs[DM_GROUP / 2];
-        for (int k = 0; k < DM_GROUP; k += 4)
-            for (int odd = 0; odd < 2; odd++)
-                pairs[k / 2 + odd] = (uint16_t)values[k + odd] | (uint32_t)values[k + odd + 2] << 16;
-        memcpy(out->quads, pairs, sizeof pairs);
-        out->scale = scale / 256; /* widening leaves the codes 256 times as large */
-        return;
+        words[SCALE_WORD] = (ivec)((vec)words[SCALE_WORD] * splat(1.0f / 256)); /* widening leaves the codes 256 times as large */
+        for (int group = 0; group < count; group++) for (int k = 0; k < DM_GROUP; k += 4) for (int odd = 0; odd < 2; odd++) {
+            const uint32_t *values = rounded + group * DM_GROUP + k + odd;
+            out[group * stride + header + k / 2 + odd] = (uint16_t)values[0] | values[2] << 16;
+        }
+    } else {
+        int8_t narrow[LANES * DM_GROUP];
+        for (int k = 0; k < LANES * DM_GROUP; k++) narrow[k] = (int8_t)rounded[k];
+        for (int group = 0; group < count; group++) memcpy(out + group * stride + header, narrow + group * DM_GROUP, DM_GROUP);
+        sum_groups(type, paired, narrow, words);
     }
-    int8_t narrow[DM_GROUP];
-    for (int k = 0; k < DM_GROUP; k++) narrow[k] = (int8_t)values[k];
-    memcpy(out->quads, narrow, sizeof narrow);
-    out->scale = scale;
-
-    uint32_t sums[2][2] = {{0}}; /* [half of the group][half of a quad], as the int16 lanes collect them */
-    UNROLLED for (int half = 0; half < 2; half++)
-        UNROLLED for (int k = 0; k < DM_GROUP / 2; k++) sums[half][k / 2 % 2] += values[half * DM_GROUP / 2 + k];
-    int32_t first = sums[0][0] + sums[0][1], second = sums[1][0] + sums[1][1];
-    out->sums[0] = scale * (DM_FORMATS[type].span == DM_GROUP ? first + second : first);
-    out->sums[1] = scale * second;
-    if (parts_of(type) == 1) sums[0][0] += sums[1][0], sums[0][1] += sums[1][1];
-    for (int part = 0; part < 2; part++) {
-        uint32_t low = -zero_of(type) * sums[part][0], high = -zero_of(type) * sums[part][1];
-        out->offsets[part] = sums_in_shorts(type) ? (low & 0xffff) | high << 16 : low + high;
-    }
+    for (int word = 0; word < header; word++)
+        for (int group = 0; group < count; group++) out[group * stride + word] = words[word][group];
 }
 
 static inline int quantize_chunks(const dm_op *op) { return dm_ceil_div(op->weight.inputs / DM_GROUP, QUANTIZE_GROUPS); }
-static inline int quantize_tasks(const dm_op *op, int rows) { return dm_ceil_div(rows, INTEGER_TILE_ROWS) * quantize_chunks(op); }
+
+INLINE int quantize_tasks(const dm_op *op, int rows) {
+    return dm_ceil_div(rows, integer_tile_rows(op->weight.type, rows)) * quantize_chunks(op);
+}
 
 static TARGET void quantize_task(const dm_op *op, int rows, int task) {
     dm_type type = op->weight.type;
-    int tiles = dm_ceil_div(rows, INTEGER_TILE_ROWS), tile = task / quantize_chunks(op);
-    int groups = op->weight.inputs / DM_GROUP, first_group = task % quantize_chunks(op) * QUANTIZE_GROUPS;
-    int first = dm_share(rows, tiles, tile), count = dm_share(rows, tiles, tile + 1) - first;
-    char *out = op->quantized + ((size_t)first * groups + first_group * count) * group_bytes(type);
+    int tiles = dm_ceil_div(rows, integer_tile_rows(type, rows)), tile = task % tiles;
+    int groups = op->weight.inputs / DM_GROUP, first_group = task / tiles * QUANTIZE_GROUPS;
+    int first = dm_share(rows, tiles, tile), own_rows = dm_share(rows, tiles, tile + 1) - first, count = 0;
+    const float *sources[QUANTIZE_GROUPS * MOST_TILE_ROWS];
     for (int group = first_group; group < dm_min(groups, first_group + QUANTIZE_GROUPS); group++)
-        for (int row = first; row < first + count; row++, out += group_bytes(type))
-            quantize_group(type, cell(&op->in, row, group * DM_GROUP), (input_group *)out);
+        for (int row = first; row < first + own_rows; row++) sources[count++] = cell(&op->in, row, group * DM_GROUP);
+    for (int spare = count; spare % LANES; spare++) sources[spare] = sources[0];
+    int32_t *out = (int32_t *)op->quantized + ((size_t)first * groups + first_group * own_rows) * group_words(type);
+    for (int done = 0; done < count; done += LANES) {
+        /* The next task reads the next tile. With many rows, that has left the nearer caches. */
+        if (tile < tiles - 1) for (int k = done; k < done + LANES; k++) UNROLLED for (int column = 0; column < DM_GROUP; column += 16)
+            prefetch(sources[k] + own_rows * op->in.row_stride + column);
+        quantize_groups(type, pairs_quads(type, rows), sources + done, dm_min(LANES, count - done), out + done * group_words(type));
+    }
 }

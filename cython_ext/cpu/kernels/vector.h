@@ -29,6 +29,23 @@ INLINE vec to_floats(ivec value) { return __builtin_convertvector(value, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
+INLINE ivec greater(ivec a, ivec b) { return (ivec)choose(a > b, (vec)a, (vec)b); }
+
+#define EVERY_OTHER_4(n) n, n + 2, n + 4, n + 6
+#define EVERY_OTHER_8(n) EVERY_OTHER_4(n), EVERY_OTHER_4(n + 8)
+#define EVERY_OTHER_16(n) EVERY_OTHER_8(n), EVERY_OTHER_8(n + 16)
+#define JOINED(a, b) a##b
+#define EVERY_OTHER(lanes, n) JOINED(EVERY_OTHER_, lanes)(n)
+#ifdef __clang__
+#define PICK_LANES(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK_LANES(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#endif
+
+/* Every other lane of `a`, then of `b`. */
+INLINE ivec even_lanes(ivec a, ivec b) { return PICK_LANES(a, b, EVERY_OTHER(LANES, 0)); }
+INLINE ivec odd_lanes(ivec a, ivec b) { return PICK_LANES(a, b, EVERY_OTHER(LANES, 1)); }
+
 /* Adds up the first `count` floats, a power of two, by halving. */
 INLINE float sum_of_lanes(float *lanes, int count) {
     for (int half = dm_min(count, DM_MOST_LANES) / 2; half >= LANES; half /= 2)
