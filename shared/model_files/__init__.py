@@ -9,21 +9,41 @@ from draftmesh.shared.model_files.gguf_files import GgufFiles
 from draftmesh.shared.model_files.gguf_names import model_names
 
 
-def open_model(model: str, *, weights: bool = False, check: Check | None = None) -> ModelFiles:
+def open_model(
+    model: str, *, weights: bool = False, check: Check | None = None, allow_head: bool = False
+) -> ModelFiles:
     """Opens the configuration and tokenizer of `model`, and its weights if `weights` is set.
 
-    If weights have to be downloaded, `check` can refuse the model first.
+    If weights have to be downloaded, `check` can refuse the model first. A draft head is refused, unless
+    `allow_head` is set and it is of a supported kind.
     """
+
+    def before_download(files: ModelFiles) -> None:
+        refuse_head(model, files, allow_supported=allow_head)
+        if check:
+            check(files)
+
     try:
-        path = _locate(model, weights, check)
+        path = _locate(model, weights, check and before_download)
     except OSError as error:
         raise DraftmeshError(f"Cannot read the model {model!r}: {error}.") from None
-    if path.is_dir():
-        return FolderFiles(path)
-    files = GgufFiles(path)
+    files = FolderFiles(path) if path.is_dir() else GgufFiles(path)
+    refuse_head(model, files, allow_supported=allow_head)
     if weights:
         _ = files.gguf_tensors  # Reading the tensors now refuses a missing or truncated shard early.
     return files
+
+
+def refuse_head(name: str, files: ModelFiles, *, allow_supported: bool) -> None:
+    if not (kind := files.head_kind):
+        return
+    if not kind.is_supported:
+        raise DraftmeshError(f"{name} is {kind.value}, which is not supported.")
+    if not allow_supported:
+        raise DraftmeshError(
+            f"{name} is {kind.value}, which cannot answer by itself. Give it as --draft-model, and the model that it "
+            "was trained for as --model."
+        )
 
 
 def _locate(model: str, weights: bool, check: Check | None) -> Path:

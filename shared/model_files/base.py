@@ -8,6 +8,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from draftmesh.shared.model_files.head_kinds import HeadKind
+
 
 @dataclass(frozen=True, kw_only=True)
 class GgufTensor:
@@ -33,6 +35,11 @@ class ModelFiles(ABC):
     @abstractmethod
     def config(self) -> dict[str, Any]:
         """The architecture, in the terms of config.json."""
+
+    @property
+    @abstractmethod
+    def head_kind(self) -> HeadKind | None:
+        """The kind of draft head that the files hold, or None if they hold none. This never raises."""
 
     @property
     @abstractmethod

@@ -13,6 +13,7 @@ from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.generation import GenerationConfig, parse_generation_config, refuse_key
+from draftmesh.shared.model_files.head_kinds import HeadKind, head_kind_of
 
 Shape = TypeVar("Shape")
 
@@ -52,6 +53,13 @@ class FolderFiles(ModelFiles):
     @cached_property
     def config(self) -> dict[str, Any]:
         return read_json(self.path / "config.json", dict[str, Any])
+
+    @property
+    def head_kind(self) -> HeadKind | None:
+        try:
+            return head_kind_of(self.config)
+        except DraftmeshError:  # Some services need only a tokenizer.
+            return None
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:

@@ -57,9 +57,10 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
 def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Config:
     keys = ArchitectureKeys(header, tensors)
     if keys.architecture not in GGUF_ARCHITECTURES:
+        known = sorted(name for name, each in GGUF_ARCHITECTURES.items() if not each.is_head)
         raise DraftmeshError(
             f"{header.path} has the architecture {keys.architecture!r}, and a GGUF must have one of "
-            f"{', '.join(sorted(GGUF_ARCHITECTURES))}; try the model's safetensors."
+            f"{', '.join(known)}; try the model's safetensors."
         )
     for name, (neutral, meaning) in _UNSUPPORTED.items():
         if keys.raw(name, neutral) != neutral:
@@ -89,9 +90,12 @@ def _common_keys(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Conf
     head_dim = keys.size("attention.key_length", hidden_size // heads)
     if keys.size("attention.value_length", hidden_size // heads) != head_dim:
         keys.refuse("keys and values of different sizes", "attention.value_length")
-    if "token_embd.weight" not in keys.tensors:
+    embedding = keys.tensors.get("token_embd.weight")
+    if not embedding and not architecture.is_head:
         raise DraftmeshError(f"{keys.header.path} lacks the tensor token_embd.weight, so it is not a whole model.")
     mtp_layers = keys.get("nextn_predict_layers", int) or 0
+    if architecture.is_head:
+        mtp_layers = 0
     if not 0 < (layers := keys.size("block_count") - mtp_layers) <= _MOST_LAYERS:
         keys.refuse(f"{layers} layers", "block_count")
 
@@ -106,7 +110,7 @@ def _common_keys(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Conf
 
     experts = _experts(keys, architecture)
     return experts | {
-        "vocab_size": keys.tensors["token_embd.weight"].shape[0],
+        "vocab_size": embedding.shape[0] if embedding else keys.size("vocab_size"),
         "hidden_size": hidden_size,
         "intermediate_size": size("feed_forward_length", experts.get("moe_intermediate_size")),
         "num_hidden_layers": layers,

@@ -17,6 +17,7 @@ from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_ollama import restate_metadata, restate_tensors
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
 from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
+from draftmesh.shared.model_files.head_kinds import GGUF_HEAD_KINDS, HeadKind
 
 
 class GgufFiles(ModelFiles):
@@ -35,6 +36,10 @@ class GgufFiles(ModelFiles):
     @cached_property
     def config(self) -> dict[str, Any]:
         return translate_config(self._header, self.gguf_tensors)
+
+    @property
+    def head_kind(self) -> HeadKind | None:
+        return GGUF_HEAD_KINDS.get(str(self._header.metadata.get("general.architecture")))
 
     @property
     def end_token_ids(self) -> frozenset[int]:

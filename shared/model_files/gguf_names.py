@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 # Vision projectors, draft heads and the two halves of a model whose per-layer embeddings were split off are published
 # beside models, in the same format. These are the names that llama.cpp's converter gives them.
-_COMPANION = re.compile(r"mmproj|^(mtp|dflash|dspark|eagle3|ple|no-ple)[-_.]", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|^(ple|no-ple)[-_.]", re.IGNORECASE)
+_HEAD = re.compile(r"(mtp|dflash|dspark|eagle3)([-_.]|$)", re.IGNORECASE)
 # Elsewhere in a path, these words can mark either a draft head or a whole model that includes one.
 _POSSIBLE_COMPANION = re.compile(r"(^|[-_./])(mtp|dflash|dspark|eagle3|draft)[-_./]", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|MXFP4)", re.IGNORECASE)
@@ -22,10 +23,17 @@ def shard_names(name: str) -> list[str]:
     return [f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}" for number in numbers]
 
 
-def model_names(names: Iterable[str]) -> list[str]:
-    """Returns the first file of each GGUF model among `names`."""
+def model_names(names: Iterable[str], tag: str = "") -> list[str]:
+    """Returns the first file of each GGUF model among `names`.
+
+    Draft heads are returned in their place if there is no model, or if `tag` names a head and no model.
+    """
     ggufs = (name for name in names if name.lower().endswith(".gguf") and not _is_hidden_or_companion(name))
-    return sorted({shard_names(name)[0] for name in ggufs})
+    firsts = sorted({shard_names(name)[0] for name in ggufs})
+    heads = [name for name in firsts if _HEAD.match(PurePosixPath(name).name)]
+    models = [name for name in firsts if name not in heads]
+    names_head = _HEAD.match(tag) and _choose(heads, tag) and not _choose(models, tag)
+    return heads if names_head or not models else models
 
 
 def choose_model(models: list[str], tag: str) -> str | None:

@@ -132,7 +132,7 @@ def _file_names(model: HubModel, commit: str) -> list[str]:
 
 def _fetch_model(model: HubModel, commit: str, weights: bool, check: Check | None) -> Path:
     names, snapshot = _file_names(model, commit), model.snapshot(commit)
-    ggufs = model_names(names)
+    ggufs = model_names(names, model.tag)
 
     def missing(files: list[str]) -> list[str]:
         return [name for name in files if not (snapshot / name).is_file()]

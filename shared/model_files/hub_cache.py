@@ -61,7 +61,7 @@ class HubModel:
 
     def has_cached_weights(self, commit: str) -> bool:
         names = self.cached_names(commit)
-        return bool(choose_model(model_names(names), self.tag)) or (not self.tag and has_weights(names))
+        return bool(choose_model(model_names(names, self.tag), self.tag)) or (not self.tag and has_weights(names))
 
     @property
     def _folder(self) -> Path:

@@ -100,6 +100,8 @@ class Proposer(ABC):
     """The layers of the served model whose hidden states `note` reads."""
     reads_prompts = True
     """Whether `note` wants every row. If not, it is called only when its last row is one that gave logits."""
+    reads_served_cache = False
+    """Whether `logits` reads the served model's keys and values."""
     fixed_passes = 3
     """The passes in each step, if drafts have a fixed size."""
 
@@ -253,7 +255,7 @@ class MtpProposer(SlottedProposer[_HeadSlot]):
     """
 
     source = SOURCES.index("mtp")
-    hidden_layers = (LAST_LAYER,)
+    hidden_layers: tuple[int, ...] = (LAST_LAYER,)
 
     def __init__(self, head: Runner, embedded_tokens: int) -> None:
         """The head can read `embedded_tokens` different tokens, though it scores only the first `head.vocab_size`."""
@@ -266,7 +268,7 @@ class MtpProposer(SlottedProposer[_HeadSlot]):
         if position != slot.end:  # The prefix cache holds no hidden states.
             slot.hidden.clear()
             slot.settled = slot.unread = 0
-        slot.hidden.extend(output.hidden(rows[-self._opening :]))
+        slot.hidden.extend(np.hstack([output.hidden(rows[-self._opening :], layer) for layer in self.hidden_layers]))
         while len(slot.hidden) > self._opening:
             slot.hidden.popleft()
         slot.end, slot.unread = position + len(rows), slot.unread + len(rows)

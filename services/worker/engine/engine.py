@@ -9,6 +9,7 @@ import structlog
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
+from draftmesh.services.worker.draft.published_heads import PublishedHead
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
 from draftmesh.services.worker.draft.tree import Tree
@@ -145,6 +146,7 @@ class Engine:
         decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
         rows = sum(chunk.size for chunk in chunks)
         counts.lap("schedule", time.perf_counter())
+        self._settle_cache()
         drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
         counts.lap("draft", time.perf_counter())
         counts.proposer_passes = self.speculator.model_budget.passes
@@ -171,6 +173,13 @@ class Engine:
             self._budget.observe(decoding, self.scheduler.planned_prefill_s, time.perf_counter() - started)
         counts.count_step(prefill=rows - len(generating), decode=len(generating), draft=sum(map(len, trees.values())))
         counts.lap("commit", time.perf_counter())
+
+    def _settle_cache(self) -> None:
+        """Moves the last step's accepted nodes into place ahead of the next pass, if a proposer reads their keys."""
+        if any(proposer.reads_served_cache for proposer in self.speculator.proposers):
+            batch = self.pool.new_batch(0)
+            if batch.has_moves:
+                self.runner.run(batch)
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
         """Allocates pages for a draft tree.
@@ -259,10 +268,13 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
     proposers: list[Proposer] = []
     # The draft model loads first, because on a GPU the served model's cache takes all remaining memory.
-    if settings.draft_model:
-        draft = open_draft_model(settings.draft_model, files)
+    draft = open_draft_model(settings.draft_model, files, settings) if settings.draft_model else None
+    published = PublishedHead(draft, files) if draft and draft.head_kind else None
+    if draft and not published:
         proposers.append(DraftModel(load_draft_model(draft, settings)))
-    runner = load_model(files, settings, {layer for proposer in proposers for layer in proposer.hidden_layers})
+    runner = load_model(files, settings, published.hidden_layers if published else ())
+    if published:
+        proposers.append(published.load(runner, settings.for_proposer()))
     if runner.mtp_head:
         proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))
     cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)

@@ -100,6 +100,14 @@ class Kernels(ABC, Generic[Rows, Matrix, Vector]):
         """A head's input: each token's embedding and its `Batch.input_hidden`, normed apart and then projected."""
         self._lack("heads that read hidden states")
 
+    def embed_beside_hidden(self, table: Matrix, size: int) -> Rows:
+        """Puts each token's embedding and its `Batch.input_hidden`, both `size` wide, side by side."""
+        self._lack("heads that read hidden states")
+
+    def input_hidden(self, width: int) -> Rows:
+        """Returns the rows of `Batch.input_hidden`."""
+        self._lack("heads that read hidden states")
+
     def columns(self, x: Rows, first: int, width: int) -> Rows:
         """Returns a view of `width` columns of `x`, starting at column `first`."""
         self._lack("gates")

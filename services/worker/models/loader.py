@@ -8,6 +8,7 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import NDArray
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.kernels import DeltaWeights, Kernels, Matrix, Rows, Vector
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.services.worker.weights.mxfp4 import from_safetensors
@@ -17,6 +18,7 @@ from draftmesh.shared.model_files.architecture.convention import Convention
 from draftmesh.shared.model_files.architecture.specs import ExpertsSpec, GatedDeltaSpec
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_INTEGERS = {"I32": np.int32, "I64": np.int64}
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,16 @@ class Loader(Generic[Rows, Matrix, Vector]):
 
     def values(self, name: str, *shape: int) -> NDArray[np.float32]:
         return self.read(name, *shape).values().astype(np.float32)
+
+    def token_ids(self, name: str, count: int) -> NDArray[np.int32]:
+        """Reads a head's list of the tokens that it scores. The kernels trust every id, so they are checked here."""
+        weight = self.read(name, count)
+        ids = weight.blocks.view(_INTEGERS[weight.format]) if weight.format in _INTEGERS else weight.values()
+        if name == "d2t" and self._convention.token_map_offsets:
+            ids = ids + np.arange(count)
+        if not 0 <= ids.min() <= ids.max() < self.config.vocab_size or len(np.unique(ids)) < count:
+            raise DraftmeshError(f"The head's {name} must list distinct token ids below {self.config.vocab_size}.")
+        return ids.astype(np.int32)
 
     def norm_values(self, name: str, size: int | None = None) -> NDArray[np.float32]:
         values = self.values(f"{name}.weight", size or self.config.hidden_size)
@@ -124,6 +136,11 @@ class Loader(Generic[Rows, Matrix, Vector]):
     def linear(self, name: str, outputs: int, inputs: int, *, has_bias: bool = False) -> Matrix:
         bias = self.values(f"{name}.bias", outputs) if has_bias else None
         return self.matrix(self.read(f"{name}.weight", outputs, inputs), bias=bias)
+
+    def output_weight(self) -> Weight:
+        """Reads the output matrix, which is the embedding if the two are tied."""
+        name = "lm_head.weight" if "lm_head.weight" in self else "model.embed_tokens.weight"
+        return self.read(name, self.config.vocab_size, self.config.hidden_size)
 
     def vocabulary_matrix(self, weight: Weight) -> Matrix:
         """Loads an embedding or output matrix. These suffer most from rounding, so --quantize leaves them 8 bits."""

@@ -35,10 +35,7 @@ class MtpHead(Generic[Rows, Matrix, Vector]):
         self._projection = load.linear("mtp.fc", size, 2 * size)
         self._block = PreNormBlock(load.within("mtp.layers.0"), 0)
         self._norm = load.norm("mtp.norm")
-        name = "lm_head.weight" if "lm_head.weight" in load else "model.embed_tokens.weight"
-        self._output = load.vocabulary_matrix(
-            load.read(name, load.config.vocab_size, size).take(slice(_DRAFTED_TOKENS))
-        )
+        self._output = load.vocabulary_matrix(load.output_weight().take(slice(_DRAFTED_TOKENS)))
 
     def forward(self) -> Rows:
         kernels = self._kernels

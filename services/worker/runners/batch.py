@@ -60,6 +60,10 @@ class Batch:
         self._window_moves = window_moves
         self._added: list[tuple[Any, ...]] = []
 
+    @property
+    def has_moves(self) -> bool:
+        return bool(self.moves or self._window_moves or self.state_moves)
+
     def add(
         self,
         pages: Sequence[int],

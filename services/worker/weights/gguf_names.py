@@ -14,7 +14,12 @@ _MODULES = {
     "mtp.pre_fc_norm_embedding": "nextn.enorm",
     "mtp.pre_fc_norm_hidden": "nextn.hnorm",
     "mtp.norm": "nextn.shared_head_norm",
+    "input_norm": "enc.output_norm",
+    "pre_projection": "nextn.pre_projection",
+    "post_projection": "nextn.post_projection",
+    "masked_embedding.centroids": "masked_embd_centroids",
     "input_layernorm": "attn_norm",
+    "hidden_norm": "attn_norm_2",
     "post_attention_layernorm": "post_attention_norm ffn_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
@@ -42,6 +47,9 @@ _MODULES = {
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
 _PARAMETERS = {
+    "d2t": "d2t",
+    "t2d": "t2d",
+    "masked_embedding.token_ordering": "masked_embd_ordering",
     "layer_scalar": "layer_output_scale.weight",
     "self_attn.sinks": "attn_sinks.weight",
     "linear_attn.A_log": "ssm_a",

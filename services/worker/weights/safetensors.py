@@ -1,6 +1,7 @@
 """The tensors of a model folder."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -11,10 +12,15 @@ from draftmesh.services.worker.weights.base import Weight, WeightFiles, refuse_l
 _TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _MXFP4_PARTS = ("_proj_blocks", "_proj_scales")
 _READABLE = ("F64", "F32", "F16", "BF16")
+_TOKEN_IDS = ("d2t", "token_ordering")
+
+
+def _text_model_name(stored: str) -> str:
+    return _TEXT_MODEL.sub("", stored)
 
 
 class SafetensorsWeights(WeightFiles):
-    def __init__(self, paths: list[Path]) -> None:
+    def __init__(self, paths: list[Path], rename: Callable[[str], str] = _text_model_name) -> None:
         storage_dtype("BF16")  # This registers bfloat16, which safetensors looks up in numpy by name.
         self._files: dict[str, tuple[Path, str]] = {}
         """Maps each tensor's name in a text-only model to its file and its name in that file."""
@@ -23,7 +29,7 @@ class SafetensorsWeights(WeightFiles):
             try:
                 with safe_open(path, "np") as file:
                     names = file.keys()
-                self._files |= {_TEXT_MODEL.sub("", name): (path, name) for name in names}
+                self._files |= {rename(name): (path, name) for name in names}
             except (OSError, SafetensorError) as error:
                 raise DraftmeshError(f"Cannot read the weights in {path}: {error}.") from None
         if any(name.endswith(_MXFP4_PARTS) for name in self._files):
@@ -35,17 +41,17 @@ class SafetensorsWeights(WeightFiles):
     def read(self, name: str, *shape: int) -> Weight:
         if name not in self._files:
             raise DraftmeshError(f"The model's weights lack {name}.")
-        is_mxfp4 = name.endswith(_MXFP4_PARTS)
+        integers = ("U8",) if name.endswith(_MXFP4_PARTS) else ("I32", "I64") if name.endswith(_TOKEN_IDS) else ()
         path, stored_name = self._files[name]
         # The file is mapped anew for each tensor, so that what was read does not stay resident.
         with safe_open(path, "np") as file:
-            if (dtype := file.get_slice(stored_name).get_dtype()) not in (["U8"] if is_mxfp4 else _READABLE):
+            if (dtype := file.get_slice(stored_name).get_dtype()) not in (integers or _READABLE):
                 raise DraftmeshError(f"The weight {name} is stored as {dtype}, but config.json names no quantization.")
             tensor = file.get_tensor(stored_name)
         self._read.add(name)
         if tensor.shape != shape:
             raise DraftmeshError(f"The weight {name} has the shape {tensor.shape}, but config.json implies {shape}.")
-        return Weight("U8", shape, tensor) if is_mxfp4 else Weight.of(tensor)
+        return Weight(dtype, shape, tensor) if integers else Weight.of(tensor)
 
     def discard(self, name: str) -> None:
         self._read.add(name)

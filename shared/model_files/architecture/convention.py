@@ -16,6 +16,8 @@ class Convention:
     """The experts' gate and up outputs alternate, and their matrices are transposed or in MXFP4."""
     logarithmic_decay: bool = True
     """A gated-delta layer's `A_log` holds the logarithm of its negated decay rates, and not the rates themselves."""
+    token_map_offsets: bool = True
+    """An EAGLE-3 head's `d2t` holds each token's id less its index, and not the id itself."""
     tiled_value_heads: bool = False
     """Value head h of a gated-delta layer reads key head h % key_heads. Otherwise neighbours share a key head.
 

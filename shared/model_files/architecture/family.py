@@ -36,6 +36,8 @@ class GgufArchitecture:
     model_type: str
     own_keys: Callable[[ArchitectureKeys, Config], Config] = lambda keys, config: {}
     """Returns the family's own keys of config.json, given the common ones. The result is part of `weights_id`."""
+    is_head: bool = False
+    """The file holds a draft head. It may lack an embedding, and may count all its layers as MTP layers."""
     has_experts: bool = False
     has_unequal_layers: bool = False
     """The file may list a size for each layer."""
@@ -50,7 +52,7 @@ class GgufArchitecture:
 @dataclass(frozen=True, kw_only=True)
 class Family:
     configs: Mapping[str, type[DecoderConfig]]
-    """The family's configuration classes, by the `model_type` in config.json."""
+    """The family's configuration classes, by the `model_type` in config.json. A head, never served, lists none."""
     multimodal: Mapping[str, str] = field(default_factory=dict)
     """Maps each multimodal `model_type` to that of the text model which is served, unless `text_config` names one."""
     gguf: Mapping[str, GgufArchitecture] = field(default_factory=dict)

@@ -180,7 +180,7 @@ def _gemma3_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
     return _gemma_gguf_keys(keys, config) | {"query_pre_attn_scalar": scalar}
 
 
-def _gemma4_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
+def gemma4_gguf_keys(keys: ArchitectureKeys, config: Config) -> Config:
     own, layers = _gemma_gguf_keys(keys, config), config["num_hidden_layers"]
     full = [layer for layer, kind in enumerate(own["layer_types"]) if kind == "full_attention"]
     local_dim, kv_heads = keys.size("attention.key_length_swa"), keys.sizes("attention.head_count_kv", layers)
@@ -246,7 +246,7 @@ FAMILY = Family(
         ),
         "gemma4": GgufArchitecture(
             model_type="gemma4_text",
-            own_keys=_gemma4_gguf_keys,
+            own_keys=gemma4_gguf_keys,
             has_experts=True,
             has_unequal_layers=True,
             ollama=OllamaQuirks(

@@ -7,9 +7,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.runners.cpu.published_heads import cpu_head_config
 from draftmesh.services.worker.runners.select import require_servable
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.shared.model_files import hub
+from draftmesh.shared.model_files import hub, refuse_head
+from draftmesh.shared.model_files.base import ModelFiles
 
 
 def pull(model: str, *, weights: Annotated[bool, Parameter(negative="--no-weights")] = True) -> None:
@@ -24,11 +26,18 @@ def pull(model: str, *, weights: Annotated[bool, Parameter(negative="--no-weight
     """
     if Path(model).expanduser().exists():
         raise DraftmeshError(f"{model} is on this machine, and only a model on Hugging Face can be pulled.")
-    check = partial(require_servable, settings=EngineSettings()) if weights else None
-    before, now = hub.pull(model, weights=weights, check=check)
+    before, now = hub.pull(model, weights=weights, check=partial(_require_usable, model) if weights else None)
     if before == now:
         print(f"{model} is up to date, at {now}.")
     elif before:
         print(f"{model} moved from {before} to {now}. Restart the services to use it.")
     else:
         print(f"{model} is now at {now}.")
+
+
+def _require_usable(name: str, files: ModelFiles) -> None:
+    refuse_head(name, files, allow_supported=True)
+    if files.head_kind:
+        cpu_head_config(files, served=None)
+    else:
+        require_servable(files, EngineSettings())

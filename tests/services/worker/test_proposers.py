@@ -30,7 +30,7 @@ SAMPLINGS = [Sampling(temperature=0), Sampling(temperature=1), Sampling(temperat
 @pytest.fixture(autouse=True)
 def any_tokenizer(monkeypatch):
     """Skips the check of the draft model's tokenizer, because random models have no tokenizer."""
-    monkeypatch.setattr("draftmesh.services.worker.engine.engine.open_draft_model", lambda name, _: open_model(name))
+    monkeypatch.setattr("draftmesh.services.worker.engine.engine.open_draft_model", lambda name, *_: open_model(name))
 
 
 def engine_for(folder, draft_model=None, **settings):

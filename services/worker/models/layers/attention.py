@@ -12,7 +12,8 @@ from draftmesh.shared.model_files.architecture.specs import SIGMOID, AttentionSp
 
 
 class Attention(Generic[Rows, Matrix, Vector]):
-    def __init__(self, load: Loader[Rows, Matrix, Vector], index: int, spec: AttentionSpec) -> None:
+    def __init__(self, load: Loader[Rows, Matrix, Vector], index: int, spec: AttentionSpec, inputs: int = 0) -> None:
+        """`inputs` is the width of the layer's input, if that is not the hidden size."""
         load = load.within("self_attn")
         self._kernels, self._index, self._spec = load.kernels, index, spec
         hidden, heads, dim = load.config.hidden_size, load.config.num_attention_heads, spec.head_dim
@@ -23,7 +24,7 @@ class Attention(Generic[Rows, Matrix, Vector]):
         else:  # Some files still hold the key and value weights that such a layer never uses.
             for name in ("k_proj", "v_proj", "k_norm"):
                 load.discard(f"{name}.weight")
-        weights = self._arrange(load.projections("qkv_proj", hidden, **sizes))
+        weights = self._arrange(load.projections("qkv_proj", inputs or hidden, **sizes))
         bias = None
         if spec.has_qkv_bias:
             biases = self._arrange([load.read(f"{name}.bias", size) for name, size in sizes.items()])

@@ -42,8 +42,15 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         instruction_set: str,
         *,
         quantized: bool,
+        borrowed: Cache | None = None,
     ) -> None:
+        """With `borrowed`, the layers query another network's cache, and store nothing.
+
+        A row is then placed on the last cached token, whose key is the last that it sees, but it is rotated as the
+        token after that one.
+        """
         self._program = Program(instruction_set, settings.thread_count, same_sums=quantized)
+        self.instruction_set = instruction_set
         self._config = config
         self._threads = settings.thread_count
         self._max_rows = settings.batch().tokens
@@ -57,7 +64,8 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         """The distinct kinds of attention layer, as (has sliding pages, has only output rows, KV heads, head size,
         window).
         """
-        self._cache = Cache(config, settings, np.float16 if quantized else np.float32)
+        self._cache = borrowed or Cache(config, settings, np.float16 if quantized else np.float32)
+        self._ahead = int(borrowed is not None)
         self.capacity = self._cache.capacity
         ropes = {(spec.rope, spec.head_dim): spec for spec in config.mixers() if isinstance(spec, AttentionSpec)}
         # A GGUF's frequency divisors apply to the model's main RoPE, not to that of the sliding layers.
@@ -68,10 +76,14 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._query_scales = cache(query_scales)
         self._input_hidden: Floats = np.empty((0, 0, COLUMNS), np.float32)  # [row, block, column]
 
+    @property
+    def cache(self) -> Cache:
+        return self._cache
+
     def run(self, batch: Batch, spans: Sequence[tuple[int, int]] | None = None) -> None:
         """Runs the recorded program, or some spans of its operations."""
         for rotations in self._rotations.values():
-            rotations.fill_to(batch.pages_stride * PAGE_SIZE)
+            rotations.fill_to(batch.pages_stride * PAGE_SIZE + self._ahead)
         if (hidden := batch.input_hidden) is not None:
             self._input_hidden[: len(hidden)] = hidden.reshape(len(hidden), -1, COLUMNS)
         views = [batch.view(window=window, outputs_only=outputs_only) for window, outputs_only, *_ in self._plans]
@@ -134,11 +146,20 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
 
     def embed_with_hidden(self, table: Matrices, scale: Floats, weight: Matrices) -> Rows:
         size = self._config.hidden_size
-        both, out = self._buffer("embed", 2 * size, False), self._buffer("embed", size, False)
-        self._program.embed(table[0], both.columns(0, size))
-        self._multiply(self.group_norm(both, scale, size), weight[0], out)
-        self._input_hidden = both.array[:, size // COLUMNS :]
+        out = self._buffer("embed", size, False)
+        self._multiply(self.group_norm(self.embed_beside_hidden(table, size), scale, size), weight[0], out)
         return out
+
+    def embed_beside_hidden(self, table: Matrices, size: int) -> Rows:
+        both = self._buffer("embed", 2 * size, False)
+        self._program.embed(table[0], both.columns(0, size), self._config.multipliers().embedding)
+        self._input_hidden = both.array[:, size // COLUMNS :]
+        return both
+
+    def input_hidden(self, width: int) -> Rows:
+        rows = self._buffer("input", width, False)
+        self._input_hidden = rows.array
+        return rows
 
     def rms_norm(self, x: Rows, scale: Floats) -> Rows:
         return self.group_norm(x, scale, 0)
@@ -211,11 +232,11 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
             out,
             plan=self._plans.index(plan),
             cache=pages.reshape(len(pages), spec.kv_heads, -1),
-            rotations=self._rotations[spec.rope, spec.head_dim].table,
+            rotations=self._rotations[spec.rope, spec.head_dim].table[self._ahead :],
             query_scales=self._query_scales(spec, length),
             heads=config.num_attention_heads,
             window=min(spec.window or length, length),
-            reads_only=owner != layer,
+            reads_only=spec.reads_layer is not None,
             epsilon=config.rms_norm_eps,
             **vars(heads),
         )

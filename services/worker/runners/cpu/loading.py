@@ -37,7 +37,7 @@ _HEAD_DIM_STEP = 16  # A head must be a whole number of the widest SIMD vectors.
 def cpu_config(files: ModelFiles) -> DecoderConfig:
     """Returns the model's configuration, or raises if the CPU kernels cannot run it. No weights are read."""
     config = read_config(files.config)
-    _require_shapes(config)
+    require_shapes(config)
     for name, tensor in (files.gguf_tensors or {}).items():
         if tensor.type not in FORMATS:
             raise DraftmeshError(
@@ -91,7 +91,7 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     return runner
 
 
-def _require_shapes(config: DecoderConfig) -> None:
+def require_shapes(config: DecoderConfig) -> None:
     def require(what: str, size: int, step: int, most: int) -> None:
         if size > most or size % step:
             raise UnsupportedModelError(

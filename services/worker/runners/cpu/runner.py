@@ -4,35 +4,37 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle
+from typing import Protocol
 
 import numpy as np
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, Rows
-from draftmesh.services.worker.models.decoder import Decoder
-from draftmesh.services.worker.models.mtp import MtpHead
 from draftmesh.services.worker.runners.base import Runner, SamplingOf, sample_on_host
 from draftmesh.services.worker.runners.batch import Batch, Floats
-from draftmesh.services.worker.runners.cpu.kernels import CpuKernels, Matrices
+from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.output import StepOutput
+
+
+class Network(Protocol):
+    """A decoder or a head."""
+
+    hidden: dict[int, Rows]
+
+    def forward(self) -> Rows: ...
 
 
 class CpuRunner(Runner):
     """Records the network's forward pass once, as a program for the C kernels, and replays it for each batch."""
 
-    def __init__(
-        self,
-        network: Decoder[Rows, Matrices, Floats] | MtpHead[Rows, Matrices, Floats],
-        kernels: CpuKernels,
-        fingerprint: str,
-    ) -> None:
+    def __init__(self, network: Network, kernels: CpuKernels, fingerprint: str) -> None:
         logits = network.forward()
         super().__init__(capacity=kernels.capacity, vocab_size=logits.width, fingerprint=fingerprint)
-        self._kernels, self._hidden = kernels, network.hidden
+        self.network, self.kernels, self._hidden = network, kernels, network.hidden
         self._logits = logits.array.reshape(len(logits.array), -1)[:, : logits.width]
         self._timed_spans = cycle(kernels.spans_for_timing())
 
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
-        self._kernels.run(batch)
+        self.kernels.run(batch)
         return self._output(batch)
 
     def _output(self, batch: Batch) -> StepOutput:
@@ -42,7 +44,7 @@ class CpuRunner(Runner):
         """Times a few layers, other ones at each call. Whole passes would delay a large model's start by seconds."""
         spans, share = next(self._timed_spans)
         started = time.perf_counter()
-        self._kernels.run(batch, spans)
+        self.kernels.run(batch, spans)
         return (time.perf_counter() - started) / share
 
     def _read_hidden(self, batch: Batch, layer: int, rows: Sequence[int]) -> Floats:
