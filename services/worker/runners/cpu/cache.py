@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, delta_node_floats
+from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, delta_node_floats, head_page_bytes
 from draftmesh.services.worker.runners.cache_plan import BoundedLayers, plan_capacity
 from draftmesh.services.worker.runners.cpu.weights import Arena, round_up
 from draftmesh.services.worker.settings import EngineSettings
@@ -27,22 +27,21 @@ class Cache:
         sliding: dict[int, int] = {}
         states: dict[tuple[int, str], int] = {}
         nodes: dict[tuple[int, str], int] = {}
-        window = 0
+        window, element_bytes = 0, np.dtype(dtype).itemsize
         for layer, spec in enumerate(config.mixers()):
             if not isinstance(spec, AttentionSpec):
                 channels = nodes[layer, "convolution"] = round_up(spec.channels, COLUMNS)
                 states[layer, "convolution"] = (spec.taps - 1) * channels
             elif spec.reads_layer is None:
                 slides = spec.window is not None and spec.window < longest
-                (sliding if slides else full)[layer] = (
-                    spec.kv_heads * PAGE_SIZE * (spec.head_dim + round_up(spec.head_dim, COLUMNS))
-                )
+                page_bytes = spec.kv_heads * head_page_bytes(spec.head_dim, element_bytes)
+                (sliding if slides else full)[layer] = page_bytes // element_bytes
                 window = max(window, (spec.window or 0) * slides)
             if isinstance(spec, GatedDeltaSpec):
                 states[layer, "delta"] = spec.value_heads * spec.key_dim * spec.value_dim
                 nodes[layer, "delta"] = spec.value_heads * delta_node_floats(spec.key_dim, spec.value_dim)
         token_bytes, window_token_bytes = (
-            sum(layers.values()) * np.dtype(dtype).itemsize // PAGE_SIZE for layers in (full, sliding)
+            sum(layers.values()) * element_bytes // PAGE_SIZE for layers in (full, sliding)
         )
         state_bytes = 4 * sum(states.values())
         bounded = BoundedLayers(window=window, window_token_bytes=window_token_bytes, state_bytes=state_bytes)

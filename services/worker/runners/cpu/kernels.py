@@ -31,7 +31,7 @@ Matrices = tuple[Matrix, ...]
 class CpuKernels(Kernels[Rows, Matrices, Floats]):
     """Sums and recurrent states are float32.
 
-    The KV cache is float16 if the weights are quantized, and otherwise float32.
+    The KV cache has 16 bits if the weights are quantized, and otherwise float32.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         """The distinct kinds of attention layer, as (has sliding pages, has only output rows, KV heads, head size,
         window).
         """
-        self._cache = borrowed or Cache(config, settings, np.float16 if quantized else np.float32)
+        self._cache = borrowed or Cache(config, settings, np.int16 if quantized else np.float32)
         self._ahead = int(borrowed is not None)
         self.capacity = self._cache.capacity
         ropes = {(spec.rope, spec.head_dim): spec for spec in config.mixers() if isinstance(spec, AttentionSpec)}
