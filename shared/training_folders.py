@@ -15,11 +15,13 @@ from draftmesh.shared.store.base import GENERATION_PATTERN, safe_id
 from draftmesh.shared.store.files import os_errors, private_folder
 from draftmesh.shared.store.heads import head_key
 
+TRAINING_FOLDER = "training"
+
 
 class TrainingFolders:
     def __init__(self, data_path: Path, model_name: str) -> None:
         self._model_name = model_name
-        self._root = data_path / "training" / safe_id(model_name)
+        self._root = data_path / TRAINING_FOLDER / safe_id(model_name)
 
     def open(self, tenant: str, generation: str) -> Path:
         """Returns the tenant's folder, which is created if need be. It may be deleted at any time."""
