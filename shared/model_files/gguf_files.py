@@ -39,7 +39,12 @@ class GgufFiles(ModelFiles):
 
     @property
     def head_kind(self) -> HeadKind | None:
-        return GGUF_HEAD_KINDS.get(str(self._header.metadata.get("general.architecture")))
+        metadata, names = self._header.metadata, self._header.tensors
+        if kind := GGUF_HEAD_KINDS.get(str(metadata.get("general.architecture"))):
+            return kind
+        # The converter can split a model's MTP head off into a file of the model's own architecture.
+        is_split_off = any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
+        return HeadKind.OTHER if is_split_off and "split.count" not in metadata else None
 
     @property
     def end_token_ids(self) -> frozenset[int]:

@@ -18,7 +18,7 @@ from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import EngineSettings
-from draftmesh.services.worker.weights.base import storage_dtype
+from draftmesh.services.worker.weights.base import Weight, storage_dtype
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.gguf_files import GgufFiles
 from draftmesh.shared.wire import GenerateRequest, Sampling
@@ -391,6 +391,25 @@ def test_a_block_head_in_a_gguf_is_refused(tmp_path):
     for name in (path, tmp_path):
         with pytest.raises(DraftmeshError, match="DFlash or DSpark, which is not supported"):
             open_draft_model(str(name), open_model(str(LLAMA)))
+
+
+def test_an_mtp_head_that_was_split_off_its_model_is_refused(tmp_path):
+    tensors = {"blk.24.nextn.eh_proj.weight": Weight.of(np.zeros((32, 64), np.float32))}
+    path = write_gguf(tmp_path / "mtp-tiny.gguf", {"general.architecture": "qwen35"}, tensors)
+    with pytest.raises(DraftmeshError, match="a draft head other than EAGLE-3"):
+        open_draft_model(str(path), open_model(str(LLAMA)))
+
+
+def test_a_head_may_have_more_padding_than_the_served_model(tiny_model, tmp_path):
+    """All its guesses are ids that the served model cannot embed."""
+    served = tiny_model(vocab_size=8192, hidden_size=32, num_attention_heads=2, num_hidden_layers=6)
+    weights = load_file(HEADS / "authors/model.safetensors")
+    tensors = {"lm_head.weight": 30 * weights["lm_head.weight"][:32], "d2t": np.full(32, 8192)}
+    engine = engine_for(served, changed(HEADS / "authors", tmp_path, tensors, vocab_size=8224, draft_vocab_size=32))
+    batch = requests(3, 20, 20)
+    expected = run_engine(engine_for(served, None), batch)
+    assert list(map(output_of, run_engine(engine, batch))) == list(map(output_of, expected))
+    assert engine.counts.proposer_passes
 
 
 async def test_a_head_is_fetched_by_its_hub_id(aiohttp_server, monkeypatch, tmp_path):

@@ -62,6 +62,7 @@ class AssistantRunner(CpuRunner):
         network = Gemma4Assistant(load, config, embedding)
         super().__init__(network, kernels, "")
         self.embedded_tokens = embedding[0].outputs
+        self.vocab_size = min(self.vocab_size, self.embedded_tokens)  # Timed passes are made of tokens below it.
         self._clusters = None
         if config.use_ordered_embeddings:
             ids = load.token_ids("masked_embedding.token_ordering", config.vocab_size).reshape(config.num_centroids, -1)
@@ -124,6 +125,7 @@ def load_eagle3(
     else:
         raise DraftmeshError("The head lacks lm_head.weight, and the served model's output matrix does not fit it.")
     layer = CpuRunner(Eagle3Layer(load, config, embedding, output), kernels, "")
+    layer.vocab_size = min(layer.vocab_size, embedding[0].outputs)  # Timed passes are made of tokens below it.
     load, kernels = _loader(config, weights, served, settings, kernels.cache)
     fusion = CpuRunner(Eagle3Fusion(load, config), kernels, "")
     for name in _UNUSED_BY_EAGLE3:
