@@ -23,6 +23,14 @@ class TrainingFolders:
         self._model_name = model_name
         self._root = data_path / TRAINING_FOLDER / safe_id(model_name)
 
+    @classmethod
+    def for_server(cls, data_path: Path, url: str, api_key: str | None, model_name: str) -> "TrainingFolders":
+        """The folders of `train --url`, kept apart because a server has generations of its own.
+
+        The key stands for the tenant, so the folder is opened as the operator's.
+        """
+        return cls(data_path, f"server {url} {api_key} {model_name}")
+
     def open(self, tenant: str, generation: str) -> Path:
         """Returns the tenant's folder, which is created if need be. It may be deleted at any time."""
         if not re.match(GENERATION_PATTERN, generation):

@@ -79,8 +79,10 @@ async def test_a_tenant_imports_exports_and_deletes_its_head(cluster, signature,
     assert copy.read_bytes() == file.read_bytes()
 
     examples = TrainingFolders(cluster.folder / "data", MODEL_NAME).open("annabel", state.generation)
-    deletion = await ann.delete()
-    assert (deletion.deleted, deletion.pending_workers, examples.exists()) == (True, 0, False)
+    local = TrainingFolders.for_server(tmp_path, cluster.gateway.url, ANN, MODEL_NAME).open("", state.generation)
+    deleted = await run_command("heads", "delete", *server, "--data-dir", tmp_path)
+    assert (deleted.stdout, deleted.stderr) == ("Deleted the head, and what was kept to train it.\n", "")
+    assert (examples.exists(), local.exists()) == (False, False)
     assert await worker.metric("draftmesh_worker_heads", kind="tenant") == 0
     with pytest.raises(DraftmeshError) as caught:
         await ann.publish(file, generation=state.generation, replaces=None)

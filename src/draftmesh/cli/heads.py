@@ -16,8 +16,9 @@ from rich.table import Column, Table
 from draftmesh.cli.store_settings import Settings, StoreOrServerSettings
 from draftmesh.client.heads import ServerHeads, open_heads
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.head_api import HeadDeletion, HeadInfo
+from draftmesh.shared.head_api import HeadDeletion, HeadInfo, HeadList
 from draftmesh.shared.head_file import read_head
+from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.store.files import os_errors
 from draftmesh.shared.store.heads import TenantHeads, copies_folder
 from draftmesh.shared.training_folders import TrainingFolders
@@ -60,10 +61,8 @@ def delete(*, settings: Settings = _DEFAULTS) -> None:
     """Remove your head, and all that was kept to train one, from the store and from the workers."""
 
     async def delete_everywhere(own: Heads) -> HeadDeletion:
-        old = (await own.list()).own if isinstance(own, TenantHeads) else None
-        deletion = await own.delete()
-        if isinstance(own, TenantHeads):  # No worker may be running on this host to do it.
-            await asyncio.to_thread(_delete_local_files, settings, old, deletion.generation)
+        before, deletion = await own.list(), await own.delete()
+        await asyncio.to_thread(_delete_local_files, settings, before, deletion.generation)
         return deletion
 
     deletion = _run(settings, delete_everywhere)
@@ -139,10 +138,15 @@ def _run(settings: StoreOrServerSettings, action: Callable[[Heads], Awaitable[Re
     return asyncio.run(connected())
 
 
-def _delete_local_files(settings: StoreOrServerSettings, old: HeadInfo | None, generation: str) -> None:
-    TrainingFolders(settings.data_path, settings.model_name).sweep_tenant(settings.tenant, generation)
-    if old:
-        copy = copies_folder(settings.data_path, settings.model_name) / old.version
+def _delete_local_files(settings: StoreOrServerSettings, before: HeadList, generation: str) -> None:
+    """Deletes this host's part, since no worker may be running here to do it."""
+    data_path, model = settings.data_path, before.model
+    if settings.url:
+        TrainingFolders.for_server(data_path, settings.url, settings.api_key, model).sweep_tenant(OPERATOR, generation)
+        return
+    TrainingFolders(data_path, model).sweep_tenant(settings.tenant, generation)
+    if before.own:
+        copy = copies_folder(data_path, model) / before.own.version
         with os_errors(f"delete {copy}"):
             copy.unlink(missing_ok=True)
 
