@@ -34,7 +34,7 @@ class EngineSettings(DraftSettings):
     quantize: Literal["q8_0", "q4_0"] | None = None
     """Round safetensors weights to this type as they are loaded. It is faster, and changes the output."""
     draft_model: str | None = None
-    """A smaller model with the same token ids, named like --model, whose guesses join the drafts where they pay."""
+    """A smaller model with the same token ids, an EAGLE-3 head or a Gemma 4 assistant, named like --model."""
     mtp: Annotated[bool, Parameter(negative="--no-mtp")] = True
     """Draft with the model's own MTP head where that pays, if it has one and there is no --draft-model."""
     train: bool = False
@@ -45,7 +45,9 @@ class EngineSettings(DraftSettings):
     """The most disk space for the examples of --train, over all tenants."""
     threads: Positive | None = None
     """Threads for the model; by default one for each core, within any CPU quota."""
-    instruction_set: Literal["avx512-vnni", "avx512", "avx2", "neon-dotprod", "neon", "portable"] | None = None
+    instruction_set: (
+        Literal["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable"] | None
+    ) = None
     """Vector instructions of the CPU kernels; the best that the processor has by default."""
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""

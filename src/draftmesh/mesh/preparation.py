@@ -17,6 +17,7 @@ from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.runners.gpus import devices_of
 from draftmesh.services.worker.runners.select import require_servable
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import listen, refuse_exposure
@@ -40,6 +41,8 @@ def prepare(settings: MeshSettings, console: MeshConsole, stop_watching: threadi
     backend_feeds(settings)  # Refuses a malformed --engine.
     if not settings.workers and not settings.engine:
         raise DraftmeshError("--workers 0 needs --engine, or nothing could generate.")
+    if settings.train and not settings.workers:
+        raise DraftmeshError("--train needs a worker, since an --engine gives no hidden states.")
     refuse_exposure(settings, has_keys=load_keys(settings) is not None)
     if settings.request_log:
         os.close(open_private(settings.request_log))
@@ -48,13 +51,13 @@ def prepare(settings: MeshSettings, console: MeshConsole, stop_watching: threadi
         addresses = [(settings.host, settings.port), *[(LOOPBACK, 0)] * (2 + 3 * settings.workers)]
         ports = [claims.enter_context(listen(*address)).getsockname()[1] for address in addresses]
         secret, stored = asyncio.run(_check_store(settings))
-        check = partial(require_servable, settings=settings) if settings.workers else None
+        check = partial(_require_usable, settings=settings) if settings.workers else None
         if settings.corpus:  # A corpus needs the tokenizer, and a GGUF holds that in its weights file.
             open_model(settings.model, check=check)
         watchers = publish_corpora(settings, stop_watching)
         files = open_model(settings.model, weights=settings.workers > 0, check=check)
         if settings.draft_model and settings.workers:
-            settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files).path))
+            settings = replace(settings, draft_model=str(open_draft_model(settings.draft_model, files, settings).path))
         console.announce(f"Loading {settings.model_name}." if settings.workers else "Waiting for a backend to answer.")
         weights = weights_id(files, settings.quantize, settings.data_path) if settings.workers else None
         tokenizer = files.tokenizer_fingerprint if settings.workers else None
@@ -62,6 +65,13 @@ def prepare(settings: MeshSettings, console: MeshConsole, stop_watching: threadi
     settings = replace(settings, model=str(files.path), served_model_name=settings.model_name, mesh_secret=secret)
     services = child_settings(settings, *ports, weights=weights, tokenizer=tokenizer, devices=devices)
     return Plan(services=services, watchers=watchers, stored_corpora=stored)
+
+
+def _require_usable(files: ModelFiles, settings: MeshSettings) -> None:
+    """Runs before the model's weights are downloaded, so that a head which does not fit it is refused by then."""
+    require_servable(files, settings)
+    if settings.draft_model:
+        open_draft_model(settings.draft_model, files, settings)
 
 
 async def _check_store(settings: MeshSettings) -> tuple[str, list[CorpusKey]]:
