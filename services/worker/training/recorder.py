@@ -19,7 +19,7 @@ from draftmesh.services.worker.training.examples import TOP_TOKENS, Example, nor
 MAX_EXAMPLE_ROWS = 2048
 """A request that has this many rows goes on in a new example."""
 _MAX_REJECTED = 8  # In one step. The later nodes of a large tree are too unlikely to teach a head much.
-_MAX_BYTES = 128 << 20
+_MAX_BYTES = 256 << 20
 _LEAST_LOGPROB = -9999.0
 _QUOTING_SOURCES = {SOURCES.index("prompt"), SOURCES.index("prediction")}
 
@@ -45,15 +45,20 @@ class Order:
 
 @dataclass(slots=True)
 class _Rows:
-    """An example in the making. Its rows are in the order in which they were verified."""
+    """An example in the making. Its rows are in the order in which they were verified.
+
+    A forward pass evicts numpy's code from the caches, which makes each call cost as much as copying a row. So the
+    engine's thread only appends to these lists, and `example` does the rest.
+    """
 
     order: Order
     prompt_ids: NDArray[np.int32]
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
     accepted: list[bool] = field(default_factory=list)
-    states: list[NDArray[np.float16]] = field(default_factory=list)
-    top: list[tuple[NDArray[np.int32], Floats]] = field(default_factory=list)
+    states: list[list[Floats]] = field(default_factory=list)  # [step][layer][row, hidden size]
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
     last_accepted: int = -1
     size_bytes: int = 0
 
@@ -65,18 +70,32 @@ class _Rows:
             self.last_accepted = len(self.tokens) - 1
         return len(self.tokens) - 1
 
+    def add_likeliest(self, output: SequenceOutput, rows: list[int]) -> None:
+        logits, device_ids = output.top_tokens()
+        if device_ids is not None:
+            # A device that samples reports only these logits, so the probabilities are normalized among them.
+            top, top_ids = logits[rows, :TOP_TOKENS], device_ids[rows, :TOP_TOKENS]
+            self.top_ids += np.where(np.isfinite(top), top_ids, top_ids[:, :1]).tolist()
+            self.top_logprobs += (top - np.logaddexp.reduce(top, axis=1, keepdims=True)).tolist()
+            return
+        for row in rows:
+            ids = likeliest_tokens(own := logits[row], TOP_TOKENS)
+            normaliser = log_normaliser(own, own.item(ids[0]))
+            self.top_ids.append(ids)
+            self.top_logprobs.append([own.item(token) - normaliser for token in ids])
+
     def example(self) -> Example:
         accepted = np.array(self.accepted)
         order = np.argsort(~accepted, kind="stable")
         new_index = np.append(np.argsort(order), -1).astype(np.int32)  # The last entry maps a parent of -1 to itself.
-        top_ids, top_logprobs = (np.concatenate(parts)[order] for parts in zip(*self.top, strict=True))
+        states = np.stack([normalized(np.concatenate(layer)) for layer in zip(*self.states, strict=True)], axis=1)
         return Example(
             tokens=np.array(self.tokens, np.int32)[order],
             parents=new_index[self.parents][order],
             accepted=accepted[order],
-            states=np.concatenate(self.states)[order],
-            top_ids=top_ids,
-            top_logprobs=np.maximum(top_logprobs, _LEAST_LOGPROB),
+            states=states[order],
+            top_ids=np.array(self.top_ids, np.int32)[order],
+            top_logprobs=np.maximum(np.array(self.top_logprobs, np.float32), _LEAST_LOGPROB)[order],
             prompt_ids=self.prompt_ids,
             id=self.order.id,
             held_out=self.order.held_out,
@@ -138,11 +157,11 @@ class Recorder:
 
         if chosen:
             wanted = [outputs[place] for place in chosen]
-            states = normalized(np.stack([output.hidden(wanted, layer) for layer in self._layers], axis=1))
-            rows.states.append(states)
-            rows.top.append(_likeliest(output.sequences[index], chosen))
-            rows.size_bytes += states.nbytes
-            self._running_bytes += states.nbytes
+            rows.states.append([output.hidden(wanted, layer) for layer in self._layers])
+            rows.add_likeliest(output.sequences[index], chosen)
+            size_bytes = rows.states[-1][0].nbytes * len(self._layers)
+            rows.size_bytes += size_bytes
+            self._running_bytes += size_bytes
             if len(rows.tokens) >= MAX_EXAMPLE_ROWS or self._running_bytes > self._max_bytes:
                 self.close(sequence)
                 self._start_example(sequence, rows.order)
@@ -167,16 +186,3 @@ class Recorder:
     def _start_example(self, sequence: Sequence, order: Order) -> None:
         prompt = sequence.tokens[: sequence.unrecorded if order.keeps_prompt else 0]
         self._running[sequence] = _Rows(order, np.array(prompt, np.int32))
-
-
-def _likeliest(output: SequenceOutput, rows: list[int]) -> tuple[NDArray[np.int32], Floats]:
-    """Returns the ids and the logprobs of the likeliest tokens after each of `rows`."""
-    logits, ids = output.top_tokens()
-    if ids is not None:
-        # A device that samples reports only these logits, so the probabilities are normalized among them.
-        top, ids = logits[rows, :TOP_TOKENS], ids[rows, :TOP_TOKENS]
-        return np.where(np.isfinite(top), ids, ids[:, :1]), top - np.logaddexp.reduce(top, axis=1, keepdims=True)
-    ids = np.array([likeliest_tokens(logits[row], TOP_TOKENS) for row in rows], np.int32)
-    top = logits[np.array(rows)[:, None], ids]
-    normalisers = [log_normaliser(logits[row], largest) for row, largest in zip(rows, top[:, 0].tolist(), strict=True)]
-    return ids, top - np.array(normalisers, np.float32)[:, None]

@@ -132,7 +132,7 @@ def test_a_long_answer_comes_in_several_examples(recording_engine, model, monkey
 
 
 def test_examples_that_nobody_takes_are_bounded(recording_engine):
-    run_engine(engine := recording_engine(max_bytes=20_000), requests(6))
+    run_engine(engine := recording_engine(max_bytes=40_000), requests(6))
     assert 20_000 < sum(example.states.nbytes for example in taken(engine)) < 50_000
     run_engine(engine, requests(1))
     assert taken(engine)
