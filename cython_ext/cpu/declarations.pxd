@@ -16,6 +16,7 @@ cdef extern from "kernels/pool.h" nogil:
         DM_MOST_LANES
         DM_GROUP
         DM_MOST_GROUP_BYTES
+        DM_SCRATCH_BYTES
 
     ctypedef enum dm_type:
         DM_TYPE_COUNT
@@ -92,7 +93,7 @@ cdef extern from "kernels/pool.h" nogil:
         const dm_weight *experts
         const float *scale
         float epsilon, multiplier, cap
-        int group, sum_lanes
+        int group, sum_lanes, threads
 
     ctypedef struct dm_batch:
         int rows, sequences, outputs, moves, pages_stride
@@ -116,9 +117,14 @@ cdef extern from "kernels/pool.h" nogil:
         dm_batch batch
         dm_plan plans[DM_MAX_PLANS]
 
+    ctypedef struct dm_streams:
+        pass
+
     ctypedef struct dm_isa:
         const char *name
         int lanes
+        int (*count_tasks)(const dm_op *op, const dm_step *step)
+        void (*run_task)(const dm_op *op, const dm_step *step, int task, const dm_streams *upcoming, void *scratch)
 
     ctypedef struct dm_pool:
         pass
@@ -127,8 +133,14 @@ cdef extern from "kernels/pool.h" nogil:
     void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count)
     size_t dm_stream_bytes(const dm_weight *weight, int lanes)
     int dm_delta_node_floats(int key_dim, int value_dim)
+    int dm_value_dim(int head_dim)
+    size_t dm_head_page_bytes(int head_dim, int element_bytes)
     int dm_make_plan(dm_plan *plan, const dm_batch *batch, const dm_attention *shape, int threads)
     void dm_free_plan(dm_plan *plan)
     dm_pool *dm_new_pool(int threads)
     void dm_free_pool(dm_pool *pool)
     int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, const dm_step *step)
+
+
+cdef extern from "kernels/numa.h" nogil:
+    bint dm_interleave(void *start, size_t size_bytes, const int *nodes, int count)

@@ -16,8 +16,17 @@ MAX_TAPS: int
 FORMATS: tuple[str, ...]
 """The types of weights that the kernels read, by ggml's names."""
 
-def instruction_sets() -> list[str]:
+def supported_instruction_sets() -> list[str]:
     """Returns the names of the instruction sets that this processor supports, best first."""
+
+def instruction_sets() -> list[str]:
+    """Returns those of `supported_instruction_sets` that the kernels were compiled for."""
+
+def interleave(memory: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
+    """Spreads the untouched pages of a memory map over NUMA nodes, and returns whether the system agreed.
+
+    It leaves alone a process that was started with a memory policy of its own.
+    """
 
 def delta_node_floats(key_dim: int, value_dim: int) -> int:
     """Returns the number of floats that a drafted node saves for replay in one gated-delta head."""
@@ -195,3 +204,9 @@ class Program:
 
     def run(self, batch: _Batch, first: int, end: int, views: Sequence[_Batch] = ()) -> None:
         """Runs the operations from `first` up to `end`."""
+
+    def time_tasks(self, batch: _Batch, views: Sequence[_Batch], threads: int) -> list[tuple[str, list[float]]]:
+        """Runs on this thread alone the tasks that `threads` threads would share.
+
+        Returns, for each operation, a description and the clock's readings before, between and after its tasks.
+        """

@@ -6,6 +6,9 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from libc.stdint cimport int32_t, uint8_t
 from libc.string cimport memset
 
+from array import array as typed_array
+from time import perf_counter
+
 from draftmesh.cython_ext.cpu cimport declarations as lib
 
 COLUMNS = lib.DM_COLUMNS
@@ -17,6 +20,11 @@ MAX_TAPS = lib.DM_MAX_TAPS
 FORMATS = tuple(lib.DM_FORMATS[index].name.decode() for index in range(<int>lib.DM_TYPE_COUNT))
 
 cdef tuple _ACTIVATIONS = ("identity", "sigmoid", "silu", "gelu", "clamped_silu")  # In the order of dm_activation.
+cdef dict _KIND_NAMES = {
+    lib.DM_NORM: "norm", lib.DM_NORM_ADD: "norm", lib.DM_QUANTIZE: "quantize", lib.DM_ROTATE: "rotate",
+    lib.DM_ATTEND: "attend", lib.DM_MERGE: "merge", lib.DM_ROUTE: "route", lib.DM_COMBINE: "combine",
+    lib.DM_COMBINE_ADD: "combine", lib.DM_CONVOLVE: "convolve", lib.DM_DELTA: "gated delta",
+}
 
 
 def delta_node_floats(int key_dim, int value_dim):
@@ -24,14 +32,24 @@ def delta_node_floats(int key_dim, int value_dim):
 
 
 def head_page_bytes(int head_dim, int element_bytes):
-    return lib.DM_PAGE * (head_dim + -(-head_dim // COLUMNS) * COLUMNS) * element_bytes
+    return lib.dm_head_page_bytes(head_dim, element_bytes)
 
 
-def instruction_sets():
+def supported_instruction_sets():
     names = []
     while lib.dm_supported_isa(len(names)):
         names.append(lib.dm_supported_isa(len(names)).name.decode())
     return names
+
+
+def instruction_sets():
+    # A set that the build omitted has a name and no kernels.
+    return [name for rank, name in enumerate(supported_instruction_sets()) if lib.dm_supported_isa(rank).count_tasks]
+
+
+def interleave(uint8_t[::1] memory not None, nodes):
+    cdef const int[::1] numbers = typed_array("i", nodes)
+    return lib.dm_interleave(&memory[0], memory.shape[0], &numbers[0], numbers.shape[0])
 
 
 cdef const int32_t *_integers(values) except? NULL:
@@ -64,6 +82,18 @@ cdef lib.dm_batch _batch(batch) except *:
         len(batch.state_moves) // 3, _integers(batch.states), _integers(batch.first_nodes),
         _integers(batch.state_moves),
     )
+
+
+cdef void _free_plans(lib.dm_step *step) noexcept:
+    cdef int plan
+    for plan in range(lib.DM_MAX_PLANS):
+        lib.dm_free_plan(&step.plans[plan])
+
+
+cdef str _describe(const lib.dm_op *op):
+    if op.kind in (lib.DM_LINEAR, lib.DM_LINEAR_ADD, lib.DM_LINEAR_GATED):
+        return f"{'experts' if op.experts else 'linear'} {op.weight.inputs}x{op.out.width}"
+    return _KIND_NAMES.get(op.kind, "other")
 
 
 cdef lib.dm_recurrence _recurrence(float[:, :] states, float[:, :] nodes, weights, bias) except *:
@@ -154,7 +184,9 @@ cdef class Program:
     cdef dict _quantized
 
     def __cinit__(self, str instruction_set, int threads, *, bint same_sums):
-        self._isa = lib.dm_supported_isa(instruction_sets().index(instruction_set))
+        if instruction_set not in instruction_sets():
+            raise ValueError(f"There are no kernels for {instruction_set}.")
+        self._isa = lib.dm_supported_isa(supported_instruction_sets().index(instruction_set))
         self._threads = threads
         self._sum_lanes = lib.DM_MOST_LANES if same_sums else self._isa.lanes
         self._owned = []
@@ -187,6 +219,7 @@ cdef class Program:
         op.source = source.c
         op.out = out.c
         op.sum_lanes = self._sum_lanes
+        op.threads = self._threads
         op.multiplier = 1
         return op
 
@@ -273,9 +306,11 @@ cdef class Program:
         cdef const float[:, ::1] table = rotations
         cdef int head_dim = table.shape[1]
         cdef lib.dm_op *op
+        if pages.shape[2] != head_page_bytes(head_dim, cache.itemsize):
+            raise ValueError("The cache's pages do not have the size of head_page_bytes.")
         self._shapes[plan] = lib.dm_attention(
             <char *>&pages[0, 0, 0], pages.strides[0], cache.itemsize, heads, cache.shape[1], head_dim,
-            cache.shape[2] // lib.DM_PAGE - head_dim, window, &table[0, 0], _floats(query_scales),
+            lib.dm_value_dim(head_dim), window, &table[0, 0], _floats(query_scales),
             _floats(query_norm), _floats(key_norm), _floats(value_norm), _floats(sinks), reads_only, plan,
         )
         for kind in (lib.DM_MOVE, lib.DM_ROTATE, lib.DM_ATTEND, lib.DM_MERGE):
@@ -299,20 +334,48 @@ cdef class Program:
             op.recurrence.key_dim, op.recurrence.value_dim = dims
             op.recurrence.tiled = tiled
 
+    cdef int _plan(self, lib.dm_step *step, batch, views, int threads) except -1:
+        """Fills in `step`, which must be given to `_free_plans` afterwards, even if this raises."""
+        cdef lib.dm_batch seen
+        cdef int plan
+        memset(step, 0, sizeof(lib.dm_step))
+        step.batch = _batch(batch)
+        for plan, view in enumerate(views):
+            seen = step.batch if view is batch else _batch(view)
+            if lib.dm_make_plan(&step.plans[plan], &seen, &self._shapes[plan], threads):
+                raise MemoryError
+        return 0
+
     def run(self, batch, int first, int end, views=()):
         cdef lib.dm_step step
-        cdef lib.dm_batch seen
-        cdef int plan, failed = 0
-        memset(&step, 0, sizeof(step))
-        step.batch = _batch(batch)
+        cdef int failed
         try:
-            for plan, view in enumerate(views):
-                seen = step.batch if view is batch else _batch(view)
-                failed = failed or lib.dm_make_plan(&step.plans[plan], &seen, &self._shapes[plan], self._threads)
+            self._plan(&step, batch, views, self._threads)
             with nogil:
-                failed = failed or lib.dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
+                failed = lib.dm_run(self._pool, self._isa, self._ops + first, end - first, &step)
         finally:
-            for plan in range(lib.DM_MAX_PLANS):
-                lib.dm_free_plan(&step.plans[plan])
+            _free_plans(&step)
         if failed:
             raise MemoryError
+
+    def time_tasks(self, batch, views, int threads):
+        cdef lib.dm_step step
+        cdef lib.dm_op op
+        cdef int index, task
+        room = bytearray(lib.DM_SCRATCH_BYTES + 64)
+        cdef char *scratch = <char *>room
+        scratch += -<size_t>scratch % 64
+        timed = []
+        try:
+            self._plan(&step, batch, views, threads)
+            for index in range(self._count):
+                op = self._ops[index]
+                op.threads = threads
+                marks = [perf_counter()]
+                for task in range(self._isa.count_tasks(&op, &step)):
+                    self._isa.run_task(&op, &step, task, NULL, scratch)
+                    marks.append(perf_counter())
+                timed.append((_describe(&op), marks))
+        finally:
+            _free_plans(&step)
+        return timed

@@ -1,249 +1,200 @@
 /* Paged attention over a prefix and a tree of drafts.
  *
- * A query sums its keys in order of position, one split after another, wherever the keys are stored. The keys of the
- * trunk (the sequence's tokens without the draft) lie at the index of their position, and are read once for a whole
- * tile of queries. The other keys, those of a drafted node's ancestors, lie in the order of drafting and are gathered
- * for each query. */
+ * A query sums its keys one split of positions after another. The keys of the trunk (the sequence's tokens without the
+ * draft) are stored at the index of their position, and the drafted nodes' follow in the order of drafting. A tile of
+ * queries reads them all once, and each query gives a weight of 0 to those that it must not see. A node is stored after
+ * its ancestors, so the other terms of each sum are in order of position, as they would be without a draft. */
 
-#define QUERY_STRIDE (DM_MAX_HEAD_DIM + 16)
-#define MOST_PARTIAL (DM_MAX_HEAD_DIM + 16)
+#include <float.h>
 
-typedef struct {
-    _Alignas(64) float queries[TILE_ROWS * QUERY_STRIDE];
-    _Alignas(64) float scores[TILE_ROWS][DM_SPLIT], node_scores[TILE_ROWS][DM_MAX_NODES + 1 + 2 * PANEL];
-    int stored_at[TILE_ROWS][DM_SPLIT];
-} tile_scratch;
+#include "attention_tile.h"
+
+#define LOG2_E 1.44269504f
+#define LN_2 0.693147181f
 
 typedef struct {
-    _Alignas(64) float totals[DM_QUERY_BLOCK * MOST_PARTIAL], partials[DM_QUERY_BLOCK * MOST_PARTIAL];
-    tile_scratch tile;
+    attention_tile tile;
+    float query_scales[DM_MOST_QUERIES];
+    _Alignas(64) float block[DM_BLOCK_FLOATS]; /* the queries as [tile][word][TILE_QUERIES], and then their totals */
 } attention_scratch;
 
 _Static_assert(sizeof(attention_scratch) <= DM_SCRATCH_BYTES, "attention needs a larger DM_SCRATCH_BYTES");
+_Static_assert(DM_QUERY_STEP % TILE_QUERIES == 0, "a block must have room for whole tiles");
 
+/* A query, and the positions that it attends to. */
 typedef struct {
-    const dm_attention *layer;
-    const int32_t *pages;
-    int kv_head;
-    int first_row, first_index; /* the batch row of the sequence's first new token, and its index in the sequence */
-    int trunk, length;          /* the number of stored keys without the drafted nodes, and with them */
-} sequence_view;
+    int row, head, first, end;
+} query_view;
 
-INLINE int slot_at(const sequence_view *view, int index) {
-    index = dm_min(index, view->length - 1); /* lanes past the end read something valid, and are masked later */
-    return view->pages[index / DM_PAGE] * DM_PAGE + index % DM_PAGE;
+INLINE query_view query_at(const dm_attention *layer, const dm_batch *batch, const dm_span *span, int index) {
+    int group = layer->heads / layer->kv_heads, query = span->query + index;
+    int row = batch->starts[span->sequence] + query / group, end = batch->positions[row] + 1;
+    return (query_view){row, span->kv_head * group + query % group, end - layer->window, end};
 }
 
-static TARGET sequence_view view_of(const dm_op *op, const dm_batch *batch, const dm_span *span) {
-    int start = batch->starts[span->sequence], end = batch->starts[span->sequence + 1], root = dm_root(batch, span->sequence);
-    int first_index = batch->positions[start];
-    return (sequence_view){&op->attention, batch->pages + (size_t)span->sequence * batch->pages_stride, span->kv_head,
-                           start, first_index, batch->positions[root] + 1, first_index + end - start};
+/* Where a row's key is stored in its sequence. */
+INLINE int index_of(const dm_batch *batch, int sequence, int row) {
+    return batch->positions[batch->starts[sequence]] + row - batch->starts[sequence];
 }
 
-/* Writes scores[row * stride + index - first] for the keys from `first`, a multiple of PANEL, up to `end`. */
-INLINE void score_keys(int rows, int size, const sequence_view *view, const float *queries, int first, int end,
-                       float *scores, int stride) {
-    ptrdiff_t dim = view->layer->head_dim;
-    for (int index = first; index < end; index += PANEL) {
-        const char *low = slot_key(view->layer, slot_at(view, index), view->kv_head);
-        const char *high = slot_key(view->layer, slot_at(view, index + LANES) / LANES * LANES, view->kv_head);
-        vec sums[TILE_ROWS][2];
-        UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-        for (ptrdiff_t k = 0; k < dim; k++, low += DM_PAGE * size, high += DM_PAGE * size) {
-            prefetch(low + dim * DM_PAGE * size); /* the same page's values */
-            if (LANES == DM_PAGE) prefetch(high + dim * DM_PAGE * size);
-            accumulate(rows, sums, queries + k, QUERY_STRIDE, load_cached(size, low), load_cached(size, high));
-        }
-        UNROLLED for (int row = 0; row < rows; row++) {
-            store(scores + row * stride + index - first, sums[row][0]);
-            store(scores + row * stride + index - first + LANES, sums[row][1]);
-        }
-    }
+/* Lists `count` pages from a split's first. Past the sequence's end it repeats the last, whose keys are then masked. */
+static TARGET void find_pages(const dm_attention *layer, const dm_batch *batch, const dm_span *span, int split, int count,
+                              const char **pages) {
+    const int32_t *table = batch->pages + (size_t)span->sequence * batch->pages_stride;
+    int last = index_of(batch, span->sequence, batch->starts[span->sequence + 1] - 1) / DM_PAGE;
+    for (int page = 0; page < count; page++)
+        pages[page] = head_page(layer, table[dm_min(split * (DM_SPLIT / DM_PAGE) + page, last)], span->kv_head);
 }
 
-/* Initializes each query's partial result with the weighted sum of the values from index `first`, a multiple of
- * DM_PAGE, up to `end`. weights[0] is the weight of index `first`. */
-INLINE void sum_values(int rows, int size, const sequence_view *view, const float *weights, int first, int end,
-                       float *partials) {
-    const dm_attention *layer = view->layer;
-    ptrdiff_t stride = layer->value_dim;
-    for (int column = 0; column < stride; column += PANEL) {
-        vec sums[TILE_ROWS][2];
-        UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = splat(0);
-        for (int page = first; page < end; page += DM_PAGE) {
-            const char *value = slot_value(layer, slot_at(view, page), view->kv_head) + column * size;
-            const char *later_keys = page_keys(layer, slot_at(view, page + DM_SPLIT) / DM_PAGE, view->kv_head);
-            later_keys += column * DM_PAGE * size;
-            for (ptrdiff_t k = page - first; k < dm_min(page + DM_PAGE, end) - first; k++) {
-                prefetch(later_keys);
-                if (PANEL * size > 64) prefetch(later_keys + 64);
-                accumulate(rows, sums, weights + k, DM_SPLIT, load_cached(size, value), load_cached(size, value + LANES * size));
-                value += stride * size;
-                later_keys += PANEL * size;
-            }
-        }
-        UNROLLED for (int row = 0; row < rows; row++) {
-            store(partials + row * dm_partial_width(layer) + column, sums[row][0]);
-            store(partials + row * dm_partial_width(layer) + column + LANES, sums[row][1]);
-        }
+/* Sets the scores of the keys that a query must not see to -infinity. Returns whether any is left. */
+static TARGET int mask_scores(const dm_batch *batch, const dm_span *span, const query_view *query, int start,
+                              const attention_tile *tile, float *scores) {
+    int first = dm_max(query->first - start, 0), end = dm_min(dm_min(query->end, span->trunk) - start, DM_SPLIT);
+    int nodes = 0, indexes[DM_SPLIT];
+    float kept[DM_SPLIT];
+    for (int row = query->row; batch->parents[row] >= 0; row = batch->parents[row]) {
+        int position = batch->positions[row] - start;
+        if (position < first || position >= DM_SPLIT) continue;
+        indexes[nodes] = index_of(batch, span->sequence, row) - start;
+        kept[nodes] = scores[indexes[nodes]];
+        nodes++;
     }
+    static const int32_t counting[DM_MOST_LANES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    for (int k = tile->first; k < tile->end; k += LANES) {
+        ivec keys = (ivec)load(counting) + k;
+        store(scores + k, choose(((keys - first) | (end - 1 - keys)) >> 31, splat(-INFINITY), load(scores + k)));
+    }
+    for (int node = 0; node < nodes; node++) scores[indexes[node]] = kept[node];
+    return first < end || nodes;
 }
 
-/* Calls `function(rows, size, view, ...)` with constants for the rows and for the size of the cache's elements. */
-#define WITH_CONSTANT_SHAPE(rows, function, view, ...)                          \
-    if (view->layer->element_bytes == 2) {                                      \
-        WITH_CONSTANT_ROWS(TILE_ROWS, rows, function, 2, view, __VA_ARGS__)     \
-    } else {                                                                    \
-        WITH_CONSTANT_ROWS(TILE_ROWS, rows, function, 4, view, __VA_ARGS__)     \
+/* Computes the partial results of `count` queries over the split from position `start`. Returns a bit for each query
+ * that attends to a key there; the others' results are meaningless. */
+static TARGET unsigned attend_tile(const dm_batch *batch, const dm_span *span, const query_view *queries, int count,
+                                   int start, attention_tile *tile) {
+    int first = DM_SPLIT, end = 0, is_whole = span->trunk >= start + DM_SPLIT;
+    for (int q = 0; q < count; q++) is_whole &= queries[q].first <= start && queries[q].end >= start + DM_SPLIT;
+    for (int q = 0; q < count && !is_whole; q++) {
+        if (queries[q].end <= start || queries[q].first >= start + DM_SPLIT) continue;
+        int stored_end = index_of(batch, span->sequence, queries[q].row) + 1 - start;
+        first = dm_min(first, dm_max(queries[q].first - start, 0));
+        end = dm_max(end, span->trunk >= start + DM_SPLIT ? dm_min(stored_end, DM_SPLIT) : stored_end);
     }
+    if (!is_whole && !end) return 0;
+    /* Pages behind the window may belong to another sequence by now. Their keys are masked like any others. */
+    tile->first = is_whole ? 0 : first / KEYS_STEP * KEYS_STEP;
+    tile->end = is_whole ? DM_SPLIT : dm_ceil_div(end, KEYS_STEP) * KEYS_STEP;
 
-static TARGET void score_tile(int rows, const sequence_view *view, const float *queries, int first, int end,
-                              float *scores, int stride) {
-    WITH_CONSTANT_SHAPE(rows, score_keys, view, queries, first, end, scores, stride)
+    (is_paired(tile->layer) ? score_pairs : score_floats)(tile, count);
+    unsigned attending = (1u << count) - 1;
+    for (int q = 0; q < count && !is_whole; q++)
+        if (!mask_scores(batch, span, &queries[q], start, tile, tile->scores[q])) attending ^= 1u << q;
+    weigh_tile(tile, count);
+    (is_paired(tile->layer) ? sum_pairs : sum_floats)(tile, count);
+    return attending;
 }
 
-/* Turns the scores from `first` up to `end` into unnormalized softmax weights, and zeroes those before `first`.
- * `statistics` gets the largest score and the sum of the weights. */
-INLINE void softmax_scores(float *scores, int first, int end, int sum_lanes, float *statistics) {
-    int padded = dm_ceil_div(end, LANES) * LANES;
-    for (int k = 0; k < first; k++) scores[k] = -INFINITY;
-    for (int k = end; k < padded; k++) scores[k] = -INFINITY;
-    vec most = splat(-INFINITY);
-    for (int k = 0; k < padded; k += LANES) most = VECTOR_MAX(most, load(scores + k));
-    statistics[0] = first < end ? max_of_lanes(most) : 0;
-    float lanes[DM_MOST_LANES];
-    for (int lane = 0; lane < sum_lanes; lane += LANES) {
-        vec total = splat(0);
-        for (int k = lane; k < padded; k += sum_lanes) {
-            vec weights = exponential(load(scores + k) - splat(statistics[0]));
-            store(scores + k, weights);
-            total += weights;
-        }
-        store(lanes + lane, total);
-    }
-    statistics[1] = sum_of_lanes(lanes, sum_lanes);
+INLINE void clear_partial(int dim, float *partial) {
+    for (int k = 0; k < dim; k += LANES) store(partial + k, splat(0));
+    partial[dim] = -FLT_MAX;
+    partial[dim + 1] = 0;
 }
 
-/* Computes one split's partial results for `count` queries, at most TILE_ROWS, starting at query `first_query`. */
-static TARGET void attend_tile(const dm_op *op, const dm_batch *batch, const sequence_view *view, int first_query,
-                               int count, int split, float *partials, tile_scratch *restrict scratch) {
-    const dm_attention *layer = view->layer;
-    int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer), start = split * DM_SPLIT;
-    int rows[TILE_ROWS], ends[TILE_ROWS], least_end = start + DM_SPLIT, most_end = start, earliest = INT32_MAX;
-    float *queries = scratch->queries;
-    for (int q = 0; q < count; q++) {
-        rows[q] = view->first_row + (first_query + q) / group;
-        int head = view->kv_head * group + (first_query + q) % group;
-        memcpy(queries + q * QUERY_STRIDE, cell(&op->in, rows[q], head * layer->head_dim), layer->head_dim * sizeof(float));
-        int seen = batch->positions[rows[q]] + 1;
-        ends[q] = dm_max(start, dm_min(seen, start + DM_SPLIT));
-        least_end = dm_min(least_end, ends[q]);
-        most_end = dm_max(most_end, ends[q]);
-        if (dm_max(start, seen - layer->window) < ends[q]) earliest = dm_min(earliest, dm_max(start, seen - layer->window));
-        partials[q * width + layer->value_dim + 1] = 0;
-    }
-    if (earliest == INT32_MAX) return;
-    /* Pages behind the window may belong to another sequence by now. Their scores are masked, and their values skipped. */
-    int first_key = earliest / PANEL * PANEL, first_value = earliest / DM_PAGE * DM_PAGE;
-
-    float (*scores)[DM_SPLIT] = scratch->scores;
-    int (*stored_at)[DM_SPLIT] = scratch->stored_at, nodes_from = view->trunk / PANEL * PANEL;
-    score_tile(count, view, queries, first_key, dm_min(most_end, view->trunk), scores[0] + first_key - start, DM_SPLIT);
-    if (most_end > view->trunk)
-        score_tile(count, view, queries, nodes_from, view->length, scratch->node_scores[0],
-                   sizeof scratch->node_scores[0] / sizeof(float));
-    for (int q = 0; q < count; q++) {
-        for (int node = rows[q]; ends[q] > view->trunk && batch->parents[node] >= 0; node = batch->parents[node]) {
-            int position = batch->positions[node], index = view->first_index + node - view->first_row;
-            if (position < start || position >= ends[q]) continue;
-            scores[q][position - start] = scratch->node_scores[q][index - nodes_from];
-            stored_at[q][position - start] = index;
-        }
-        int visible_from = dm_min(ends[q], dm_max(start, batch->positions[rows[q]] + 1 - layer->window));
-        softmax_scores(scores[q], visible_from - start, ends[q] - start, op->sum_lanes, partials + q * width + layer->value_dim);
-    }
-
-    int shared_end = dm_max(first_value, dm_min(least_end, view->trunk));
-    WITH_CONSTANT_SHAPE(count, sum_values, view, scores[0] + first_value - start, first_value, shared_end, partials)
-    for (int q = 0; q < count; q++) {
-        for (int position = shared_end; position < ends[q]; position++) {
-            int index = position < view->trunk ? position : stored_at[q][position - start];
-            const char *value = slot_value(layer, slot_at(view, index), view->kv_head);
-            float *sums = partials + q * width;
-            vec weight = splat(scores[q][position - start]);
-            for (int k = 0; k < layer->value_dim; k += LANES, value += LANES * layer->element_bytes)
-                store(sums + k, VECTOR_FMA(weight, load_cached(layer->element_bytes, value), load(sums + k)));
-        }
-    }
+/* Merges the next split's partial result into a query's total (online softmax). Both shifts are whole numbers, so the
+ * factor between them is exact. */
+INLINE void fold(int dim, const float *partial, float *total) {
+    float gap = fabsf(partial[dim] - total[dim]), shrink = gap < 60 ? float_of_bits((127 - (int)gap) << 23) : 0;
+    int rises = partial[dim] > total[dim];
+    const float *smaller = rises ? total : partial, *larger = rises ? partial : total;
+    for (int k = 0; k < dim; k += LANES) store(total + k, VECTOR_FMA(splat(shrink), load(smaller + k), load(larger + k)));
+    total[dim + 1] = shrink * smaller[dim + 1] + larger[dim + 1];
+    total[dim] = larger[dim];
 }
 
-static TARGET void attend_split(const dm_op *op, const dm_batch *batch, const sequence_view *view, const dm_span *span,
-                                int split, float *partials, tile_scratch *scratch) {
-    int tiles = dm_ceil_div(span->queries, TILE_ROWS);
-    for (int tile = 0; tile < tiles; tile++) {
-        int first = dm_share(span->queries, tiles, tile), count = dm_share(span->queries, tiles, tile + 1) - first;
-        attend_tile(op, batch, view, span->query + first, count, split, partials + first * dm_partial_width(view->layer), scratch);
-    }
-}
-
-/* Merges the next split's partial results into the totals (online softmax). A sum of 0 marks a query that has seen no
- * key. */
-static TARGET void fold(const dm_attention *layer, int queries, const float *partial, float *total) {
-    int dim = layer->value_dim, width = dm_partial_width(layer);
-    for (int q = 0; q < queries; q++, partial += width, total += width) {
-        if (partial[dim + 1] == 0) continue;
-        if (total[dim + 1] == 0) {
-            memcpy(total, partial, (dim + 2) * sizeof(float));
-            continue;
-        }
-        int rises = partial[dim] > total[dim];
-        vec shrink = exponential(splat(-fabsf(partial[dim] - total[dim])));
-        const float *smaller = rises ? total : partial, *larger = rises ? partial : total;
-        for (int k = 0; k < dim; k += LANES) store(total + k, VECTOR_FMA(shrink, load(smaller + k), load(larger + k)));
-        total[dim + 1] = shrink[0] * smaller[dim + 1] + larger[dim + 1];
-        total[dim] = larger[dim];
-    }
-}
-
-/* Merges all splits of a block of queries, and writes the block's output rows. The splits' partial results come from
- * `ready`, or are computed here if `ready` is NULL. */
-static TARGET void finish_block(const dm_op *op, const dm_batch *batch, const dm_span *block, const float *ready,
-                                attention_scratch *restrict scratch) {
+static TARGET void write_output(const dm_op *op, const query_view *query, const float *total) {
     const dm_attention *layer = &op->attention;
-    sequence_view view = view_of(op, batch, block);
-    int group = layer->heads / layer->kv_heads, width = dm_partial_width(layer);
-    float *totals = scratch->totals, *partials = scratch->partials;
-    for (int q = 0; q < block->queries; q++) totals[q * width + layer->value_dim + 1] = 0;
-    for (int split = block->split; split < block->split_end; split++) {
-        if (!ready) attend_split(op, batch, &view, block, split, partials, &scratch->tile);
-        fold(layer, block->queries, ready ? ready + (size_t)(split - block->split) * DM_QUERY_BLOCK * width : partials, totals);
-    }
-    for (int q = 0; q < block->queries; q++) {
-        int query = block->query + q, head = block->kv_head * group + query % group;
-        int row = view.first_row + query / group;
-        float most = totals[q * width + layer->value_dim], sum = totals[q * width + layer->value_dim + 1];
-        if (layer->sinks) sum += scalar_exponential(fminf(layer->sinks[head] - most, 80.0f));
-        float factor = 1.0f / sum;
-        for (int k = 0; k < layer->head_dim; k += LANES)
-            store(cell(&op->out, row, head * layer->head_dim + k), load(totals + q * width + k) * factor);
+    float shift = total[layer->value_dim], sum = total[layer->value_dim + 1];
+    if (layer->sinks) sum += scalar_exponential(fminf(layer->sinks[query->head] - shift * LN_2, 80.0f));
+    vec factor = splat(1.0f / sum);
+    for (int k = 0; k < layer->head_dim; k += LANES)
+        store(cell(&op->out, query->row, query->head * layer->head_dim + k), load(total + k) * factor);
+}
+
+/* Copies a tile's queries to `words`, rounded as the keys are, and pads the tile with zeros. */
+static TARGET void gather_queries(const dm_op *op, const query_view *queries, int count, float *words, float *scales) {
+    const dm_attention *layer = &op->attention;
+    memset(scales, 0, TILE_QUERIES * sizeof(float));
+    if (count < TILE_QUERIES) memset(words, 0, key_words(layer) * TILE_QUERIES * sizeof(float));
+    for (int q = 0; q < count; q++) {
+        const float *head = cell(&op->in, queries[q].row, queries[q].head * layer->head_dim);
+        int16_t rounded[DM_MAX_HEAD_DIM];
+        scales[q] = is_paired(layer) ? round_head(rounded, head, layer->head_dim) * LOG2_E : LOG2_E;
+        copy_items((char *)(words + q), 4 * TILE_QUERIES, is_paired(layer) ? (void *)rounded : head, 4, key_words(layer), 4);
     }
 }
 
-INLINE float *part_results(const dm_op *op, const dm_plan *plan, int part) {
-    return plan->partials + (size_t)part * DM_QUERY_BLOCK * dm_partial_width(&op->attention);
+/* The tiles of a split share the prefetching of the next split. A lone tile is bound by memory, and does best with a
+ * lead that fits the L1 cache: its own values while it reads keys, and the next split's keys while it reads values. */
+INLINE void aim_prefetches(attention_tile *tile, const char *const *next_pages, int index, int tiles) {
+    const dm_attention *layer = tile->layer;
+    int step = dm_ceil_div(64, tiles), values = values_offset(layer), share = index * key_words(layer) * step;
+    tile->with_keys = tiles == 1 ? (prefetches){tile->pages, values, step} : (prefetches){next_pages, share, step};
+    tile->with_values = (prefetches){next_pages, tiles == 1 ? 0 : values + share, step};
 }
 
 static TARGET void attend_task(const dm_op *op, const dm_plan *plan, int task, attention_scratch *scratch) {
-    if (!plan->part_count) {
-        finish_block(op, &plan->batch, &plan->blocks[task], NULL, scratch);
-        return;
+    const dm_attention *layer = &op->attention;
+    const dm_batch *batch = &plan->batch;
+    const dm_span *span = &plan->attends[task], *next = task + 1 < plan->attend_count ? span + 1 : span;
+    int dim = layer->value_dim, width = dm_partial_width(layer), tiles = dm_ceil_div(span->queries, TILE_QUERIES);
+    int tile_words = key_words(layer) * TILE_QUERIES, starts[DM_MOST_QUERIES / TILE_QUERIES + 1];
+    float *totals = scratch->block + tiles * tile_words;
+    query_view queries[DM_MOST_QUERIES];
+    for (int q = 0; q < span->queries; q++) {
+        queries[q] = query_at(layer, batch, span, q);
+        if (!span->partials) clear_partial(dim, totals + q * width);
     }
-    const dm_span *part = &plan->parts[task];
-    sequence_view view = view_of(op, &plan->batch, part);
-    attend_split(op, &plan->batch, &view, part, part->split, part_results(op, plan, task), &scratch->tile);
+    for (int index = 0; index <= tiles; index++) starts[index] = dm_share(span->queries, tiles, index);
+    for (int index = 0; index < tiles; index++)
+        gather_queries(op, queries + starts[index], starts[index + 1] - starts[index], scratch->block + index * tile_words,
+                       scratch->query_scales + index * TILE_QUERIES);
+
+    attention_tile *tile = &scratch->tile;
+    tile->layer = layer;
+    const char *next_pages[MOST_KEYS / DM_PAGE];
+    for (int split = span->split; split < span->split_end; split++) {
+        int start = split * DM_SPLIT, pages = (span->trunk >= start + DM_SPLIT ? DM_SPLIT : MOST_KEYS) / DM_PAGE;
+        find_pages(layer, batch, span, split, pages, tile->pages);
+        if (split + 1 < span->split_end) find_pages(layer, batch, span, split + 1, pages, next_pages);
+        else find_pages(layer, batch, next, next == span ? split : next->split, pages, next_pages);
+        for (int index = 0; index < tiles; index++) {
+            aim_prefetches(tile, next_pages, index, tiles);
+            tile->queries = (const int32_t *)scratch->block + index * tile_words;
+            tile->query_scales = scratch->query_scales + index * TILE_QUERIES;
+            int first = starts[index], count = starts[index + 1] - first;
+            unsigned attending = attend_tile(batch, span, queries + first, count, start, tile);
+            for (int q = 0; q < count; q++) {
+                int attends = attending >> q & 1;
+                if (span->partials) {
+                    float *partial = span->partials + ((size_t)(first + q) * span->partials_per_query + split - span->split) * width;
+                    if (attends) memcpy(partial, tile->sums[q], width * sizeof(float));
+                    else clear_partial(dim, partial);
+                } else if (attends) {
+                    fold(dim, tile->sums[q], totals + (first + q) * width);
+                }
+            }
+        }
+    }
+    for (int q = 0; q < span->queries && !span->partials; q++) write_output(op, &queries[q], totals + q * width);
 }
 
+/* Merges one query's partial results, in the order that a single task would. */
 static TARGET void merge_task(const dm_op *op, const dm_plan *plan, int task, attention_scratch *scratch) {
-    finish_block(op, &plan->batch, &plan->blocks[task], part_results(op, plan, plan->first_part[task]), scratch);
+    const dm_attention *layer = &op->attention;
+    const dm_span *span = &plan->merges[task];
+    query_view query = query_at(layer, &plan->batch, span, 0);
+    clear_partial(layer->value_dim, scratch->block);
+    for (int split = 0; split < span->partials_per_query; split++)
+        fold(layer->value_dim, span->partials + (size_t)split * dm_partial_width(layer), scratch->block);
+    write_output(op, &query, scratch->block);
 }

@@ -35,8 +35,8 @@ static TARGET int count_tasks(const dm_op *op, const dm_step *step) {
     case DM_LINEAR: case DM_LINEAR_ADD: case DM_LINEAR_GATED: return row_blocks(op, rows) * op->weight.count;
     case DM_MOVE: return plan->batch.moves && !op->attention.reads_only ? op->attention.kv_heads : 0;
     case DM_ROTATE: return op->attention.kv_heads * dm_ceil_div(rows, ROTATE_ROWS);
-    case DM_ATTEND: return plan->part_count ? plan->part_count : plan->block_count;
-    case DM_MERGE: return plan->part_count ? plan->block_count : 0;
+    case DM_ATTEND: return plan->attend_count;
+    case DM_MERGE: return plan->merge_count;
     case DM_REPLAY_CONVOLUTION: return batch->state_move_count ? channel_chunks(op) : 0;
     case DM_CONVOLVE: return batch->sequences * channel_chunks(op);
     case DM_REPLAY_DELTA: return batch->state_move_count ? op->recurrence.value_heads : 0;

@@ -7,7 +7,9 @@
 
 #define DM_PAGE 16          /* tokens in a KV page */
 #define DM_SPLIT 128        /* attention sums its keys in splits of this many positions */
-#define DM_QUERY_BLOCK 48   /* the most queries that share one pass over a split */
+#define DM_MOST_QUERIES 192 /* the most queries that share one pass over a split */
+#define DM_QUERY_STEP 12    /* a block is a multiple of this many queries, which is a multiple of every tile */
+#define DM_BLOCK_FLOATS (48 << 10) /* a thread's room for a block's queries and totals */
 #define DM_MAX_HEAD_DIM 512
 #define DM_MAX_NODES 255    /* the most drafted nodes in one sequence */
 
@@ -19,12 +21,14 @@ typedef struct {
     const int32_t *states, *first_nodes, *state_moves;
 } dm_batch;
 
-/* One layer's view of the KV cache. A page holds, for each KV head, keys as [dim][DM_PAGE], so that a vector spans
- * keys, and then values as [DM_PAGE][value_dim], so that a vector spans dimensions. */
+/* One layer's view of the KV cache. A page holds, for each KV head, keys as [word][DM_PAGE], so that a vector spans
+ * keys, and then values as [word][value_dim], so that a vector spans dimensions. In a float32 cache a word is one
+ * element. In an int16 cache it is two neighbouring dimensions of a key, or one dimension of two neighbouring values,
+ * and the keys and the values each begin with their DM_PAGE scales, in float32. */
 typedef struct {
     char *cache;
     size_t page_bytes;
-    int element_bytes; /* 4 for float32, 2 for float16 */
+    int element_bytes; /* 4 for float32, 2 for int16 */
     int heads, kv_heads, head_dim, value_dim, window;
     const float *rotations; /* [position][cos, sin][head_dim / 2] */
     const float *query_scales; /* [position] */
@@ -34,19 +38,20 @@ typedef struct {
     int plan;           /* the index of this layer's plan in dm_step.plans */
 } dm_attention;
 
-/* Up to DM_QUERY_BLOCK queries of one sequence and KV head, against the splits from `split` up to `split_end`. */
+/* Some queries of one sequence and KV head, against the splits from `split` up to `split_end`. */
 typedef struct {
     int sequence, kv_head, query, queries, split, split_end;
+    int trunk; /* the sequence's length without its draft */
+    /* If the queries' splits are divided among tasks, each split's result is saved in `partials`, [query][split]. */
+    int partials_per_query;
+    float *partials;
 } dm_span;
 
-/* The tasks of one kind of attention layer, and that kind's view of the batch. If there are too few blocks to occupy
- * the threads, `parts` gives each split its own task, and DM_MERGE merges their results in the order that a single task
- * would. */
+/* The tasks of DM_ATTEND and of DM_MERGE for one kind of attention layer, and that kind's view of the batch. */
 typedef struct {
     dm_batch batch;
-    dm_span *blocks, *parts;
-    int *first_part;
-    int block_count, part_count;
+    dm_span *attends, *merges;
+    int attend_count, merge_count;
     float *partials;
 } dm_plan;
 
@@ -61,7 +66,20 @@ static inline int dm_root(const dm_batch *batch, int sequence) {
     return root;
 }
 
-/* The floats in a query's partial result: `value_dim` sums, the largest score and the sum of exponentials, padded. */
+/* The floats in a query's partial result: `value_dim` weighted sums, the whole number that was subtracted from the
+ * scores, and the sum of the weights, padded. */
 static inline int dm_partial_width(const dm_attention *shape) { return shape->value_dim + 16; }
+
+/* A value is padded to whole panels of the widest instruction set. */
+static inline int dm_value_dim(int head_dim) { return (head_dim + 31) / 32 * 32; }
+
+static inline size_t dm_head_page_bytes(int head_dim, int element_bytes) {
+    return DM_PAGE * ((size_t)(head_dim + dm_value_dim(head_dim)) * element_bytes + (element_bytes == 2 ? 2 * sizeof(float) : 0));
+}
+
+/* An estimate of a span's time. Reading a split from memory takes about as long as a tile's arithmetic on it. */
+static inline int64_t dm_span_cost(const dm_span *span) {
+    return (int64_t)(span->queries + DM_QUERY_STEP) * (span->split_end - span->split);
+}
 
 #endif

@@ -111,6 +111,7 @@ typedef struct {
     /* A sum along a row is made of this many interleaved partial sums. DM_MOST_LANES gives the same order on every
      * instruction set. */
     int sum_lanes;
+    int threads; /* how many will share the tasks, which may decide their size but never a result */
 } dm_op;
 
 typedef struct {

@@ -90,8 +90,8 @@ def test_instruction_sets_with_one_fingerprint_have_the_same_bits(tiny_gguf):
     assert len(logits) == len({name == "portable" for name in instruction_sets()})
 
 
-def test_quantized_weights_have_a_cache_of_half_the_size(tiny_gguf):
-    assert load(tiny_gguf(["Q8_0"])).capacity.pages // 2 == load(tiny_gguf(["F16"])).capacity.pages
+def test_quantized_weights_have_a_cache_of_half_the_size_and_scales(tiny_gguf):
+    assert 1.85 < load(tiny_gguf(["Q8_0"])).capacity.pages / load(tiny_gguf(["F16"])).capacity.pages < 2
 
 
 def test_a_part_of_a_pass_reports_its_share(tiny_gguf, monkeypatch):

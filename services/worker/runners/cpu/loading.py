@@ -12,6 +12,7 @@ from draftmesh.cython_ext.cpu.program import (
     MAX_STATE_DIM,
     MAX_TAPS,
     instruction_sets,
+    supported_instruction_sets,
 )
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.decoder import LAST_LAYER, Decoder
@@ -56,12 +57,14 @@ def runs_on_cpu_kernels(files: ModelFiles) -> bool:
 
 
 def instruction_set_for(settings: EngineSettings) -> str:
-    available = instruction_sets()
-    instruction_set = settings.instruction_set or available[0]
-    if instruction_set not in available:
+    supported, compiled = supported_instruction_sets(), instruction_sets()
+    instruction_set = settings.instruction_set or (compiled or supported)[0]
+    if instruction_set not in supported:
         raise DraftmeshError(
-            f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(available)}."
+            f"This processor lacks --instruction-set {instruction_set}; it has {', '.join(supported)}."
         )
+    if instruction_set not in compiled:
+        raise DraftmeshError(f"`make run` compiled no kernels for {instruction_set}; `make build` compiles them all.")
     return instruction_set
 
 
