@@ -19,6 +19,7 @@ from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cos
 from draftmesh.services.worker.models.decoder import LAST_LAYER
 from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, Floats
+from draftmesh.services.worker.runners.cpu.draft_runner import DraftRunner
 from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import PROPOSER_ROWS
@@ -44,6 +45,7 @@ _ASSUMED_PASS_S = 2e-4
 _SLOTS = 32
 _CONTEXT = 1024  # A slot holds this many tokens. When it is full, the proposer restarts from the end of the text.
 _OPENING = 256  # A slot starts, or restarts, with this many tokens of the text.
+_COVERAGE = 0.98  # A draft model scores the tokens up to the id that covers this share of the recent text.
 _SINKS = 4  # The first tokens of a text are attention sinks, so a draft model always keeps them.
 
 Path = tuple[int, ...]
@@ -71,6 +73,8 @@ class _DraftModelSlot(Slot):
     """The index of the request's token that follows the attention sinks in the draft model's context."""
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     """The token ids in the draft model's KV cache."""
+    vocabulary: int = 0
+    """How many of the first token ids are scored in this step."""
 
 
 @dataclass
@@ -187,13 +191,23 @@ class DraftModel(SlottedProposer[_DraftModelSlot]):
         for sequence, paths in asked.items():
             row_of = self._add_tree(batch, sequence, paths)
             rows.append([row_of[path] for path in paths])
-        outputs = self.runner.run(batch).sequences
-        return [Logits(output.logits[row]) for output, own in zip(outputs, rows, strict=True) for row in own]
+        sizes = [self._slots[sequence].vocabulary for sequence in asked]
+        runner = self.runner
+        outputs = (
+            runner.run_for(batch, max(sizes)) if isinstance(runner, DraftRunner) else runner.run(batch)
+        ).sequences
+        return [
+            Logits(output.logits[row, :size])
+            for output, own, size in zip(outputs, rows, sizes, strict=True)
+            for row in own
+        ]
 
     def _add_tree(self, batch: Batch, sequence: Sequence, paths: list[Path]) -> dict[Path, int]:
         """Adds the rows that lead to `paths`, and returns the number of each one's output."""
         slot, (stem, nodes) = self._slots[sequence], _branches(paths)
         text, cached = self._plan(slot, sequence, stem)
+        if not stem:
+            slot.vocabulary = self._vocabulary_for(text)
         state = 2 * slot.number + bool(stem) if self._is_recurrent else 0
         if len(stem) == 1 and self._is_recurrent:
             batch.state_moves.extend([state - 1, state, -1])
@@ -214,6 +228,15 @@ class DraftModel(SlottedProposer[_DraftModelSlot]):
         text.extend(path[-1] for node, path in enumerate(nodes) if len(path) == len(stem) + node + 1)
         slot.tokens = text
         return row_of
+
+    def _vocabulary_for(self, text: "array[int]") -> int:
+        """Returns how many of the first token ids are worth scoring after `text`. The text sources guess the others."""
+        size = self.runner.vocab_size
+        if not isinstance(self.runner, DraftRunner):
+            return size
+        recent = text[-_OPENING:]
+        rank = int(_COVERAGE * (len(recent) - 1))
+        return self.runner.whole_parts(max(size // 3, int(np.partition(recent, rank)[rank]) + 1))
 
     def _plan(self, slot: _DraftModelSlot, sequence: Sequence, path: Path) -> tuple["array[int]", int]:
         """Returns the tokens that the slot must hold for this path, and how many of them are cached already."""

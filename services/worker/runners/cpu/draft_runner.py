@@ -16,15 +16,18 @@ from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight
-from draftmesh.services.worker.weights.quantizing import in_four_bits
+from draftmesh.services.worker.weights.quantizing import in_four_bits, quantized
 from draftmesh.shared.model_files.base import ModelFiles
 
-_LEAST_ROUNDED = 1 << 16  # Smaller matrices, such as routers, save little time and steer much.
 _PARTS = 12
 
 
 class _RoundingKernels(CpuKernels):
-    """Rounds matrices to 4 bits, and multiplies by the output matrix in parts, with which the program ends."""
+    """Rounds matrices to 4 bits, and multiplies by the output matrix in parts, with which the program ends.
+
+    What is small and suffers much from rounding keeps 8 bits: matrices with fewer outputs than the hidden size, such as
+    grouped keys and values or a router, and the output matrix's first part, which has the commonest tokens.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -35,20 +38,21 @@ class _RoundingKernels(CpuKernels):
         self._parts: Matrices = ()
 
     def load_matrix(self, weights: Sequence[Weight], bias: NDArray[Any] | None = None) -> Matrices:
-        if [weight.shape for weight in weights] != [(self._config.vocab_size, self._config.hidden_size)]:
-            return super().load_matrix(list(map(_rounded, weights)), bias)
+        width = self._config.hidden_size
+        if [weight.shape for weight in weights] != [(self._config.vocab_size, width)]:
+            return super().load_matrix([_rounded(each, each.shape[0] < width) for each in weights], bias)
         # An embedding is read a row at a time, so it keeps its bits. If it is the output matrix too, that is a copy.
         [table] = super().load_matrix(weights, bias)
         self._tables[table] = weights[0]
         return (table,)
 
     def load_experts(self, weights: Sequence[Weight], biases: NDArray[Any] | None) -> Matrices:
-        return super().load_experts(list(map(_rounded, weights)), biases)
+        return super().load_experts(list(map(in_four_bits, weights)), biases)
 
     def capped_linear(self, x: Rows, weight: Matrices, cap: float) -> Rows:
         if x.outputs_only and (table := self._tables.get(weight[0])):
-            table, size = _rounded(table), self.part_tokens
-            parts = [table.take(slice(first, first + size)) for first in range(0, table.shape[0], size)]
+            size = self.part_tokens
+            parts = [_rounded(table.take(slice(at, at + size)), not at) for at in range(0, table.shape[0], size)]
             weight = self._parts = tuple(CpuKernels.load_matrix(self, [part])[0] for part in parts)
             self._tables.clear()
         return super().capped_linear(x, weight, cap)
@@ -60,10 +64,16 @@ class _RoundingKernels(CpuKernels):
 
 
 class DraftRunner(CpuRunner):
+    """Its tokens are taken to be numbered roughly by frequency, as BPE numbers them."""
+
     def __init__(self, files: ModelFiles, settings: EngineSettings) -> None:
         config, weight_files = cpu_config(files), open_weights(files)
         self._rounding = _RoundingKernels(config, weight_files, settings, instruction_set_for(settings), quantized=True)
         super().__init__(Decoder(config, weight_files, self._rounding), self._rounding, "")
+
+    def whole_parts(self, tokens: int) -> int:
+        """Returns the most token ids that `run_for` scores in the time of the first `tokens`."""
+        return min(round_up(tokens, self._rounding.part_tokens), self.vocab_size)
 
     def run_for(self, batch: Batch, tokens: int) -> StepOutput:
         """Runs a pass that computes only the logits of the first `tokens` ids. The others hold junk."""
@@ -72,5 +82,5 @@ class DraftRunner(CpuRunner):
         return self._output(batch)
 
 
-def _rounded(weight: Weight) -> Weight:
-    return in_four_bits(weight) if weight.shape[0] * weight.shape[1] >= _LEAST_ROUNDED else weight
+def _rounded(weight: Weight, is_delicate: bool) -> Weight:
+    return quantized(weight, "Q8_0") if is_delicate else in_four_bits(weight)
