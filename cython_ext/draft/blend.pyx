@@ -133,6 +133,11 @@ cdef class Mixture:
         reset_pool(&self.pools[1], True)
 
     @property
+    def weights(self):
+        """The coefficients of the text sources, as [source][feature]."""
+        return self.coefficients.of
+
+    @property
     def pool_weights(self):
         """The weights of the log-linear pool, as [sampled][the models that have run][feature]."""
         return [self.pools[0].weights, self.pools[1].weights]

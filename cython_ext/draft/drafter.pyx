@@ -104,6 +104,7 @@ cdef class DraftSession:
     cdef Recycled _recycled
     cdef Ranker _ranker
     cdef Guesses _guesses
+    cdef int _place       # Where the end of the text is among `_guesses`.
     cdef Sibling _output  # This request's output as its siblings read it, once it has had one.
     cdef tuple _corpora, _siblings
     cdef Py_ssize_t _siblings_length  # The siblings' total length when their cursors were found.
@@ -152,13 +153,16 @@ cdef class DraftSession:
             self._siblings = siblings
             self._list_sources()
 
-    def extend(self, const int32_t[::1] tokens not None):
-        """Appends the tokens that the request has emitted, and trains the mixture on them if learning is on."""
+    def extend(self, const int32_t[::1] tokens not None, *, bint ends_step=True):
+        """Appends the tokens that the request has emitted, and trains the mixture on them if learning is on.
+
+        If a step's tokens come in several calls, only the last one `ends_step`.
+        """
         self._prepare()
         cdef const int32_t* ids = checked_tokens(tokens)
         cdef Sources sources = self._sources
         cdef Py_ssize_t position
-        cdef int place = 0 if sources.guesses else NO_PLACE, i
+        cdef int place = self._place if sources.guesses else NO_PLACE, i
         self._remember(tokens)
         if self._output is not None:
             self._output.extend(tokens)
@@ -176,8 +180,9 @@ cdef class DraftSession:
                 if self._prediction is not None:
                     self._prediction.append(ids[position])
                     sources.cursors[<int>OWN_PREDICTION] = self._prediction.end
-        self._sources.position = sources.position
-        if tokens.shape[0]:
+        self._sources.position, self._place = sources.position, 0 if ends_step else place
+        if ends_step:
+            self._add_recycled()
             forget_usefulness(sources.pool)
             if self._guesses is not None:
                 self._guesses.clear()
@@ -261,10 +266,11 @@ cdef class DraftSession:
             if not -1 <= parent < i:
                 raise ValueError(f"Node {i} cannot have the parent {parent}.")
             contexts[i + 1] = self._recycled.follow(contexts[parent + 1], tokens[i])
+        self._recycled.reserve(size + 1)
         with nogil:
             # The likeliest nodes are added last, so that they weigh most in the running averages.
             for i in range(size, -1, -1):
-                self._recycled.add(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
+                self._recycled.note(contexts[i], &logits[i, 0], &ids[i, 0] if listed else NULL, logits.shape[1])
 
     def propose(
         self, Py_ssize_t max_nodes, *, Py_ssize_t max_depth=TREE_NODES, double min_score=0.0,
@@ -274,6 +280,7 @@ cdef class DraftSession:
         if not 0 <= max_nodes <= TREE_NODES:
             raise DraftmeshError(f"A draft has from 0 to {MAX_NODES} nodes, not {max_nodes}.")
         self._prepare()
+        self._add_recycled()
         cdef Tree tree
         tree.max_nodes = max_nodes
         tree.max_depth = max(0, min(max_depth, max_nodes))
@@ -296,6 +303,7 @@ cdef class DraftSession:
     def close(self):
         """Adds the output to the scope's history and releases the corpora. Closing twice does nothing."""
         if self._prompt is not None:
+            self._add_recycled()
             history, text = self._history, self._text
             self._prompt = self._history = self._prediction = self._text = self._indexes = self._cursors = None
             self._corpora = self._siblings = self._output = None
@@ -325,6 +333,10 @@ cdef class DraftSession:
                 self._seek(i)
             self._siblings_length = length
         return 0
+
+    cdef void _add_recycled(self) noexcept:
+        if self._recycled is not None:
+            self._recycled.add_noted()
 
     cdef int _list_sources(self) except -1:
         optional = filter(None, (self._prediction, self._recycled))

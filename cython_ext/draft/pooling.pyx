@@ -35,19 +35,22 @@ cdef float[TEXT_FEATURES] TEXT_RATES = [0.001, 0.003, 0.005, 0.001, 0.005, 0.005
 cdef float[MODEL_FEATURES] MODEL_RATES = [0.001, 0.003, 0.01, 0.02, 0.02, 0.001]
 
 cdef float ROW_PRICE = 0.15  # A model's usefulness is measured as if a verified node cost this many tokens.
+cdef float WORST_LOSS = 0.2  # No miss counts for more, or two unlucky ones would silence a good model.
 cdef float PRIOR_DOUBT = 5
 cdef float[MODELS][2] PRIOR_USEFULNESS = [[0.5, 0.35], [0.25, 0.03]]
 cdef float DECAY = 0.995     # At each step. So a model that was given up is tried again now and then.
 
-# The weights that a scope starts with, by (sampled, the models that have run).
+# The weights that a scope starts with, by (sampled, a bit for each model that has run). They are maximum-likelihood
+# fits to SmolLM2-1.7B's answers at temperatures 0 and 1, with SmolLM2-135M as the draft model.
+UNUSED = [0] * MODEL_FEATURES
 INITIAL_WEIGHTS = {
-    (False, 1): ([0.3, 0.5, 0, 0, 0, -1, 0.3], [1.2, 0.3, 0.3, 0, 0, 1.2], [0] * 6),
-    (False, 2): ([0.4, 0.6, 0, 0, 0, -1, 0.4], [0] * 6, [0.8, 0.3, 0, 0, 0, 0.8]),
-    (False, 3): ([0.2, 0.5, 0, 0, 0, -1, 0.2], [1.0, 0.3, 0.3, 0, 0, 1.0], [0.3, 0.1, 0, 0, 0, 0.3]),
-    (True, 0): ([1, 0, 0, 0.6, 0, 0.7, 1], [0] * 6, [0] * 6),
-    (True, 1): ([0.3, 0.5, 0, 0.2, 0, -1, 0.3], [1.2, 0.3, 0.3, 0, 0, 1.2], [0] * 6),
-    (True, 2): ([0.4, 0.6, 0, 0.2, 0, -1, 0.4], [0] * 6, [0.8, 0.3, 0, 0, 0, 0.8]),
-    (True, 3): ([0.2, 0.5, 0, 0.2, 0, -1, 0.2], [1.0, 0.3, 0.3, 0, 0, 1.0], [0.3, 0.1, 0, 0, 0, 0.3]),
+    (False, 1): ([0.18, 0.41, -0.24, 0, 0, -1.06, 0.22], [1.02, -0.04, 0.09, 2.83, -1.32, 0.91], UNUSED),
+    (False, 2): ([0.4, 0.5, -0.2, 0, 0, -0.5, 0.4], UNUSED, [0.8, 0.1, 0, 1.5, -0.5, 0.8]),
+    (False, 3): ([0.15, 0.4, -0.2, 0, 0, -1, 0.2], [0.9, 0, 0.1, 2.5, -1, 0.8], [0.2, 0, 0, 0.3, 0, 0.2]),
+    (True, 0): ([0.76, 0.11, -0.58, 0.35, -0.29, 0.58, 0.36], UNUSED, UNUSED),
+    (True, 1): ([0.18, 0.61, -0.41, -0.15, -0.2, -0.59, 0.06], [1.05, -0.21, 0.06, 2.77, -0.89, 1.1], UNUSED),
+    (True, 2): ([0.4, 0.5, -0.3, -0.2, -0.2, 0, 0.3], UNUSED, [0.8, 0, 0, 1.5, -0.5, 0.8]),
+    (True, 3): ([0.15, 0.5, -0.4, -0.2, -0.2, -0.6, 0.1], [0.9, -0.2, 0.1, 2.5, -0.9, 1], [0.2, 0, 0, 0.3, 0, 0.2]),
 }
 
 
@@ -183,7 +186,7 @@ cdef void train_pool(Pool* pool, Choices* choices, int models, bint sampled, int
         for others in range(COMBINATIONS):
             if models >> model & 1 and not others & ~models and not others >> model & 1:
                 sums = &pool.usefulness[model][others != 0]
-                sums.gained += (earned[others | 1 << model] - earned[others]) / (1 - ROW_PRICE) ** 2
+                sums.gained += max(earned[others | 1 << model] - earned[others], -WORST_LOSS) / (1 - ROW_PRICE) ** 2
                 sums.doubt += 1 - best[others]
 
 

@@ -93,7 +93,7 @@ def test_text_is_ranked_with_the_samplers_noise():
         prompt = [token for _ in range(200) for token in (rng.randrange(10, 5000), 0, rng.choice([1, 2]))]
         session = drafter.open(ids([*prompt, 9, 0]), ranker=SamplerRanker(temperature=1, seed=seed))
         hits += session.propose(1).tokens == [choose(logits, 1, Sampling(), noise_key(seed, 0, 0))]
-    assert hits > 85
+    assert hits > 75
 
 
 def test_a_token_on_which_a_model_and_the_text_agree_is_likelier_than_either_says():

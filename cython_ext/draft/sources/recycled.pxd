@@ -12,6 +12,10 @@ cdef struct Entry:
     int32_t rows  # How many rows of logits are averaged here; 0 in an empty entry.
     Guess guesses[LISTED]
 
+cdef struct NotedRow:
+    Cursor context
+    Guess guesses[LISTED]
+
 
 @cython.final
 cdef class RecycledTable:
@@ -24,6 +28,10 @@ cdef class RecycledTable:
 cdef class Recycled(Source):
     cdef RecycledTable _table
     cdef uint64_t _scope
+    cdef NotedRow* _noted
+    cdef int _count, _room
 
     cdef uint64_t _key(self, int32_t before, int32_t token) noexcept nogil
-    cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil
+    cdef int reserve(self, int rows) except -1
+    cdef void note(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil
+    cdef void add_noted(self) noexcept nogil

@@ -13,7 +13,7 @@ above 0.5 are worth verifying.
 cimport cython
 from libc.math cimport INFINITY, expf, isfinite
 from libc.stdint cimport int64_t, uint32_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, realloc
 
 from draftmesh.cython_ext.draft.sources.base cimport RECYCLED, Level
 
@@ -119,19 +119,46 @@ cdef class Recycled(Source):
         self._table = table
         self._scope = int.from_bytes(blake2b(scope.encode(errors="surrogatepass"), digest_size=8).digest(), "little")
 
+    def __dealloc__(self):
+        free(self._noted)
+
     cdef uint64_t _key(self, int32_t before, int32_t token) noexcept nogil:
         return (self._scope ^ (<uint64_t><uint32_t>before << 32 | <uint32_t>token)) * <uint64_t>0x9E3779B97F4A7C15ULL
 
-    cdef void add(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil:
-        """Adds a row of logits after `context`. `ids` has each logit's token, or is NULL for a whole vocabulary."""
-        cdef Guess guesses[LISTED]
+    cdef int reserve(self, int rows) except -1:
+        """Makes room to `note` this many rows."""
+        self.add_noted()
+        if rows > self._room:
+            noted = <NotedRow*>realloc(self._noted, rows * sizeof(NotedRow))
+            if noted == NULL:
+                raise MemoryError()
+            self._noted, self._room = noted, rows
+        return 0
+
+    cdef void note(self, Cursor context, const float* logits, const int32_t* ids, Py_ssize_t size) noexcept nogil:
+        """Notes a row of logits after `context`. `ids` has each logit's token, or is NULL for a whole vocabulary."""
+        cdef Guess* guesses = self._noted[self._count].guesses
         cdef int i
         if top_guesses(logits, size, guesses):
             for i in range(LISTED):
                 if ids != NULL and guesses[i].token != NO_TOKEN:
                     guesses[i].token = ids[guesses[i].token]
-            self._table._add(self._key(context.length, context.state), guesses)
-            self._table._add(self._key(ANY_TOKEN, context.state), guesses)
+            self._noted[self._count].context = context
+            self._count += 1
+
+    cdef void add_noted(self) noexcept nogil:
+        """Moves the noted rows into the table.
+
+        That has to wait until the mixture has learned from the step's tokens. They came from these very rows, so the
+        table would seem to have foreseen them.
+        """
+        cdef NotedRow* row
+        cdef int i
+        for i in range(self._count):
+            row = &self._noted[i]
+            self._table._add(self._key(row.context.length, row.context.state), row.guesses)
+            self._table._add(self._key(ANY_TOKEN, row.context.state), row.guesses)
+        self._count = 0
 
     cdef Cursor root(self) noexcept nogil:
         return Cursor(NO_TOKEN, NO_TOKEN)

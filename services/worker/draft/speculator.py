@@ -133,7 +133,7 @@ class Speculator:
             places = [place for place, source in sources if source & ~PREDICTED == _CORPUS]
             names = list(self._corpora_of(sequence.request)) if places else []
             for place in places:
-                session.extend(array("i", tokens[given : place + 1]))
+                session.extend(array("i", tokens[given : place + 1]), ends_step=False)
                 given, matches = place + 1, session.corpus_matches()
                 step.corpora[place] = names[matches.index(max(matches))]
             session.extend(array("i", tokens[given:]))
