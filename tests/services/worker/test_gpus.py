@@ -81,7 +81,7 @@ def test_every_family_starts_on_a_machine_with_a_gpu(tiny_model, gpu, family):
     settings = EngineSettings(kv_cache_gb=0.01)
     path = select.load_model(files, settings).fingerprint.partition("/")[0]
     if family in ("mistral3", "gemma4_text-small", "qwen3_5_text", "qwen3_5_moe_text", "lfm2"):
-        assert (path, gpu, gpus.devices_of(3, files, settings)) == ("fast-1", [], [None] * 3)
+        assert (path, gpu, gpus.devices_of(3, files, settings)) == ("fast-2", [], [None] * 3)
         with pytest.raises(DraftmeshError, match="Give --device cpu"):
             select.load_model(files, replace(settings, device="cuda"))
     else:
@@ -90,7 +90,7 @@ def test_every_family_starts_on_a_machine_with_a_gpu(tiny_model, gpu, family):
 
 def test_a_model_that_fails_its_check_on_the_gpu_takes_the_cpu(files, gpu, monkeypatch):
     monkeypatch.setattr(generic, "PagedStep", None)
-    assert select.load_model(files, EngineSettings(kv_cache_gb=0.01)).fingerprint.startswith("fast-1/cpu/")
+    assert select.load_model(files, EngineSettings(kv_cache_gb=0.01)).fingerprint.startswith("fast-2/cpu/")
     assert gpu == ["cuda"]
 
 

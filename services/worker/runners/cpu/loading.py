@@ -31,7 +31,7 @@ from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
 
-_KERNEL_REVISION = 1  # The revision is part of the fingerprint. Raise it when a change to the kernels changes any bit.
+_KERNEL_REVISION = 2  # The revision is part of the fingerprint. Raise it when a change to the kernels changes any bit.
 _HEAD_DIM_STEP = 16  # A head must be a whole number of the widest SIMD vectors.
 
 
@@ -121,4 +121,5 @@ def _arithmetic(instruction_set: str, quantized_formats: frozenset[str]) -> str:
     """
     if quantized_formats:
         return f"{'portable' if instruction_set == 'portable' else 'fma'}/{'+'.join(sorted(quantized_formats))}"
-    return f"{instruction_set.partition('-')[0]}/float32"
+    family = "avx2" if instruction_set == "avx-vnni" else instruction_set.partition("-")[0]
+    return f"{family}/float32"
