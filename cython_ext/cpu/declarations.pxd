@@ -71,6 +71,7 @@ cdef extern from "kernels/pool.h" nogil:
         int32_t *group_count
         dm_expert_group *groups
         int32_t *pairs
+        int32_t *rows
         float *weights
         const float *scales
 
@@ -91,6 +92,7 @@ cdef extern from "kernels/pool.h" nogil:
         dm_recurrence recurrence
         dm_routing routing
         const dm_weight *experts
+        bint dispatches
         const float *scale
         float epsilon, multiplier, cap
         int group, sum_lanes, threads

@@ -161,17 +161,19 @@ cdef class Matrix:
 cdef class Routing:
     cdef lib.dm_routing c
     cdef tuple _owned
+    cdef Rows source, pairs  # `pairs` stands for copies of `source`'s rows, for as long as none have been made.
 
     def __cinit__(self, int experts, int active, bint renormalize, int max_rows, scales=None):
         if not 0 < active <= experts <= lib.DM_MAX_EXPERTS:
             raise ValueError(f"Cannot choose {active} of {experts} experts.")
         count, groups = bytearray(sizeof(int32_t)), bytearray(experts * sizeof(lib.dm_expert_group))
         pairs, weights = bytearray(max_rows * active * sizeof(int32_t)), bytearray(max_rows * active * sizeof(float))
+        rows = bytearray(len(pairs))
         self.c = lib.dm_routing(
             experts, active, renormalize, <int32_t *><char *>count, <lib.dm_expert_group *><char *>groups,
-            <int32_t *><char *>pairs, <float *><char *>weights, _floats(scales),
+            <int32_t *><char *>pairs, <int32_t *><char *>rows, <float *><char *>weights, _floats(scales),
         )
-        self._owned = count, groups, pairs, weights, scales
+        self._owned = count, groups, pairs, rows, weights, scales
 
 
 cdef class Program:
@@ -247,7 +249,7 @@ cdef class Program:
 
     def route(self, Rows logits not None, Routing routing not None, Rows source not None, Rows pairs not None):
         self._add(lib.DM_ROUTE, logits, logits, routing).routing = routing.c
-        self._add(lib.DM_DISPATCH, source, pairs).routing = routing.c
+        routing.source, routing.pairs = source, pairs
 
     def expert_linear(self, Rows source not None, experts, Routing routing not None, Rows out not None,
                       activation=None):
@@ -258,6 +260,10 @@ cdef class Program:
         for index, matrix in enumerate(experts):
             weights[index] = (<Matrix?>matrix).c
         self._owned.append((table, experts))
+        # Quantizing reads each pair's row in place, so only float weights need the copies.
+        if source is routing.pairs and not lib.DM_FORMATS[<int>weights[0].type].span:
+            self._add(lib.DM_DISPATCH, routing.source, source).routing = routing.c
+            routing.pairs = None
         cdef lib.dm_op *op = self._linear(source, experts[0], out, False, activation, routing)
         op.weight.panels = NULL
         op.experts = weights
@@ -296,6 +302,8 @@ cdef class Program:
         op.quantized = self._quantized[size]
         if routing is not None:
             op.routing = routing.c
+            if source is routing.pairs:
+                op.source, op.dispatches = routing.source.c, True
         return op.quantized
 
     def attention(self, Rows qkv not None, Rows out not None, *, int plan, cache, rotations, query_scales, int heads,

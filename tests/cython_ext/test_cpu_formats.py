@@ -12,8 +12,7 @@ from tests.harness.weights import random_weight
 
 OUTPUTS, INPUTS = 45, 768
 # How far the codes of a type reach from their middle, if activations leave room to add them.
-CODE_REACH = {"Q2_K": 2, "Q3_K": 4, "MXFP4": 12, "IQ3_S": 15, "Q6_K": 32}
-CODE_REACH |= dict.fromkeys(["Q4_0", "Q4_1", "Q4_K"], 8) | dict.fromkeys(["Q5_0", "Q5_1", "Q5_K"], 16)
+CODE_REACH = {"Q2_K": 2, "Q3_K": 4, "Q4_K": 8, "IQ3_S": 15, "Q5_K": 16, "Q6_K": 32}
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 

@@ -34,7 +34,10 @@ static TARGET void route_task(const dm_op *op, int rows) {
         if (counts[id]) routing->groups[used++] = (dm_expert_group){id, first, counts[id]};
     }
     *routing->group_count = used;
-    for (int k = 0; k < rows * active; k++) routing->pairs[k] = next[routing->pairs[k]]++;
+    for (int k = 0; k < rows * active; k++) {
+        routing->pairs[k] = next[routing->pairs[k]]++;
+        routing->rows[routing->pairs[k]] = k / active;
+    }
 }
 
 static TARGET void dispatch_row(const dm_op *op, int row) {
@@ -63,7 +66,8 @@ static TARGET void expert_task(const dm_op *op, int rows, int task) {
     if (index == dm_share(used, slots, slot + 1)) return;
     dm_expert_group group = op->routing.groups[index];
     dm_op own = *op;
-    own.in.data += group.first * own.in.row_stride;
+    if (op->dispatches) own.routing.rows += group.first;
+    else own.in.data += group.first * own.in.row_stride;
     own.out.data += group.first * own.out.row_stride;
     if (own.quantized) own.quantized += (size_t)group.first * (op->weight.inputs / DM_GROUP) * group_bytes(op->weight.type);
     if (op->kind == DM_QUANTIZE) {

@@ -19,8 +19,8 @@ typedef struct {
     uvec codes[BLOCK_GROUPS][8][2];
     ivec scales[2 * BLOCK_GROUPS][2]; /* for each span, from scale_at */
     vec mins[2 * BLOCK_GROUPS][2];
-    ivec offsets[BLOCK_GROUPS][2];     /* for each group, the column's share of pairing; scaled and a float if is_scaled */
-    vec factors[BLOCK_GROUPS][2];      /* for each block */
+    vec offsets[BLOCK_GROUPS][2]; /* for each group, what cancels the column's share of pairing, times its scales */
+    vec factors[BLOCK_GROUPS][2]; /* for each block */
 } unpacked_weights;
 
 typedef struct {
@@ -178,7 +178,7 @@ INLINE ivec with_part(dm_type type, weight_form form, const weight_view *weights
 #endif
     if (!is_scaled(type)) return (ivec)to_floats(dot);
     if (!part && form != PAIRED) return (ivec)(to_floats(dot) * (vec)scale);
-    return (ivec)VECTOR_FMA(to_floats(dot), (vec)scale, (vec)(part ? earlier : weights->unpacked->offsets[group][side]));
+    return (ivec)VECTOR_FMA(to_floats(dot), (vec)scale, part ? (vec)earlier : weights->unpacked->offsets[group][side]);
 }
 
 /* totals[row][side] += a group's product, without the factor of a block of 256. */
@@ -188,10 +188,7 @@ INLINE void add_group(int rows, dm_type type, weight_form form, const weight_vie
     ivec dots[MOST_TILE_ROWS][2], scaled_dots[MOST_TILE_ROWS][2];
     EACH_SUM scaled_dots[row][side] = (ivec){0};
     UNROLLED for (int part = 0; part < parts; part++) {
-        EACH_SUM {
-            dots[row][side] = has_offsets ? offset_at(type, inputs, row, part) : (ivec){0};
-            if (form == PAIRED && !is_scaled(type)) dots[row][side] += weights->unpacked->offsets[group][side];
-        }
+        EACH_SUM dots[row][side] = has_offsets ? offset_at(type, inputs, row, part) : (ivec){0};
         add_quads(rows, type, form, weights, group, inputs, part * 8 / parts, (part + 1) * 8 / parts, dots);
         if (part < parts - 1)
             EACH_SUM scaled_dots[row][side] = with_part(type, form, weights, group, part, side, dots[row][side], scaled_dots[row][side]);

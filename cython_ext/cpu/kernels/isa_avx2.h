@@ -7,6 +7,5 @@
 #define VECTOR_FMA (vec) _mm256_fmadd_ps
 #define VECTOR_MAX _mm256_max_ps
 #define LOAD_HALVES(from) (vec) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(from)))
-#define STORE_HALVES(to, value) _mm_storeu_si128((__m128i *)(to), _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT))
 #define SHUFFLE_BYTES(table, indices) (uvec) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(indices))
 #define DOT_TAKES_UNSIGNED 1

@@ -3,12 +3,11 @@
 
 #define LANES 16
 #define TILE_ROWS 12 /* 24 sums in 32 registers */
-#define INTEGER_TILE_ROWS 6
+#define INTEGER_TILE_ROWS 8
 #define LEAST_SHARING_ROWS 9
 #define SHARING_TILE_ROWS(parts) ((parts) == 1 ? 6 : 4) /* 24 registers of dot products, scaled ones, and totals */
 #define VECTOR_FMA (vec) _mm512_fmadd_ps
 #define VECTOR_MAX _mm512_max_ps
 #define LOAD_HALVES(from) (vec) _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(from)))
-#define STORE_HALVES(to, value) _mm256_storeu_si256((__m256i *)(to), _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT))
 #define SHUFFLE_BYTES(table, indices) (uvec) _mm512_shuffle_epi8((__m512i)(table), (__m512i)(indices))
 #define DOT_TAKES_UNSIGNED 1

@@ -7,14 +7,8 @@
 #define TARGET __attribute__((target("avx2,fma,f16c,avxvnni")))
 #define SHARING_TILE_ROWS(parts) ((parts) == 1 ? 6 : 3) /* 12 registers of dot products and scaled ones */
 #define LEAST_SHARING_ROWS 16
-
-/* This is assembly because GCC copies the sums to another register around each of the intrinsic's instructions. */
-static inline __attribute__((always_inline)) TARGET __m256i dot_bytes(__m256i sums, __m256i codes, __m256i inputs) {
-    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
-    return sums;
-}
-
-#define DOT_BYTES(sums, codes, quads, quad) (ivec) dot_bytes((__m256i)(sums), (__m256i)(codes), _mm256_set1_epi32((quads)[quad]))
+#define DOT_BYTES(sums, codes, quads, quad) \
+    (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), _mm256_set1_epi32((quads)[quad]))
 #define DOT_SHORTS(sums, a, b) (ivec) _mm256_dpwssd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
 #include "kernels.h"
 #endif

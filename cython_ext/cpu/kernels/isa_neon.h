@@ -6,6 +6,5 @@
 #define VECTOR_FMA(a, b, c) (vec) vfmaq_f32(c, a, b)
 #define VECTOR_MAX(a, b) choose((a) > (b), a, b)
 #define LOAD_HALVES(from) (vec) vcvt_f32_f16((float16x4_t)vld1_u16((const uint16_t *)(from)))
-#define STORE_HALVES(to, value) vst1_u16((uint16_t *)(to), (uint16x4_t)vcvt_f16_f32(value))
 #define SHUFFLE_BYTES(table, indices) (uvec) vqtbl1q_u8((uint8x16_t)(table), (uint8x16_t)(indices))
 #define DOT_TAKES_UNSIGNED 0

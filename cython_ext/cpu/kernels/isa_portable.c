@@ -22,17 +22,6 @@ INLINE vec LOAD_HALVES(const void *from) {
     return (vec)((uvec)value | (uvec)(bits & 0x8000) << 16 | ((uvec)(magnitude >= 0x7c00) & 0x7f800000));
 }
 
-/* Converts to float16. The values must be NaN or within float16's range. */
-INLINE void STORE_HALVES(uint16_t *to, vec value) {
-    uvec bits = (uvec)value & INT32_MAX;
-    uvec normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    uvec subnormal = (uvec)((vec)bits + 0.5f) - (uvec)splat(0.5f); /* the addition rounds to a multiple of 2^-24 */
-    for (int lane = 0; lane < LANES; lane++) {
-        uint32_t magnitude = value[lane] != value[lane] ? 0x7e00 : bits[lane] < 113 << 23 ? subnormal[lane] : normal[lane];
-        to[lane] = magnitude | (((uvec)value)[lane] >> 16 & 0x8000);
-    }
-}
-
 static __attribute__((noinline)) uvec SHUFFLE_BYTES(uvec table, uvec indices) {
     bytes result;
     for (int k = 0; k < 16; k++) result[k] = ((bytes)table)[((bytes)indices)[k]];

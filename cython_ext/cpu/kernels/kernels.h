@@ -1,12 +1,19 @@
 /* The kernels, written once over vectors of LANES floats. Each isa_*.c compiles them for one instruction set, and defines:
  *
  *   TILE_ROWS, INTEGER_TILE_ROWS  rows whose sums fit the registers
+ *   SHARING_TILE_ROWS(parts)      the same for weights that are unpacked into memory, which LEAST_SHARING_ROWS rows repay
  *   VECTOR_FMA, VECTOR_MAX
- *   LOAD_HALVES, STORE_HALVES     LANES floats from and to float16
+ *   LOAD_HALVES                   LANES floats from float16
  *   SHUFFLE_BYTES                 picks bytes by index, within each 16
  *   DOT_BYTES                     adds to each int32 lane the products of its four codes with one quad of activations,
  *                                 or else MULTIPLY_BYTES and MULTIPLY_SHORTS, which add neighbouring products
  *   DOT_TAKES_UNSIGNED            whether those read the codes as unsigned
+ *
+ * Some also define:
+ *
+ *   DOT_LANES, DOT_PAIRED         DOT_BYTES for two vectors, and for the sums that quantize.h calls pairing
+ *   HAS_SPARE_ADDERS              whether pairing pays on this processor
+ *   DOT_SQUARE                    adds the products of two rows and two columns, eight bytes deep
  */
 #include "program.h"
 #include "vector.h"

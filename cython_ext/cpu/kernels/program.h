@@ -69,6 +69,7 @@ typedef struct {
     int32_t *group_count;
     dm_expert_group *groups;
     int32_t *pairs; /* [row][active]: the row's indexes in the buffer of pairs, in order of expert id */
+    int32_t *rows;  /* [pair]: the row that it stands for */
     float *weights; /* [row][active] */
     const float *scales; /* [expert]: a factor for each expert's routing weight; may be NULL */
 } dm_routing;
@@ -103,6 +104,7 @@ typedef struct {
      * shape. */
     dm_routing routing;
     const dm_weight *experts; /* [expert] */
+    int dispatches;           /* if set, the `in` of DM_QUANTIZE has rows, and each pair is quantized from its row */
     const float *scale;
     float epsilon;
     int group;        /* if not 0, a norm normalizes each run of this many columns separately */

@@ -43,8 +43,9 @@ INLINE int parts_of(dm_type type) {
  * of two multiplications. That pays on a processor whose adders would otherwise idle, and gives the same integer.
  *
  * The sums must fit a byte. So codes are centred on `middle_of`, and activations leave them room. They do so on every
- * instruction set, because results must not depend on it. */
-INLINE int can_pair(dm_type type) { return DM_FORMATS[type].largest <= 32; }
+ * instruction set, because results must not depend on it. Only blocks of 256 give up that precision: llama.cpp has one
+ * scale for all their activations, and so is still less precise, but it rounds those of other blocks as we do. */
+INLINE int can_pair(dm_type type) { return is_scaled(type) && DM_FORMATS[type].largest <= 32; }
 INLINE int middle_of(dm_type type) { return DM_FORMATS[type].zero ?: (DM_FORMATS[type].largest + 1) / 2; }
 
 INLINE int largest_activation(dm_type type) {
@@ -164,20 +165,28 @@ INLINE int quantize_tasks(const dm_op *op, int rows) {
     return dm_ceil_div(rows, integer_tile_rows(op->weight.type, rows)) * quantize_chunks(op);
 }
 
+INLINE const float *source_group(const dm_op *op, int row, int group) {
+    return cell(&op->in, op->dispatches ? op->routing.rows[row] : row, group * DM_GROUP);
+}
+
 static TARGET void quantize_task(const dm_op *op, int rows, int task) {
     dm_type type = op->weight.type;
     int tiles = dm_ceil_div(rows, integer_tile_rows(type, rows)), tile = task % tiles;
     int groups = op->weight.inputs / DM_GROUP, first_group = task / tiles * QUANTIZE_GROUPS;
     int first = dm_share(rows, tiles, tile), own_rows = dm_share(rows, tiles, tile + 1) - first, count = 0;
-    const float *sources[QUANTIZE_GROUPS * MOST_TILE_ROWS];
-    for (int group = first_group; group < dm_min(groups, first_group + QUANTIZE_GROUPS); group++)
-        for (int row = first; row < first + own_rows; row++) sources[count++] = cell(&op->in, row, group * DM_GROUP);
+    const float *sources[QUANTIZE_GROUPS * MOST_TILE_ROWS], *upcoming[QUANTIZE_GROUPS * MOST_TILE_ROWS];
+    for (int group = first_group; group < dm_min(groups, first_group + QUANTIZE_GROUPS); group++) {
+        for (int row = first; row < first + own_rows; row++, count++) {
+            sources[count] = source_group(op, row, group);
+            upcoming[count] = source_group(op, dm_min(row + own_rows, rows - 1), group);
+        }
+    }
     for (int spare = count; spare % LANES; spare++) sources[spare] = sources[0];
     int32_t *out = (int32_t *)op->quantized + ((size_t)first * groups + first_group * own_rows) * group_words(type);
     for (int done = 0; done < count; done += LANES) {
         /* The next task reads the next tile. With many rows, that has left the nearer caches. */
-        if (tile < tiles - 1) for (int k = done; k < done + LANES; k++) UNROLLED for (int column = 0; column < DM_GROUP; column += 16)
-            prefetch(sources[k] + own_rows * op->in.row_stride + column);
+        for (int k = done; k < dm_min(count, done + LANES) && tile < tiles - 1; k++)
+            UNROLLED for (int column = 0; column < DM_GROUP; column += 16) prefetch(upcoming[k] + column);
         quantize_groups(type, pairs_quads(type, rows), sources + done, dm_min(LANES, count - done), out + done * group_words(type));
     }
 }

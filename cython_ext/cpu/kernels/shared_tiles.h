@@ -22,7 +22,7 @@ typedef struct {
 /* Turns a group's codes into the operands of DOT_PAIRED, and finds the columns' offsets. */
 INLINE void pair_codes(dm_type type, unpacked_weights *out, ptrdiff_t group, int side, uvec codes[8]) {
 #ifdef DOT_PAIRED
-    vec scaled_offset = splat(0);
+    vec offset = splat(0);
     UNROLLED for (int part = 0; part < spans_of(type); part++) {
         ivec excess = {0};
         UNROLLED for (int quad = part * 8 / spans_of(type); quad < (part + 1) * 8 / spans_of(type); quad++) {
@@ -31,9 +31,9 @@ INLINE void pair_codes(dm_type type, unpacked_weights *out, ptrdiff_t group, int
             codes[quad + 1] += EACH_BYTE(128 - middle_of(type)); /* which makes its sum with an input unsigned */
             excess = DOT_LANES(excess, codes[quad + 1], codes[quad]);
         }
-        if (is_scaled(type)) scaled_offset = VECTOR_FMA(-to_floats(excess), (vec)out->scales[group * spans_of(type) + part][side], scaled_offset);
-        out->offsets[group][side] = is_scaled(type) ? (ivec)scaled_offset : -excess;
+        offset = VECTOR_FMA(-to_floats(excess), (vec)out->scales[group * spans_of(type) + part][side], offset);
     }
+    out->offsets[group][side] = offset;
 #endif
 }
 
