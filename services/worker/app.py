@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from functools import partial
 
 import msgspec
 import structlog
@@ -13,11 +14,12 @@ from prometheus_client import CollectorRegistry
 from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.engine.starvation import Starvation
 from draftmesh.services.worker.engine.thread import EngineThread
 from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
-from draftmesh.services.worker.heads import HeadLibrary, SizedHead
+from draftmesh.services.worker.heads import HeadLibrary
 from draftmesh.services.worker.kv_publisher import KvPublisher
 from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.models.signature import model_signature
@@ -47,7 +49,7 @@ log = structlog.get_logger()
 class Worker:
     _url: str
     _corpora: CorpusLibrary
-    _heads: HeadLibrary[SizedHead]
+    _heads: HeadLibrary[TrainedHead]
     _thread: EngineThread
     _publisher: KvPublisher
 
@@ -78,8 +80,10 @@ class Worker:
         self._publisher = KvPublisher(settings, self._url)
         async with open_store(settings) as store, self.secret.following(store), self._publisher.running():
             self._corpora = CorpusLibrary(store, settings.model_name, self._tokenizer_fingerprint, settings.data_path)
+            proposer = self._engine.speculator.head_proposer
+            load = partial(proposer.load, settings=settings) if proposer else None
             self._heads = HeadLibrary(
-                store, settings.model_name, self._signature, settings.data_path, load=None, max_bytes=_HEADS_BYTES
+                store, settings.model_name, self._signature, settings.data_path, load, _HEADS_BYTES
             )
             self._thread = EngineThread(
                 self._engine, self._corpora, self._heads, self._max_requests, self._publisher.publish

@@ -18,17 +18,31 @@ SIGNATURE = random_signature()
 HIDDEN_LAYERS = (1, -1)
 
 
-def head_arrays(signature, seed=0):
-    rng = np.random.default_rng(seed)
-    return {
-        "weights": rng.normal(size=(32, signature.hidden_size)).astype(np.float16),
-        "token_ids": np.arange(32, dtype=np.int32),
+def head_arrays(signature, seed=0, *, layers=2, tokens=40, width=32, inner=64, blocks=2):
+    rng, hidden = np.random.default_rng(seed), signature.hidden_size
+    shapes = {
+        "embedding": (tokens + 1, width),
+        "mean": (layers, hidden),
+        "scale": (layers, hidden),
+        "from_model": (width, layers * hidden),
+        "from_parent": (width, width),
+        "gate": (blocks, inner, width),
+        "up": (blocks, inner, width),
+        "down": (blocks, width, inner),
+        "to_model": (hidden + layers, width),
+        "to_model_bias": (hidden + layers,),
+        "output": (tokens, hidden),
+        "output_bias": (tokens,),
     }
+    arrays = {name: rng.normal(0, shape[-1] ** -0.5, shape).astype(np.float16) for name, shape in shapes.items()}
+    arrays["scale"] += 1
+    return arrays | {"token_ids": rng.permutation(signature.vocab_size)[:tokens].astype(np.int32)}
 
 
 def random_head(signature=SIGNATURE, *, seed=0, **fields):
     fields = {"hidden_layers": HIDDEN_LAYERS, "training_tokens": 1000, "hit_rate": 0.5} | fields
-    return HeadFile(HeadRecord(model=signature, **fields), head_arrays(signature, seed))
+    arrays = head_arrays(signature, seed, layers=len(fields["hidden_layers"]))
+    return HeadFile(HeadRecord(model=signature, **fields), arrays)
 
 
 def head_path(folder, signature=SIGNATURE, name="head", **fields):

@@ -14,7 +14,9 @@ from draftmesh.services.worker.draft.model_budget import ModelBudget, Prices
 from draftmesh.services.worker.draft.proposers import Proposer
 from draftmesh.services.worker.draft.siblings import Siblings
 from draftmesh.services.worker.draft.step_cost import StepCost
+from draftmesh.services.worker.draft.trained_head import HeadProposer, TrainedHead
 from draftmesh.services.worker.draft.tree import Tree, prepend_grammar_tokens
+from draftmesh.services.worker.heads import HeadSet
 from draftmesh.services.worker.runners.output import SequenceOutput, StepOutput
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Step
@@ -71,6 +73,7 @@ class Speculator:
         self, drafter: Drafter, max_nodes: int, cost: StepCost | None, proposers: Iterable[Proposer] = ()
     ) -> None:
         self.proposers = tuple(proposers)
+        self.head_proposer = next((each for each in self.proposers if isinstance(each, HeadProposer)), None)
         self.model_budget = ModelBudget(self.proposers, timed=cost is not None)
         self.proposer_s = 0.0
         """The seconds that the last call of `draft` spent on the proposers."""
@@ -94,6 +97,10 @@ class Speculator:
             self._corpora = corpora
             for sequence, session in self._sessions.items():
                 session.set_corpora(self._corpora_of(sequence.request).values())
+
+    def use_heads(self, heads: HeadSet[TrainedHead]) -> None:
+        if self.head_proposer:
+            self.head_proposer.heads = heads
 
     def draft(self, sequences: list[Sequence], other_rows: int, spare_rows: int) -> list[Tree]:
         self.proposer_s, self._step_tokens = 0.0, 0

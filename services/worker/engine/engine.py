@@ -12,6 +12,7 @@ from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, P
 from draftmesh.services.worker.draft.published_heads import PublishedHead
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.draft.trained_head import HeadProposer
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
@@ -277,6 +278,8 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         proposers.append(published.load(runner, settings.for_proposer()))
     if runner.mtp_head:
         proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))
+    if runner.head_layers and settings.takes_guesses:
+        proposers.append(HeadProposer(runner.head_layers))
     cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers)
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)

@@ -11,9 +11,10 @@ from functools import partial
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.engine.page_pool import Change
-from draftmesh.services.worker.heads import HeadLibrary, SizedHead
+from draftmesh.services.worker.heads import HeadLibrary
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
@@ -27,7 +28,7 @@ class EngineThread:
         self,
         engine: Engine,
         corpora: CorpusLibrary,
-        heads: HeadLibrary[SizedHead],
+        heads: HeadLibrary[TrainedHead],
         max_requests: int,
         publish: Callable[[list[Change]], None],
     ) -> None:
@@ -111,6 +112,7 @@ class EngineThread:
         while self._run_commands():
             self._rounds += 1
             self.engine.speculator.use_corpora(self._corpora.current)
+            self.engine.speculator.use_heads(self._heads.current)
             if not self.engine.idle:
                 self.engine.step()
             self._flush_outbox()

@@ -24,6 +24,14 @@ def check_hidden_layers(hidden_layers: Collection[int], layers: int) -> None:
         )
 
 
+def head_layers(config: DecoderConfig) -> tuple[int, ...]:
+    """The layers whose hidden states a trained head reads.
+
+    The last state is tuned to the next token alone, and one from before it knows more about the tokens after that.
+    """
+    return 5 * config.num_hidden_layers // 6, LAST_LAYER
+
+
 class Decoder(Generic[Rows, Matrix, Vector]):
     def __init__(
         self,
@@ -33,11 +41,15 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         quantize: str | None = None,
         *,
         hidden_layers: Collection[int] = (),
+        output_layers: Collection[int] = (),
     ) -> None:
-        """`forward` leaves every row's hidden state at each of `hidden_layers` in `self.hidden`."""
+        """`forward` leaves every row's hidden state at each of `hidden_layers` in `self.hidden`.
+
+        For `output_layers` it may leave only those of the output rows, which does not slow prefill down.
+        """
         check_hidden_layers(hidden_layers, config.num_hidden_layers)
         self.hidden: dict[int, Rows] = {}
-        self._hidden_layers = hidden_layers
+        self._kept_layers = {*hidden_layers, *output_layers}
         load, sandwich = Loader(config, weight_files, kernels, quantize), config.sandwich()
         self._kernels, self._logit_cap = kernels, config.multipliers().logit_cap
         # The largest tensors load first, because each is in memory twice while it is packed.
@@ -66,13 +78,14 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         extra = [self._per_layer(hidden)] if self._per_layer else []
         for index, block in enumerate(self._blocks):
             mixed = block.mix(hidden)
-            if index in self._hidden_layers:
+            if index in self._kept_layers:
                 self.hidden[index] = kernels.keep(hidden, index)
             if index == self._last_with_all_rows:
                 hidden, mixed, *extra = kernels.output_rows(hidden, mixed, *extra)
             block.finish(hidden, mixed, *extra)
-        if LAST_LAYER in self._hidden_layers:
+        if LAST_LAYER in self._kept_layers:
             self.hidden[LAST_LAYER] = kernels.keep(kernels.rms_norm(hidden, self._norm), LAST_LAYER)
+        if self._last_with_all_rows is None:
             [hidden] = kernels.output_rows(hidden)
         normed = kernels.rms_norm(hidden, self._logits_norm)
         if self._logit_cap:

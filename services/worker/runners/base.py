@@ -61,6 +61,8 @@ class Runner(ABC):
         self.default_batch = default_batch
         self.mtp_head: Runner | None = None
         """The model's own MTP head, if it was loaded. Its batches carry `Batch.input_hidden`."""
+        self.head_layers: tuple[int, ...] = ()
+        """The layers that a trained head reads, if the outputs have their hidden states at least for output rows."""
 
     @abstractmethod
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, Matrix, Program, Routing, Rows
 from draftmesh.services.worker.models.kernels import Convolution, DeltaWeights, ExpertWeights, HeadWeights, Kernels
 from draftmesh.services.worker.runners.batch import Batch, Floats
+from draftmesh.services.worker.runners.cpu.buffers import new_rows
 from draftmesh.services.worker.runners.cpu.cache import Cache
 from draftmesh.services.worker.runners.cpu.rotations import Rotations, query_scales
 from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, padded_floats
@@ -285,7 +286,7 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
 
     def keep(self, x: Rows, layer: int) -> Rows:
         # The program has no copy operation, but a multiplication by one is exact.
-        out, ones = self._buffer(f"hidden {layer}", x.width, False), self._buffer("ones", 1, False)
+        out, ones = self._buffer(f"hidden {layer}", x.width, x.outputs_only), self._buffer("ones", 1, False)
         ones.array[:] = 1
         self._program.gate(x, ones, IDENTITY, out)
         return out
@@ -294,17 +295,12 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         self._layer_marks[layer] = len(self._program), self._weight_bytes
 
     def _buffer(self, role: str, width: int, outputs_only: bool, copies: int = 1) -> Rows:
-        """Returns the buffer for a role and width, laid out as `dm_rows` describes.
-
-        A spare block or row keeps the strides off powers of two, which would collide in the processor's caches.
-        """
-        key, rows, blocks = (role, width, outputs_only, copies), self._max_rows * copies, -(-width // COLUMNS)
+        """Returns the buffer for a role and width, which every layer shares."""
+        key, rows = (role, width, outputs_only, copies), self._max_rows * copies
         if key not in self._buffers:
-            if role in _PLAIN_ROLES:
-                array = self._arena.zeros((rows, blocks + 1, COLUMNS), np.float32)
-            else:
-                array = self._arena.zeros((blocks, rows | 1, COLUMNS), np.float32).swapaxes(0, 1)
-            self._buffers[key] = Rows(array, width, outputs_only)
+            self._buffers[key] = new_rows(
+                self._arena, rows, width, plain=role in _PLAIN_ROLES, outputs_only=outputs_only
+            )
         return self._buffers[key]
 
     def _multiply(self, x: Rows, matrix: Matrix, out: Rows, **options: Any) -> None:

@@ -15,7 +15,7 @@ from draftmesh.cython_ext.cpu.program import (
     supported_instruction_sets,
 )
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.decoder import LAST_LAYER, Decoder
+from draftmesh.services.worker.models.decoder import LAST_LAYER, Decoder, head_layers
 from draftmesh.services.worker.models.errors import UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.loader import Loader
@@ -78,10 +78,13 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     head_config = mtp_config(config, weight_files) if wants_head and config.hidden_size % COLUMNS == 0 else None
     if head_config:
         hidden_layers = {*hidden_layers, LAST_LAYER}
-    decoder = Decoder(config, weight_files, kernels, quantize, hidden_layers=hidden_layers)
+    decoder = Decoder(
+        config, weight_files, kernels, quantize, hidden_layers=hidden_layers, output_layers=head_layers(config)
+    )
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
     fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
     runner = CpuRunner(decoder, kernels, fingerprint)
+    runner.head_layers = head_layers(config)
     if head_config:
         try:
             kernels = CpuKernels(

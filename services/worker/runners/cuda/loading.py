@@ -7,7 +7,7 @@ import structlog
 import torch
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.worker.models.decoder import Decoder
+from draftmesh.services.worker.models.decoder import Decoder, head_layers
 from draftmesh.services.worker.models.errors import FailedCheckError, UnsupportedModelError
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Runner
@@ -50,7 +50,10 @@ def load_cuda_model(
         except UnsupportedModelError as failure:
             raise FailedCheckError(str(failure)) from None
     require_sound_kernels(str(files.path), str(device), settings.quantized_type)
-    return build_model(config, open_weights(files), settings, device, torch.bfloat16, hidden_layers)
+    layers = head_layers(config) if settings.takes_guesses else ()
+    runner = build_model(config, open_weights(files), settings, device, torch.bfloat16, {*hidden_layers, *layers})
+    runner.head_layers = layers
+    return runner
 
 
 def build_model(
