@@ -64,7 +64,7 @@ cdef extern from "kernels/pool.h" nogil:
         float alpha, limit
 
     ctypedef struct dm_expert_group:
-        pass
+        int32_t expert, first, rows
 
     ctypedef struct dm_routing:
         int experts, active, renormalize

@@ -202,6 +202,12 @@ class Program:
     ) -> None:
         """Appends a gated delta rule. `heads` and `dims` are each a pair: for the keys, and for the values."""
 
+    def chosen_experts(self, rows: int) -> bytearray:
+        """Returns a 1 for each expert that a row chose in the last run, which had `rows` rows, as [row, expert].
+
+        The experts are those of every layer that runs on all rows.
+        """
+
     def run(self, batch: _Batch, first: int, end: int, views: Sequence[_Batch] = ()) -> None:
         """Runs the operations from `first` up to `end`."""
 

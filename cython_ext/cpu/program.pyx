@@ -354,6 +354,28 @@ cdef class Program:
                 raise MemoryError
         return 0
 
+    def chosen_experts(self, int rows):
+        cdef int width = 0, first = 0, index, pair, group = 0
+        cdef const lib.dm_routing *routing
+        cdef int32_t pair_row
+        cdef list routes = []
+        for index in range(self._count):
+            if self._ops[index].kind == lib.DM_ROUTE and not self._ops[index].source.outputs_only:
+                routes.append(index)
+                width += self._ops[index].routing.experts
+        chosen = bytearray(rows * width)
+        cdef char *marks = chosen
+        for index in routes:
+            routing = &self._ops[index].routing
+            for pair in range(rows * routing.active):
+                # A row's pairs are in the order of their experts, as the groups are.
+                group, pair_row = group if pair % routing.active else 0, routing.pairs[pair]
+                while group + 1 < routing.group_count[0] and routing.groups[group + 1].first <= pair_row:
+                    group += 1
+                marks[<size_t>(pair // routing.active) * width + first + routing.groups[group].expert] = 1
+            first += routing.experts
+        return chosen
+
     def run(self, batch, int first, int end, views=()):
         cdef lib.dm_step step
         cdef int failed
