@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from draftmesh.services.worker.runners.cpu.head import stored_matrix
 from draftmesh.shared.head_file import HeadFile, HeadRecord, write_head
 from draftmesh.shared.model_signature import ModelSignature
 from tests.harness.corpora import FINGERPRINT
@@ -22,21 +23,20 @@ def head_arrays(signature, seed=0, *, layers=2, tokens=40, width=32, inner=64, b
     rng, hidden = np.random.default_rng(seed), signature.hidden_size
     shapes = {
         "embedding": (tokens + 1, width),
-        "mean": (layers, hidden),
-        "scale": (layers, hidden),
         "from_model": (width, layers * hidden),
         "from_parent": (width, width),
         "gate": (blocks, inner, width),
         "up": (blocks, inner, width),
         "down": (blocks, width, inner),
-        "to_model": (hidden + layers, width),
-        "to_model_bias": (hidden + layers,),
-        "output": (tokens, hidden),
-        "output_bias": (tokens,),
+        "output": (tokens + layers, width),
+        "lens": (tokens, hidden),
     }
-    arrays = {name: rng.normal(0, shape[-1] ** -0.5, shape).astype(np.float16) for name, shape in shapes.items()}
-    arrays["scale"] += 1
-    return arrays | {"token_ids": rng.permutation(signature.vocab_size)[:tokens].astype(np.int32)}
+    return {name: stored_matrix(rng.normal(0, shape[-1] ** -0.5, shape)) for name, shape in shapes.items()} | {
+        "token_ids": rng.permutation(signature.vocab_size)[:tokens].astype(np.int32),
+        "mean": rng.normal(0, 0.3, (layers, hidden)).astype(np.float16),
+        "scale": rng.uniform(0.5, 2, (layers, hidden)).astype(np.float16),
+        "output_bias": rng.normal(0, 0.5, tokens + layers).astype(np.float16),
+    }
 
 
 def random_head(signature=SIGNATURE, *, seed=0, **fields):

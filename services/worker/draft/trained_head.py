@@ -10,7 +10,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.proposers import Logits, Path, Proposer, Shape
 from draftmesh.services.worker.heads import HeadSet
 from draftmesh.services.worker.runners.batch import Floats
-from draftmesh.services.worker.runners.cpu.head import HeadRunner
+from draftmesh.services.worker.runners.cpu.head import HeadRunner, Node
 from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
@@ -40,10 +40,8 @@ class _Request:
     """[layer, hidden size]: the served model's hidden states from which the request's last token was sampled."""
     length: int
     """The request's number of tokens at that moment."""
-    standardized: Floats = field(init=False)
-    """`hidden` as the head reads it. It is computed at the root, since under load the head is seldom asked."""
-    states: dict[Path, Floats] = field(default_factory=dict)
-    """The head's state at each node where it has run in this step."""
+    nodes: dict[Path, Node] = field(default_factory=dict)
+    """The nodes at which the head has run since."""
 
 
 class HeadProposer(Proposer):
@@ -82,31 +80,22 @@ class HeadProposer(Proposer):
         return request.head is self.heads.select(sequence.request.tenant)
 
     def logits(self, asked: dict[Sequence, list[Path]]) -> list[Logits]:
-        nodes = [(sequence, path) for sequence, paths in asked.items() for path in paths]
-        passes: dict[tuple[TrainedHead, bool], list[int]] = {}
-        for index, (sequence, path) in enumerate(nodes):
-            passes.setdefault((self._requests[sequence].head, not path), []).append(index)
-        results: dict[int, Logits] = {}
-        for (head, _), indexes in passes.items():
-            logits = self._run(head, [nodes[index] for index in indexes])
-            if len(passes) > 1:  # The same head may run again, and overwrite them.
-                logits = logits.copy()
-            results.update((index, Logits(row, head.token_ids)) for index, row in zip(indexes, logits, strict=True))
-        return [results[index] for index in range(len(nodes))]
+        passes: dict[tuple[TrainedHead, bool], list[tuple[Sequence, Path]]] = {}
+        for sequence, paths in asked.items():
+            for path in paths:
+                passes.setdefault((self._requests[sequence].head, not path), []).append((sequence, path))
+        results = {}
+        for (head, are_roots), places in passes.items():
+            tokens = head.embedding_rows([path[-1] if path else sequence.tokens[-1] for sequence, path in places])
+            if are_roots:
+                outputs = head.runner.run_roots(np.array([self._requests[each].hidden for each, _ in places]), tokens)
+            else:
+                parents = [self._requests[sequence].nodes[path[:-1]] for sequence, path in places]
+                outputs = head.runner.run_children(parents, tokens)
+            for (sequence, path), (logits, node) in zip(places, outputs, strict=True):
+                self._requests[sequence].nodes[path] = node
+                results[sequence, path] = Logits(logits, head.token_ids)
+        return [results[sequence, path] for sequence, paths in asked.items() for path in paths]
 
     def close(self, sequence: Sequence) -> None:
         self._requests.pop(sequence, None)
-
-    def _run(self, head: TrainedHead, nodes: list[tuple[Sequence, Path]]) -> Floats:
-        """Runs nodes that are all roots, or none."""
-        requests = [self._requests[sequence] for sequence, _ in nodes]
-        tokens = head.embedding_rows([path[-1] if path else sequence.tokens[-1] for sequence, path in nodes])
-        parents = [request.states[path[:-1]] for request, (_, path) in zip(requests, nodes, strict=True) if path]
-        if not parents:
-            hidden = head.runner.standardized(np.array([request.hidden for request in requests]))
-            for request, own in zip(requests, hidden, strict=True):
-                request.standardized, request.states = own, {}
-        logits, states = head.runner.run(np.array([request.standardized for request in requests]), tokens, parents)
-        for request, (_, path), state in zip(requests, nodes, states, strict=True):
-            request.states[path] = state
-        return logits

@@ -10,7 +10,6 @@ from draftmesh.services.worker.draft.replay import Recording, replay
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.trained_head import HeadProposer, TrainedHead
 from draftmesh.services.worker.heads import HeadSet
-from draftmesh.services.worker.settings import PROPOSER_ROWS
 from draftmesh.services.worker.training.examples import Example
 from draftmesh.shared.wire import GenerateRequest, Sampling
 
@@ -21,12 +20,11 @@ def hit_rate(head: TrainedHead, examples: Sequence[Example]) -> float:
     """How often the head's first guess is the model's likeliest token, along the accepted paths."""
     hits = guesses = 0
     for example in examples:
-        for first in range(1, example.path_rows, PROPOSER_ROWS):
-            end = min(example.path_rows, first + PROPOSER_ROWS)
-            hidden = head.runner.standardized(example.states[first - 1 : end - 1].astype(np.float32))
-            logits, _ = head.runner.run(hidden, head.embedding_rows(example.tokens[first:end].tolist()))
-            hits += int(np.count_nonzero(head.token_ids[logits.argmax(1)] == example.top_ids[first:end, 0]))
-            guesses += end - first
+        if (rows := example.path_rows) > 1:
+            tokens = head.embedding_rows(example.tokens[1:rows].tolist())
+            outputs = head.runner.run_roots(example.states[: rows - 1].astype(np.float32), tokens)
+            best = head.token_ids[[logits.argmax() for logits, _ in outputs]]
+            hits, guesses = hits + int(np.count_nonzero(best == example.top_ids[1:rows, 0])), guesses + rows - 1
     return hits / guesses if guesses else 0.0
 
 

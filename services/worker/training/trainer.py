@@ -17,6 +17,7 @@ from safetensors.numpy import save
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.decoder import head_layers
 from draftmesh.services.worker.models.families import read_config
+from draftmesh.services.worker.runners.cpu.head import stored_matrix
 from draftmesh.services.worker.training.dataset import Dataset
 from draftmesh.services.worker.training.examples import Example
 from draftmesh.services.worker.training.network import (
@@ -29,13 +30,13 @@ from draftmesh.services.worker.training.network import (
 )
 from draftmesh.services.worker.training.optimizer import AdamW
 from draftmesh.services.worker.training.vocabulary import Vocabulary
-from draftmesh.shared.head_arrays import WIDTH_STEP
+from draftmesh.shared.head_arrays import BLOCK
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.store.files import replace_file
 
 LEAST_ROWS = 1000
 _EPOCHS = 3
-_MOST_WIDTH, _MOST_INNER, _BLOCKS = 768, 1024, 1
+_MOST_WIDTH, _MOST_INNER, _BLOCKS = 512, 1536, 1
 _SMALL_BATCH, _LARGE_BATCH, _LARGE_FROM_ROWS = 256, 512, 100_000
 _CHILD_SHARE = 0.3
 _RATE, _WARM_UP = 1e-3, 0.03
@@ -108,8 +109,8 @@ def training_seconds(files: ModelFiles, rows: int) -> float:
 
 def _sizes(files: ModelFiles) -> Sizes:
     config = read_config(files.config)
-    width = min(_MOST_WIDTH, -(-config.hidden_size // WIDTH_STEP) * WIDTH_STEP)
-    return Sizes(config.hidden_size, len(head_layers(config)), width, min(_MOST_INNER, 2 * width), _BLOCKS)
+    width = min(_MOST_WIDTH, -(-config.hidden_size // BLOCK) * BLOCK)
+    return Sizes(config.hidden_size, len(head_layers(config)), width, min(_MOST_INNER, 3 * width), _BLOCKS)
 
 
 class _Training:
@@ -159,24 +160,29 @@ class _Training:
         parameters, vocabulary, size = self._optimizer.parameters, self._vocabulary, self._data.mean.shape[1]
         blocks = range(count_blocks(parameters))
         gate, up = np.split(np.array([parameters[f"gate_up.{block}"] for block in blocks]), 2, axis=1)
-        scales = np.where(np.arange(len(parameters["to_model"])) < size, 1, GATE_SCALE)
-        bias = vocabulary.bias + _TOKEN_BIAS_SCALE * parameters["token_bias"]
-        arrays = {
+        # The model's output matrix is applied to each term of the estimated hidden state, rather than to their sum.
+        to_model, bias = parameters["to_model"], parameters["to_model_bias"]
+        token_bias = vocabulary.output @ bias[:size] + vocabulary.bias + _TOKEN_BIAS_SCALE * parameters["token_bias"]
+        matrices = {
             "embedding": vocabulary.embedding @ parameters["from_token"].T,
-            "mean": self._data.mean,
-            "scale": 1 / self._data.deviation,
             "from_model": parameters["from_model"],
             "from_parent": parameters["from_parent"],
             "gate": gate,
             "up": up,
             "down": np.array([parameters[f"down.{block}"] for block in blocks]),
-            "to_model": parameters["to_model"] * scales[:, None],
-            "to_model_bias": parameters["to_model_bias"] * scales,
-            "output": vocabulary.output,
-            "output_bias": bias - bias.mean(),
+            "output": np.vstack([vocabulary.output @ to_model[:size], GATE_SCALE * to_model[size:]]),
+            "lens": vocabulary.output,
         }
-        halves = {name: np.ascontiguousarray(values, np.float16) for name, values in arrays.items()}
-        return {"token_ids": vocabulary.ids.astype(np.int32), **halves}
+        vectors = {
+            "mean": self._data.mean,
+            "scale": 1 / self._data.deviation,
+            "output_bias": np.concatenate([token_bias - token_bias.mean(), GATE_SCALE * bias[size:]]),
+        }
+        return (
+            {"token_ids": vocabulary.ids.astype(np.int32)}
+            | {name: values.astype(np.float16) for name, values in vectors.items()}
+            | {name: stored_matrix(values) for name, values in matrices.items()}
+        )
 
     def save(self, path: Path) -> None:
         """A checkpoint only saves time, so training goes on if it cannot be written."""
