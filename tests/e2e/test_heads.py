@@ -2,8 +2,10 @@
 
 import json
 import stat
+from dataclasses import replace
 
 import aiohttp
+import numpy as np
 import pytest
 import pytest_asyncio
 
@@ -11,13 +13,14 @@ from draftmesh.client.heads import ServerHeads
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.shared.head_api import HEAD_TYPE
+from draftmesh.shared.head_file import write_head
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.store.base import HEAD_CHANGED
 from draftmesh.shared.store.heads import HEAD_DELETED
 from draftmesh.shared.training_folders import TrainingFolders
-from tests.harness.calls import call
+from tests.harness.calls import LETTERS, call, complete
 from tests.harness.cluster import MODEL_NAME
-from tests.harness.heads import head_path, publish_head, random_signature
+from tests.harness.heads import head_path, publish_head, random_head, random_signature
 from tests.harness.processes import run_command
 
 ANN, BOB, ADMIN = (f"{who}-0123456789abcdef" for who in ("a", "b", "admin"))
@@ -87,6 +90,35 @@ async def test_a_tenant_imports_exports_and_deletes_its_head(cluster, signature,
     with pytest.raises(DraftmeshError) as caught:
         await ann.publish(file, generation=state.generation, replaces=None)
     assert caught.value.code == HEAD_DELETED
+
+
+async def test_a_head_drafts_for_its_tenant_alone_and_no_weights_change_an_answer(cluster, signature, tmp_path):
+    async def head_nodes(key, seed, **fields):
+        """The nodes that the head drafted for an answer, which must be the one that no speculation gives."""
+        plain = await complete(cluster.gateway, seed, key=key, speculation=False)
+        reply = await complete(cluster.gateway, seed, key=key, cache_salt=str(seed), **fields)
+        assert reply["choices"] == plain["choices"]
+        assert plain["metrics"]["draft_sources"]["head"] == {"accepted": 0, "rejected": 0}
+        return reply["metrics"]["draft_sources"]["head"]
+
+    ann, head = heads_of(cluster, ANN), random_head(signature)
+    letters = np.resize(np.int32([*LETTERS, *range(100, 200)]), len(head.arrays["token_ids"]))
+    head = replace(head, arrays=head.arrays | {"token_ids": letters})
+    largest = {name: np.sign(a) * np.float16(65504) for name, a in head.arrays.items() if name != "token_ids"}
+    for seed, arrays in enumerate([largest, {name: 0 * array for name, array in largest.items()}]):
+        write_head(tmp_path / "head", replace(head, arrays=head.arrays | arrays))
+        assert (await publish_head(ann, tmp_path / "head")).pending_workers == 0
+        await head_nodes(ANN, seed)
+
+    write_head(tmp_path / "head", head)
+    await publish_head(ann, tmp_path / "head")
+    before = (await call(cluster.gateway, "GET", "/v1/stats", key=ANN))["by_source"].get("head", 0)
+    accepted = (await head_nodes(ANN, 2, corpora=[]))["accepted"]
+    assert (await call(cluster.gateway, "GET", "/v1/stats", key=ANN))["by_source"]["head"] - before == accepted > 0
+    assert await cluster.workers[0].metric("draftmesh_worker_heads", kind="tenant", place="memory") == 1
+    assert sum((await head_nodes(BOB, 3)).values()) == 0
+    await ann.delete()
+    assert sum((await head_nodes(ANN, 4)).values()) == 0
 
 
 async def test_only_the_admin_shares_and_a_bad_upload_changes_nothing(cluster, signature, foreign, tmp_path):
