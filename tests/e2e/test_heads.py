@@ -20,7 +20,7 @@ from draftmesh.shared.store.heads import HEAD_DELETED
 from draftmesh.shared.training_folders import TrainingFolders
 from tests.harness.calls import LETTERS, call, complete
 from tests.harness.cluster import MODEL_NAME
-from tests.harness.heads import head_path, publish_head, random_head, random_signature
+from tests.harness.heads import head_path, publish_head, random_head, random_signature, with_every_scale
 from tests.harness.processes import run_command
 
 ANN, BOB, ADMIN = (f"{who}-0123456789abcdef" for who in ("a", "b", "admin"))
@@ -104,9 +104,8 @@ async def test_a_head_drafts_for_its_tenant_alone_and_no_weights_change_an_answe
     ann, head = heads_of(cluster, ANN), random_head(signature)
     letters = np.resize(np.int32([*LETTERS, *range(100, 200)]), len(head.arrays["token_ids"]))
     head = replace(head, arrays=head.arrays | {"token_ids": letters})
-    largest = {name: np.sign(a) * np.float16(65504) for name, a in head.arrays.items() if name != "token_ids"}
-    for seed, arrays in enumerate([largest, {name: 0 * array for name, array in largest.items()}]):
-        write_head(tmp_path / "head", replace(head, arrays=head.arrays | arrays))
+    for seed, extreme in enumerate([np.finfo(np.float16).max, 0]):
+        write_head(tmp_path / "head", replace(head, arrays=with_every_scale(head.arrays, extreme)))
         assert (await publish_head(ann, tmp_path / "head")).pending_workers == 0
         await head_nodes(ANN, seed)
 

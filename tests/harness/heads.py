@@ -3,6 +3,7 @@
 import numpy as np
 
 from draftmesh.services.worker.runners.cpu.head import stored_matrix
+from draftmesh.shared.head_arrays import BLOCK_BYTES
 from draftmesh.shared.head_file import HeadFile, HeadRecord, write_head
 from draftmesh.shared.model_signature import ModelSignature
 from tests.harness.corpora import FINGERPRINT
@@ -37,6 +38,17 @@ def head_arrays(signature, seed=0, *, layers=2, tokens=40, width=32, inner=64, b
         "scale": rng.uniform(0.5, 2, (layers, hidden)).astype(np.float16),
         "output_bias": rng.normal(0, 0.5, tokens + layers).astype(np.float16),
     }
+
+
+def with_every_scale(arrays, value):
+    """The arrays with `value` as each float, and as the scale of each block."""
+    changed = {name: array.copy() for name, array in arrays.items()}
+    for array in changed.values():
+        if array.dtype == np.uint8:
+            array.reshape(-1, BLOCK_BYTES).view("<f2")[:, 0] = value
+        elif array.dtype == np.float16:
+            array[:] = value
+    return changed
 
 
 def random_head(signature=SIGNATURE, *, seed=0, **fields):
