@@ -18,7 +18,7 @@ to come, which a head could not learn from so little text.
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,11 +92,12 @@ class Dropout:
     _OFFSETS = 1 << 16
 
     def __init__(self, rate: float, most_values: int, rng: np.random.Generator) -> None:
-        self._values = (rng.random(most_values + self._OFFSETS, np.float32) >= rate) / np.float32(1 - rate)
+        self._values: NDArray[Any] = (rng.random(most_values + self._OFFSETS, np.float32) >= rate) / np.float32(1 - rate)
 
     def mask(self, rng: np.random.Generator, like: Floats) -> Floats:
         start = rng.integers(self._OFFSETS)
-        return self._values[start : start + like.size].reshape(like.shape)
+        mask: Floats = self._values[start : start + like.size].reshape(like.shape)
+        return mask
 
 
 class Pass:

@@ -173,7 +173,7 @@ class _Training:
             "output": np.vstack([vocabulary.output @ to_model[:size], GATE_SCALE * to_model[size:]]),
             "lens": vocabulary.output,
         }
-        vectors = {
+        vectors: dict[str, NDArray[Any]] = {
             "mean": self._data.mean,
             "scale": 1 / self._data.deviation,
             "output_bias": np.concatenate([token_bias - token_bias.mean(), GATE_SCALE * bias[size:]]),

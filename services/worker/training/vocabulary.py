@@ -25,9 +25,9 @@ class Vocabulary:
     def __init__(self, files: ModelFiles, data: Dataset) -> None:
         config = read_config(files.config)
         weights = np.exp(data.top_logprobs).ravel()
-        expected = np.bincount(data.top_ids.ravel(), weights, config.vocab_size)
+        seen = np.bincount(data.top_ids.ravel(), weights, config.vocab_size)
         # A tokenizer learns the commonest pieces first, so a low id stands in for text that the examples lack.
-        expected += 1 / (1 + np.arange(config.vocab_size) / 2000)
+        expected = seen + 1 / (1 + np.arange(config.vocab_size) / 2000)
         self.ids = np.argsort(-expected, kind="stable")[:MOST_TOKENS]
         self.columns = np.full(config.vocab_size, len(self.ids))
         """Each token's column. All unknown tokens have the one past the last."""
