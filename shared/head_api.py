@@ -28,6 +28,8 @@ class HeadInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Whether every tenant without a head of its own drafts from this one."""
     from_traffic: bool = False
     """Whether `up --train` made the head."""
+    uploaded: bool = False
+    """Whether the head came through the API. A tenant can download only such a head."""
     damaged: bool = False
     """Whether the stored file fails its checksum."""
     pending_workers: int | msgspec.UnsetType = msgspec.UNSET

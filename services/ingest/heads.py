@@ -16,7 +16,7 @@ from draftmesh.services.ingest.preconditions import Preconditions
 from draftmesh.shared.head_api import HEAD_CONTENT_PATH, HEAD_TYPE, HEADS_PATH, OWN_HEAD_PATH, HeadChange, HeadInfo
 from draftmesh.shared.head_file import MAX_HEAD_BYTES
 from draftmesh.shared.responses import json_response
-from draftmesh.shared.store.base import HeadManifest, Pointer, is_shared_with_tenants
+from draftmesh.shared.store.base import OPERATOR, HeadManifest, Pointer, is_shared_with_tenants
 from draftmesh.shared.store.heads import TenantHeads, head_deleted
 from draftmesh.shared.wire import WorkerInfo
 
@@ -56,6 +56,7 @@ async def put(request: web.Request) -> web.Response:
                 generation=old.generation,
                 replaces=old.manifest.version if old.manifest else None,
                 shared=shared == "true",
+                uploaded=True,
                 subject="The upload",
             )
     log.info("head published", tenant=heads.key.tenant, version=head.version)
@@ -67,6 +68,11 @@ async def content(request: web.Request) -> web.StreamResponse:
     heads = _heads_of(request)
     async with request.app[CORPORA].upload_slot() as scratch:
         head = await heads.download(scratch / "head")
+        if heads.key.tenant != OPERATOR and not head.uploaded:
+            raise DraftmeshError(
+                "A head holds a part of the model's weights, so only the operator can export one that was trained here.",
+                status=403,
+            )
         response = web.StreamResponse(headers={"Content-Type": HEAD_TYPE})
         response.content_length, response.etag = head.bytes, head.version
         await response.prepare(request)

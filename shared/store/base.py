@@ -136,6 +136,8 @@ class HeadManifest(Artifact, frozen=True, kw_only=True):
     hit_rate: float
     from_traffic: bool = False
     """Whether `up --train` published this version."""
+    uploaded: bool = False
+    """Whether this version came through the API, so that its tenant has had the file."""
 
     def lost_race(self) -> DraftmeshError:
         return DraftmeshError("Another head was published in the meantime.", status=409, code=HEAD_CHANGED)

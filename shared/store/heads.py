@@ -76,6 +76,7 @@ class TenantHeads:
         replaces: str | None,
         shared: bool = False,
         from_traffic: bool = False,
+        uploaded: bool = False,
         subject: str | None = None,
     ) -> HeadInfo:
         """Checks the file, also against the model of the live workers, and makes it the tenant's head in one step.
@@ -105,6 +106,7 @@ class TenantHeads:
             training_tokens=record.training_tokens,
             hit_rate=record.hit_rate,
             from_traffic=from_traffic,
+            uploaded=uploaded,
         )
         try:
             await self._heads.publish(manifest, path, replaces=replaces, generation=generation)

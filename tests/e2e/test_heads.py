@@ -92,6 +92,18 @@ async def test_a_tenant_imports_exports_and_deletes_its_head(cluster, signature,
     assert caught.value.code == HEAD_DELETED
 
 
+async def test_a_tenant_cannot_get_the_models_weights_from_a_head_that_was_trained_for_it(cluster, signature, tmp_path):
+    file, store = head_path(tmp_path, signature), ["--model", MODEL_NAME, "--data-dir", cluster.folder / "data"]
+    for tenant, key in (["--tenant", "annabel"], ANN), ([], ADMIN):
+        await run_command("heads", "import", file, *tenant, *store)
+        assert not (await heads_of(cluster, key).list()).own.uploaded
+    refusal = await call(cluster.gateway, "GET", "/v1/heads/own/content", 403, key=ANN)
+    assert "a part of the model's weights" in refusal["error"]["message"]
+    await heads_of(cluster, ADMIN).download(tmp_path / "copy")
+    for key in ANN, ADMIN:
+        await heads_of(cluster, key).delete()
+
+
 async def test_a_head_drafts_for_its_tenant_alone_and_no_weights_change_an_answer(cluster, signature, tmp_path):
     async def head_nodes(key, seed, **fields):
         """The nodes that the head drafted for an answer, which must be the one that no speculation gives."""

@@ -92,7 +92,9 @@ class Dropout:
     _OFFSETS = 1 << 16
 
     def __init__(self, rate: float, most_values: int, rng: np.random.Generator) -> None:
-        self._values: NDArray[Any] = (rng.random(most_values + self._OFFSETS, np.float32) >= rate) / np.float32(1 - rate)
+        self._values: NDArray[Any] = (rng.random(most_values + self._OFFSETS, np.float32) >= rate) / np.float32(
+            1 - rate
+        )
 
     def mask(self, rng: np.random.Generator, like: Floats) -> Floats:
         start = rng.integers(self._OFFSETS)
