@@ -98,8 +98,8 @@ INLINE void add_quads(int rows, dm_type type, weight_form form, const weight_vie
 #endif
     UNROLLED for (int quad = first; quad < end; quad++) {
 #ifdef DOT_PAIRED
-        if (form == PAIRED && starts_pair(type, quad - 1)) continue;
-        if (form == PAIRED && starts_pair(type, quad)) {
+        if (form == PAIRED && starts_pair(spans_of(type), quad - 1)) continue;
+        if (form == PAIRED && starts_pair(spans_of(type), quad)) {
             const uvec(*codes)[2] = &weights->unpacked->codes[group][quad];
             EACH_SUM {
                 const int32_t *quads = quads_at(type, inputs, row) + quad;

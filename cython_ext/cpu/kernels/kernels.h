@@ -12,6 +12,7 @@
  * Some also define:
  *
  *   DOT_LANES, DOT_PAIRED         DOT_BYTES for two vectors, and for the sums that quantize.h calls pairing
+ *   INTEGER_MAX                   the greater int32 in each lane
  *   HAS_SPARE_ADDERS              whether pairing pays on this processor
  *   DOT_SQUARE                    adds the products of two rows and two columns, eight bytes deep
  */

@@ -54,7 +54,7 @@ INLINE int largest_activation(dm_type type) {
 
 /* Whether this quad of a group is paired with the next. Single quads between the pairs keep the multipliers as busy as
  * the adders. */
-INLINE int starts_pair(dm_type type, int quad) { return quad >= 0 && quad % (spans_of(type) == 1 ? 3 : 4) == 0; }
+INLINE int starts_pair(int spans, int quad) { return quad >= 0 && quad % (spans == 1 ? 3 : 4) == 0; }
 
 #ifndef HAS_SPARE_ADDERS
 #define HAS_SPARE_ADDERS 0
@@ -109,29 +109,43 @@ INLINE void gather_quads(const int8_t narrow[LANES * DM_GROUP], uvec quads[8]) {
     UNROLLED for (int k = 0; k < 8; k++) quads[k] = (uvec)from[k];
 }
 
-/* Finds the sums and the offsets among the groups' `words`. */
-INLINE void sum_groups(dm_type type, int paired, const int8_t *narrow, ivec *words) {
-    uvec quads[8];
-    ivec sums[2] = {{0}}, excess[4][2] = {{{0}}}; /* [span], and [part][half of a quad] as the int16 lanes collect them */
-    int zero = zero_of(type);
-    gather_quads(narrow, quads);
-    for (int quad = 0; quad < 8; quad++) {
-        int first = paired && starts_pair(type, quad), second = paired && starts_pair(type, quad - 1);
-        UNROLLED for (int half = 0; half < 2; half++) {
-            ivec x[2] = {byte_at(quads + quad, 2 * half), byte_at(quads + quad, 2 * half + 1)};
-            ivec *own = &excess[quad * parts_of(type) / 8][half];
-            sums[quad * spans_of(type) / 8] += x[0] + x[1];
-            *own += (x[0] + x[1]) * (first || second ? zero - middle_of(type) : zero);
-            if (first) UNROLLED for (int k = 0; k < 2; k++) *own += (x[k] + 128) * byte_at(quads + quad + 1, 2 * half + k);
+#ifdef DOT_PAIRED
+/* Finds the sums and the offsets among the groups' `words`. `spans` is spans_of(type), as a constant. */
+INLINE void sum_groups(int spans, dm_type type, int paired, const uvec quads[8], ivec *words) {
+    const uvec ones = EACH_BYTE(1) + (uvec){0};
+    UNROLLED for (int span = 0; span < spans; span++) {
+        ivec sum = {0}, paired_sum = {0}, products = {0};
+        UNROLLED for (int quad = span * 8 / spans; quad < (span + 1) * 8 / spans; quad++) {
+            sum = DOT_LANES(sum, ones, quads[quad]);
+            if (!starts_pair(spans, quad)) continue;
+            paired_sum = DOT_LANES(DOT_LANES(paired_sum, ones, quads[quad]), ones, quads[quad + 1]);
+            products = DOT_LANES(products, quads[quad] ^ EACH_BYTE(128), quads[quad + 1]);
         }
-    }
-    for (int span = 0; span < DM_FORMATS[type].has_min * spans_of(type); span++)
-        words[SUMS_WORD + span] = (ivec)((vec)words[SCALE_WORD] * to_floats(sums[span]));
-    for (int part = 0; part < parts_of(type); part++) {
-        uvec low = (uvec)-excess[part][0], high = (uvec)-excess[part][1];
-        words[offsets_word(type) + part] = (ivec)(sums_in_shorts(type) ? (low & 0xffff) | high << 16 : low + high);
+        if (DM_FORMATS[type].has_min) words[SUMS_WORD + span] = (ivec)((vec)words[SCALE_WORD] * to_floats(sum));
+        words[offsets_word(type) + span] = (paired ? middle_of(type) * paired_sum - products : (ivec){0}) - zero_of(type) * sum;
     }
 }
+#else
+INLINE ivec sum_of_shorts(shorts both) { return ((ivec)((uvec)both << 16) >> 16) + ((ivec)both >> 16); }
+
+/* The same without pairing. If products are summed in int16, each half of a quad needs its own offset. */
+INLINE void sum_groups(int spans, dm_type type, int paired, const uvec quads[8], ivec *words) {
+    shorts pairs[4]; /* [two quads], with the sums of their first and second halves in the int16 of each lane */
+    UNROLLED for (int pair = 0; pair < 4; pair++) {
+        pairs[pair] = (shorts){0};
+        UNROLLED for (int quad = 2 * pair; quad < 2 * pair + 2; quad++)
+            pairs[pair] += ((shorts)((ushorts)quads[quad] << 8) >> 8) + ((shorts)quads[quad] >> 8);
+    }
+    const shorts halves[2] = {pairs[0] + pairs[1], pairs[2] + pairs[3]}, whole = halves[0] + halves[1];
+    for (int span = 0; span < spans * DM_FORMATS[type].has_min; span++)
+        words[SUMS_WORD + span] = (ivec)((vec)words[SCALE_WORD] * to_floats(sum_of_shorts(spans == 1 ? whole : halves[span])));
+    for (int part = 0, parts = parts_of(type); part < parts; part++) {
+        shorts sum = parts == 1 ? whole : parts == 2 ? halves[part] : pairs[part];
+        words[offsets_word(type) + part] =
+            sums_in_shorts(type) ? (ivec)((ushorts)sum * (uint16_t)-zero_of(type)) : -zero_of(type) * sum_of_shorts(sum);
+    }
+}
+#endif
 
 /* Writes the first `count` of the groups to `out`, one after another. */
 static TARGET void quantize_groups(dm_type type, int paired, const float *const groups[LANES], int count, int32_t *out) {
@@ -153,7 +167,10 @@ static TARGET void quantize_groups(dm_type type, int paired, const float *const 
         int8_t narrow[LANES * DM_GROUP];
         for (int k = 0; k < LANES * DM_GROUP; k++) narrow[k] = (int8_t)rounded[k];
         for (int group = 0; group < count; group++) memcpy(out + group * stride + header, narrow + group * DM_GROUP, DM_GROUP);
-        sum_groups(type, paired, narrow, words);
+        uvec quads[8];
+        gather_quads(narrow, quads);
+        if (spans_of(type) == 1) sum_groups(1, type, paired, quads, words);
+        else sum_groups(2, type, paired, quads, words);
     }
     for (int word = 0; word < header; word++)
         for (int group = 0; group < count; group++) out[group * stride + word] = words[word][group];

@@ -26,7 +26,7 @@ INLINE void pair_codes(dm_type type, unpacked_weights *out, ptrdiff_t group, int
     UNROLLED for (int part = 0; part < spans_of(type); part++) {
         ivec excess = {0};
         UNROLLED for (int quad = part * 8 / spans_of(type); quad < (part + 1) * 8 / spans_of(type); quad++) {
-            if (!starts_pair(type, quad)) continue;
+            if (!starts_pair(spans_of(type), quad)) continue;
             codes[quad] = (uvec)((bytes)codes[quad] - (int8_t)middle_of(type));
             codes[quad + 1] += EACH_BYTE(128 - middle_of(type)); /* which makes its sum with an input unsigned */
             excess = DOT_LANES(excess, codes[quad + 1], codes[quad]);

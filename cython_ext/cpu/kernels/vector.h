@@ -29,7 +29,13 @@ INLINE vec to_floats(ivec value) { return __builtin_convertvector(value, vec); }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 2); }
 
-INLINE ivec greater(ivec a, ivec b) { return (ivec)choose(a > b, (vec)a, (vec)b); }
+INLINE ivec greater(ivec a, ivec b) {
+#ifdef INTEGER_MAX
+    return INTEGER_MAX(a, b);
+#else
+    return (ivec)choose(a > b, (vec)a, (vec)b);
+#endif
+}
 
 #define EVERY_OTHER_4(n) n, n + 2, n + 4, n + 6
 #define EVERY_OTHER_8(n) EVERY_OTHER_4(n), EVERY_OTHER_4(n + 8)
