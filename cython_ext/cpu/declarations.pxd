@@ -1,6 +1,6 @@
 """Cython declarations of the types and functions in `kernels/pool.h` and the headers that it includes."""
 
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, uint8_t
 
 
 cdef extern from "kernels/pool.h" nogil:
@@ -28,6 +28,16 @@ cdef extern from "kernels/pool.h" nogil:
     const dm_format *DM_FORMATS
     int dm_block_bytes(dm_type type)
 
+    ctypedef struct dm_grid_format:
+        int entry_values
+
+    ctypedef struct dm_grid:
+        pass
+
+    const dm_grid_format *DM_GRID_FORMATS
+    bint dm_has_grid(dm_type type)
+    int dm_grid_entries(dm_type type)
+
     ctypedef struct dm_rows:
         float *data
         size_t row_stride, block_stride
@@ -38,6 +48,7 @@ cdef extern from "kernels/pool.h" nogil:
         const float *bias
         int count, inputs
         dm_type type
+        const dm_grid *grid
 
     ctypedef struct dm_attention:
         char *cache
@@ -133,6 +144,7 @@ cdef extern from "kernels/pool.h" nogil:
 
     const dm_isa *dm_supported_isa(int rank)
     void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count)
+    void dm_pack_grid(dm_grid *grid, dm_type type, const uint8_t *ranks)
     size_t dm_stream_bytes(const dm_weight *weight, int lanes)
     int dm_delta_node_floats(int key_dim, int value_dim)
     int dm_value_dim(int head_dim)

@@ -15,6 +15,8 @@ MAX_STATE_DIM: int
 MAX_TAPS: int
 FORMATS: tuple[str, ...]
 """The types of weights that the kernels read, by ggml's names."""
+GRID_FORMATS: tuple[str, ...]
+"""Those of them that store indices into a grid, which their `Matrix` must be given."""
 
 def supported_instruction_sets() -> list[str]:
     """Returns the names of the instruction sets that this processor supports, best first."""
@@ -66,6 +68,12 @@ class Rows:
     def columns(self, first: int, width: int) -> Rows:
         """Returns a view of the `width` columns from `first`, without copying."""
 
+class Grid:
+    """The table that the indices of one of GRID_FORMATS refer to."""
+
+    def __new__(cls, format: str, ranks: NDArray[np.uint8]) -> Grid:
+        """`ranks` is [entry, value]: each value's rank among the grid's distinct values, from 0."""
+
 class Matrix:
     """Weights packed as `dm_weight` in kernels/program.h describes, in zeroed bytes from `allocate`."""
 
@@ -79,6 +87,7 @@ class Matrix:
         bias: _Floats | None,
         lanes: int,
         allocate: Callable[[int], NDArray[np.uint8]],
+        grid: Grid | None = None,
     ) -> Matrix: ...
     def fill(self, first: int, rows: NDArray[np.uint8]) -> None:
         """Packs `rows` [output, bytes] as the outputs from `first`. Threads may fill different outputs at once."""

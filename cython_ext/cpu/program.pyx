@@ -3,7 +3,7 @@
 
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from libc.stdint cimport int32_t, uint8_t
+from libc.stdint cimport int32_t, uint8_t, uintptr_t
 from libc.string cimport memset
 
 from array import array as typed_array
@@ -18,6 +18,7 @@ MAX_EXPERTS = lib.DM_MAX_EXPERTS
 MAX_STATE_DIM = lib.DM_MAX_STATE_DIM
 MAX_TAPS = lib.DM_MAX_TAPS
 FORMATS = tuple(lib.DM_FORMATS[index].name.decode() for index in range(<int>lib.DM_TYPE_COUNT))
+GRID_FORMATS = tuple(name for index, name in enumerate(FORMATS) if lib.dm_has_grid(index))
 
 cdef tuple _ACTIVATIONS = ("identity", "sigmoid", "silu", "gelu", "clamped_silu")  # In the order of dm_activation.
 cdef dict _KIND_NAMES = {
@@ -131,6 +132,22 @@ cdef class Rows:
         return bool(self.c.outputs_only)
 
 
+cdef class Grid:
+    cdef lib.dm_grid *c
+    cdef lib.dm_type type
+    cdef bytearray _owned
+
+    def __cinit__(self, str format, const uint8_t[:, ::1] ranks not None):
+        self.type = FORMATS.index(format)
+        shape = lib.dm_grid_entries(self.type), lib.DM_GRID_FORMATS[<int>self.type].entry_values
+        if format not in GRID_FORMATS or (ranks.shape[0], ranks.shape[1]) != shape:
+            raise ValueError(f"The ranks do not fit a grid of {format}.")
+        # The kernels load the grid as vectors, which is fastest if none crosses a cache line.
+        self._owned = bytearray(sizeof(lib.dm_grid) + 63)
+        self.c = <lib.dm_grid *>((<uintptr_t><char *>self._owned + 63) // 64 * 64)
+        lib.dm_pack_grid(self.c, self.type, &ranks[0, 0])
+
+
 cdef class Matrix:
     cdef lib.dm_weight c
     cdef int _lanes
@@ -138,9 +155,13 @@ cdef class Matrix:
     cdef readonly int outputs
     cdef readonly size_t size_bytes
 
-    def __cinit__(self, str format, int outputs, int inputs, bias, int lanes, allocate):
+    def __cinit__(self, str format, int outputs, int inputs, bias, int lanes, allocate, Grid grid=None):
         cdef int count = (outputs + 2 * lanes - 1) // (2 * lanes)
-        self.c = lib.dm_weight(NULL, _floats(bias), count, inputs, FORMATS.index(format))
+        self.c = lib.dm_weight(NULL, _floats(bias), count, inputs, FORMATS.index(format), NULL)
+        if lib.dm_has_grid(self.c.type):
+            if grid is None or grid.type != self.c.type:
+                raise ValueError(f"A matrix of {format} needs that type's grid.")
+            self.c.grid = grid.c
         if inputs % max(lib.DM_COLUMNS, lib.DM_FORMATS[<int>self.c.type].values):
             raise ValueError(f"{inputs} inputs are not whole blocks of {format}.")
         self.size_bytes = lib.DM_STREAMS * lib.dm_stream_bytes(&self.c, lanes)
@@ -148,7 +169,7 @@ cdef class Matrix:
         self.c.panels = <char *>&panels[0]
         self.outputs = outputs
         self._lanes = lanes
-        self._owned = panels, bias
+        self._owned = panels, bias, grid
 
     def fill(self, int first, const uint8_t[:, ::1] rows not None):
         cdef int row_bytes = self.c.inputs // lib.DM_FORMATS[<int>self.c.type].values * lib.dm_block_bytes(self.c.type)
@@ -298,7 +319,7 @@ cdef class Program:
         if size not in self._quantized:
             self._quantized[size] = bytearray(size)
         op = self._add(lib.DM_QUANTIZE, source, source)
-        op.weight = lib.dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type)
+        op.weight = lib.dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type, NULL)
         op.quantized = self._quantized[size]
         if routing is not None:
             op.routing = routing.c

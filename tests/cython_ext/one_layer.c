@@ -24,11 +24,20 @@ static float *random_floats(int count) {
     return values;
 }
 
+static const dm_grid *random_grid(dm_type type) {
+    uint8_t ranks[2048 * 8];
+    for (size_t k = 0; k < sizeof ranks; k++) ranks[k] = random_bits() % (DM_GRID_FORMATS[type].entry_values == 4 ? 8 : 3);
+    dm_grid *grid = malloc(sizeof *grid);
+    dm_pack_grid(grid, type, ranks);
+    return grid;
+}
+
 /* Random codes, with exponents that keep the values near 0.03. */
 static dm_weight random_weight(dm_type type, int outputs) {
     const dm_format *format = &DM_FORMATS[type];
     int blocks = outputs * WIDTH / format->values, size = dm_block_bytes(type);
     int exponent = 10 - (format->span ? 31 - __builtin_clz(format->largest) : 0) - (format->values > DM_GROUP ? 4 : 0);
+    if (dm_has_grid(type)) exponent += DM_GRID_FORMATS[type].unit < 1 ? 2 : 0;
     char *rows = malloc(blocks * size);
     for (char *block = rows; block < rows + blocks * size; block += size) {
         char *words = block + (format->fields_last ? 0 : size - 4 * format->words);
@@ -41,8 +50,10 @@ static dm_weight random_weight(dm_type type, int outputs) {
             uint16_t field = type == DM_MXFP4 ? 120 : (random_bits() & 0x83ff) | dm_max(exponent, 0) << 10;
             memcpy(fields + k * format->field_bytes, &field, format->field_bytes);
         }
+        if (type == DM_IQ1_M) block[size - 1] = (block[size - 1] & 0x8f) | 0x10; /* the top nibble of its factor */
     }
     dm_weight weight = {NULL, random_floats(outputs + DM_COLUMNS), dm_ceil_div(outputs, 2 * isa->lanes), WIDTH, type};
+    if (dm_has_grid(type)) weight.grid = random_grid(type);
     weight.panels = calloc(DM_STREAMS, dm_stream_bytes(&weight, isa->lanes));
     dm_pack(&weight, isa->lanes, rows, 0, outputs);
     return weight;

@@ -4,11 +4,20 @@ import gguf
 import numpy as np
 import pytest
 
-from draftmesh.cython_ext.cpu.program import COLUMNS, FORMATS, Matrix, Program, Rows, instruction_sets
+from draftmesh.cython_ext.cpu.program import (
+    COLUMNS,
+    FORMATS,
+    GRID_FORMATS,
+    Grid,
+    Matrix,
+    Program,
+    Rows,
+    instruction_sets,
+)
 from draftmesh.services.worker.runners.batch import Batch
-from draftmesh.services.worker.runners.cpu.weights import Arena, pack
+from draftmesh.services.worker.runners.cpu.weights import Arena, grid_of, pack
 from draftmesh.services.worker.weights.base import Weight
-from tests.harness.weights import random_weight
+from tests.harness.weights import random_weight, set_factors
 
 OUTPUTS, INPUTS = 45, 768
 # How far the codes of a type reach from their middle, if activations leave room to add them.
@@ -28,11 +37,13 @@ def run(instruction_set, weight, rows, record):
 
 
 def embedded(instruction_set, weight):
+    rows = weight.shape[0]
+
     def record(program, matrix):
-        program.embed(matrix, out := Rows(np.zeros((OUTPUTS, INPUTS // COLUMNS, COLUMNS), np.float32), INPUTS, False))
+        program.embed(matrix, out := Rows(np.zeros((rows, INPUTS // COLUMNS, COLUMNS), np.float32), INPUTS, False))
         return out
 
-    return run(instruction_set, weight, OUTPUTS, record)
+    return run(instruction_set, weight, rows, record)
 
 
 def product(instruction_set, weight, x):
@@ -64,6 +75,24 @@ def assert_right_product(instruction_set, weight, x):
 def test_packing_loses_nothing(instruction_set, format):
     weight = random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(0))
     assert np.array_equal(embedded(instruction_set, weight), weight.values().astype(np.float32))
+
+
+@pytest.mark.parametrize("format", GRID_FORMATS)
+def test_a_type_with_a_grid_keeps_its_size_and_has_every_entry(instruction_set, format):
+    weight = random_weight(format, (16 * COLUMNS, INPUTS), np.random.default_rng(6))
+    lanes = Program(instruction_set, 1, same_sums=True).lanes
+    assert pack([weight], None, Arena(), lanes, 1).size_bytes == weight.blocks.nbytes
+    # Each entry of even the largest grid occurs about 24 times.
+    assert np.array_equal(embedded(instruction_set, weight), weight.values())
+
+
+def test_a_matrix_needs_the_grid_of_its_type(instruction_set):
+    lanes = Program(instruction_set, 1, same_sums=True).lanes
+    for grid in None, grid_of("IQ2_XXS"):
+        with pytest.raises(ValueError, match="needs that type's grid"):
+            Matrix("IQ2_S", 4, 256, None, lanes, lambda size: np.zeros(size, np.uint8), grid)
+    with pytest.raises(ValueError, match="do not fit a grid of IQ2_S"):
+        Grid("IQ2_S", np.zeros((256, 8), np.uint8))
 
 
 def test_every_exponent_of_mxfp4_is_read(instruction_set):
@@ -111,10 +140,13 @@ def test_a_block_whose_factor_is_zero_still_has_its_mins(instruction_set, format
 def test_the_largest_codes_and_activations_overflow_nothing(instruction_set, format):
     weight = random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(2))
     size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]][1]
-    blocks, factors = weight.blocks.reshape(OUTPUTS, -1, size), {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}.get(format, 0)
+    blocks = weight.blocks.reshape(OUTPUTS, -1, size)
     for row, byte in enumerate([0x00, 0xFF, 0x80, 0x7F, 0x77]):
         blocks[row] = byte
-        blocks[row, :, factors : factors + 4] = [0x7F, 0x3C, 0x7F, 0x3C][: size - factors]
+        if format == "MXFP4":
+            blocks[row, :, 0] = 0x7F
+        else:
+            set_factors(format, blocks[row], [1.124, 1.124])
     x = np.ones((2, INPUTS), np.float32) * np.float32([[1], [-1]])
     assert_right_product(instruction_set, weight, x)
     assert_right_product(instruction_set, weight, np.tile(x, (25, 1)))

@@ -153,6 +153,20 @@ INLINE vec min_at(dm_type type, const block_scales *scales, ptrdiff_t span) {
     return is_scaled(type) ? scales->min_factor * to_floats(span_byte(scales->mins, span)) : scales->min_factor;
 }
 
+/* Unpacks the factor, scales and mins of the block with this `index` among the unpacked ones. */
+INLINE void unpack_scales(dm_type type, const char *block, ptrdiff_t index, unpacked_weights *out) {
+    const dm_format *format = &DM_FORMATS[type];
+    EACH_SIDE {
+        block_scales scales;
+        read_relative_scales(type, block, side, &scales);
+        out->factors[index][side] = scales.factor;
+        UNROLLED for (int span = 0; span < format->values / format->span; span++) {
+            if (is_scaled(type)) out->scales[span][side] = scale_at(type, &scales, span);
+            if (format->has_min) out->mins[index + span][side] = min_at(type, &scales, span);
+        }
+    }
+}
+
 INLINE vec factor_at(weight_form form, const weight_view *weights, ptrdiff_t block, int side) {
     return form ? weights->unpacked->factors[block][side] : weights->scales[side].factor;
 }

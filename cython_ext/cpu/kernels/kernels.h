@@ -5,6 +5,8 @@
  *   VECTOR_FMA, VECTOR_MAX
  *   LOAD_HALVES                   LANES floats from float16
  *   SHUFFLE_BYTES                 picks bytes by index, within each 16
+ *   SHUFFLE_SHORTS                optional: picks int16 by index from four vectors in memory. With it come
+ *   CHOOSE_SHORTS, SELECT_BITS    which take each int16, or each bit, from one of two vectors
  *   DOT_BYTES                     adds to each int32 lane the products of its four codes with one quad of activations,
  *                                 or else MULTIPLY_BYTES and MULTIPLY_SHORTS, which add neighbouring products
  *   DOT_TAKES_UNSIGNED            whether those read the codes as unsigned

@@ -38,6 +38,7 @@ INLINE void fetch_ahead(prefetcher *ahead) {
 
 #include "float_tile.h"
 #include "integer_tile.h"
+#include "grids.h"
 #include "shared_tiles.h"
 
 #define FLOAT_KERNEL(name, ...)                                                      \

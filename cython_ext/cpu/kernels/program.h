@@ -40,6 +40,7 @@ typedef struct {
     const float *bias;
     int count, inputs;
     dm_type type;
+    const dm_grid *grid; /* if the type has one */
 } dm_weight;
 
 /* One recurrent layer's view of the sequences' states, and of the updates that drafted nodes save for replay. */
@@ -145,6 +146,9 @@ const dm_isa *dm_supported_isa(int rank);
 
 /* Packs `count` rows of blocks, laid out as in the model's file, into the output columns from `first`. */
 void dm_pack(const dm_weight *weight, int lanes, const char *rows, int first, int count);
+
+/* Packs a type's grid. `ranks` is [entry][value]: each value's rank among the grid's distinct ones, from 0. */
+void dm_pack_grid(dm_grid *grid, dm_type type, const uint8_t *ranks);
 
 static inline int dm_min(int a, int b) { return a < b ? a : b; }
 static inline int dm_max(int a, int b) { return a > b ? a : b; }

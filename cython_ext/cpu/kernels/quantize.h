@@ -65,10 +65,13 @@ INLINE int shares_weights(dm_type type, int rows) {
 #ifndef DOT_SQUARE
     if (type == DM_Q8_0) return rows >= 48; /* its codes need no unpacking, so a copy in the L1 cache gains little */
 #endif
-    return rows >= LEAST_SHARING_ROWS;
+    return rows >= LEAST_SHARING_ROWS || dm_has_grid(type);
 }
 
-INLINE int pairs_quads(dm_type type, int rows) { return shares_weights(type, rows) && can_pair(type) && HAS_SPARE_ADDERS; }
+INLINE int pairs_quads(dm_type type, int rows) {
+    return rows >= LEAST_SHARING_ROWS && shares_weights(type, rows) && can_pair(type) && HAS_SPARE_ADDERS;
+}
+
 INLINE int sharing_tile_rows(dm_type type) { return SHARING_TILE_ROWS(parts_of(type)); }
 INLINE int integer_tile_rows(dm_type type, int rows) { return shares_weights(type, rows) ? sharing_tile_rows(type) : INTEGER_TILE_ROWS; }
 

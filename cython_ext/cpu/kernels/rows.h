@@ -1,5 +1,23 @@
 /* Kernels that work on one row at a time. */
 
+/* One column of a block as floats. This is not inlined, so that its large frame does not add to a linear task's. */
+static __attribute__((noinline)) TARGET void dequantize_column(const dm_weight *weight, const char *block, int column, float *out) {
+    dm_type type = weight->type;
+    const dm_format *format = &DM_FORMATS[type];
+    int side = column / LANES, lane = column % LANES, scaled = is_scaled(type);
+    block_scales scales;
+    unpacked_weights unpacked;
+    read_scales(type, block, side, &scales);
+    if (dm_has_grid(type)) unpack_grid(weight, block, (dm_streams){block, 0}, &unpacked);
+    for (int first = 0; first < format->values; first += 4) {
+        int span = first / format->span, group = first / DM_GROUP, quad = first % DM_GROUP / 4;
+        float scale = scales.factor[lane] * (scaled ? byte_at(scales.scales, span)[lane] : 1);
+        float min = format->has_min ? scales.min_factor[lane] * (scaled ? byte_at(scales.mins, span)[lane] : -1) : 0;
+        uint32_t codes = (dm_has_grid(type) ? unpacked.codes[group][quad][side] : codes_at(type, block, side, group, quad))[lane];
+        for (int k = 0; k < 4; k++) out[first + k] = scale * ((int8_t)(codes >> 8 * k) - format->zero) - min;
+    }
+}
+
 /* Looks up a token's embedding as a column of a packed matrix, so that tied embeddings are stored only once. */
 static TARGET void embed_row(const dm_op *op, int token, int row) {
     const dm_weight *table = &op->weight;
@@ -8,7 +26,7 @@ static TARGET void embed_row(const dm_op *op, int token, int row) {
     for (int index = 0; index < slabs; index++) {
         const char *slab = table->panels + dm_slab_offset((size_t)token / PANEL * slabs + index, slab_bytes, stream_bytes);
         float values[256];
-        if (DM_FORMATS[table->type].span) dequantize_column(table->type, slab, column, values);
+        if (DM_FORMATS[table->type].span) dequantize_column(table, slab, column, values);
         else for (int k = 0; k < inputs; k++) values[k] = float_weights(table->type, slab, column / LANES, k)[column % LANES];
         for (int k = 0; k < inputs; k += LANES)
             store(cell(&op->out, row, index * inputs + k), load(values + k) * splat(op->multiplier));

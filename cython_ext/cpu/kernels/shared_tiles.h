@@ -37,22 +37,15 @@ INLINE void pair_codes(dm_type type, unpacked_weights *out, ptrdiff_t group, int
 #endif
 }
 
-INLINE void unpack_block(dm_type type, int paired, const char *block, ptrdiff_t index, unpacked_weights *restrict out) {
+/* Gives a block's codes the form that the tiles read. A grid type's are in `out` already, and may need no change. */
+INLINE void unpack_codes(dm_type type, int paired, const char *block, ptrdiff_t index, unpacked_weights *restrict out) {
     const dm_format *format = &DM_FORMATS[type];
-    EACH_SIDE {
-        block_scales scales;
-        read_relative_scales(type, block, side, &scales);
-        out->factors[index][side] = scales.factor;
-        UNROLLED for (int span = 0; span < format->values / format->span; span++) {
-            if (is_scaled(type)) out->scales[span][side] = scale_at(type, &scales, span);
-            if (format->has_min) out->mins[index + span][side] = min_at(type, &scales, span);
-        }
-    }
     ROLLED for (ptrdiff_t round = 0; round < format->values / DM_GROUP / format->unroll; round++) {
         UNROLLED for (int step = 0; step < format->unroll; step++) EACH_SIDE {
             ptrdiff_t group = round * format->unroll + step;
             uvec codes[8];
-            UNROLLED for (int quad = 0; quad < 8; quad++) codes[quad] = operand_at(type, block, side, group, quad);
+            UNROLLED for (int quad = 0; quad < 8; quad++)
+                codes[quad] = dm_has_grid(type) ? out->codes[group][quad][side] : operand_at(type, block, side, group, quad);
             if (can_pair(type) && paired) pair_codes(type, out, index + group, side, codes);
 #ifdef DOT_SQUARE
             UNROLLED for (int quad = 0; quad < 8; quad += 2) {
@@ -68,8 +61,15 @@ INLINE void unpack_block(dm_type type, int paired, const char *block, ptrdiff_t 
 
 INLINE void unpack_groups(dm_type type, int paired, const tile_job *job, shared_job *shared) {
     int block_groups = DM_FORMATS[type].values / DM_GROUP, blocks = is_scaled(type) ? 1 : shared->groups;
-    ROLLED for (int index = 0; index < blocks; index++)
-        unpack_block(type, paired, slab_at(type, job, shared->first_group / block_groups + index), index, &shared->weights);
+    ROLLED for (int index = 0; index < blocks; index++) {
+        const char *block = slab_at(type, job, shared->first_group / block_groups + index);
+        if (dm_has_grid(type)) {
+            unpack_grid(&job->op->weight, block, shared->ahead.next, &shared->weights);
+            shared->ahead.next.at += dm_slab_bytes(type, LANES) / DM_STREAMS;
+            if (UNPAIRED != SQUARES && !(can_pair(type) && paired)) return;
+        } else unpack_scales(type, block, index, &shared->weights);
+        unpack_codes(type, paired, block, index, &shared->weights);
+    }
 }
 
 /* Adds the unpacked groups' products to the sums, of which each tile has sharing_tile_rows rows.
@@ -93,6 +93,21 @@ INLINE void multiply_unpacked(dm_type type, weight_form form, shared_job *job, v
     job->ahead = ahead;
 }
 
+/* multiply_unpacked for tiles of up to `rows` rows. The grid types need this for few rows, since they have no tiles that
+ * unpack in registers. */
+INLINE void multiply_short(int rows, dm_type type, const shared_job *job, vec sums[][2]) {
+    const weight_view weights = {.unpacked = &job->weights};
+    prefetcher idle = {0};
+    for (int tile = 0; tile < job->tiles; tile++, sums += sharing_tile_rows(type)) {
+        int stride = (job->starts[tile + 1] - job->starts[tile]) * group_words(type);
+        const int32_t *inputs = tile_inputs(type, job->op, job->starts[tile]) + job->first_group * stride;
+        add_groups(UNPAIRED == SQUARES ? rows + rows % 2 : rows, type, UNPAIRED, &weights, BLOCK_GROUPS, inputs, stride, &idle, sums);
+    }
+}
+
+INLINE int most_short_rows(dm_type type) { return dm_min(4, sharing_tile_rows(type) - 2); }
+INLINE int longest_tile(const shared_job *job) { return dm_ceil_div(job->starts[job->tiles] - job->starts[0], job->tiles); }
+
 /* Returns a number that is equal for types whose unpacked weights are multiplied alike. */
 INLINE int shape_of(dm_type type, weight_form form) {
     int flags = is_scaled(type) | DM_FORMATS[type].has_min << 1 | is_widened(type) << 2;
@@ -102,8 +117,10 @@ INLINE int shape_of(dm_type type, weight_form form) {
 /* Returns the type whose multiplication serves `type`: the first of its shape. */
 INLINE dm_type first_alike(dm_type type, weight_form form) {
 #define IF_ALIKE(name, ...) shape_of(DM_##name, form) == shape_of(type, form) ? DM_##name:
-    return DM_QUANTIZED_TYPES(IF_ALIKE) type;
+    return DM_QUANTIZED_TYPES(IF_ALIKE) DM_GRID_TYPES(IF_ALIKE) type;
 }
+
+INLINE dm_type first_grid_alike(dm_type type, weight_form form) { return DM_GRID_TYPES(IF_ALIKE) type; }
 
 #ifdef DOT_PAIRED
 #define MAY_PAIR(type) can_pair(type)
@@ -124,11 +141,25 @@ INLINE dm_type first_alike(dm_type type, weight_form form) {
     }
 #define SHARING_ENTRY(name, ...) [DM_##name] = {unpack_##name, {unpacked_##name, paired_##name}},
 DM_QUANTIZED_TYPES(SHARING_KERNELS)
+DM_GRID_TYPES(SHARING_KERNELS)
+
+#define SHORT_KERNEL(name, ...)                                                                                     \
+    static TARGET void short_##name(shared_job *job, vec sums[restrict][2]) {                                       \
+        if (first_grid_alike(DM_##name, UNPAIRED) != DM_##name) return;                                             \
+        int most = most_short_rows(DM_##name);                                                                      \
+        switch (longest_tile(job)) {                                                                                \
+            ROWS_CASE(1, most, multiply_short, DM_##name, job, sums) ROWS_CASE(2, most, multiply_short, DM_##name, job, sums) \
+            ROWS_CASE(3, most, multiply_short, DM_##name, job, sums) ROWS_CASE(4, most, multiply_short, DM_##name, job, sums) \
+        }                                                                                                           \
+    }
+#define SHORT_ENTRY(name, ...) [DM_##name] = short_##name,
+DM_GRID_TYPES(SHORT_KERNEL)
+static void (*const SHORT[])(shared_job *, vec[][2]) = {DM_GRID_TYPES(SHORT_ENTRY)};
 
 static const struct {
     void (*unpack)(int paired, const tile_job *, shared_job *);
     void (*multiply[2])(shared_job *, vec[][2]); /* [paired] */
-} SHARING[] = {DM_QUANTIZED_TYPES(SHARING_ENTRY)};
+} SHARING[] = {DM_QUANTIZED_TYPES(SHARING_ENTRY) DM_GRID_TYPES(SHARING_ENTRY)};
 
 /* Multiplies all of a task's tiles by its panel. Each tile has sharing_tile_rows rows of `sums`. */
 static __attribute__((noinline)) TARGET void multiply_shared(const tile_job *job, int panel, int paired, const int *starts, vec sums[][2]) {
@@ -137,10 +168,13 @@ static __attribute__((noinline)) TARGET void multiply_shared(const tile_job *job
     shared_job shared;
     shared.column = panel * PANEL, shared.op = job->op, shared.starts = starts, shared.tiles = job->tiles;
     shared.ahead = new_prefetcher(job->ahead, group_size, job->tiles, job->tiles);
+    if (dm_has_grid(type)) shared.ahead.lines = 0; /* unpack_grid prefetches, since it can take longer than the tiles */
+    void (*multiply)(shared_job *, vec[][2]) = SHARING[alike].multiply[paired];
+    if (dm_has_grid(type) && !paired && longest_tile(&shared) <= most_short_rows(type)) multiply = SHORT[first_grid_alike(type, UNPAIRED)];
     memset(sums, 0, job->tiles * sharing_tile_rows(type) * sizeof sums[0]);
     for (shared.first_group = 0; shared.first_group < groups; shared.first_group += BLOCK_GROUPS) {
         shared.groups = dm_min(BLOCK_GROUPS, groups - shared.first_group);
         SHARING[type].unpack(paired, job, &shared);
-        SHARING[alike].multiply[paired](&shared, sums);
+        multiply(&shared, sums);
     }
 }

@@ -5,6 +5,8 @@
 
 #define EACH_BYTE(value) ((uint32_t)(value) * 0x01010101u)
 
+typedef uint16_t half_lanes __attribute__((vector_size(2 * LANES)));
+
 typedef struct {
     vec factor, min_factor;
     uvec scales[4], mins[4]; /* a signed byte for each span */
@@ -18,7 +20,7 @@ INLINE const char *field_at(dm_type type, const char *block, int side, int index
 
 INLINE uvec integer_field(dm_type type, const char *block, int side, int index) {
     uint8_t __attribute__((vector_size(LANES))) narrow;
-    uint16_t __attribute__((vector_size(2 * LANES))) wide;
+    half_lanes wide;
     if (DM_FORMATS[type].field_bytes == 1) {
         memcpy(&narrow, field_at(type, block, side, index), sizeof narrow);
         return __builtin_convertvector(narrow, uvec);
@@ -34,14 +36,17 @@ INLINE uvec bits(uvec word, int from, int count, int to) {
     return (from >= to ? word >> (from - to) : word << (to - from)) & EACH_BYTE(mask << to);
 }
 
-/* Replaces each byte of `codes`, all of which are below 16, by its entry in the table. */
-INLINE uvec look_up(const int8_t table[16], uvec codes) {
-    uvec repeated;
-    UNROLLED for (int part = 0; part < LANES / 4; part++) memcpy((char *)&repeated + 16 * part, table, 16);
-    return SHUFFLE_BYTES(repeated, codes);
+INLINE uvec repeated(const int8_t table[16]) {
+    uvec copies;
+    UNROLLED for (int part = 0; part < LANES / 4; part++) memcpy((char *)&copies + 16 * part, table, 16);
+    return copies;
 }
 
-/* Returns the codes of inputs 4 * quad to 4 * quad + 3 of a block's group, one in each byte. */
+/* Replaces each byte of `codes`, all of which are below 16, by its entry in the table. */
+INLINE uvec look_up(const int8_t table[16], uvec codes) { return SHUFFLE_BYTES(repeated(table), codes); }
+
+/* Returns the codes of inputs 4 * quad to 4 * quad + 3 of a block's group, one in each byte. grids.h does this for the
+ * types with a grid. */
 INLINE uvec codes_at(dm_type type, const char *block, int side, ptrdiff_t group, int quad) {
     static const int8_t iq4_values[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
     static const int8_t mxfp4_codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -70,7 +75,37 @@ INLINE uvec codes_at(dm_type type, const char *block, int side, ptrdiff_t group,
 
 INLINE uvec less_32(uvec six_bits) { return (uvec)((bytes)six_bits - 32); }
 
+/* Each of IQ1_M's last four half words has four scales of three bits, and above them a nibble of the factor. */
+INLINE void read_iq1_m_scales(const char *block, int side, block_scales *out) {
+    uvec factor = {0};
+    UNROLLED for (int index = 0; index < 4; index++) {
+        uvec half = WORD(12 + index / 2) >> index % 2 * 16;
+        factor |= (half >> 12 & 15) << 4 * index;
+        out->scales[index] = (half << 1 & 0xe) | (half << 6 & 0xe00) | (half << 11 & 0xe0000) | (half << 16 & 0xe000000) | EACH_BYTE(1);
+    }
+    half_lanes halves = __builtin_convertvector(factor, half_lanes);
+    out->factor = LOAD_HALVES(&halves) * DM_GRID_FORMATS[DM_IQ1_M].unit;
+}
+
+INLINE void read_grid_scales(dm_type type, const char *block, int side, block_scales *out) {
+    int first_sign = dm_first_sign_word(type), words = DM_GROUP / DM_FORMATS[type].span;
+    out->factor = LOAD_HALVES(field_at(type, block, side, 0)) * DM_GRID_FORMATS[type].unit;
+    for (int index = 0; index < words; index++) {
+        uvec scales = {0};
+        if (index < words - DM_GRID_FORMATS[type].parity) scales = WORD(first_sign + 8 + index);
+        else UNROLLED for (int group = 0; group < 8; group++)
+            scales |= WORD(first_sign + group) >> dm_parity_shift(group) & DM_PARITY_BITS >> dm_parity_shift(group);
+        out->scales[2 * index] = bits(scales, 0, 4, 1) | EACH_BYTE(1);
+        out->scales[2 * index + 1] = bits(scales, 4, 4, 1) | EACH_BYTE(1);
+    }
+}
+
 INLINE void read_scales(dm_type type, const char *block, int side, block_scales *out) {
+    if (dm_has_grid(type)) {
+        if (type == DM_IQ1_M) read_iq1_m_scales(block, side, out);
+        else read_grid_scales(type, block, side, out);
+        return;
+    }
     if (type == DM_MXFP4) { /* the factor is half of the stored power of two, since the codes are doubled */
         uvec exponent = integer_field(type, block, side, 0);
         out->factor = choose(exponent < 2, (vec)((exponent + 1) << 21), (vec)((exponent - 1) << 23));
@@ -114,18 +149,3 @@ INLINE void read_scales(dm_type type, const char *block, int side, block_scales 
 
 /* Returns, in each lane, the signed byte number `index` of a run of words. */
 INLINE ivec byte_at(const uvec *words, int index) { return (ivec)(words[index >> 2] << (24 - 8 * (index & 3))) >> 24; }
-
-/* One column of a block as floats. */
-static TARGET void dequantize_column(dm_type type, const char *block, int column, float *out) {
-    const dm_format *format = &DM_FORMATS[type];
-    int side = column / LANES, lane = column % LANES, scaled = format->values > DM_GROUP;
-    block_scales scales;
-    read_scales(type, block, side, &scales);
-    for (int first = 0; first < format->values; first += 4) {
-        int span = first / format->span;
-        float scale = scales.factor[lane] * (scaled ? byte_at(scales.scales, span)[lane] : 1);
-        float min = format->has_min ? scales.min_factor[lane] * (scaled ? byte_at(scales.mins, span)[lane] : -1) : 0;
-        uint32_t codes = codes_at(type, block, side, first / DM_GROUP, first % DM_GROUP / 4)[lane];
-        for (int k = 0; k < 4; k++) out[first + k] = scale * ((int8_t)(codes >> 8 * k) - format->zero) - min;
-    }
-}

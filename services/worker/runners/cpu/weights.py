@@ -5,12 +5,13 @@ import math
 import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from draftmesh.cython_ext.cpu.program import COLUMNS, Matrix
+from draftmesh.cython_ext.cpu.program import COLUMNS, GRID_FORMATS, Grid, Matrix
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.weights.base import Weight, storage_dtype
@@ -54,16 +55,27 @@ def narrowest(weight: Weight) -> Weight:
     return weight
 
 
+@cache
+def grid_of(format: str) -> Grid:
+    import gguf
+
+    quantization = getattr(gguf.quants, format)
+    quantization.init_grid()
+    values = quantization.grid.reshape(quantization.grid_shape)
+    return Grid(format, np.searchsorted(np.unique(values), values).astype(np.uint8))
+
+
 def pack(weights: Sequence[Weight], bias: NDArray[Any] | None, arena: Arena, lanes: int, threads: int) -> Matrix:
     """Packs `weights`, which must have the same format, into one matrix, stacked along their outputs."""
-    inputs = weights[0].shape[1]
+    format, inputs = weights[0].format, weights[0].shape[1]
     matrix = Matrix(
-        weights[0].format,
+        format,
         sum(weight.shape[0] for weight in weights),
         round_up(inputs, COLUMNS),
         None if bias is None else padded_floats(bias),
         lanes,
         lambda size: arena.zeros((size,), np.uint8),
+        grid_of(format) if format in GRID_FORMATS else None,
     )
     firsts, shares = [], []
     first = 0
