@@ -1,39 +1,72 @@
 """The tensors of a GGUF file, with what llama.cpp's converter did to their names and rows undone."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import structlog
 from numpy.typing import NDArray
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.weights.base import FLOAT_TYPES, Weight, WeightFiles, storage_dtype
 from draftmesh.services.worker.weights.gguf_names import gguf_names
+from draftmesh.services.worker.weights.widening import Widening, is_loadable, widening_of
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.convention import Convention
-from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
 from draftmesh.shared.model_files.families import GGUF_ARCHITECTURES
+
+log = structlog.get_logger()
 
 _ROTATED = re.compile(r"\.attn_[qk]\.")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_TYPES_WITH_TENSOR_SCALE = ("NVFP4", "F8_E4M3")
+
+
+def require_loadable_types(files: ModelFiles) -> None:
+    """Raises if a GGUF's header shows a tensor that the model needs in a type that cannot be read."""
+    for name, tensor in _model_tensors(files).items():
+        _require_loadable(name, tensor)
+
+
+def _require_loadable(name: str, tensor: GgufTensor) -> None:
+    if not is_loadable(tensor.type):
+        raise DraftmeshError(
+            f"{tensor.path} stores {name} as {tensor.type}, which is not supported; "
+            "choose a file whose types the gguf package can dequantize."
+        )
+
+
+def _model_tensors(files: ModelFiles) -> dict[str, GgufTensor]:
+    """Returns a GGUF's tensors without those of its MTP head, which the model can do without."""
+    if files.gguf_tensors is None:
+        return {}
+    layers = files.config["num_hidden_layers"]
+    head = range(layers, layers + files.config.get("mtp_num_hidden_layers", 0))
+    return {
+        name: tensor
+        for name, tensor in files.gguf_tensors.items()
+        if not ((block := _BLOCK.match(name)) and int(block[1]) in head)
+    }
 
 
 class GgufWeights(WeightFiles):
+    """Types that have no kernel are widened as they are read."""
+
     def __init__(self, files: ModelFiles) -> None:
         config = files.config
         self._path = files.path
         self._tensors = files.gguf_tensors or {}
-        layers = self._layers = config["num_hidden_layers"]
-        mtp_head = range(layers, layers + config.get("mtp_num_hidden_layers", 0))
-        self._unread = {
-            name for name in self._tensors if not ((block := _BLOCK.match(name)) and int(block[1]) in mtp_head)
-        }
+        self._layers = config["num_hidden_layers"]
+        self._unread = set(_model_tensors(files))
         self._head_dim: int = config["head_dim"]
         self._architecture = next(
             each for each in GGUF_ARCHITECTURES.values() if each.model_type == config["model_type"]
         )
         self.quantized_formats = frozenset(self._tensors[name].type for name in self._unread).difference(FLOAT_TYPES)
+        self._log_widening()
 
     def convention(self, config: DecoderConfig) -> Convention:
         return self._architecture.convention
@@ -78,6 +111,40 @@ class GgufWeights(WeightFiles):
             raise DraftmeshError(
                 f"{self._path} has {name} in the shape {tensor.shape}, but its header implies {shape}."
             )
+        _require_loadable(name, tensor)
         self._unread.discard(name)
         data = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.size_bytes))
-        return Weight(tensor.type, shape, data.view(storage_dtype(tensor.type)).reshape(*shape[:-1], -1))
+        weight = Weight(tensor.type, shape, data.view(storage_dtype(tensor.type)).reshape(*shape[:-1], -1))
+        if widening := self._widening(name):
+            weight = widening.apply(weight)
+            # This scale is for GPUs that round activations to the weights' type.
+            self._unread.discard(name.removesuffix("weight") + "input_scale")
+        if scale := self._scale_name(name):
+            experts = shape[:-2]
+            np.multiply(weight.blocks, self._map(scale, (*experts, 1, 1)).values(), out=weight.blocks)
+        return weight
+
+    def _scale_name(self, name: str) -> str | None:
+        """Returns the name of the tensor that multiplies this matrix, or each of its experts, if there is one."""
+        scale = name.removesuffix("weight") + "scale"
+        if self._tensors[name].type not in _TYPES_WITH_TENSOR_SCALE or scale not in self._tensors:
+            return None
+        # Gemma 4's router applies this scale already, since its own scales are stored under the same name.
+        return None if self._architecture.model_type == "gemma4_text" and ".ffn_down_exps." in name else scale
+
+    def _widening(self, name: str) -> Widening | None:
+        return widening_of(self._tensors[name].type, to_float32=bool(self._scale_name(name)))
+
+    def _log_widening(self) -> None:
+        sizes: Counter[Widening] = Counter()
+        for name in sorted(self._unread):
+            if widening := self._widening(name):
+                sizes[widening] += self._tensors[name].size_bytes
+        for widening, size_bytes in sizes.items():
+            log.warning(
+                "widening weights whose type has no kernel, which takes more memory",
+                type=widening.source.name,
+                widened_to=widening.target.name,
+                file_mb=round(size_bytes / 1e6, 1),
+                memory_mb=round(widening.widened_bytes(size_bytes) / 1e6, 1),
+            )
