@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from draftmesh.cython_ext.cpu.program import COLUMNS, GRID_FORMATS, Grid, Matrix
+from draftmesh.cython_ext.cpu.program import COLUMNS, GRID_FORMATS, Grid, Matrix, interleave
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.batch import Floats
 from draftmesh.services.worker.weights.base import Weight, storage_dtype
+from draftmesh.shared.cores import numa_nodes
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -44,6 +45,9 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):
                 chunk.madvise(mmap.MADV_HUGEPAGE)
             self._free = np.frombuffer(chunk, np.uint8)
+            # Otherwise a page would lie on the node that first wrote it, and one node might serve all threads.
+            if len(nodes := numa_nodes()) > 1:
+                interleave(self._free, nodes)
         taken, self._free = self._free[:size], self._free[round_up(size, 64) :]
         return taken.view(dtype).reshape(shape)
 
