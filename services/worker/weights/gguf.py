@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ log = structlog.get_logger()
 
 _ROTATED = re.compile(r"\.attn_[qk]\.")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_TOKEN_ID_TYPES = ("I32", "I64")
 _TYPES_WITH_TENSOR_SCALE = ("NVFP4", "F8_E4M3")
 
 
@@ -50,6 +53,18 @@ def _model_tensors(files: ModelFiles) -> dict[str, GgufTensor]:
         for name, tensor in files.gguf_tensors.items()
         if not ((block := _BLOCK.match(name)) and int(block[1]) in head)
     }
+
+
+@cache  # A worker opens a model's weights for several purposes.
+def _warn_once(path: Path, widening: Widening, size_bytes: int) -> None:
+    log.warning(
+        "widening weights whose type has no kernel, which takes more memory",
+        model=str(path),
+        type=widening.source.name,
+        widened_to=widening.target.name,
+        file_mb=round(size_bytes / 1e6, 1),
+        memory_mb=round(widening.widened_bytes(size_bytes) / 1e6, 1),
+    )
 
 
 class GgufWeights(WeightFiles):
@@ -111,7 +126,8 @@ class GgufWeights(WeightFiles):
             raise DraftmeshError(
                 f"{self._path} has {name} in the shape {tensor.shape}, but its header implies {shape}."
             )
-        _require_loadable(name, tensor)
+        if len(shape) > 1 or tensor.type not in _TOKEN_ID_TYPES:
+            _require_loadable(name, tensor)
         self._unread.discard(name)
         data = np.asarray(np.memmap(tensor.path, np.uint8, "r", tensor.offset, tensor.size_bytes))
         weight = Weight(tensor.type, shape, data.view(storage_dtype(tensor.type)).reshape(*shape[:-1], -1))
@@ -141,10 +157,4 @@ class GgufWeights(WeightFiles):
             if widening := self._widening(name):
                 sizes[widening] += self._tensors[name].size_bytes
         for widening, size_bytes in sizes.items():
-            log.warning(
-                "widening weights whose type has no kernel, which takes more memory",
-                type=widening.source.name,
-                widened_to=widening.target.name,
-                file_mb=round(size_bytes / 1e6, 1),
-                memory_mb=round(widening.widened_bytes(size_bytes) / 1e6, 1),
-            )
+            _warn_once(self._path, widening, size_bytes)
