@@ -26,6 +26,7 @@ from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.services.worker.training.idle import IdleTrainer
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.model_signature import ModelSignature
@@ -33,7 +34,7 @@ from draftmesh.shared.responses import json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import is_shared_with_tenants
+from draftmesh.shared.store.base import Store, is_shared_with_tenants
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
@@ -51,16 +52,22 @@ class Worker:
     _corpora: CorpusLibrary
     _heads: HeadLibrary[TrainedHead]
     _thread: EngineThread
+    _trainer: IdleTrainer | None = None
     _publisher: KvPublisher
 
     def __init__(self, settings: WorkerSettings) -> None:
-        files = open_servable_model(settings.model, settings)
+        files = self._files = open_servable_model(settings.model, settings)
         self._settings = settings
         self._tokenizer_fingerprint = files.tokenizer_fingerprint
         self._weights_id = weights_id(files, settings.quantize, settings.data_path)
         _require_expected(files, "weights", self._weights_id, settings.weights_id)
         _require_expected(files, "tokenizer", self._tokenizer_fingerprint, settings.tokenizer_fingerprint)
         self._engine = load_engine(files, settings)
+        if settings.train and not self._engine.runner.head_layers:
+            raise DraftmeshError(
+                "--train needs the fast path, but this model runs on the generic one. "
+                "If the fast path has its family, give --device cpu or --implementation fast."
+            )
         self._signature = _signature_of(files)
         # The files may have been replaced while they were read.
         _require_expected(files, "weights", weights_id(files, settings.quantize, settings.data_path), self._weights_id)
@@ -94,6 +101,7 @@ class Worker:
             starvation = Starvation("engine")
             async with (
                 self._heads.following(),
+                self._training(store),
                 self._thread.running(),
                 repeating("watching the engine", lambda: self._exit_if_stuck(watchdog, starvation), TICK_S),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
@@ -102,6 +110,13 @@ class Worker:
                 yield
             with contextlib.suppress(DraftmeshError):  # If this fails, the worker's heartbeat expires anyway.
                 await store.leave(self._info())
+
+    def _training(self, store: Store) -> contextlib.AbstractAsyncContextManager[None]:
+        if not self._settings.train:
+            return contextlib.nullcontext()
+        self._trainer = IdleTrainer(self._settings, self._files, self._weights_id, store, self._heads.generation)
+        self._engine.recorder = self._trainer.traffic.recorder
+        return self._trainer.running()
 
     def unready_reason(self) -> str | None:
         return self._failure
@@ -120,6 +135,10 @@ class Worker:
         os._exit(1)
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
+        with self._trainer.serving() if self._trainer else contextlib.nullcontext():
+            return await self._generate(request)
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
         if request.content_type != MSGPACK:
             raise DraftmeshError(f"The body must be {MSGPACK}.", status=415)
         try:

@@ -44,7 +44,7 @@ class EngineSettings(DraftSettings):
     examples_gb: ExamplesGb = 2.0
     """The most disk space for the examples of --train, over all tenants."""
     threads: Positive | None = None
-    """Threads for the model; by default one for each core, within any CPU quota."""
+    """Threads for the model; by default one for each physical performance core, within any CPU quota."""
     instruction_set: (
         Literal["avx512-vnni", "avx512", "avx-vnni", "avx2", "neon-i8mm", "neon-dotprod", "neon", "portable"] | None
     ) = None

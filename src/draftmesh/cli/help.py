@@ -14,26 +14,30 @@ if TYPE_CHECKING:
 HELP_ALL = "--help-all"
 
 _SERVICE = "model served-model-name host port data-dir redis-url config"
-_UP = "model corpus watch draft-model quantize host port served-model-name max-model-len api-keys-file learn config"
+_UP = (
+    "model corpus watch draft-model quantize host port served-model-name max-model-len api-keys-file learn train config"
+)
 COMMON_FLAGS = {
     "up": _UP,
     "serve": _UP,
     "gateway": f"{_SERVICE} api-keys-file ingest-url kv-index-url engine learn",
-    "worker": f"{_SERVICE} device quantize threads max-model-len draft-model",
+    "worker": f"{_SERVICE} device quantize threads max-model-len draft-model train",
     "ingest-server": f"{_SERVICE} max-upload-bytes max-corpus-tokens",
     "kv-index": f"{_SERVICE} connect bind block-size",
     "ingest": "name model url api-key output field exclude append watch dry-run config",
+    "train": "minutes tokens prompts field tenant served-model-name url api-key output config",
     "replay": "requests model corpus plot limit prompt-field output-field concurrency speed json config",
 }
 """The flags that `--help` shows, in this order. A command that is not listed has few enough to show them all."""
 
 _EVERYDAY = "Everyday"
 _GROUPS = {
-    _EVERYDAY: "model corpus watch draft-model host port served-model-name max-model-len learn request-log config",
+    _EVERYDAY: "model corpus watch draft-model host port served-model-name max-model-len learn train "
+    "request-log config",
     "Model and hardware": "device implementation quantize threads instruction-set kv-cache-gb workers",
     "Reading corpora": "field encoding input-format exclude skip-unreadable max-corpus-tokens max-total-corpus-tokens",
     "Drafting": "draft-tokens fixed-draft mtp policy corpus-nodes min-breadth max-breadth history-depth history-nodes "
-    "learn-tokens learn-interval-s",
+    "learn-tokens learn-interval-s train-after-tokens examples-gb",
     "Access": "api-keys-file admin-key shared cors-origin allowed-host allow-unauthenticated allow-processor",
     "Store": "data-dir redis-url mesh-secret",
     "Limits": "max-batch-tokens max-running max-waiting max-requests max-upload-bytes drain-s stall-s "

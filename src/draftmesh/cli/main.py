@@ -23,6 +23,7 @@ _COMMANDS = {
     "pull": ("pull:pull", "Fetch the newest revision of a Hugging Face model."),
     "stats": ("stats:stats", "Show how many tokens a running server has drafted, by source."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
+    "train": ("train:train", "Train a head that drafts for a model."),
     "replay": ("replay:replay", "Predict the gain of speculation from a log of requests."),
     "corpora": ("corpora:corpora", "List, share, delete or export corpora."),
     "heads": ("heads:heads", "List, share, delete, export or import trained heads."),

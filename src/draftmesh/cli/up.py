@@ -13,6 +13,7 @@ from draftmesh.mesh.mesh import Mesh
 from draftmesh.mesh.settings import MeshSettings
 from draftmesh.services.worker.runners.gpus import gpu_count
 from draftmesh.shared.service import stop_signals
+from draftmesh.shared.training_folders import TRAINING_FOLDER
 
 
 def up(settings: Annotated[MeshSettings, Parameter(name="*")], *, sglang: SglangFlags = NO_FLAGS) -> None:
@@ -54,6 +55,7 @@ def _greeting(mesh: Mesh) -> str:
         settings.model_name,
         has_keys=settings.has_keys,
         learn=settings.learn,
+        examples_in=settings.data_path / TRAINING_FOLDER if settings.train else None,
         could_use_kernels=takes_generic_path and gpu_count() > 0,
         stored=mesh.stored_corpora,
     )

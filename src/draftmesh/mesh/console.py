@@ -11,7 +11,7 @@ from draftmesh.shared.tally import Tally
 
 LogFormat = Literal["text", "json", "warnings"]
 
-_NEWS = ("using ", "corpus published", "corpus deleted")
+_NEWS = ("using ", "corpus published", "corpus deleted", "head train", "head not trained")
 _BOOKKEEPING = {"event", "level", "timestamp", "request_id", "exception", "version"}
 
 

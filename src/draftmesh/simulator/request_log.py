@@ -1,4 +1,4 @@
-"""Logs of requests, for `bench` and `replay`, in any format that a corpus's records can have."""
+"""Logs of requests, for `bench`, `replay` and `train`, in any format that a corpus's records can have."""
 
 import sys
 from collections import Counter
@@ -18,7 +18,7 @@ from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.shared.chats import RecordedMessage
 
 _UNANSWERED = 'Chats left out, since they end in a question and have no "output"'
-_FAILED = "Rows left out, since they record a failure or no text"
+FAILED = "Rows left out, since they record a failure or no text"
 _UNPAIRED = "Rows of a batch left out, since no other row has their custom_id"
 
 
@@ -27,7 +27,7 @@ class Exchange(NamedTuple):
     output: Content
 
 
-class _Row(NamedTuple):
+class LogRow(NamedTuple):
     source: Source
     line: int
     fields: logs.Row
@@ -47,7 +47,7 @@ class _Prompt(msgspec.Struct):
     prompt: Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class _Request(msgspec.Struct):
+class RecordedRequest(msgspec.Struct):
     prompt: Content | None = None
     messages: list[RecordedMessage] | None = None
 
@@ -74,9 +74,9 @@ def read_exchanges(
     """Yields the requests that have an output, in order. Each assistant turn of a chat counts as one request."""
     left_out: Counter[str] = Counter()
     named = [each for field in (prompt_field, output_field) if field for each in (field, field.partition(".")[0])]
-    for row in _joined(_rows(paths, encoding, [*logs.COLUMNS, *named]), left_out):
+    for row in joined(_rows(paths, encoding, [*logs.COLUMNS, *named]), left_out):
         if logs.has_failed(row.fields):
-            left_out[_FAILED] += 1
+            left_out[FAILED] += 1
             continue
         with row.checked('{"prompt": ..., "output": ...} or a chat'):
             exchanges = _exchanges(row, prompt_field, output_field)
@@ -91,7 +91,7 @@ def read_exchanges(
         print(f"{why}: {count:,}.", file=sys.stderr)
 
 
-def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) -> list[Exchange]:
+def _exchanges(row: LogRow, prompt_field: str | None, output_field: str | None) -> list[Exchange]:
     def at(path: str) -> object:
         if (value := logs.at_path(row.fields, path)) is logs.MISSING:
             raise row.source.error(row.line, f"the row has no {path!r}; its keys are {listed(row.fields)}")
@@ -101,7 +101,7 @@ def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) ->
     if prompt_field:
         is_chat = isinstance(given := at(prompt_field), list) and any(isinstance(each, dict) for each in given)
         fields = {"messages" if is_chat else "prompt": given}
-    request = msgspec.convert(logs.request_of(fields), _Request)
+    request = msgspec.convert(logs.request_of(fields), RecordedRequest)
     prompt, messages = request.prompt, request.messages
     answer = at(output_field) if output_field else logs.answer_of(row.fields, messages)
     if answer is None and output_field:
@@ -122,30 +122,35 @@ def _exchanges(row: _Row, prompt_field: str | None, output_field: str | None) ->
     raise row.source.error(row.line, f"the row has no {missing}; replay needs each request and its answer")
 
 
-def _joined(rows: Iterator[_Row], left_out: Counter[str]) -> Iterator[_Row]:
-    """Merges each input row of a batch with the output row of its `custom_id`. Other rows are yielded first."""
-    inputs: dict[str, _Row] = {}
-    outputs: dict[str, _Row] = {}
+def joined(rows: Iterator[LogRow], left_out: Counter[str], *, needs_outputs: bool = True) -> Iterator[LogRow]:
+    """Merges each input row of a batch with the output row of its `custom_id`. Other rows are yielded first.
+
+    Without `needs_outputs`, an input row that has no output is yielded as it is.
+    """
+    inputs: dict[str, LogRow] = {}
+    outputs: dict[str, LogRow] = {}
     for row in rows:
         if "custom_id" not in row.fields or ("body" in row.fields) == _is_output(row.fields):
             yield row
         elif row.fields["custom_id"] is None:
-            left_out[_FAILED] += 1
+            left_out[FAILED] += 1
         else:
             side, name = inputs if "body" in row.fields else outputs, str(row.fields["custom_id"])
             if name in side and (logs.has_failed(row.fields) or logs.has_failed(side[name].fields)):
-                left_out[_FAILED] += 1
+                left_out[FAILED] += 1
                 side[name] = side[name] if logs.has_failed(row.fields) else row
             elif (first := side.setdefault(name, row)) is not row:
                 place = f"{first.source.label}, line {first.line}"
                 raise row.source.error(row.line, f"the custom_id {name!r:.80} is also that of {place}")
-    if bool(inputs) != bool(outputs):
+    if bool(inputs) != bool(outputs) and (needs_outputs or outputs):
         has, lacks = ("input", "output") if inputs else ("output", "input")
         raise DraftmeshError(f"This is a batch's {has}; name its {lacks} file too.")
-    left_out[_UNPAIRED] += len(inputs.keys() ^ outputs.keys())
+    left_out[_UNPAIRED] += len(inputs.keys() ^ outputs.keys() if needs_outputs else outputs.keys() - inputs.keys())
     for name, row in inputs.items():
         if name in outputs:
             yield row._replace(fields=row.fields | outputs[name].fields)
+        elif not needs_outputs:
+            yield row
 
 
 def _is_output(fields: logs.Row) -> bool:
@@ -156,7 +161,7 @@ def _largest_id(content: Content) -> int:
     return 0 if isinstance(content, str) else max(content, default=0)
 
 
-def _rows(paths: Sequence[Path], encoding: str, columns: Sequence[str]) -> Iterator[_Row]:
+def _rows(paths: Sequence[Path], encoding: str, columns: Sequence[str]) -> Iterator[LogRow]:
     findings = Findings()
     sources = find_sources(paths, InputSettings(field="prompt", encoding=encoding), findings, private=None)
     for skipped in findings.skipped_lines():
@@ -165,4 +170,4 @@ def _rows(paths: Sequence[Path], encoding: str, columns: Sequence[str]) -> Itera
         for line, value in read_records(source, columns):
             if not isinstance(value, dict):
                 raise source.error(line, 'expected a row like {"prompt": "...", "output": "..."}')
-            yield _Row(source, line, value)
+            yield LogRow(source, line, value)

@@ -1,0 +1,1 @@
+"""What `draftmesh train` runs: reading its input, collecting examples from the model, and publishing the head."""
