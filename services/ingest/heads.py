@@ -70,7 +70,7 @@ async def content(request: web.Request) -> web.StreamResponse:
         head = await heads.download(scratch / "head")
         if heads.key.tenant != OPERATOR and not head.uploaded:
             raise DraftmeshError(
-                "A head holds a part of the model's weights, so only the operator can export one that was trained here.",
+                "A head holds a part of the model's weights, so only the operator can export one trained here.",
                 status=403,
             )
         response = web.StreamResponse(headers={"Content-Type": HEAD_TYPE})
