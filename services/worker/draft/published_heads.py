@@ -37,7 +37,12 @@ class PublishedHead:
     def __init__(self, files: ModelFiles, served: ModelFiles) -> None:
         self._files, self._served = files, served
         config = self._config = cpu_head_config(files, served)
-        self.hidden_layers = config.target_layers if isinstance(config, Eagle3Config) else (LAST_LAYER,)
+        self.hidden_layers = config.target_layers if isinstance(config, Eagle3Config) else ()
+        """The served layers whose states are needed for every row.
+
+        An assistant reads only the last state of output rows, which the CPU kernels always keep. So a prompt's other
+        rows still skip the layers that share keys.
+        """
 
     def load(self, served: Runner, settings: EngineSettings) -> Proposer:
         try:

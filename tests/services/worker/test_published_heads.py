@@ -67,6 +67,10 @@ def requests(count, prompt, max_tokens, shared=0, sampling=None):
     ]
 
 
+def head_of(engine):
+    return next(proposer for proposer in engine.speculator.proposers if proposer.source == DRAFT_MODEL)
+
+
 def by_token(logits, vocabulary=128):
     dense = np.full(vocabulary, -np.inf, np.float32)
     dense[np.arange(len(logits.values)) if logits.ids is None else logits.ids] = logits.values
@@ -82,7 +86,7 @@ def chain_logits(engine, text, path, vocabulary=128):
     engine.add(sequence := engine.admit(request, lambda _: None))
     while not sequence.output_length:
         engine.step()
-    [head] = engine.speculator.proposers
+    head = head_of(engine)
     nodes = [tuple(path[:depth]) for depth in range(len(path) + 1)]
     logits = [by_token(head.logits({sequence: [node]})[0], vocabulary) for node in nodes]
     engine.end(sequence)
@@ -91,7 +95,7 @@ def chain_logits(engine, text, path, vocabulary=128):
 
 def watched(engine):
     """Returns a list to which each guess of the engine's head adds its (text, path, logits)."""
-    [head], seen = engine.speculator.proposers, []
+    head, seen = head_of(engine), []
     logits = head.logits
 
     def recording(asked):
@@ -240,6 +244,17 @@ def test_a_head_follows_a_text_to_the_end_of_the_context_with_measured_costs(ser
         assert (
             output_of(run_engine(engine_for(served, HEADS / head, fixed_draft=fixed_draft), [request])[0]) == expected
         )
+
+
+def test_an_assistant_reads_the_16_bit_cache_of_a_quantized_model(unrounded, tiny_model):
+    served = family_model(tiny_model, "gemma4_text-moe", hidden_size=64, vocab_size=128, enable_moe_block=False)
+    head, batch = HEADS / "mtp-assistant.gguf", requests(3, 40, 30)
+    exact, rounded = (
+        chain_logits(engine_for(served, head, quantize=quantize), TOKENS, [3]) for quantize in (None, "q8_0")
+    )
+    assert 0 < np.median(np.abs(rounded - exact)) < 0.1 * exact.std()
+    plain, drafted = (run_engine(engine_for(served, each, quantize="q8_0"), batch) for each in (None, head))
+    assert list(map(output_of, drafted)) == list(map(output_of, plain))
 
 
 def bigram_model(folder):
