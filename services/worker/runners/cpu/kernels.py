@@ -21,7 +21,7 @@ from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.specs import IDENTITY, Activation, AttentionSpec
 
 _PART_BYTES = 64 << 20  # Reading this many bytes of weights takes a few milliseconds, which is long enough to time.
-_PLAIN_ROLES = ("linear", "convolution")
+_PLAIN_ROLES = ("linear", "convolution", "expert results")
 _L2_EPSILON = 1e-6
 
 Matrices = tuple[Matrix, ...]
@@ -210,12 +210,13 @@ class CpuKernels(Kernels[Rows, Matrices, Floats]):
         routing = Routing(spec.count, spec.active, spec.renormalize, self._max_rows, weights.scales)
         pairs = self._buffer("pairs", x.width, x.outputs_only, spec.active)
         gated = self._buffer("gated pairs", spec.intermediate_size, x.outputs_only, spec.active)
+        results = self._buffer("expert results", x.width, x.outputs_only, spec.active)
         out = residual or self._buffer("experts", x.width, x.outputs_only)
         program.route(router_logits, routing, x, pairs)
         program.expert_linear(pairs, weights.gate, routing, gated)
         program.expert_linear(pairs, weights.up, routing, gated, self._config.activation())
-        program.expert_linear(gated, weights.down, routing, pairs)
-        program.combine(pairs, routing, out, residual is not None, self._config.multipliers().residual)
+        program.expert_linear(gated, weights.down, routing, results)
+        program.combine(results, routing, out, residual is not None, self._config.multipliers().residual)
         self._weight_bytes += spec.active * sum(each[0].size_bytes for each in (weights.gate, weights.up, weights.down))
         return out
 
