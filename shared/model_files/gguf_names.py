@@ -11,7 +11,7 @@ _COMPANION = re.compile(r"mmproj|^(ple|no-ple)[-_.]", re.IGNORECASE)
 _HEAD = re.compile(r"(mtp|dflash|dspark|eagle3)([-_.]|$)", re.IGNORECASE)
 # Elsewhere in a path, these words can mark either a draft head or a whole model that includes one.
 _POSSIBLE_COMPANION = re.compile(r"(^|[-_./])(mtp|dflash|dspark|eagle3|draft)[-_./]", re.IGNORECASE)
-_QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|MXFP4)", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"[-._]([IT]?Q\d|B?F16|F32|(MX|NV)FP4)", re.IGNORECASE)
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp tries the same tags.
 
 

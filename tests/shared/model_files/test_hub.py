@@ -142,7 +142,7 @@ async def test_a_model_for_the_generic_path_is_downloaded(hub, repo):
     [
         ({"general.architecture": "mamba"}, "Q8_0", "the architecture 'mamba'"),
         ({"tokenizer.ggml.pre": "chameleon"}, "Q8_0", "the pre-tokenizer 'chameleon'"),
-        ({}, "IQ2_XXS", "as IQ2_XXS, which is not supported"),
+        ({}, "Q8_K", "as Q8_K, which is not supported"),
     ],
 )
 async def test_a_gguf_is_refused_from_the_headers_of_its_shards(hub, repo, changes, format, cause, honours_ranges):
@@ -150,7 +150,7 @@ async def test_a_gguf_is_refused_from_the_headers_of_its_shards(hub, repo, chang
     metadata["general.description"] = "A header that takes several reads. " * 40_000
     tensors = {
         "token_embd.weight": Weight.of(np.zeros((1 << 15, 72), np.float32)),
-        "blk.0.ffn_up.weight": Weight(format, (), np.zeros((1, 34 * 66), np.uint8)),
+        "blk.0.ffn_up.weight": Weight(format, (), np.zeros((1, 34 * 292), np.uint8)),
     }
     write_gguf(repo / "large-UD.gguf", metadata, tensors, tensors_per_shard=1)
     hub.upload(repo)

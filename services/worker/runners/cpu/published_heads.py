@@ -27,6 +27,7 @@ from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.services.worker.weights.quantizing import in_four_bits
 from draftmesh.services.worker.weights.safetensors import SafetensorsWeights
+from draftmesh.services.worker.weights.widening import is_loadable
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.families.eagle3 import Eagle3Config, standard_name
 from draftmesh.shared.model_files.families.gemma4_assistant import Gemma4AssistantConfig
@@ -98,7 +99,7 @@ def cpu_head_config(files: ModelFiles, served: ModelFiles | None) -> HeadConfig:
         if size % COLUMNS:
             raise DraftmeshError(f"A head needs hidden sizes that are multiples of {COLUMNS}, not {size}.")
     for name, tensor in (files.gguf_tensors or {}).items():
-        if tensor.type not in (("I32", "I64", "F32") if name in _TOKEN_LISTS else FORMATS):
+        if not (tensor.type in ("I32", "I64", "F32") if name in _TOKEN_LISTS else is_loadable(tensor.type)):
             raise DraftmeshError(f"{files.path} stores {name} as {tensor.type}, which is not supported.")
     return config
 
