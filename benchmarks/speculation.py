@@ -23,6 +23,7 @@ from benchmarks.mesh import SMOLLM
 from benchmarks.workloads import rewrites, spec_bench
 from draftmesh.cython_ext.draft.drafter import MAX_NODES, Drafter
 from draftmesh.services.gateway.prompt.template import ChatTemplate
+from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.proposers import Proposer
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.engine.engine import Engine, load_engine
@@ -164,13 +165,16 @@ def main(
     def speculator(variant: Variant) -> Speculator:
         drafter = new_drafter(settings)
         warm(drafter, [] if variant == "off" else answers)
-        return Speculator(drafter, settings.draft_tokens, copy.deepcopy(loaded.cost), proposers(variant))
+        cost = copy.deepcopy(loaded.cost)
+        expert_cost = ExpertCost(engine.runner, cost) if cost and loaded.expert_cost else None
+        return Speculator(drafter, settings.draft_tokens, cost, proposers(variant), expert_cost)
 
     def proposers(variant: Variant) -> Iterator[Proposer]:
         if variant in ("draft", "both"):
             yield from loaded.proposers
 
     for temperature in temperatures:
+        engine.flush()  # Making a speculator may overwrite cached pages.
         speculators = {variant: speculator(variant) for variant in variants}
         tallies = {variant: Tally() for variant in variants}
         for turn, first in enumerate(range(0, len(prompt_ids), clients)):

@@ -2,14 +2,16 @@
 
 import time
 from array import array
-from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import accumulate, chain, pairwise, repeat
 
 from draftmesh.cython_ext.draft.drafter import Drafter, DraftSession
 from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.cython_ext.draft.sources.corpus import Corpus
 from draftmesh.cython_ext.sampling.ranking import SamplerRanker
 from draftmesh.services.worker.corpora import CorpusSet
+from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.model_budget import ModelBudget, Prices
 from draftmesh.services.worker.draft.proposers import Proposer
 from draftmesh.services.worker.draft.siblings import Siblings
@@ -24,6 +26,7 @@ from draftmesh.shared.wire import GREEDY_BELOW, GenerateRequest, Step
 _CORPUS = SOURCES.index("corpus")
 _LEAST_SCORE = 0.005
 _RECYCLING_BELOW = 0.5  # If the break-even score is above this, recycling logits costs more than it gains.
+_CHEAPEST_NODE = 0.5  # A node that reads few new experts costs about this share of the usual.
 _AVERAGING = 0.05  # The weight of the newest step in running averages.
 
 
@@ -40,25 +43,29 @@ def choose_node_counts(
     other_rows: int,
     spare_rows: int,
     drafting_s: float = 0.0,
+    surcharges_s: Callable[[list[int]], list[float]] = lambda _: [],
 ) -> list[int]:
     """Chooses each request's number of nodes to maximize the geometric mean of their expected tokens per second.
 
     By the plain mean, one request that is easy to guess would take every row and slow all others down.
     `other_rows` are prefill. They move the step along the cost curve, but their own time is no reason to draft more.
+    `surcharges_s` takes the request of each node in turn, and returns what a step costs beyond the curve with no node,
+    with one, and so on. The last value holds for more.
     """
     rows = len(chances) + other_rows
     fixed_s = drafting_s + cost.decode_s(contexts) - cost.rows_s(rows)
-    mean_tokens = 1.0
-    best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows)), 0
     nodes = sorted(
         (before / after, request)
         for request, own in enumerate(chances)
         for before, after in pairwise(accumulate(own, initial=1.0))
     )[:spare_rows]
+    known = surcharges_s([request for _, request in nodes]) or [0.0]
+    surcharges, mean_tokens = chain(known, repeat(known[-1])), 1.0
+    best_rate, best_count = mean_tokens / (fixed_s + cost.rows_s(rows) + next(surcharges)), 0
     for count, (inverse_gain, request) in enumerate(nodes, 1):
         mean_tokens /= inverse_gain ** (1 / len(chances))
         fixed_s += contexts[request] * cost.pair_s
-        if (rate := mean_tokens / (fixed_s + cost.rows_s(rows + count))) > best_rate:
+        if (rate := mean_tokens / (fixed_s + cost.rows_s(rows + count) + next(surcharges))) > best_rate:
             best_rate, best_count = rate, count
     counts = [0] * len(chances)
     for _, request in nodes[:best_count]:
@@ -70,8 +77,14 @@ class Speculator:
     """Drafts a tree for each request. Without a `cost`, every request gets `max_nodes` nodes."""
 
     def __init__(
-        self, drafter: Drafter, max_nodes: int, cost: StepCost | None, proposers: Iterable[Proposer] = ()
+        self,
+        drafter: Drafter,
+        max_nodes: int,
+        cost: StepCost | None,
+        proposers: Iterable[Proposer] = (),
+        expert_cost: ExpertCost | None = None,
     ) -> None:
+        self.expert_cost = expert_cost
         self.proposers = tuple(proposers)
         self.head_proposer = next((each for each in self.proposers if isinstance(each, HeadProposer)), None)
         self.model_budget = ModelBudget(self.proposers, timed=cost is not None)
@@ -115,12 +128,14 @@ class Speculator:
         speed_up = self._tokens / self._slowdown
         prices = Prices(max(least * speed_up, self._next_best), plain_rate * speed_up)
         # While prompts are being read, the device has no idle time that a proposer could use.
+        least *= _CHEAPEST_NODE if self.expert_cost else 1
         trees = self._trees(sequences, self._max_nodes, least, None if other_rows else prices)
         chances = [
             _acceptance_probabilities(tree, sequence.acceptance_ratio)
             for sequence, tree in zip(sequences, trees, strict=True)
         ]
-        counts = choose_node_counts(chances, contexts, self.cost, other_rows, spare_rows, self.proposer_s)
+        surcharges_s = partial(self._surcharges_s, [] if other_rows else sequences, trees)
+        counts = choose_node_counts(chances, contexts, self.cost, other_rows, spare_rows, self.proposer_s, surcharges_s)
         if self.proposers:
             left_out = sum(own[count] for own, count in zip(chances, counts, strict=True) if count < len(own))
             self._next_best += _AVERAGING * (left_out / len(sequences) - self._next_best)
@@ -163,9 +178,8 @@ class Speculator:
         """Learns from the time of a step that held no prefill."""
         if self.cost:
             nodes = [len(tree) for tree in trees]
-            self.cost.observe(
-                len(trees) + sum(nodes), self.cost.attention_s(contexts, nodes), seconds - self.proposer_s
-            )
+            beyond_s = self.proposer_s + (self.expert_cost.last_surcharge_s if self.expert_cost else 0)
+            self.cost.observe(len(trees) + sum(nodes), self.cost.attention_s(contexts, nodes), seconds - beyond_s)
             # A stall, or a proposer that caught up on a long text, says nothing about the next steps.
             slowdown = min(seconds / self.cost.decode_s(contexts), 2 * self._slowdown)
             self._slowdown += _AVERAGING * (slowdown - self._slowdown)
@@ -204,6 +218,14 @@ class Speculator:
             self._propose(sequence, own, max_nodes, least / sequence.acceptance_ratio)
             for sequence, own in zip(sequences, forced, strict=True)
         ]
+
+    def _surcharges_s(self, sequences: list[Sequence], trees: list[Tree], requests: list[int]) -> list[float]:
+        if not (self.expert_cost and sequences and requests):
+            return []
+        tokens = [iter(tree.tokens) for tree in trees]
+        roots = ((sequence, sequence.tokens[-1]) for sequence in sequences)
+        nodes = ((sequences[request], next(tokens[request])) for request in requests)
+        return self.expert_cost.surcharges_s(chain(roots, nodes))[len(sequences) - 1 :]
 
     def _forced(self, sequence: Sequence, max_nodes: int) -> list[int]:
         """Returns the next tokens that the request's grammar forces, and moves its session past them."""

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
@@ -25,7 +25,8 @@ class StepCost:
         self.pair_s = pair_s
 
     def rows_s(self, rows: int) -> float:
-        return sum(weight * self._seconds[knot] for knot, weight in self._weights(rows))
+        (below, lower), (above, upper) = self._weights(rows)
+        return lower * self._seconds[below] + upper * self._seconds[above]
 
     def reading_s(self, context: int) -> float:
         """Returns the seconds that attention takes for a decoding request without a draft."""
@@ -60,14 +61,22 @@ class StepCost:
         self._seconds = [cost * speed for cost in self._seconds]
         self.pair_s *= speed
 
-    def _weights(self, rows: int) -> Iterator[tuple[int, float]]:
+    def _weights(self, rows: int) -> tuple[tuple[int, float], tuple[int, float]]:
+        """Returns the two knots around `rows`, each with its weight."""
         above = bisect.bisect_right(self._rows, rows)
         if above == len(self._rows):
-            yield above - 1, rows / self._rows[-1]
-            return
+            return (above - 1, rows / self._rows[-1]), (above - 1, 0)
         share = (rows - self._rows[above - 1]) / (self._rows[above] - self._rows[above - 1])
-        yield above - 1, 1 - share
-        yield above, share
+        return (above - 1, 1 - share), (above, share)
+
+
+def made_up_batch(runner: Runner, tokens: Iterable[int], context: int = 0) -> Batch:
+    """Returns a root and its children. The `tokens` should differ, because in an MoE model each reads other experts."""
+    root, *nodes = (token % runner.vocab_size for token in tokens)
+    pages = range(pages_for(context + 1 + len(nodes)))
+    batch = Batch(len(pages))
+    batch.add(pages, context, [root], nodes, [-1] * len(nodes), outputs=1 + len(nodes))
+    return batch
 
 
 def measure_step_cost(runner: Runner, max_rows: int) -> StepCost:
@@ -76,12 +85,7 @@ def measure_step_cost(runner: Runner, max_rows: int) -> StepCost:
     max_rows, tokens = min(max_rows, half), itertools.count(step=101)
 
     def seconds(rows: int, context: int = 0) -> float:
-        pages = range(pages_for(context + rows))
-        batch = Batch(len(pages))
-        # The tokens differ, because in an MoE model each further token reads more experts.
-        root, *nodes = (next(tokens) % runner.vocab_size for _ in range(rows))
-        batch.add(pages, context, [root], nodes, [-1] * (rows - 1), outputs=rows)
-        return runner.time_pass(batch)
+        return runner.time_pass(made_up_batch(runner, itertools.islice(tokens, rows), context))
 
     first = {1: min(seconds(1) for _ in range(3))}
     for rows in ROW_COUNTS[1:]:

@@ -8,6 +8,7 @@ import structlog
 
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.worker.draft.draft_model import open_draft_model
+from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
 from draftmesh.services.worker.draft.published_heads import PublishedHead
 from draftmesh.services.worker.draft.speculator import Speculator
@@ -160,6 +161,8 @@ class Engine:
         output = self.runner.run(batch, lambda index: _device_sampling(chunks[index].sequence, trees))
         self.in_forward = False
         counts.lap("forward", time.perf_counter())
+        if expert_cost := self.speculator.expert_cost:
+            expert_cost.learn([chunk.sequence for chunk in chunks], batch)
 
         for index, chunk in enumerate(chunks):
             # Emit now: if a later chunk raises, only the running requests get a failure.
@@ -281,6 +284,7 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
     if runner.head_layers and settings.takes_guesses:
         proposers.append(HeadProposer(runner.head_layers))
     cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
-    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers)
+    expert_cost = ExpertCost(runner, cost) if cost and runner.expert_share and settings.draft_tokens else None
+    speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers, expert_cost)
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
     return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)

@@ -63,6 +63,8 @@ class Runner(ABC):
         """The model's own MTP head, if it was loaded. Its batches carry `Batch.input_hidden`."""
         self.head_layers: tuple[int, ...] = ()
         """The layers that a trained head reads, if the outputs have their hidden states at least for output rows."""
+        self.expert_share = 0.0
+        """The share of one row's weights that the experts of `chosen_experts` make up, or 0 if it knows of none."""
 
     @abstractmethod
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
@@ -77,6 +79,10 @@ class Runner(ABC):
         started = time.perf_counter()
         self.run(batch, lambda _: sampling)
         return time.perf_counter() - started
+
+    def chosen_experts(self, rows: int) -> NDArray[np.uint8]:
+        """Returns a 1 for each expert that a row chose in the last pass, which had `rows` rows, as [row, expert]."""
+        return np.zeros((rows, 0), np.uint8)
 
     def check_device(self) -> None:  # noqa: B027 - a CPU cannot be lost
         """Raises if a fault has made the device unusable."""

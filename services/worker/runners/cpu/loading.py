@@ -21,6 +21,7 @@ from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.models.mtp import MtpHead, mtp_config
 from draftmesh.services.worker.runners.base import Runner
+from draftmesh.services.worker.runners.cpu.experts import ExpertCountingKernels, ExpertCountingRunner
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.cpu.runner import CpuRunner
 from draftmesh.services.worker.settings import EngineSettings
@@ -73,7 +74,7 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     instruction_set = instruction_set_for(settings)
     weight_files, quantize = open_weights(files), settings.quantized_type
     formats = weight_files.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
-    kernels = CpuKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))
+    kernels = ExpertCountingKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))
     wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model
     head_config = mtp_config(config, weight_files) if wants_head and config.hidden_size % COLUMNS == 0 else None
     if head_config:
@@ -83,15 +84,15 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     )
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
     fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
-    runner = CpuRunner(decoder, kernels, fingerprint)
+    runner = ExpertCountingRunner(decoder, kernels, fingerprint)
     runner.head_layers = head_layers(config)
     if head_config:
         try:
-            kernels = CpuKernels(
+            head_kernels = CpuKernels(
                 head_config, weight_files, settings.for_proposer(), instruction_set, quantized=bool(formats)
             )
-            head = MtpHead(Loader(head_config, weight_files, kernels, quantize), decoder.embedding)
-            runner.mtp_head = CpuRunner(head, kernels, fingerprint)
+            head = MtpHead(Loader(head_config, weight_files, head_kernels, quantize), decoder.embedding)
+            runner.mtp_head = CpuRunner(head, head_kernels, fingerprint)
         except DraftmeshError as error:  # The output does not depend on the head, so the model is served without it.
             log.warning("drafting without the model's MTP head", reason=str(error))
     return runner
