@@ -5,7 +5,7 @@ answer is drafted from an earlier run of itself.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
@@ -18,6 +18,8 @@ import msgspec
 
 from benchmarks.comparison import Comparison, Transformers, decoding, joined, report, rounds
 from benchmarks.mesh import SMOLLM, running_mesh
+from benchmarks.workloads import rewrites, spec_bench
+from draftmesh.client.heads import ServerHeads
 from draftmesh.client.measure import Run, Target, connect, measure, speculation_variants
 from draftmesh.shared.model_files import open_model
 from draftmesh.simulator.request_log import read_prompts
@@ -48,7 +50,14 @@ class Options:
     batching_peer: str | None = None
     """The URL of a server with 8 slots."""
     draft_model: str | None = None
-    """Also run a second mesh, with this --draft-model."""
+    """Also run a mesh with this --draft-model, and with the `head` if there is one."""
+    head: Path | None = None
+    """Also run a mesh with this trained head."""
+    before: str | None = None
+    """The URL of another version of draftmesh that serves the model, to compare with wherever speculation is on."""
+    instruction_set: str | None = None
+    categories: Annotated[tuple[str, ...], cyclopts.Parameter(consume_multiple=True)] = ()
+    """Spec-Bench's categories, or no-NAME to leave one out; all by default."""
     transformers_tokens: int = 0
     """Also run transformers, for this many tokens of each Spec-Bench answer."""
 
@@ -61,16 +70,18 @@ class Suite:
         workloads: Path,
         options: Options,
         ours: Target,
-        with_draft_model: Target | None,
+        others: dict[str, Target],
         peers: dict[str, Target],
         batching: dict[str, Target],
     ) -> None:
         self._options, self._ours, self._peers, self._batching = options, ours, peers, batching
-        self._with_draft_model = with_draft_model
+        self._others = others
+        """Further meshes, which always speculate."""
         self._plain_peer = dict(islice(peers.items(), 1))
         self._tokenizer = open_model(options.model).tokenizer(control_tokens=False)
         self._spec_bench = read_prompts(workloads / "spec-bench.jsonl")
-        self._spread_prompts = self._spec_bench[:: len(self._spec_bench) // options.prompts]
+        chosen = spec_bench(workloads, options.categories)
+        self._spread_prompts = chosen[:: max(1, len(chosen) // options.prompts)]
         self._math = read_prompts(workloads / "math/requests.jsonl")
         self._unasked = reversed(read_prompts(workloads / "math/more-prompts.jsonl"))
         self._passages = (prompt for prompt in self._spec_bench if len(prompt) > 2000)
@@ -122,19 +133,12 @@ class Suite:
                 yield f"{clients} at once, temperature {temperature}", await self._throughput(targets, clients)
 
     async def rewrite(self) -> Comparisons:
-        """A function is renamed in each module of rewrite_inputs.jsonl, which holds fixed copies of some of ours.
-
-        The prompt is raw text, because a small model that is asked in a chat does not give the file back.
-        """
         turns, edited = [], []
-        for code, name in islice(_rewrite_inputs(), self._options.rounds):
-            before = f"Before:\n\n```python\n{code}```\n\n"
-            first_line, _, rest = code.partition("\n")
-            prompt = f"{before}After renaming `{name}` to `{name}_v2`:\n\n```python\n{first_line}\n"
+        for code, prompt, wanted in islice(rewrites(), self._options.rounds):
             targets = self._on_and_off()
             targets["prediction"] = self._on_and_off(prediction={"type": "content", "content": code})["on"]
             turns.append((_raw(targets, max_tokens=512, stop="```"), [prompt]))
-            edited.append(rest.replace(name, f"{name}_v2"))
+            edited.append(wanted)
         runs = joined(await _take_turns(turns))
         yield "Rewriting a file", decoding(runs)
         likeness = (
@@ -145,8 +149,8 @@ class Suite:
 
     def _on_and_off(self, **fields: object) -> dict[str, Target]:
         targets = speculation_variants(self._ours.with_fields(corpora=[], **fields))
-        if self._with_draft_model:
-            targets["draft model"] = speculation_variants(self._with_draft_model.with_fields(**fields))["on"]
+        for name, other in self._others.items():
+            targets[name] = speculation_variants(other.with_fields(**fields))["on"]
         return targets
 
     def _text(self, tokens: int) -> str:
@@ -169,13 +173,6 @@ async def _take_turns(turns: Iterable[tuple[Mapping[str, Target], list[str]]]) -
     return results
 
 
-def _rewrite_inputs() -> Iterator[tuple[str, str]]:
-    """Yields each module's text, and the name of the function to rename."""
-    for line in Path(__file__).with_name("rewrite_inputs.jsonl").read_bytes().splitlines():
-        row = msgspec.json.decode(line)
-        yield row["code"], row["function"]
-
-
 def _raw(targets: Mapping[str, Target], **fields: object) -> dict[str, Target]:
     return {name: replace(target.with_fields(**fields), chat=False) for name, target in targets.items()}
 
@@ -187,13 +184,22 @@ async def compare(workloads: Path, names: tuple[Name, ...], options: Options) ->
         async def target(url: str) -> Target:
             return await stack.enter_async_context(connect(url, max_tokens=options.max_tokens, temperature=0, seed=0))
 
-        corpus = ["--corpus", str(options.answers)] if options.answers else []
-        ours = await target(stack.enter_context(running_mesh(options.model, *corpus)).url)
+        async def mesh(*flags: str, head: Path | None = None) -> Target:
+            isa = ["--instruction-set", options.instruction_set] if options.instruction_set else []
+            url = stack.enter_context(running_mesh(options.model, *isa, *flags)).url
+            if head:
+                await ServerHeads(url, None, "").publish(head, generation="", replaces=None)
+            return await target(url)
+
+        ours = await mesh(*(["--corpus", str(options.answers)] if options.answers else []))
+        others = {"before": await target(options.before)} if options.before else {}
+        if options.head:
+            others["head"] = await mesh(head=options.head)
+        if options.draft_model:
+            others["draft model"] = await mesh("--draft-model", options.draft_model, head=options.head)
         peers = {f"peer:{name}": await target(url) for name, url in (options.peer or {}).items()}
         batching = {f"peer:{CLIENTS} slots": await target(options.batching_peer)} if options.batching_peer else {}
-        second = options.draft_model and running_mesh(options.model, "--draft-model", options.draft_model)
-        with_draft_model = await target(stack.enter_context(second).url) if second else None
-        suite = Suite(workloads, options, ours, with_draft_model, peers, batching)
+        suite = Suite(workloads, options, ours, others, peers, batching)
         for name in names:
             async for title, comparison in getattr(suite, name)():
                 report(title, comparison)
