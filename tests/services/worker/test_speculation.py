@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from draftmesh.cython_ext.draft.drafter import Drafter
+from draftmesh.cython_ext.draft.source_names import SOURCES
+from draftmesh.services.worker.draft.proposers import Logits, Proposer, Shape
+from draftmesh.services.worker.draft.replay import Recording, replay
 from draftmesh.services.worker.draft.speculator import Speculator, choose_node_counts
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.runners.output import HostLogits
 from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.shared.wire import GenerateRequest, Step
+from draftmesh.shared.wire import GenerateRequest, Sampling, Step
 from tests.cython_ext.drafting_reference import ids
 
 CHANCES = [0.6, 0.4, 0.3, 0.2, 0.1, 0.1, 0.05, 0.02]
@@ -69,3 +72,45 @@ def test_costs_follow_the_steps_that_are_observed():
     before = cost.rows_s(4)
     cost.observe(4, 0, 5000.0)  # One stall, as when the process was frozen.
     assert cost.rows_s(4) < 1.03 * before
+
+
+def drafted(speculator, running, sequence):
+    return speculator.draft(running, 0, 999)[running.index(sequence)].tokens
+
+
+def test_running_requests_draft_from_each_other_only_within_a_scope():
+    def started(scope, prompt, output=()):
+        request = GenerateRequest(prompt_ids=prompt, output_ids=list(output), max_tokens=50, scope=scope)
+        return Sequence(request, Sampler(request), lambda _: None)
+
+    speculator = Speculator(Drafter(), 8, None)
+    crowd = [started("a", [200 + number]) for number in range(10)]
+    ahead, behind, stranger = started("a", [1, 2], range(70, 80)), started("a", [1, 2]), started("b", [1, 2])
+    running = [*crowd, ahead, behind, stranger]
+    assert {70, 71, 72} <= set(drafted(speculator, running, behind))
+    assert set(drafted(speculator, running, stranger)) <= {1, 2}
+    speculator.close(running.pop(running.index(ahead)))
+    speculator.flush()
+    assert set(drafted(speculator, running, behind)) <= {1, 2}
+
+
+class Oracle(Proposer):
+    """Knows the next three tokens from the hidden state of the last row, which holds them."""
+
+    source, shape, reads_prompts = SOURCES.index("head"), Shape.LEVELS, False
+
+    def note(self, sequence, position, output, rows):
+        self.coming = output.hidden(rows[-1:])[0].astype(np.int32)
+
+    def logits(self, asked):
+        [paths] = asked.values()
+        return [Logits(np.zeros(1, np.float32), self.coming[len(path)][None]) for path in paths]
+
+
+def test_a_replay_gives_proposers_the_right_rows_and_fills_the_history():
+    tokens, drafter = list(range(100, 141)), Drafter()
+    recording = Recording(tokens, {-1: np.array([range(token + 1, token + 4) for token in tokens])})
+    request = GenerateRequest(prompt_ids=[1, 2], max_tokens=1, sampling=Sampling(temperature=0))
+    steps = replay(Speculator(drafter, 5, None, [Oracle()]), request, recording)
+    assert [step.tokens for step in steps] == [[100], *(tokens[first : first + 4] for first in range(1, 41, 4))]
+    assert len(replay(Speculator(drafter, 5, None), request, recording)) == 7
