@@ -26,9 +26,13 @@ from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.proposers import Proposer
 from draftmesh.services.worker.draft.speculator import Speculator
+from draftmesh.services.worker.draft.trained_head import HeadProposer, TrainedHead
 from draftmesh.services.worker.engine.engine import Engine, load_engine
+from draftmesh.services.worker.heads import HeadSet
+from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
+from draftmesh.shared.head_file import read_head
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.wire import Frame, GenerateRequest, Sampling, Step
 
@@ -128,6 +132,7 @@ def main(
     samples: int = 1,
     max_tokens: int = 128,
     rewrite: bool = False,
+    head: Path | None = None,
     history: Path | None = None,
     settings: Annotated[EngineSettings, cyclopts.Parameter(name="*")] = DEFAULTS,
 ) -> None:
@@ -147,6 +152,8 @@ def main(
         How many answers to each prompt run at once, as with `n`.
     rewrite
         Rename a function in a file, in place of Spec-Bench.
+    head
+        A trained head, from `draftmesh heads export`.
     history
         Earlier answers that every variant has seen, as JSON lines with `prompt_ids` and `output_ids`.
     """
@@ -160,6 +167,7 @@ def main(
         chats = ([{"role": "user", "content": prompt}] for prompt in chosen[:: max(1, len(chosen) // prompts)])
         texts = [template.render(chat, []) for chat in chats][:prompts]
     prompt_ids = [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
+    trained = TrainedHead(read_head(head, model_signature(files)), settings) if head else None
     answers = msgspec.json.Decoder(Answer).decode_lines(history.read_bytes()) if history else []
 
     def speculator(variant: Variant) -> Speculator:
@@ -171,7 +179,11 @@ def main(
 
     def proposers(variant: Variant) -> Iterator[Proposer]:
         if variant in ("draft", "both"):
-            yield from loaded.proposers
+            yield from (each for each in loaded.proposers if each is not loaded.head_proposer)
+        if variant in ("head", "both"):
+            if not trained:
+                raise SystemExit(f"The variant {variant} needs --head.")
+            yield HeadProposer(trained.hidden_layers, HeadSet(shared=trained))
 
     for temperature in temperatures:
         engine.flush()  # Making a speculator may overwrite cached pages.
