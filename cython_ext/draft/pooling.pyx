@@ -41,16 +41,22 @@ cdef float[MODELS][2] PRIOR_USEFULNESS = [[0.5, 0.35], [0.25, 0.03]]
 cdef float DECAY = 0.995     # At each step. So a model that was given up is tried again now and then.
 
 # The weights that a scope starts with, by (sampled, a bit for each model that has run). They are maximum-likelihood
-# fits to SmolLM2-1.7B's answers at temperatures 0 and 1, with SmolLM2-135M as the draft model.
+# fits to SmolLM2-1.7B's answers at temperatures 0 and 1, with SmolLM2-135M as the draft model and a trained head.
 UNUSED = [0] * MODEL_FEATURES
 INITIAL_WEIGHTS = {
     (False, 1): ([0.18, 0.41, -0.24, 0, 0, -1.06, 0.22], [1.02, -0.04, 0.09, 2.83, -1.32, 0.91], UNUSED),
-    (False, 2): ([0.4, 0.5, -0.2, 0, 0, -0.5, 0.4], UNUSED, [0.8, 0.1, 0, 1.5, -0.5, 0.8]),
-    (False, 3): ([0.15, 0.4, -0.2, 0, 0, -1, 0.2], [0.9, 0, 0.1, 2.5, -1, 0.8], [0.2, 0, 0, 0.3, 0, 0.2]),
+    (False, 2): ([0.73, 1.42, -1.45, 0, 0, -2.99, 0.56], UNUSED, [0.5, 0.68, 0.35, 0.81, -3.63, 0.63]),
+    (False, 3): (
+        [0.2, 0.99, -0.66, 0, 0, -1.72, 0.56], [0.84, 0.13, 0.14, 2.31, -1.29, 0.93],
+        [0.28, 0.26, 0.12, 1.13, -1.33, 0.64],
+    ),
     (True, 0): ([0.76, 0.11, -0.58, 0.35, -0.29, 0.58, 0.36], UNUSED, UNUSED),
     (True, 1): ([0.18, 0.61, -0.41, -0.15, -0.2, -0.59, 0.06], [1.05, -0.21, 0.06, 2.77, -0.89, 1.1], UNUSED),
-    (True, 2): ([0.4, 0.5, -0.3, -0.2, -0.2, 0, 0.3], UNUSED, [0.8, 0, 0, 1.5, -0.5, 0.8]),
-    (True, 3): ([0.15, 0.5, -0.4, -0.2, -0.2, -0.6, 0.1], [0.9, -0.2, 0.1, 2.5, -0.9, 1], [0.2, 0, 0, 0.3, 0, 0.2]),
+    (True, 2): ([0.72, 1.53, -1.77, -0.19, 0.35, -2.42, 0.6], UNUSED, [0.47, 0.3, 0.48, 0.27, -2.69, 0.58]),
+    (True, 3): (
+        [0.18, 1.28, -0.6, -0.2, -0.37, -0.86, 0.42], [0.94, -0.12, 0.08, 2.38, -0.74, 0.93],
+        [0.19, -0.05, 0.49, 0.56, -1.08, 0.37],
+    ),
 }
 
 
