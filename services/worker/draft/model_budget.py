@@ -2,8 +2,8 @@
 
 The drafter estimates how many tokens a pass would add at the best nodes of the draft so far, from what the proposer has
 added lately. The pass runs if that outweighs its measured time, and then the draft is grown again. A proposer that
-guesses badly is thus given up, and tried again now and then. The cheapest goes first, so that a dear one can run at
-several levels of the tree in one pass.
+guesses badly is thus given up, and tried again now and then. The trained head goes last: where a stronger
+proposer is worth running, the head adds too little to pay for going first.
 """
 
 import time
@@ -49,8 +49,8 @@ class ModelBudget:
 
     def __init__(self, proposers: Iterable[Proposer], *, timed: bool) -> None:
         self.passes = 0
-        cheapest_first = sorted(proposers, key=lambda proposer: proposer.source != _HEAD)
-        self._models = [_Model(each, each.measure_cost() if timed else None) for each in cheapest_first]
+        head_last = sorted(proposers, key=lambda proposer: proposer.source == _HEAD)
+        self._models = [_Model(each, each.measure_cost() if timed else None) for each in head_last]
 
     def run(self, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices) -> None:
         """Gives the sessions the proposers' guesses for one step."""
