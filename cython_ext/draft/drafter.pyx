@@ -144,6 +144,10 @@ cdef class DraftSession:
             raise TypeError("corpora must hold Corpus objects.")
         self._corpora = corpora
         self._list_sources()
+        cdef int i
+        for i in range(self._sources.count):
+            self._seek(i)
+        self._history_version = self._history.trie.version
 
     def set_siblings(self, sessions):
         """Drafts from the outputs of these running requests from now on. They must be of this request's scope."""
@@ -339,21 +343,20 @@ cdef class DraftSession:
             self._recycled.add_noted()
 
     cdef int _list_sources(self) except -1:
+        """Keeps the cursors in their places, so those before the siblings stay valid if only the siblings changed."""
         optional = filter(None, (self._prediction, self._recycled))
         cdef tuple indexes = (self._prompt, self._history, *optional, *self._corpora, *self._siblings)
         cdef PyObject* guesses = self._sources.guesses
-        cdef int i
+        cdef size_t size = len(indexes) * sizeof(Cursor)
         self._drafter._blend.reserve(len(indexes))
-        self._cursors = bytearray(len(indexes) * sizeof(Cursor))
+        self._cursors = (self._cursors or bytearray())[:size].ljust(size, b"\0")
         self._indexes = indexes
         self._sources = Sources(
             len(indexes), PySequence_Fast_ITEMS(indexes), <Cursor*><char*>self._cursors, &self._mixture.coefficients,
             &self._mixture.pools[self._ranker.noise_scale > 0], <PyObject*>self._ranker, guesses,
             len(self._text) - self._prompt_length,
         )
-        for i in range(self._sources.count):
-            self._seek(i)
-        self._history_version, self._siblings_length = self._history.trie.version, -1
+        self._siblings_length = -1
         return 0
 
     cdef Sibling _shared_output(self):

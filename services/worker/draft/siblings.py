@@ -1,44 +1,58 @@
 """Which running requests draft from each other's output."""
 
-from collections import defaultdict
+from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from draftmesh.cython_ext.draft.drafter import DraftSession
 from draftmesh.services.worker.sequence import Sequence
 
 _MOST = 7  # Each sibling is one more source to read at every node.
+_CROWD = 16  # With more requests than this, a scope's history fills so fast that other prompts' outputs add little.
+
+
+@dataclass
+class _Scope:
+    running: dict[DraftSession, int] = field(default_factory=dict)
+    """The hash of each session's prompt, oldest first."""
+    changed: set[int] = field(default_factory=set)
+    """The prompts that have gained or lost a session."""
+    was_crowded: bool = False
+
+    def introduce(self) -> None:
+        is_crowded = len(self.running) > _CROWD
+        groups: dict[int, list[DraftSession]] = {}
+        for session, prompt in self.running.items():
+            if prompt in self.changed or not (is_crowded and self.was_crowded):
+                groups.setdefault(prompt, []).append(session)
+        oldest = [] if is_crowded else list(islice(self.running, _MOST + 1))
+        for group in groups.values():
+            others = dict.fromkeys(chain(group[: _MOST + 1], oldest))
+            for session in group:
+                session.set_siblings([other for other in others if other is not session][:_MOST])
+        self.changed, self.was_crowded = set(), is_crowded
 
 
 class Siblings:
     """A request drafts from others of its scope: first from those with the same prompt, and then from the oldest."""
 
     def __init__(self) -> None:
-        self._scopes: dict[str, dict[Sequence, tuple[int, DraftSession]]] = {}
-        """Each running request's hash of its prompt and its session, oldest first."""
-        self._changed: set[str] = set()
+        self._scopes: dict[str, _Scope] = {}
+        self._changed: dict[str, _Scope] = {}
 
     def add(self, sequence: Sequence, session: DraftSession) -> None:
-        request = sequence.request
-        self._scopes.setdefault(request.scope, {})[sequence] = hash(tuple(request.prompt_ids)), session
-        self._changed.add(request.scope)
+        name = sequence.request.scope
+        scope = self._changed[name] = self._scopes.setdefault(name, _Scope())
+        scope.running[session] = hash(tuple(sequence.request.prompt_ids))
+        scope.changed.add(scope.running[session])
 
-    def remove(self, sequence: Sequence) -> None:
-        scope = sequence.request.scope
-        del self._scopes[scope][sequence]
-        if self._scopes[scope]:
-            self._changed.add(scope)
-        else:
-            del self._scopes[scope]
-            self._changed.discard(scope)
+    def remove(self, sequence: Sequence, session: DraftSession) -> None:
+        name = sequence.request.scope
+        scope = self._changed[name] = self._scopes[name]
+        scope.changed.add(scope.running.pop(session))
+        if not scope.running:
+            del self._scopes[name], self._changed[name]
 
     def introduce(self) -> None:
         """Gives the sessions their siblings, in every scope that has gained or lost a request."""
         while self._changed:
-            running = self._scopes[self._changed.pop()].values()
-            by_prompt: defaultdict[int, list[DraftSession]] = defaultdict(list)
-            for prompt, session in running:
-                by_prompt[prompt].append(session)
-            oldest = [session for _, session in islice(running, _MOST + 1)]
-            for prompt, session in running:
-                others = dict.fromkeys(chain(by_prompt[prompt][: _MOST + 1], oldest))
-                session.set_siblings([other for other in others if other is not session][:_MOST])
+            self._changed.popitem()[1].introduce()

@@ -189,7 +189,7 @@ class Speculator:
         self._ahead.pop(sequence, None)
         self.model_budget.close(sequence)
         if session := self._sessions.pop(sequence, None):
-            self._siblings.remove(sequence)
+            self._siblings.remove(sequence, session)
             session.close()
 
     def flush(self) -> None:

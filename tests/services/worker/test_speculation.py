@@ -78,13 +78,15 @@ def drafted(speculator, running, sequence):
     return speculator.draft(running, 0, 999)[running.index(sequence)].tokens
 
 
-def test_running_requests_draft_from_each_other_only_within_a_scope():
+@pytest.mark.parametrize("others", [10, 20])
+def test_running_requests_draft_from_each_other_only_within_a_scope(others):
     def started(scope, prompt, output=()):
         request = GenerateRequest(prompt_ids=prompt, output_ids=list(output), max_tokens=50, scope=scope)
         return Sequence(request, Sampler(request), lambda _: None)
 
     speculator = Speculator(Drafter(), 8, None)
-    crowd = [started("a", [200 + number]) for number in range(10)]
+    crowd = [started("a", [200 + number]) for number in range(others)]
+    speculator.draft(crowd, 0, 999)
     ahead, behind, stranger = started("a", [1, 2], range(70, 80)), started("a", [1, 2]), started("b", [1, 2])
     running = [*crowd, ahead, behind, stranger]
     assert {70, 71, 72} <= set(drafted(speculator, running, behind))
