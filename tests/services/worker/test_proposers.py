@@ -56,7 +56,7 @@ def requests(count=6, prompt=40, max_tokens=40, **fields):
 
 def watched(engine):
     """Returns a list to which each guess of the engine's proposer adds its (text, path, logits)."""
-    [proposer], seen = engine.speculator.proposers, []
+    proposer, seen = engine.speculator.proposers[0], []
     logits = proposer.logits
 
     def recording(asked):
@@ -141,7 +141,7 @@ def test_a_model_whose_head_is_incomplete_is_served_without_it(tiny_model):
     folder = family_model(tiny_model, "qwen3_5_text", hidden_size=96, dtype="float32")
     path = folder / "model.safetensors"
     save_file(load_file(path) | {"mtp.fc.weight": np.ones((96, 192), np.float32)}, path)
-    assert not engine_for(folder).speculator.proposers
+    assert engine_for(folder).runner.mtp_head is None
 
 
 class KnownCost(StepCost):
