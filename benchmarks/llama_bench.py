@@ -8,7 +8,7 @@ Cells have the median tokens per second. The last column is the median over roun
 peer that is fastest in that row.
 """
 
-import json
+import re
 import shlex
 import statistics
 import subprocess
@@ -31,10 +31,10 @@ def own_speed(model: Runner, tokens: int, chunk: int) -> float:
 def peer_speed(peer: str, model: Path, threads: int, prompt_tokens: int, new_tokens: int) -> float:
     options = ["-m", model, "-t", threads, "-p", prompt_tokens, "-n", new_tokens, "-r", 1, "-o", "json"]
     done = subprocess.run([*shlex.split(peer), *map(str, options)], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(f"{peer} failed:\n{done.stderr}")
-    [result] = json.loads(done.stdout)
-    return float(result["avg_ts"])
+    speeds = re.findall(r'"avg_ts": ([\d.]+)', done.stdout)  # ik_llama.cpp may print other lines amid the JSON.
+    if done.returncode or len(speeds) != 1:
+        raise SystemExit(f"{peer} should have given one result:\n{done.stdout}{done.stderr}")
+    return float(speeds[0])
 
 
 def main(
