@@ -16,6 +16,7 @@ from draftmesh.services.worker.runners.cpu.draft_runner import DraftRunner
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
 from draftmesh.services.worker.runners.gpus import device_for, is_quantized
 from draftmesh.services.worker.settings import EngineSettings
+from draftmesh.services.worker.weights.gguf import require_loadable_types
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.model_files.base import ModelFiles
 
@@ -41,8 +42,9 @@ def require_servable(files: ModelFiles, settings: EngineSettings) -> None:
 def require_runnable(files: ModelFiles, settings: EngineSettings) -> None:
     """Raises if the configuration shows that no path which `load_model` would try can run the model."""
     _refuse_quantization(files, settings)
+    require_loadable_types(files)
     if is_quantized(files, settings):
-        # The CUDA kernels take further types and shapes, and only the GPU can tell which.
+        # The CUDA kernels take further shapes, and only the GPU can tell which.
         _ = cpu_config(files) if device_for(files, settings) == "cpu" else read_config(files.config)
         return
     reason = "--implementation generic was given."

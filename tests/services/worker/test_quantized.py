@@ -3,6 +3,7 @@
 import json
 import random
 from itertools import count, cycle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -66,6 +67,15 @@ def test_a_gguf_is_the_model_that_it_was_converted_from(tiny_gguf, model_type, o
     assert error_of(tiny_gguf(FORMATS, model_type, **overrides)) < 0.04  # Activations are rounded to int8.
 
 
+def test_the_types_of_fewest_bits_give_the_logits_of_llama_cpp():
+    folder = Path(__file__).with_name("quantized")
+    logits, expected = (
+        prefilled_logits(load(folder / "low_bits.gguf"), range(0, 224, 7)),
+        np.load(folder / "logits.npy"),
+    )
+    assert relative_error(logits[-len(expected) :], expected) < 0.04
+
+
 def test_llama_3_scaling_is_read_from_its_tensor(tiny_gguf):
     rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -127,8 +137,8 @@ UP = "blk.1.ffn_up.weight"
     ("change", "cause"),
     [
         (
-            lambda t: t | {UP: Weight("TQ2_0", (512, 256), np.zeros((512, 66), np.uint8))},
-            f"{UP} as TQ2_0, which is not",
+            lambda t: t | {UP: Weight("Q8_K", (512, 256), np.zeros((512, 292), np.uint8))},
+            f"{UP} as Q8_K, which is not",
         ),
         (lambda t: {name: weight for name, weight in t.items() if name != UP}, f"lacks the tensor {UP}"),
         (lambda t: t | {UP: t["blk.1.ffn_down.weight"]}, rf"{UP} in the shape \(256, 512\)"),

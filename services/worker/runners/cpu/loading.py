@@ -6,7 +6,6 @@ import structlog
 
 from draftmesh.cython_ext.cpu.program import (
     COLUMNS,
-    FORMATS,
     MAX_EXPERTS,
     MAX_HEAD_DIM,
     MAX_STATE_DIM,
@@ -40,12 +39,6 @@ def cpu_config(files: ModelFiles) -> DecoderConfig:
     """Returns the model's configuration, or raises if the CPU kernels cannot run it. No weights are read."""
     config = read_config(files.config)
     require_shapes(config)
-    for name, tensor in (files.gguf_tensors or {}).items():
-        if tensor.type not in FORMATS:
-            raise DraftmeshError(
-                f"{files.path} stores {name} as {tensor.type}, which is not supported; "
-                f"choose a file that has only {', '.join(FORMATS)}."
-            )
     return config
 
 
