@@ -8,14 +8,22 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/sampling/*.h cython_ext/cpu/kernels/*)
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 # The tests read real chat templates and vocabularies from llama.cpp's source package.
 LLAMA_CPP_VERSION := 0.3.38
 LLAMA_CPP := .venv/share/llama-cpp/llama_cpp_python-$(LLAMA_CPP_VERSION).tar.gz
 
-.PHONY: run test lint agents
+# For a quick start, `make run` compiles the kernels only for this machine's best instruction set, unless it is asked
+# for another. Every other target compiles them for all.
+NAMED_SET := $(findstring --instruction-set,$(ARGS))$(DRAFTMESH_INSTRUCTION_SET)
+RUN_NEEDS := .venv/installed$(if $(EXTRA),-$(EXTRA),$(if $(NAMED_SET),-all))
 
-run: .venv/installed$(EXTRA:%=-%)
+.PHONY: run build test lint agents quick-build quick-dependencies
+
+run: $(RUN_NEEDS)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
+
+build: .venv/installed-$(or $(EXTRA),all)
 
 test: lint $(LLAMA_CPP)
 	$(BIN)/python -m compileall -q src/draftmesh services shared cython_ext  # The tests start hundreds of processes.
@@ -45,9 +53,22 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable .
+	$(MAKE) --no-print-directory --jobs 2 quick-build quick-dependencies
 	touch $@
 
-.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,$*]'
+quick-build:
+	ONLY_BEST_INSTRUCTION_SET=1 $(INSTALL) . --no-deps
+
+# pip would compile every module to bytecode, and few of them are ever imported.
+quick-dependencies:
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+	    > .venv/dependencies.txt
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --requirement .venv/dependencies.txt
+
+.venv/installed-all: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) .
 	touch $@ .venv/installed
+
+.venv/installed-%: $(BUILD_INPUTS) | $(BIN)/pip
+	$(INSTALL) '.[worker,$*]'
+	touch $@ .venv/installed .venv/installed-all

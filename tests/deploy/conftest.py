@@ -26,7 +26,7 @@ def wheel(tmp_path_factory):
     Stage.named("wheel").copy_into(source)
     built = source / f"build/lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}/draftmesh/cython_ext"
     package = source / "src/draftmesh/cython_ext"
-    for pyx in package.rglob("*.pyx"):
+    for pyx in [*package.rglob("*.pyx"), package / "_runtime.pyx"]:  # Cython writes the last one by itself.
         pyx.with_suffix(".c").write_text(GENERATED_BY_MARKER)
         module = pyx.relative_to(package).with_suffix(sysconfig.get_config_var("EXT_SUFFIX"))
         (built / module).parent.mkdir(parents=True, exist_ok=True)

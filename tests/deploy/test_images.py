@@ -30,7 +30,7 @@ def test_the_wheel_holds_all_that_is_read_at_run_time(package_files, wheel):
         packed = set(map(Path, archive.namelist()))
     assert {path for path in package_files if path.suffix not in BUILD_ONLY} - packed == set()
     modules = {path.name.partition(".")[0] for path in packed if path.suffix == ".so"}
-    assert modules == {path.stem for path in package_files if path.suffix == ".pyx"}
+    assert modules == {path.stem for path in package_files if path.suffix == ".pyx"} | {"_runtime"}
 
 
 @pytest.mark.parametrize("path", [".env", "keys.txt", ".venv/bin/python", ".git/config", "models/model.safetensors"])
