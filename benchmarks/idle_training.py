@@ -21,7 +21,7 @@ from draftmesh.services.worker.training import background
 from draftmesh.services.worker.training.idle import IDLE_AFTER_S
 from draftmesh.simulator.request_log import read_prompts
 
-ANSWER_TOKENS = 48
+ANSWER_TOKENS = 64
 RUNNING_S = 0.3
 """How long the training has run again when a request interrupts it."""
 
