@@ -65,6 +65,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("in-transformers.txt", "in_transformers", workloads / "spec-bench.jsonl")
     run("batching.txt", "batching", workloads)
+    run("idle-training.txt", "idle_training", workloads / "math/more-prompts.jsonl")
     run("rounding.txt", "rounding", workloads / "math/requests.jsonl")
     run("drafter.txt", "drafter", workloads, "--source", source)
     run("ingest.txt", "ingest", source)

@@ -10,10 +10,13 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
+from draftmesh.cli.greeting import greeting
 from draftmesh.services.worker.training.examples import hash_of, is_held_out, read_examples
 from draftmesh.shared.wire import MSGPACK, GenerateRequest
+from draftmesh.training.destinations import open_destination
+from draftmesh.training.settings import TrainSettings
 from tests.harness.calls import call
-from tests.harness.processes import live_processes, run_command, until
+from tests.harness.processes import live_processes, until
 
 ANN, BOB = "ann-key-0123456789", "bob-key-0123456789"
 TOKENS = 100
@@ -53,7 +56,7 @@ async def ask_as_an_older_gateway(cluster, worker):
         await reply.read()
 
 
-async def test_a_mesh_trains_in_idle_time_for_the_tenant_alone_and_forgets_on_deletion(start_cluster, tmp_path):
+async def test_a_mesh_trains_in_idle_time_for_the_tenant_alone_and_forgets_on_deletion(start_cluster, tmp_path, capsys):
     (tmp_path / "keys").write_text(f"ann {ANN}\nbob {BOB}\n")
     cluster = await start_cluster(
         workers=2,
@@ -97,6 +100,18 @@ async def test_a_mesh_trains_in_idle_time_for_the_tenant_alone_and_forgets_on_de
     assert not await drafted_by_a_head(BOB)
     assert sum(worker.log().count("head training started") for worker in cluster.workers) == 1
 
-    deletion = await run_command("heads", "delete", "--url", gateway.url, "--api-key", ANN)
-    assert deletion.returncode == 0, deletion.stderr
+    # The server made this head, so `train --url` gets no copy to compare with.
+    settings = TrainSettings(url=gateway.url, api_key=ANN, data_dir=str(tmp_path))
+    await asyncio.to_thread(lambda: open_destination(settings, "").copy_incumbent(tmp_path / "copy"))
+    assert "the two are not compared" in capsys.readouterr().err
+
+    await call(gateway, "DELETE", "/v1/heads/own", key=ANN)
     await until(lambda: not list(data_dir.glob("training/*/*/*")), "the examples to be deleted")
+
+
+def test_the_greeting_says_where_examples_are_kept(tmp_path):
+    options = {"has_keys": False, "learn": False, "could_use_kernels": False, "stored": []}
+    assert f"(--train). Their hidden states are kept in {tmp_path}," in greeting(
+        "", "", examples_in=tmp_path, **options
+    )
+    assert "--train" not in greeting("", "", examples_in=None, **options)

@@ -20,6 +20,7 @@ from draftmesh.shared.store.heads import TenantHeads
 from draftmesh.training import run, schedule
 from draftmesh.training.collecting import Counts
 from draftmesh.training.settings import TrainSettings
+from tests.harness.calls import call
 from tests.harness.processes import DRAFTMESH, environment, run_command, until
 
 TOKENS = 4000
@@ -67,14 +68,13 @@ async def test_ctrl_c_loses_no_example_and_the_head_reaches_a_server(start_clust
         first.send_signal(signal.SIGINT)
         assert "Stopped. The same command goes on from here." in first.communicate()[1]
     earlier = stored(tmp_path)
-    tokens = sum(example.path_rows for example in earlier)
     assert len({example.id for example in earlier}) == len(earlier)
 
     second = await run_command(*arguments, "--tokens", TOKENS // 2)
-    assert re.search(r"Collected 0 tokens in \d+ s, and had [\d,]+ from earlier runs", second.stderr), tokens
+    assert re.search(r"Collected 0 tokens in \d+ s, and had [\d,]+ from earlier runs", second.stderr), second.stderr
     assert re.search(r"Tokens a step, at 5 nodes: \d\.\d\d with the head, \d\.\d\d without", second.stdout)
     assert "Published the head for tiny." in second.stdout
-    assert json.loads((await run_command("heads", "list", "--json", "--url", cluster.gateway.url)).stdout)
+    assert len((await call(cluster.gateway, "GET", "/v1/heads"))["data"]) == 1
     assert not stored(tmp_path)  # Deleting the server's head could not reach them.
 
 

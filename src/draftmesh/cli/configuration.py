@@ -3,20 +3,22 @@
 import os
 import sys
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_origin
 
 import msgspec
-from cyclopts import App, env_var_split
+from cyclopts import App, ArgumentCollection, env_var_split
 from cyclopts.config import Dict, Env
 
 from draftmesh.errors import DraftmeshError
 
 _PREFIX = "DRAFTMESH_"
 _OTHER_SETTINGS = {"config", "corpora", "share-history", "untested-engine"}  # The plug-ins read the last three.
+
+Config = Callable[[App, tuple[str, ...], ArgumentCollection], None]
 
 ENVIRONMENT = Env(_PREFIX, command=False)
 
@@ -40,7 +42,7 @@ def warn_of_unknown_variables(root: App, command: App) -> None:
                 print(f"Warning: {name} is not a setting, and is ignored.{advice}", file=sys.stderr)
 
 
-def read_config(path: Path, root: App, name: str, command: App) -> Dict:
+def read_config(path: Path, root: App, name: str, command: App) -> Config:
     """One file serves all commands: each takes the keys that it knows, and then those of the table with its name."""
     try:
         keys = tomllib.loads(path.expanduser().read_text(encoding="utf-8-sig"))
@@ -61,7 +63,8 @@ def read_config(path: Path, root: App, name: str, command: App) -> Dict:
         for key in common.keys() - known:
             raise DraftmeshError(f"{path} has the key {key!r}, which is not a flag.{_advice(key, known)}")
     values = {key: value for key, value in (common | specific).items() if key in own}
-    return Dict(values, use_commands_as_keys=False, source=str(path))
+    # As a flat table, cyclopts would drop a key that also names a command, such as `train`.
+    return lambda app, _, arguments: Dict(values, source=str(path))(app, (), arguments)
 
 
 def _setting(spelling: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -105,9 +106,19 @@ class _Mesh(Destination):
             async with open_store(self._settings) as store:
                 await copy_incumbent(store, self._settings.tenant, self._heads, path)
             return
-        if self._heads.own and not self._heads.own.damaged:  # A server gives nobody a copy of a shared head.
+        if self._heads.data and not self._heads.data[0].damaged and not await self._download(path):
+            print("The server gives this key no copy of its head, so the two are not compared.", file=sys.stderr)
+
+    async def _download(self, path: Path) -> bool:
+        """Returns False for a head that is the operator's, or that the server made and so keeps from tenants."""
+        try:
             async with self._open() as heads:
                 await heads.download(path)
+        except DraftmeshError as error:
+            if error.status in (403, 404):
+                return False
+            raise
+        return True
 
     async def _publish(self, path: Path) -> None:
         replaces = self._heads.own.version if self._heads.own else None
