@@ -3,7 +3,8 @@
  * An entry of the grid has 16 bits, so a lane looks up a pair of them at once. Their nibbles, with a sign in each, then
  * pick the codes from the type's 16 levels.
  *
- * Codes are always unpacked into memory. The tiles therefore need no copy for each of these types. */
+ * Codes are unpacked into memory, so that the tiles need no copy for each of these types. Only a single row on AVX-512
+ * gains enough from keeping them in registers. */
 
 /* Returns, in the halves of each lane, the indices of the entries in bytes `odd` and `odd` + 2 of a word. */
 INLINE uvec index_pair(dm_type type, const char *block, int side, int word, int odd) {
@@ -79,14 +80,35 @@ INLINE uvec signs_at(dm_type type, const char *block, int side, int group) {
     return signs ^ (parity & DM_PARITY_BITS);
 }
 
-INLINE void unpack_grid_codes(dm_type type, const dm_grid *grid, const char *block, dm_streams first, uvec codes[8][8][2]) {
-    int words = dm_index_words(type) / 8, pairs = 2 * words; /* in a group */
-    int quads = DM_GRID_FORMATS[type].entry_values / 4;      /* in an entry */
+/* Writes one side of a group's codes. Without SHUFFLE_SHORTS, `found` has the block's entries, as [word][side][odd]. */
+INLINE void decode_group(dm_type type, const dm_grid *grid, const char *block, int group, int side, uvec found[][2][2],
+                         uvec codes[8][2]) {
+    int words = dm_index_words(type) / 8;               /* in a group */
+    int quads = DM_GRID_FORMATS[type].entry_values / 4; /* in an entry */
     uvec levels = (uvec)((bytes)repeated(DM_GRID_FORMATS[type].levels) + (int8_t)DM_FORMATS[type].zero);
+    uvec signs = signs_at(type, block, side, group);
+    UNROLLED for (int pair = 0; pair < 2 * words; pair++) {
+        int word = group * words + pair / 2, odd = pair % 2;
+#ifdef SHUFFLE_SHORTS
+        uvec both = shuffle_entries(type, grid, index_pair(type, block, side, word, odd));
+#else
+        uvec both = found[word][side][odd];
+#endif
+        UNROLLED for (int quad = 0; quad < quads; quad++) {
+            uvec nibbles = SELECT_BITS(0x88888888, signs << (3 - pair * quads - quad), both >> 2 * quad);
+            int low = quads == 2 ? 2 * pair + quad : pair / 2 * 4 + odd;
+            codes[low][side] = SHUFFLE_BYTES(levels, bits(nibbles, 0, 4, 0));
+            codes[low + 2 * quads][side] = SHUFFLE_BYTES(levels, bits(nibbles, 4, 4, 0));
+        }
+    }
+}
+
+INLINE void unpack_grid_codes(dm_type type, const dm_grid *grid, const char *block, dm_streams first, uvec codes[8][8][2]) {
     prefetcher ahead = new_prefetcher(first, dm_slab_bytes(type, LANES), 16, 16);
 #ifndef SHUFFLE_SHORTS
     /* Each stage covers the whole block, since a load that spans several recent stores would have to wait for them. */
-    uvec found[16][2][2]; /* [word][side][odd] */
+    int words = dm_index_words(type) / 8;
+    uvec found[16][2][2];
     if (DM_GRID_FORMATS[type].high_bits) ROLLED for (int word = 0; word < 8 * words; word++) EACH_SIDE
         UNROLLED for (int odd = 0; odd < 2; odd++) found[word][side][odd] = index_pair(type, block, side, word, odd);
     ROLLED for (int step = 0; step < 16 * words; step++) {
@@ -98,22 +120,10 @@ INLINE void unpack_grid_codes(dm_type type, const dm_grid *grid, const char *blo
         int group = step >> 1, side = step & 1;
 #ifdef SHUFFLE_SHORTS
         fetch_ahead(&ahead);
-#endif
-        uvec signs = signs_at(type, block, side, group);
-        UNROLLED for (int pair = 0; pair < pairs; pair++) {
-            int word = group * words + pair / 2, odd = pair % 2;
-#ifdef SHUFFLE_SHORTS
-            uvec both = shuffle_entries(type, grid, index_pair(type, block, side, word, odd));
+        decode_group(type, grid, block, group, side, NULL, codes[group]);
 #else
-            uvec both = found[word][side][odd];
+        decode_group(type, grid, block, group, side, found, codes[group]);
 #endif
-            UNROLLED for (int quad = 0; quad < quads; quad++) {
-                uvec nibbles = SELECT_BITS(0x88888888, signs << (3 - pair * quads - quad), both >> 2 * quad);
-                int low = quads == 2 ? 2 * pair + quad : pair / 2 * 4 + odd;
-                codes[group][low][side] = SHUFFLE_BYTES(levels, bits(nibbles, 0, 4, 0));
-                codes[group][low + 2 * quads][side] = SHUFFLE_BYTES(levels, bits(nibbles, 4, 4, 0));
-            }
-        }
     }
 }
 
@@ -130,3 +140,30 @@ static __attribute__((noinline)) TARGET void unpack_grid(const dm_weight *weight
         default: break;
     }
 }
+
+#ifdef SHUFFLE_SHORTS
+/* Multiplies one row by a whole panel. The compiler keeps `unpacked`, which holds one group at a time, in registers. */
+INLINE void grid_row(dm_type type, const tile_job *job, vec sums[][2]) {
+    const dm_weight *weight = &job->op->weight;
+    const int32_t *inputs = tile_inputs(type, job->op, job->first_row);
+    prefetcher ahead = new_prefetcher(job->ahead, dm_slab_bytes(type, LANES), BLOCK_GROUPS, BLOCK_GROUPS);
+    EACH_SIDE sums[0][side] = splat(0);
+    for (int slab = 0; slab < weight->inputs / DM_FORMATS[type].values; slab++) {
+        const char *block = slab_at(type, job, slab);
+        block_scales scales[2];
+        vec totals[1][2] = {{splat(0), splat(0)}};
+        EACH_SIDE read_scales(type, block, side, &scales[side]);
+        ROLLED for (int group = 0; group < BLOCK_GROUPS; group++, inputs += group_words(type)) {
+            unpacked_weights unpacked;
+            fetch_ahead(&ahead);
+            EACH_SIDE {
+                decode_group(type, weight->grid, block, group, side, NULL, unpacked.codes[0]);
+                UNROLLED for (int span = 0; span < spans_of(type); span++)
+                    unpacked.scales[span][side] = scale_at(type, &scales[side], group * spans_of(type) + span);
+            }
+            add_group(1, type, UNPACKED, &(weight_view){.unpacked = &unpacked}, 0, inputs, totals);
+        }
+        EACH_SIDE sums[0][side] = VECTOR_FMA(scales[side].factor, totals[0][side], sums[0][side]);
+    }
+}
+#endif

@@ -52,7 +52,16 @@ INLINE void fetch_ahead(prefetcher *ahead) {
 #define KERNEL_NAME(name, ...) [DM_##name] = multiply_##name,
 DM_FLOAT_TYPES(FLOAT_KERNEL)
 DM_QUANTIZED_TYPES(INTEGER_KERNEL)
-static void (*const MULTIPLY[])(const tile_job *, vec[][2]) = {DM_FLOAT_TYPES(KERNEL_NAME) DM_QUANTIZED_TYPES(KERNEL_NAME)};
+#ifdef SHUFFLE_SHORTS
+#define GRID_KERNEL(name, ...) \
+    static TARGET void multiply_##name(const tile_job *job, vec sums[restrict][2]) { grid_row(DM_##name, job, sums); }
+DM_GRID_TYPES(GRID_KERNEL)
+#define GRID_KERNEL_NAMES DM_GRID_TYPES(KERNEL_NAME)
+#else
+#define GRID_KERNEL_NAMES
+#endif
+static void (*const MULTIPLY[])(const tile_job *, vec[][2]) = {
+    DM_FLOAT_TYPES(KERNEL_NAME) DM_QUANTIZED_TYPES(KERNEL_NAME) GRID_KERNEL_NAMES};
 
 INLINE int tile_rows(const dm_op *op, int rows) { return op->quantized ? integer_tile_rows(op->weight.type, rows) : TILE_ROWS; }
 

@@ -65,6 +65,9 @@ INLINE int shares_weights(dm_type type, int rows) {
 #ifndef DOT_SQUARE
     if (type == DM_Q8_0) return rows >= 48; /* its codes need no unpacking, so a copy in the L1 cache gains little */
 #endif
+#ifdef SHUFFLE_SHORTS
+    if (dm_has_grid(type)) return rows > 1;
+#endif
     return rows >= LEAST_SHARING_ROWS || dm_has_grid(type);
 }
 
