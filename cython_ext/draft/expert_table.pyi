@@ -5,8 +5,11 @@ class ExpertTable:
     def __new__(cls, usual: Buffer) -> ExpertTable:
         """`usual` has the first estimate of each expert's chance to be chosen by a row."""
 
-    def learn(self, scope: int, tokens: Buffer, chosen: Buffer) -> None:
-        """Notes which experts the rows of `tokens` chose. `chosen` is [row, expert], with a 1 for each."""
+    def learn(self, scope: int, tokens: Buffer, chosen: Buffer, first: int) -> None:
+        """Notes the experts of `tokens`, whose rows of `chosen` start at `first`. That is a flat [row, expert]."""
+
+    def count(self, chosen: Buffer) -> int:
+        """Returns how many experts any row chose."""
 
     def start(self) -> None:
         """Starts predicting a pass, which has no rows yet."""

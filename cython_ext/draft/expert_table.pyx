@@ -6,6 +6,8 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from draftmesh.cython_ext.draft.tables cimport new_table
+
 cdef enum:
     TABLE_BYTES = 16 << 20
     SURE = 255  # Chances are stored in a byte.
@@ -33,7 +35,7 @@ cdef class ExpertTable:
         self._width = usual.shape[0]
         self._size = max(1, <Py_ssize_t>TABLE_BYTES // max(64, self._width))
         self._entries = <Entry*>calloc(self._size, sizeof(Entry))
-        self._chances = <uint8_t*>calloc(self._size, self._width)
+        self._chances = <uint8_t*>new_table(self._size, self._width)
         self._usual = <float*>calloc(2 * self._width, sizeof(float))
         if not (self._entries and self._chances and self._usual):
             raise MemoryError()
@@ -46,8 +48,8 @@ cdef class ExpertTable:
         free(self._chances)
         free(self._usual)
 
-    def learn(self, int64_t scope, const int32_t[::1] tokens not None, const uint8_t[:, ::1] chosen not None):
-        if (chosen.shape[0], chosen.shape[1]) != (tokens.shape[0], self._width):
+    def learn(self, int64_t scope, const int32_t[::1] tokens not None, const uint8_t[::1] chosen not None, int first):
+        if first < 0 or (first + tokens.shape[0]) * self._width > chosen.shape[0]:
             raise ValueError("Each token needs a row with a mark for each expert.")
         cdef Py_ssize_t width = self._width, row, place, i
         cdef uint64_t key
@@ -63,11 +65,21 @@ cdef class ExpertTable:
             self._entries[place].rows = min(self._entries[place].rows + 1, <int32_t>MEMORY)
             part = 1.0 / self._entries[place].rows
             chances = self._chances + place * width
-            marks = &chosen[row, 0]
+            marks = &chosen[(first + row) * width]
             for i in range(width):
                 chances[i] = <uint8_t>(chances[i] + part * (<int>SURE * marks[i] - chances[i]))
             for i in range(width):
                 usual[i] += rate * (marks[i] - usual[i])
+
+    def count(self, const uint8_t[::1] chosen not None):
+        cdef Py_ssize_t read = 0, row, i
+        cdef uint8_t mark
+        for i in range(self._width):
+            mark = 0
+            for row in range(chosen.shape[0] // self._width):
+                mark |= chosen[row * self._width + i]
+            read += mark
+        return read
 
     def start(self):
         cdef Py_ssize_t i

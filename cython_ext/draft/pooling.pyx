@@ -131,7 +131,7 @@ cdef void describe(Choices* choices, const Place* place, int models, const int32
             features[<int>AGREEMENT] = sqrtf(chance * choices.text[i])
             if found < guess.listed:
                 rest -= chance
-            if chance > most[i]:
+            if chance > most[i] and found < guess.size and not features[<int>MODEL_UNKNOWN]:
                 most[i], choices.kinds[i] = chance, kinds[model] | choices.kinds[i] & PREDICTED
         features = choices.features[choices.size] + <int>TEXT_FEATURES + model * MODEL_FEATURES
         features[<int>REST_MODEL_LOG] = logf(max(rest, 0) + SMALL)

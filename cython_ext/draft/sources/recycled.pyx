@@ -13,9 +13,10 @@ above 0.5 are worth verifying.
 cimport cython
 from libc.math cimport INFINITY, expf, isfinite
 from libc.stdint cimport int64_t, uint32_t
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport free, realloc
 
 from draftmesh.cython_ext.draft.sources.base cimport RECYCLED, Level
+from draftmesh.cython_ext.draft.tables cimport new_table
 
 from hashlib import blake2b
 
@@ -82,7 +83,7 @@ cdef class RecycledTable:
         free(self._entries)
 
     def clear(self):
-        cdef Entry* entries = <Entry*>calloc(1 << TABLE_BITS, sizeof(Entry))
+        cdef Entry* entries = <Entry*>new_table(1 << TABLE_BITS, sizeof(Entry))
         if entries == NULL:
             raise MemoryError()
         free(self._entries)

@@ -24,7 +24,7 @@ class ExpertCost:
         self._runner, self._cost = runner, cost
         rows = min(_MOST_ROWS, runner.capacity.max_model_len)
         runner.run(made_up_batch(runner, (runner.vocab_size * row // rows for row in range(rows))))
-        chosen = runner.chosen_experts(rows)
+        chosen = np.frombuffer(runner.chosen_experts(rows), np.uint8).reshape(rows, -1)
         unions = [np.maximum.accumulate(np.roll(chosen, first, 0)).sum(1) for first in range(rows)]
         self._typical: list[float] = np.mean(unions, 0).tolist()  # [rows - 1]: the experts that made-up tokens read
         self._table = ExpertTable(np.full(chosen.shape[1], chosen.mean(), np.float32).data)
@@ -38,9 +38,9 @@ class ExpertCost:
             return
         chosen = self._runner.chosen_experts(rows)
         for sequence, first, end in zip(sequences, batch.starts, batch.starts[1:], strict=False):
-            self._table.learn(hash(sequence.request.scope), batch.tokens[first:end], chosen[first:end].data)
+            self._table.learn(hash(sequence.request.scope), batch.tokens[first:end], chosen, first)
         if 1 < rows <= len(self._typical):
-            self.last_surcharge_s = self._expert_s() * (int(np.count_nonzero(chosen.any(0))) - self._typical[rows - 1])
+            self.last_surcharge_s = self._expert_s() * (self._table.count(chosen) - self._typical[rows - 1])
 
     def surcharges_s(self, rows: Iterable[tuple[Sequence, int]]) -> list[float]:
         """Returns the expected surcharge for a pass of the first row, of the first two, and so on, for the first few.

@@ -51,11 +51,13 @@ class StepCost:
         """Corrects the costs from a step's measured time.
 
         Most of the error rescales the whole curve, so that sizes which were not measured recently stay comparable.
+        For one row all of it does. Otherwise steps without drafts would make drafts look ever dearer.
         """
         predicted = self.rows_s(rows) + attention_s
         error = max(-_MOST_ERROR, min(_MOST_ERROR, seconds / predicted - 1))
         for knot, weight in self._weights(rows):
-            self._seconds[knot] *= 1 + _SHAPE_RATE * error * weight * self._seconds[knot] / predicted
+            if knot:
+                self._seconds[knot] *= 1 + _SHAPE_RATE * error * weight * self._seconds[knot] / predicted
         self.pair_s *= 1 + _SHAPE_RATE * error * attention_s / predicted
         speed = 1 + _SPEED_RATE * error
         self._seconds = [cost * speed for cost in self._seconds]

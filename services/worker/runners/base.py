@@ -80,9 +80,9 @@ class Runner(ABC):
         self.run(batch, lambda _: sampling)
         return time.perf_counter() - started
 
-    def chosen_experts(self, rows: int) -> NDArray[np.uint8]:
+    def chosen_experts(self, rows: int) -> bytearray:
         """Returns a 1 for each expert that a row chose in the last pass, which had `rows` rows, as [row, expert]."""
-        return np.zeros((rows, 0), np.uint8)
+        return bytearray()
 
     def check_device(self) -> None:  # noqa: B027 - a CPU cannot be lost
         """Raises if a fault has made the device unusable."""

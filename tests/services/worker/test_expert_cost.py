@@ -1,6 +1,5 @@
 """Pricing a mixture-of-experts model's nodes."""
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -37,7 +36,7 @@ def test_a_pass_reports_the_experts_that_transformers_chooses(tiny_model):
     routers = reference(torch.tensor([TOKENS]), output_router_logits=True).router_logits[:-1]
     active = reference.config.num_experts_per_tok
     expected = torch.cat([each >= each.topk(active).values[:, -1:] for each in routers], 1)
-    assert np.array_equal(runner.chosen_experts(len(TOKENS)), expected.numpy())
+    assert list(runner.chosen_experts(len(TOKENS))) == expected.flatten().tolist()
     assert 0 < runner.expert_share < 1
     assert load(tiny_model()).expert_share == 0
 

@@ -116,3 +116,10 @@ def test_a_replay_gives_proposers_the_right_rows_and_fills_the_history():
     steps = replay(Speculator(drafter, 5, None, [Oracle()]), request, recording)
     assert [step.tokens for step in steps] == [[100], *(tokens[first : first + 4] for first in range(1, 41, 4))]
     assert len(replay(Speculator(drafter, 5, None), request, recording)) == 7
+
+
+def test_a_machine_that_was_busy_at_the_start_does_not_make_drafts_look_dear():
+    cost = StepCost({1: 20.0, 2: 26.0, 8: 60.0}, pair_s=0)
+    for _ in range(500):
+        cost.observe(1, 0, 10.0)
+    assert (cost.rows_s(1), cost.rows_s(2)) == pytest.approx((10, 13))

@@ -1,8 +1,5 @@
 """A served model on the CPU kernels that tells which experts its passes read."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from draftmesh.cython_ext.cpu.program import Rows
 from draftmesh.services.worker.models.kernels import ExpertWeights
 from draftmesh.services.worker.runners.batch import Floats
@@ -26,8 +23,8 @@ class ExpertCountingKernels(CpuKernels):
     def expert_share(self) -> float:
         return self._expert_bytes / self._weight_bytes
 
-    def chosen_experts(self, rows: int) -> NDArray[np.uint8]:
-        return np.frombuffer(self._program.chosen_experts(rows), np.uint8).reshape(rows, -1)
+    def chosen_experts(self, rows: int) -> bytearray:
+        return self._program.chosen_experts(rows)
 
 
 class ExpertCountingRunner(CpuRunner):
@@ -35,5 +32,5 @@ class ExpertCountingRunner(CpuRunner):
         super().__init__(network, kernels, fingerprint)
         self.expert_share, self._counting = kernels.expert_share(), kernels
 
-    def chosen_experts(self, rows: int) -> NDArray[np.uint8]:
+    def chosen_experts(self, rows: int) -> bytearray:
         return self._counting.chosen_experts(rows)
