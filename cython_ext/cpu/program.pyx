@@ -25,6 +25,7 @@ cdef dict _KIND_NAMES = {
     lib.DM_NORM: "norm", lib.DM_NORM_ADD: "norm", lib.DM_QUANTIZE: "quantize", lib.DM_ROTATE: "rotate",
     lib.DM_ATTEND: "attend", lib.DM_MERGE: "merge", lib.DM_ROUTE: "route", lib.DM_COMBINE: "combine",
     lib.DM_COMBINE_ADD: "combine", lib.DM_CONVOLVE: "convolve", lib.DM_DELTA: "gated delta",
+    lib.DM_CHOOSE: "choose experts",
 }
 
 
@@ -269,7 +270,8 @@ cdef class Program:
         op.multiplier, op.cap = multiplier, cap
 
     def route(self, Rows logits not None, Routing routing not None, Rows source not None, Rows pairs not None):
-        self._add(lib.DM_ROUTE, logits, logits, routing).routing = routing.c
+        for kind in (lib.DM_CHOOSE, lib.DM_ROUTE):
+            self._add(kind, logits, logits, routing).routing = routing.c
         routing.source, routing.pairs = source, pairs
 
     def expert_linear(self, Rows source not None, experts, Routing routing not None, Rows out not None,

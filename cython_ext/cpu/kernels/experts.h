@@ -23,11 +23,15 @@ static TARGET void choose_experts(const dm_routing *routing, const float *logits
     for (int k = 0; k < routing->active; k++) weights[k] = weights[k] / total * (routing->scales ? routing->scales[ids[k]] : 1);
 }
 
+static TARGET void choose_row(const dm_op *op, int row) {
+    const dm_routing *routing = &op->routing;
+    choose_experts(routing, cell(&op->in, row, 0), routing->pairs + row * routing->active, routing->weights + row * routing->active);
+}
+
+/* Sorts the chosen pairs by expert. */
 static TARGET void route_task(const dm_op *op, int rows) {
     const dm_routing *routing = &op->routing;
     int active = routing->active, counts[DM_MAX_EXPERTS] = {0}, next[DM_MAX_EXPERTS], used = 0;
-    for (int row = 0; row < rows; row++)
-        choose_experts(routing, cell(&op->in, row, 0), routing->pairs + row * active, routing->weights + row * active);
     for (int k = 0; k < rows * active; k++) counts[routing->pairs[k]]++;
     for (int id = 0, first = 0; id < routing->experts; first += counts[id++]) {
         next[id] = first;
@@ -57,11 +61,15 @@ static TARGET void combine_row(const dm_op *op, int row) {
 
 /* Tasks are counted before the routing is known, so there is a slot for the most experts that these rows could use. */
 static inline int expert_slots(const dm_op *op, int rows) { return dm_min(op->routing.experts, rows * op->routing.active); }
-static inline int tasks_per_slot(const dm_op *op) { return op->kind == DM_QUANTIZE ? 1 : op->weight.count; }
+
+/* A popular expert can have many times the average's rows, so with many threads several tasks quantize its rows. */
+static inline int tasks_per_slot(const dm_op *op, int rows) {
+    return op->kind == DM_QUANTIZE ? dm_max(1, dm_min(op->threads / 2, rows / 16)) : op->weight.count;
+}
 
 /* Runs DM_QUANTIZE or a linear operation on one expert's rows. The experts in use are spread evenly over the slots. */
 static TARGET void expert_task(const dm_op *op, int rows, int task) {
-    int slots = expert_slots(op, rows), slot = task / tasks_per_slot(op), used = *op->routing.group_count;
+    int slots = expert_slots(op, rows), shares = tasks_per_slot(op, rows), slot = task / shares, used = *op->routing.group_count;
     int index = dm_share(used, slots, slot);
     if (index == dm_share(used, slots, slot + 1)) return;
     dm_expert_group group = op->routing.groups[index];
@@ -71,7 +79,8 @@ static TARGET void expert_task(const dm_op *op, int rows, int task) {
     own.out.data += group.first * own.out.row_stride;
     if (own.quantized) own.quantized += (size_t)group.first * (op->weight.inputs / DM_GROUP) * group_bytes(op->weight.type);
     if (op->kind == DM_QUANTIZE) {
-        for (int part = 0; part < quantize_tasks(op, group.rows); part++) quantize_task(&own, group.rows, part);
+        int parts = quantize_tasks(op, group.rows), end = dm_share(parts, shares, task % shares + 1);
+        for (int part = dm_share(parts, shares, task % shares); part < end; part++) quantize_task(&own, group.rows, part);
         return;
     }
     own.weight = op->experts[group.expert];

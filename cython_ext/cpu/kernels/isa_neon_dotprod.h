@@ -1,4 +1,9 @@
 /* The definitions that NEON's dot product extension with and without i8mm has in common. TARGET must come first. */
+/* Before version 16, clang declares an extension's intrinsics only if the whole file is compiled for it. */
+#if defined(__clang__) && __clang_major__ < 16
+#define __ARM_FEATURE_DOTPROD 1
+#define __ARM_FEATURE_MATMUL_INT8 1
+#endif
 #include "isa_neon.h"
 
 #define INTEGER_TILE_ROWS 8 /* 16 sums, and 4 quads of each row */

@@ -32,13 +32,13 @@
 #include "convolution.h"
 #include "gated_delta.h"
 
-static inline int is_per_expert(const dm_op *op) { return op->routing.experts && op->kind < DM_ROUTE; }
+static inline int is_per_expert(const dm_op *op) { return op->routing.experts && op->kind < DM_CHOOSE; }
 
 static TARGET int count_tasks(const dm_op *op, const dm_step *step) {
     const dm_plan *plan = &step->plans[op->attention.plan];
     const dm_batch *batch = &step->batch;
     int rows = row_count(op, step);
-    if (is_per_expert(op)) return expert_slots(op, rows) * tasks_per_slot(op);
+    if (is_per_expert(op)) return expert_slots(op, rows) * tasks_per_slot(op, rows);
     switch (op->kind) {
     case DM_ROUTE: return 1;
     case DM_QUANTIZE: return quantize_tasks(op, rows);
@@ -76,6 +76,7 @@ static TARGET void run_task(const dm_op *op, const dm_step *step, int task, cons
     case DM_CONVOLVE: convolve_task(op, &step->batch, task); break;
     case DM_REPLAY_DELTA: replay_delta(op, &step->batch, task); break;
     case DM_DELTA: delta_task(op, &step->batch, task, scratch); break;
+    case DM_CHOOSE: choose_row(op, task); break;
     case DM_ROUTE: route_task(op, row_count(op, step)); break;
     case DM_DISPATCH: dispatch_row(op, task); break;
     case DM_COMBINE: case DM_COMBINE_ADD: combine_row(op, task); break;

@@ -2,6 +2,8 @@
 
 #define ROW_BLOCK_BYTES (400 << 10) /* so that a block's inputs stay in the L2 cache across all panels */
 #define MOST_BLOCK_ROWS 160         /* so that a block's sums stay in the L1 cache */
+#define LEAST_BLOCK_ROWS 32         /* smaller blocks would cost more work than they spread */
+#define TASKS_PER_THREAD 4
 #define AMORTIZING_ROWS 72          /* with fewer in a block, unpacking costs more than inputs from the L3 cache do */
 #define LEAD_BYTES 1024             /* how far past its current weights a task prefetches, in each stream */
 
@@ -69,7 +71,9 @@ static TARGET int row_blocks(const dm_op *op, int rows) {
     int row_bytes = op->weight.inputs / DM_GROUP * (op->quantized ? group_bytes(op->weight.type) : DM_GROUP * sizeof(float));
     int least_rows = op->quantized ? AMORTIZING_ROWS : 4 * TILE_ROWS;
     int tiles = dm_min(MOST_BLOCK_ROWS, dm_max(least_rows, ROW_BLOCK_BYTES / row_bytes)) / tile_rows(op, rows);
-    return dm_ceil_div(rows, tiles * tile_rows(op, rows));
+    /* A matrix with few panels gets smaller blocks, so that every thread has several tasks. */
+    int wanted = op->routing.experts ? 1 : dm_ceil_div(TASKS_PER_THREAD * op->threads, op->weight.count);
+    return dm_max(dm_ceil_div(rows, tiles * tile_rows(op, rows)), dm_min(wanted, rows / LEAST_BLOCK_ROWS));
 }
 
 /* Applies the operation's last steps to the sums of `rows` rows, and stores them. */

@@ -64,7 +64,7 @@ typedef struct {
     int32_t expert, first, rows;
 } dm_expert_group;
 
-/* Which experts each row goes to. DM_ROUTE writes the arrays, and the operations after it read them. */
+/* Which experts each row goes to. DM_CHOOSE and DM_ROUTE write the arrays, and the operations after them read them. */
 typedef struct {
     int experts, active, renormalize;
     int32_t *group_count;
@@ -85,7 +85,8 @@ typedef enum {
     DM_LINEAR_GATED, /* out = activation(out) * product */
     DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE,
     DM_REPLAY_CONVOLUTION, DM_CONVOLVE, DM_REPLAY_DELTA, DM_DELTA,
-    DM_ROUTE,    /* reads the router's logits */
+    DM_CHOOSE,   /* reads the router's logits */
+    DM_ROUTE,
     DM_DISPATCH, /* copies each row to its pairs */
     DM_COMBINE,  /* out = the weighted sum of the row's pairs */
     DM_COMBINE_ADD
