@@ -75,7 +75,7 @@ static dm_op *add_linear(dm_op *op, dm_kind kind, dm_type type, dm_rows in, dm_r
 
 static void run_layer(dm_pool *pool, dm_type type, int sum_lanes) {
     dm_rows hidden = in_blocks(), normed = in_blocks(), qkv = in_rows(QKV), attended = in_blocks(), out = in_rows(WIDTH);
-    int element_bytes = DM_FORMATS[type].span ? 2 : 4, page_bytes = KV_HEADS * DM_PAGE * 2 * HEAD_DIM * element_bytes;
+    int element_bytes = DM_FORMATS[type].span ? 2 : 4, page_bytes = KV_HEADS * dm_head_page_bytes(HEAD_DIM, element_bytes);
     dm_attention attention = {calloc(PAGES, page_bytes), page_bytes, element_bytes, HEADS, KV_HEADS, HEAD_DIM, HEAD_DIM, LENGTH};
     attention.rotations = random_floats(LENGTH * HEAD_DIM);
     attention.query_scales = random_floats(LENGTH);
