@@ -8,10 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from draftmesh.cython_ext.cpu.program import FORMATS
 from draftmesh.services.worker.weights.base import Weight, storage_dtype
 from draftmesh.shared.model_files.ggml_types import GGML_TYPES, GgmlType
 
+KEPT_TYPES = {
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K"),
+    *("Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+}
+"""The types that the CPU kernels read, and so need no widening."""
 _TYPES = {kind.name: kind for kind in GGML_TYPES.values()}
 _CHUNK_VALUES = 1 << 18  # A chunk's temporary arrays stay in the processor's cache.
 
@@ -45,13 +49,13 @@ class Widening(NamedTuple):
 
 
 def is_loadable(format: str) -> bool:
-    return format in FORMATS or widening_of(format) is not None
+    return format in KEPT_TYPES or widening_of(format) is not None
 
 
 @cache
 def widening_of(format: str, *, to_float32: bool = False) -> Widening | None:
     """Returns how to widen a type, or None if it has a kernel or cannot be read."""
-    if format in FORMATS:
+    if format in KEPT_TYPES:
         return None
     if format in _CONVERSIONS and not to_float32:
         target, convert = _CONVERSIONS[format]

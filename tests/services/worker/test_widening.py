@@ -11,7 +11,7 @@ from draftmesh.services.worker.runners.select import require_runnable
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.services.worker.weights.base import Weight
-from draftmesh.services.worker.weights.widening import is_loadable, widening_of
+from draftmesh.services.worker.weights.widening import KEPT_TYPES, is_loadable, widening_of
 from draftmesh.shared.model_files import open_model
 from tests.harness.gguf import architecture_metadata, write_gguf
 from tests.harness.models import load, prefilled_logits
@@ -127,3 +127,7 @@ def test_the_header_alone_decides_whether_a_type_is_refused(tmp_path, device):
     tensors[f"{UP}.weight"] = Weight("Q8_K", (), np.zeros((EXPERTS, WIDTH, 292), np.uint8))
     with pytest.raises(DraftmeshError, match=f"{UP}.weight as Q8_K, which is not supported"):
         require_runnable(open_model(str(write_experts_model(tmp_path / "b.gguf", tensors))), settings)
+
+
+def test_the_types_that_are_kept_are_those_with_a_kernel():
+    assert set(FORMATS) == KEPT_TYPES
