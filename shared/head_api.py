@@ -46,6 +46,8 @@ class HeadList(msgspec.Struct, frozen=True, kw_only=True):
     data: list[HeadInfo]
     """The caller drafts from the first."""
     model: str
+    tenant: str
+    """The caller. The operator's name is empty."""
     generation: str
     """Changes whenever the caller's head is deleted. It is empty until then."""
 

@@ -54,6 +54,7 @@ class TenantHeads:
         return HeadList(
             data=[HeadInfo.of(await self._heads.checked(manifest), tenant) for manifest in readable],
             model=self.key.model_name,
+            tenant=tenant,
             generation=pointers[tenant].generation if tenant in pointers else "",
         )
 

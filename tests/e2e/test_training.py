@@ -5,12 +5,15 @@ import os
 import secrets
 import stat
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import msgspec
+import pytest
 
 from draftmesh.cli.greeting import greeting
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.training.examples import hash_of, is_held_out, read_examples
 from draftmesh.shared.wire import MSGPACK, GenerateRequest
 from draftmesh.training.destinations import open_destination
@@ -102,8 +105,13 @@ async def test_a_mesh_trains_in_idle_time_for_the_tenant_alone_and_forgets_on_de
 
     # The server made this head, so `train --url` gets no copy to compare with.
     settings = TrainSettings(url=gateway.url, api_key=ANN, data_dir=str(tmp_path))
-    await asyncio.to_thread(lambda: open_destination(settings, "").copy_incumbent(tmp_path / "copy"))
-    assert "the two are not compared" in capsys.readouterr().err
+    destination = await asyncio.to_thread(open_destination, settings, "")
+    await asyncio.to_thread(destination.copy_incumbent, tmp_path / "copy")
+    assert (destination.tenant, destination.uncopied_hit_rate) == ("ann", head["hit_rate"])
+    assert "its recorded hit rate counts" in capsys.readouterr().err
+    # The key decides whose head it is, so it must not get another tenant's rows.
+    with pytest.raises(DraftmeshError, match="does not know this key as bob's"):
+        await asyncio.to_thread(open_destination, replace(settings, tenant="bob"), "")
 
     await call(gateway, "DELETE", "/v1/heads/own", key=ANN)
     await until(lambda: not list(data_dir.glob("training/*/*/*")), "the examples to be deleted")

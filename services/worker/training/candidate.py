@@ -76,6 +76,7 @@ def train_candidate(
     """Writes the workspace's candidate, going on from its checkpoint if that was made from the same examples."""
     signature, tokens = model_signature(files), count_tokens(training)
     incumbent = _incumbent_hit_rate(files, settings, held_out, workspace.incumbent)
+    workspace.incumbent.unlink(missing_ok=True)  # It may be the operator's, whose deletion does not reach this folder.
     with threadpool_limits(settings.thread_count):
         arrays = train_head(files, training, checkpoint=workspace.checkpoint, seconds=seconds, report=report)
     record = HeadRecord(model=signature, hidden_layers=layers_of(files), training_tokens=tokens, hit_rate=0)

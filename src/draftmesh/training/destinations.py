@@ -14,7 +14,7 @@ from draftmesh.shared.head_api import HeadList
 from draftmesh.shared.head_file import read_head, write_head
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import OPERATOR
-from draftmesh.shared.store.heads import TenantHeads
+from draftmesh.shared.store.heads import TenantHeads, copies_folder
 from draftmesh.shared.training_folders import TrainingFolders
 from draftmesh.training.settings import TrainSettings
 
@@ -22,10 +22,14 @@ from draftmesh.training.settings import TrainSettings
 class Destination(ABC):
     """Opening one fails at once if it cannot take a head, and not after the training."""
 
+    tenant: str
+    """Whose head it will be, and so whose rows may be read from a log."""
     folder: Path
     """The private folder for the run's examples and checkpoint."""
     keeps_examples = False
     """Whether the examples stay after publishing. They do only if deleting the head from anywhere deletes them."""
+    uncopied_hit_rate: float | None = None
+    """The recorded hit rate of a head that has to be beaten, but of which `copy_incumbent` got no copy."""
 
     @abstractmethod
     def copy_incumbent(self, path: Path) -> None:
@@ -48,7 +52,7 @@ def open_destination(settings: TrainSettings, model: str) -> Destination:
 
 class _File(Destination):
     def __init__(self, settings: TrainSettings, path: Path) -> None:
-        self._path = path
+        self._path, self.tenant = path, settings.tenant
         if path.exists() and path.stat().st_size:
             try:
                 read_head(path)
@@ -71,8 +75,12 @@ class _Mesh(Destination):
         self._settings = settings
         self._model_name = settings.served_model_name or ("" if settings.url else model)
         self._heads = asyncio.run(self._list())
-        self._generation = self._heads.generation
-        self.keeps_examples = not settings.url
+        self._generation, self.tenant = self._heads.generation, self._heads.tenant
+        if settings.tenant not in (OPERATOR, self.tenant):
+            raise DraftmeshError(f"The server does not know this key as {settings.tenant}'s; give that tenant's key.")
+        # A deletion reaches this host through a folder store, or through a worker, which keeps copies of heads here.
+        has_worker = copies_folder(settings.data_path, self._heads.model).exists()
+        self.keeps_examples = not settings.url and (has_worker or not settings.redis_url)
         folders, tenant = TrainingFolders(settings.data_path, self._heads.model), settings.tenant
         if settings.url:
             folders = TrainingFolders.for_server(settings.data_path, settings.url, settings.api_key, self._heads.model)
@@ -107,7 +115,8 @@ class _Mesh(Destination):
                 await copy_incumbent(store, self._settings.tenant, self._heads, path)
             return
         if self._heads.data and not self._heads.data[0].damaged and not await self._download(path):
-            print("The server gives this key no copy of its head, so the two are not compared.", file=sys.stderr)
+            self.uncopied_hit_rate = self._heads.data[0].hit_rate
+            print("The server gives this key no copy of its head, so its recorded hit rate counts.", file=sys.stderr)
 
     async def _download(self, path: Path) -> bool:
         """Returns False for a head that is the operator's, or that the server made and so keeps from tenants."""

@@ -67,8 +67,8 @@ class Run:
 
     def __init__(self, model: str, paths: Sequence[str], settings: TrainSettings, started_s: float) -> None:
         self._settings, self._started_s = settings, started_s
-        self._reader = Reader(paths, settings) if paths else None
         self._destination = open_destination(settings, model)
+        self._reader = Reader(paths, replace(settings, tenant=self._destination.tenant)) if paths else None
         self._engine_settings = EngineSettings(
             device=settings.device, implementation="fast", quantize=settings.quantize, threads=settings.threads
         )
@@ -106,6 +106,8 @@ class Run:
             head, comparison = train_candidate(
                 self._files, self._engine_settings, training, held_out, workspace, seconds, report
             )
+        if (recorded := self._destination.uncopied_hit_rate) is not None:
+            comparison = msgspec.structs.replace(comparison, incumbent_hit_rate=recorded)
         with_head, without = (tokens_per_step(each, held_out, training, NODES) for each in (head, None))
         published = self._destination.publish(workspace.candidate) if comparison.is_better else None
         workspace.clear()

@@ -141,7 +141,8 @@ class CudaRunner(Runner):
             if request:
                 rules[span, :-2] = sampling.rule_of(request.sampling, vocab_size)
                 last = len(request.prompt_ids) - 1  # This position gives the first token of the output.
-                positions = (batch.positions[row] - last for row in batch.output_rows[span])
+                # Earlier rows are outputs only for `draftmesh train`, which does not use their samples.
+                positions = (max(0, batch.positions[row] - last) for row in batch.output_rows[span])
                 keys[span] = [noise_key(request.seed, request.sample_index, position) for position in positions]
         rules[:, -1], rules[:, -2] = np.divmod(keys, 2**32)
         self._rules[:count].copy_(self._staged_rules[:count], non_blocking=True)
