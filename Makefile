@@ -7,7 +7,7 @@ JOBS ?= 3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/sampling/*.h cython_ext/cpu/kernels/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/*/*.h cython_ext/cpu/kernels/*)
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 # The tests read real chat templates and vocabularies from llama.cpp's source package.
 LLAMA_CPP_VERSION := 0.3.38

@@ -215,7 +215,8 @@ cdef class Program:
         self._sum_lanes = lib.DM_MOST_LANES if same_sums else self._isa.lanes
         self._owned = []
         self._quantized = {}
-        self._pool = lib.dm_new_pool(threads)
+        with nogil:  # This waits for any pass that is running, and the event loop must not wait with it.
+            self._pool = lib.dm_new_pool(threads)
         if not self._pool:
             raise MemoryError(f"Cannot start {threads} threads.")
 
