@@ -157,7 +157,7 @@ async def test_only_the_admin_shares_and_a_bad_upload_changes_nothing(cluster, s
         assert cause in (await upload(cluster, ADMIN, status, data, **headers))["error"]["message"]
     await call(cluster.gateway, "DELETE", "/v1/heads/own", 412, key=ADMIN, headers={"If-Match": '"0"'})
     with pytest.raises(DraftmeshError) as caught:
-        await admin.publish(file, generation="", replaces=None)
+        await admin.publish(file, generation=(await admin.list()).generation, replaces=None)
     assert (caught.value.code, (await admin.list()).own.version) == (HEAD_CHANGED, head.version)
 
     assert ((await admin.share(False)).pending_workers, (await bob.list()).data) == (0, [])

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 HELP_ALL = "--help-all"
 
 _SERVICE = "model served-model-name host port data-dir redis-url config"
-_UP = (
-    "model corpus watch draft-model quantize host port served-model-name max-model-len api-keys-file learn train config"
-)
+_UP = "model corpus draft-model quantize host port served-model-name max-model-len api-keys-file learn train config"
 COMMON_FLAGS = {
     "up": _UP,
     "serve": _UP,

@@ -63,6 +63,10 @@ def test_every_token_is_sampled_from_the_same_bits_as_in_one_prefill(folder, mon
     monkeypatch.setattr(Sampler, "sample", recording)
     engine, requests, alone = engine_for(folder, **capacity), random_requests(60), load(folder)
     results = run_engine(engine, requests)
+    # In the crowd, running requests may take all of a few states. Alone, a repeated prompt must find its snapshot.
+    for seed in 60, 61:
+        requests.append(GenerateRequest(prompt_ids=list(range(70)), max_tokens=3, seed=seed))
+        results += run_engine(engine, requests[-1:])
     for request, frames in zip(requests, results, strict=True):
         expected = prefilled_logits(alone, request.prompt_ids + output_of(frames)[:-1], chunk=400)
         assert np.array_equal(seen[request.seed], expected[-request.max_tokens :])
