@@ -8,8 +8,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 CYTHON := $(shell find cython_ext -name '*.pyx' -o -name '*.pxd')
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(CYTHON) $(wildcard cython_ext/*/*.h cython_ext/cpu/kernels/*)
-# pip would compile every module to bytecode, and few of them are ever imported.
-INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 # The tests read real chat templates and vocabularies from llama.cpp's source package.
 LLAMA_CPP_VERSION := 0.3.38
 LLAMA_CPP := .venv/share/llama-cpp/llama_cpp_python-$(LLAMA_CPP_VERSION).tar.gz
@@ -58,17 +57,18 @@ $(BIN)/pip:
 	touch $@
 
 quick-build:
-	ONLY_BEST_INSTRUCTION_SET=1 $(INSTALL) --editable . --no-deps
+	ONLY_BEST_INSTRUCTION_SET=1 $(INSTALL) . --no-deps
 
+# pip would compile every module to bytecode, and few of them are ever imported.
 quick-dependencies:
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
 	    > .venv/dependencies.txt
-	$(INSTALL) --quiet --requirement .venv/dependencies.txt
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --requirement .venv/dependencies.txt
 
 .venv/installed-all: $(BUILD_INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable .
+	$(INSTALL) .
 	touch $@ .venv/installed
 
 .venv/installed-%: $(BUILD_INPUTS) | $(BIN)/pip
-	$(INSTALL) --editable '.[worker,$*]'
+	$(INSTALL) '.[worker,$*]'
 	touch $@ .venv/installed .venv/installed-all

@@ -52,6 +52,8 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         flags = ["--model", gguf, "--prompts", 12, "--save", result, *shlex.split(peer_flags.get(gguf.name, ""))]
         run(f"{result.stem}.txt", "serving", workloads, *GGUF_COMPARISONS, *flags)
         run(f"{result.stem}-starting.txt", "starting", gguf)
+        run(f"{result.stem}-rows.txt", "rows", gguf)
+        run(f"{result.stem}-speculation.txt", "speculation", workloads, "--model", gguf, "--temperatures", 0, 1)
     if ggufs:
         run("corpus-gain.txt", "corpus_gain", workloads, "--model", ggufs[0])
         run("plot.txt", "plot", *results, "--out", PLOT)
