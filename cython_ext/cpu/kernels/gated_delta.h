@@ -40,16 +40,6 @@ static TARGET void replay_delta(const dm_op *op, const dm_batch *batch, int head
     }
 }
 
-INLINE float dot_product(const float *first, const float *second, int count) {
-    float lanes[DM_MOST_LANES];
-    for (int lane = 0; lane < DM_MOST_LANES; lane += LANES) {
-        vec sum = splat(0);
-        for (int k = lane; k < count; k += DM_MOST_LANES) sum = VECTOR_FMA(load(first + k), load(second + k), sum);
-        store(lanes + lane, sum);
-    }
-    return sum_of_lanes(lanes, DM_MOST_LANES);
-}
-
 /* Runs one token: writes its output and its `update`, and the next S unless `to` is NULL. The output is computed from
  * the old S, as decay * q S + (q . k) correction, so that one pass over S gives both k S and q S. */
 static TARGET void delta_step(const dm_op *op, int row, int head, const float *from, float *to, float *update) {

@@ -57,17 +57,6 @@ static TARGET void move_task(const dm_attention *layer, const dm_batch *batch, i
     }
 }
 
-/* The order of this sum is the same on every instruction set. */
-static TARGET float sum_of_squares(const float *head, int dim) {
-    float lanes[DM_MOST_LANES];
-    for (int first = 0; first < DM_MOST_LANES; first += LANES) {
-        vec squares = splat(0);
-        for (int k = first; k < dim; k += DM_MOST_LANES) squares = VECTOR_FMA(load(head + k), load(head + k), squares);
-        store(lanes + first, squares);
-    }
-    return sum_of_lanes(lanes, DM_MOST_LANES);
-}
-
 /* Stores `values` as int16, scaled so that `size` becomes `limit`. Returns the scale that undoes this. */
 INLINE float store_scaled(void *to, const float *values, int count, float size, float limit) {
     store_rounded(to, values, count, size < LEAST_SCALED ? 0 : limit / size);
@@ -76,7 +65,7 @@ INLINE float store_scaled(void *to, const float *values, int count, float size, 
 
 /* Rounds a key or a query to int16, and returns its scale. */
 static TARGET float round_head(void *to, const float *head, int dim) {
-    return store_scaled(to, head, dim, sqrtf(sum_of_squares(head, dim)), KEY_LENGTH);
+    return store_scaled(to, head, dim, sqrtf(dot_product(head, head, dim)), KEY_LENGTH);
 }
 
 static TARGET void write_slot(const dm_attention *layer, cache_slot slot, float *key, float *value) {
@@ -104,7 +93,7 @@ static TARGET void write_slot(const dm_attention *layer, cache_slot slot, float 
 }
 
 static TARGET void normalize_head(float *head, const float *scale, int dim, float epsilon) {
-    vec factor = splat(1.0f / sqrtf(sum_of_squares(head, dim) / dim + epsilon));
+    vec factor = splat(1.0f / sqrtf(dot_product(head, head, dim) / dim + epsilon));
     for (int k = 0; k < dim; k += LANES) store(head + k, load(head + k) * factor * load(scale + k));
 }
 

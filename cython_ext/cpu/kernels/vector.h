@@ -61,6 +61,17 @@ INLINE float sum_of_lanes(float *lanes, int count) {
     return lanes[0];
 }
 
+/* The order of this sum is the same on every instruction set. */
+INLINE float dot_product(const float *first, const float *second, int count) {
+    float lanes[DM_MOST_LANES];
+    for (int lane = 0; lane < DM_MOST_LANES; lane += LANES) {
+        vec sum = splat(0);
+        for (int k = lane; k < count; k += DM_MOST_LANES) sum = VECTOR_FMA(load(first + k), load(second + k), sum);
+        store(lanes + lane, sum);
+    }
+    return sum_of_lanes(lanes, DM_MOST_LANES);
+}
+
 INLINE float max_of_lanes(vec value) {
     float most = value[0];
     for (int lane = 1; lane < LANES; lane++) most = value[lane] > most ? value[lane] : most;
