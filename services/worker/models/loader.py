@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,11 @@ class Loader(Generic[Rows, Matrix, Vector]):
     quantize: str | None = None
     """The ggml type that matrices are rounded to."""
     prefix: str = ""
+
+    @staticmethod
+    def for_reading(config: DecoderConfig, weight_files: WeightFiles) -> "Loader[Any, Any, Any]":
+        """Returns a loader that only reads tensors. It has no kernels, so it cannot put any on a device."""
+        return Loader(config, weight_files, cast(Any, None))
 
     def within(self, module: str) -> "Loader[Rows, Matrix, Vector]":
         return replace(self, prefix=f"{self.prefix}{module}.")

@@ -3,7 +3,7 @@
 The places that are sampled belong to the format of a head's file: with others, no stored head would fit its model.
 """
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,8 +25,7 @@ _FLOAT16_MAX = 65504
 def model_signature(files: ModelFiles) -> ModelSignature:
     """Raises `UnsupportedModelError` for a family that the fast path does not have."""
     config = read_config(files.config)
-    # The loader finds tensors in any file format. Only putting them on a device would need kernels.
-    load: Loader[Any, Any, Any] = Loader(config, open_weights(files), cast(Any, None))
+    load = Loader.for_reading(config, open_weights(files))
     hidden, mixers = config.hidden_size, config.mixers()
     norms = [
         load.norm_values(f"model.layers.{layer}.input_layernorm")[_spread(hidden, _NORM_WEIGHTS)]

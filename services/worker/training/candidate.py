@@ -19,6 +19,7 @@ from draftmesh.services.worker.training.trainer import Progress, train_head
 from draftmesh.shared.head_api import HeadList
 from draftmesh.shared.head_file import HeadFile, HeadRecord, read_head, write_head
 from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.store.base import OPERATOR, Store
 from draftmesh.shared.store.heads import TenantHeads
 
@@ -74,12 +75,12 @@ def train_candidate(
     report: Callable[[Progress], None] = lambda _: None,
 ) -> tuple[TrainedHead, Comparison]:
     """Writes the workspace's candidate, going on from its checkpoint if that was made from the same examples."""
-    signature, tokens = model_signature(files), count_tokens(training)
-    incumbent = _incumbent_hit_rate(files, settings, held_out, workspace.incumbent)
+    signature, layers, tokens = model_signature(files), layers_of(files), count_tokens(training)
+    incumbent = _incumbent_hit_rate(signature, layers, settings, held_out, workspace.incumbent)
     workspace.incumbent.unlink(missing_ok=True)  # It may be the operator's, whose deletion does not reach this folder.
     with threadpool_limits(settings.thread_count):
         arrays = train_head(files, training, checkpoint=workspace.checkpoint, seconds=seconds, report=report)
-    record = HeadRecord(model=signature, hidden_layers=layers_of(files), training_tokens=tokens, hit_rate=0)
+    record = HeadRecord(model=signature, hidden_layers=layers, training_tokens=tokens, hit_rate=0)
     head = TrainedHead(HeadFile(record, arrays), settings)
     rate = hit_rate(head, held_out)
     write_head(workspace.candidate, HeadFile(msgspec.structs.replace(record, hit_rate=rate), arrays))
@@ -89,12 +90,10 @@ def train_candidate(
 
 
 def _incumbent_hit_rate(
-    files: ModelFiles, settings: EngineSettings, held_out: Sequence[Example], path: Path
+    model: ModelSignature, layers: tuple[int, ...], settings: EngineSettings, held_out: Sequence[Example], path: Path
 ) -> float | None:
     try:
-        file = read_head(path, model_signature(files))
-        return (
-            hit_rate(TrainedHead(file, settings), held_out) if file.record.hidden_layers == layers_of(files) else None
-        )
+        file = read_head(path, model)
+        return hit_rate(TrainedHead(file, settings), held_out) if file.record.hidden_layers == layers else None
     except DraftmeshError:  # There is none, or it is one that a worker would refuse too.
         return None

@@ -1,7 +1,5 @@
 """The tokens that a head knows, with the model's own matrices for them, and the loss over them."""
 
-from typing import Any, cast
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -33,8 +31,7 @@ class Vocabulary:
         """Each token's column. All unknown tokens have the one past the last."""
         self.columns[self.ids] = np.arange(len(self.ids))
 
-        # The loader finds tensors in any file format. Only putting them on a device would need kernels.
-        load: Loader[Any, Any, Any] = Loader(config, open_weights(files), cast(Any, None))
+        load = Loader.for_reading(config, open_weights(files))
         names = [name for name in ("model.embed_tokens.weight", "lm_head.weight") if name in load]
         tables = [load.read(name, config.vocab_size, config.hidden_size).take(self.ids).values() for name in names]
         embedding, output = (each - each.mean(0, np.float32) for each in (tables[0], tables[-1]))

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.engine.engine import Engine, load_engine
-from draftmesh.services.worker.models.signature import model_signature
+from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.training.candidate import Comparison, Workspace, count_tokens, layers_of, train_candidate
@@ -124,7 +124,7 @@ class Run:
         )
 
     def _schedule(self) -> Schedule:
-        settings, token_bytes = self._settings, 2 * len(self._layers) * model_signature(self._files).hidden_size + 80
+        settings, token_bytes = self._settings, 2 * len(self._layers) * read_config(self._files.config).hidden_size + 80
         with threadpool_limits(self._engine_settings.thread_count):
             training_s = training_seconds(self._files, _TIMED_TOKENS)
         return Schedule(
