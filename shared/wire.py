@@ -5,6 +5,9 @@ frames: a `Step` for every step that yields tokens, the last of them with a `fin
 Closing the connection ends the work. `GET /info` gives the `WorkerInfo` that is also the worker's heartbeat. Both need
 the mesh's secret.
 
+The worker of an embedding or reranking model has `POST /embed` in place of `/generate`. It takes an `EmbedRequest`, and
+answers with an error envelope or one `EmbedResponse`.
+
 Unknown fields are ignored, so that releases can run side by side. When you add a field that an older worker must not
 ignore, increase `PROTOCOL`, and set `min_protocol` in the requests that use the field.
 """
@@ -16,6 +19,7 @@ import msgspec
 
 from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.shared.model_signature import ModelSignature
+from draftmesh.shared.model_task import Task
 
 if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the names here without it.
     from aiohttp import StreamReader
@@ -148,9 +152,28 @@ class Failure(msgspec.Struct, frozen=True, tag=True):
 Frame = Step | Failure
 
 
+class EmbedRequest(msgspec.Struct, frozen=True, kw_only=True):
+    min_protocol: int = 1
+    inputs: Annotated[list[Annotated[list[int], msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1)]
+    """The token ids of each input, special tokens included."""
+    second_segments: list[Annotated[int, msgspec.Meta(ge=0)]] = []
+    """For each input, the index from which its tokens have the type 1. If this is empty, all have the type 0."""
+    tenant: str = ""
+
+
+class EmbedResponse(msgspec.Struct, frozen=True, kw_only=True):
+    values: bytes
+    """Little-endian float32 of the shape [inputs, `EncoderSpec.width`]: vectors before normalizing, or raw scores."""
+    queued_s: float = 0.0
+    """How long the request waited for its first pass."""
+
+
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     url: str
     model_name: str
+    task: Task = "generate"
+    model_source: str = ""
+    """What the worker's --model named, so that a gateway elsewhere can open the same tokenizer."""
     tokenizer_fingerprint: str
     fingerprint: str
     """Names the worker's model path, instruction set, dtype and `weights_id`, all of which affect its logits."""

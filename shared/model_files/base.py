@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from draftmesh.shared.model_files.head_kinds import HeadKind
+from draftmesh.shared.model_task import EncoderSpec, Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,16 @@ class ModelFiles(ABC):
     @abstractmethod
     def head_kind(self) -> HeadKind | None:
         """The kind of draft head that the files hold, or None if they hold none. This never raises."""
+
+    @property
+    @abstractmethod
+    def task(self) -> Task:
+        """What the model is for. This reads neither weights nor a tokenizer, and never raises."""
+
+    @property
+    @abstractmethod
+    def encoder(self) -> EncoderSpec:
+        """How a model whose task is not "generate" makes its results. It refuses what is not implemented."""
 
     @property
     @abstractmethod

@@ -4,7 +4,7 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from tokenizers import Tokenizer
@@ -12,10 +12,11 @@ from tokenizers import Tokenizer
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.folder_encoder import folder_encoder, folder_task
 from draftmesh.shared.model_files.generation import GenerationConfig, parse_generation_config, refuse_key
 from draftmesh.shared.model_files.head_kinds import HeadKind, head_kind_of
-
-Shape = TypeVar("Shape")
+from draftmesh.shared.model_files.json_files import read_json
+from draftmesh.shared.model_task import EncoderSpec, Task
 
 _WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 
@@ -32,13 +33,6 @@ class _EndTokens(msgspec.Struct):
 
 class _WeightIndex(msgspec.Struct):
     weight_map: dict[str, str]
-
-
-def read_json(path: Path, shape: type[Shape]) -> Shape:
-    try:
-        return msgspec.convert(msgspec.json.decode(path.read_text(encoding="utf-8-sig")), shape)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise DraftmeshError(f"Cannot read {path}: {error}.") from None
 
 
 def has_weights(file_names: list[str]) -> bool:
@@ -60,6 +54,14 @@ class FolderFiles(ModelFiles):
             return head_kind_of(self.config)
         except DraftmeshError:  # Some services need only a tokenizer.
             return None
+
+    @cached_property
+    def task(self) -> Task:
+        return folder_task(self)
+
+    @cached_property
+    def encoder(self) -> EncoderSpec:
+        return folder_encoder(self, self._tokenizer_config.get("model_max_length"))
 
     @cached_property
     def end_token_ids(self) -> frozenset[int]:

@@ -12,8 +12,6 @@ from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 _MOST_LAYERS = 4096
 # These keys change the computation in a way that is not implemented. Each maps to its neutral value and its meaning.
 _UNSUPPORTED = {
-    "attention.causal": (True, "bidirectional attention"),
-    "pooling_type": (0, "pooling, as embedding and reranking models do"),
     "rope.scaling.yarn_attn_factor": (None, "a YaRN attention factor"),
     "rope.scaling.yarn_ext_factor": (None, "a YaRN extrapolation factor"),
     "deepstack_mapping": (None, "image features in its layers"),
@@ -32,8 +30,10 @@ _HARMLESS = (
     # These are read whenever the file's kind of RoPE scaling has a use for them.
     *("rope.scaling.factor", "rope.scale_linear", "rope.scaling.original_context_length", "rope.scaling.finetuned"),
     *("rope.scaling.yarn_beta_*", "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_truncate"),
-    # All our architectures have RMS norms, with an epsilon under another key.
-    "attention.layer_norm_epsilon",
+    # Decoders have RMS norms and encoders have LayerNorms. Each reads the epsilon of its own kind.
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
+    # These say what becomes of the final hidden states, and `gguf_encoder` reads them.
+    *("pooling_type", "classifier.output_labels", "normalize_embeddings"),
     # This is read in the architectures that have sliding layers. In the others, llama.cpp ignores it too.
     "attention.sliding_window",
 )
@@ -68,7 +68,10 @@ def translate_config(header: GgufHeader, tensors: dict[str, GgufTensor]) -> Conf
     if (key := "prism.hadamard.version") in header.metadata:
         raise DraftmeshError(f"{header.path} uses Hadamard-rotated weights ({key}), which is not supported in a GGUF.")
     architecture = GGUF_ARCHITECTURES[keys.architecture]
-    config = {"model_type": architecture.model_type} | _common_keys(keys, architecture)
+    if keys.raw("attention.causal", not architecture.is_encoder) == architecture.is_encoder:
+        keys.refuse("causal attention" if architecture.is_encoder else "bidirectional attention", "attention.causal")
+    common = _encoder_keys(keys) if architecture.is_encoder else _common_keys(keys, architecture)
+    config = {"model_type": architecture.model_type} | common
     config |= architecture.own_keys(keys, config)
     _refuse_unread_keys(keys, config)
     return config
@@ -78,7 +81,7 @@ def _refuse_unread_keys(keys: ArchitectureKeys, config: Config) -> None:
     """Refuses a file with an unknown key, which could change the computation and silently make answers wrong."""
     harmless_values = _HARMLESS_VALUES | {
         "attention.head_dim": (config["head_dim"],),
-        "rope.freq_base_swa": (config["rope_theta"],),
+        "rope.freq_base_swa": (config.get("rope_theta"),),
     }
     for name in keys.unread():
         if not (any(fnmatchcase(name, each) for each in _HARMLESS) or keys.raw(name) in harmless_values.get(name, ())):
@@ -126,6 +129,34 @@ def _common_keys(keys: ArchitectureKeys, architecture: GgufArchitecture) -> Conf
         "attention_bias": any(name.endswith(".attn_q.bias") for name in keys.tensors),
         "tie_word_embeddings": "output.weight" not in keys.tensors,
         "sliding_window": None,
+    }
+
+
+def _encoder_keys(keys: ArchitectureKeys) -> Config:
+    hidden_size, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    head_dim = hidden_size // heads
+    for name in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        if keys.size(name, head_dim) != head_dim:
+            keys.refuse("heads of a size of their own", name)
+    if keys.size("attention.head_count_kv", heads) != heads:
+        keys.refuse("grouped queries in an encoder", "attention.head_count_kv")
+    if _rope_scaling(keys):
+        keys.refuse("RoPE scaling in an encoder", "rope.scaling.type")
+    if not (embedding := keys.tensors.get("token_embd.weight")):
+        raise DraftmeshError(f"{keys.header.path} lacks the tensor token_embd.weight, so it is not a whole model.")
+    types = keys.tensors.get("token_types.weight")
+    return {
+        "vocab_size": embedding.shape[0],
+        "hidden_size": hidden_size,
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_hidden_layers": keys.size("block_count"),
+        "num_attention_heads": heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": keys.size("context_length"),
+        # The converter stores a table of one row as a vector.
+        "type_vocab_size": types.shape[0] if types and len(types.shape) > 1 else 1,
+        "layer_norm_eps": keys.number("attention.layer_norm_epsilon"),
+        "hidden_act": "gelu",
     }
 
 

@@ -12,12 +12,15 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.base import GgufTensor, ModelFiles
 from draftmesh.shared.model_files.generation import gguf_sampling_defaults
 from draftmesh.shared.model_files.gguf_config import translate_config
+from draftmesh.shared.model_files.gguf_encoder import gguf_encoder, gguf_task
 from draftmesh.shared.model_files.gguf_header import GgufHeader, read_header
+from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 from draftmesh.shared.model_files.gguf_names import shard_names
 from draftmesh.shared.model_files.gguf_ollama import restate_metadata, restate_tensors
 from draftmesh.shared.model_files.gguf_tokenizer import GgufTokenizerBuilder
 from draftmesh.shared.model_files.gguf_vocabulary import FIM_TOKENS
 from draftmesh.shared.model_files.head_kinds import GGUF_HEAD_KINDS, HeadKind
+from draftmesh.shared.model_task import EncoderSpec, Task
 
 
 class GgufFiles(ModelFiles):
@@ -45,6 +48,17 @@ class GgufFiles(ModelFiles):
         # The converter can split a model's MTP head off into a file of the model's own architecture.
         is_split_off = any(".nextn." in name for name in names) and not any(name.startswith("blk.0.") for name in names)
         return HeadKind.OTHER if is_split_off and "split.count" not in metadata else None
+
+    @cached_property
+    def task(self) -> Task:
+        try:
+            return gguf_task(self._header, self.gguf_tensors)
+        except DraftmeshError:  # Some services have only the first shard.
+            return gguf_task(self._header, self._header.tensors)
+
+    @cached_property
+    def encoder(self) -> EncoderSpec:
+        return gguf_encoder(self, ArchitectureKeys(self._header, self.gguf_tensors))
 
     @property
     def end_token_ids(self) -> frozenset[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
 from draftmesh.shared.model_files.architecture.convention import Convention
+from draftmesh.shared.model_files.architecture.encoder import EncoderConfig
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 from draftmesh.shared.model_files.gguf_keys import ArchitectureKeys
 
@@ -38,6 +39,8 @@ class GgufArchitecture:
     """Returns the family's own keys of config.json, given the common ones. The result is part of `weights_id`."""
     is_head: bool = False
     """The file holds a draft head. It may lack an embedding, and may count all its layers as MTP layers."""
+    is_encoder: bool = False
+    """The file holds a BERT or one of its relatives, whose common keys are those of `EncoderConfig`."""
     has_experts: bool = False
     has_unequal_layers: bool = False
     """The file may list a size for each layer."""
@@ -53,6 +56,8 @@ class GgufArchitecture:
 class Family:
     configs: Mapping[str, type[DecoderConfig]]
     """The family's configuration classes, by the `model_type` in config.json. A head, never served, lists none."""
+    encoders: Mapping[str, type[EncoderConfig]] = field(default_factory=dict)
+    """The same for encoders, which embed or rerank."""
     multimodal: Mapping[str, str] = field(default_factory=dict)
     """Maps each multimodal `model_type` to that of the text model which is served, unless `text_config` names one."""
     gguf: Mapping[str, GgufArchitecture] = field(default_factory=dict)
