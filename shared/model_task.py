@@ -1,7 +1,7 @@
 """What a model is for, and how an embedding or reranking model turns its hidden states into a result."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -73,3 +73,7 @@ class EncoderSpec:
     @property
     def dimensions(self) -> int:
         return min(self.default_dimensions or self.width, self.width)
+
+    def identity(self) -> dict[str, object]:
+        """Returns all that shapes the results, in a form that is equal for all copies of a model."""
+        return asdict(self) | {"dense": [asdict(layer) | {"path": None} for layer in self.dense]}
