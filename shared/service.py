@@ -1,6 +1,7 @@
 """Running an aiohttp service: its socket, logs, probes and shutdown."""
 
 import asyncio
+import ctypes
 import gc
 import ipaddress
 import logging
@@ -120,6 +121,13 @@ def raise_open_files_limit() -> None:
     with suppress(ValueError, OSError):  # The kernel may allow less than the hard limit says.
         wanted = max(soft, _WANTED_FILES) if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def release_free_memory() -> None:
+    """Gives freed memory back to the system. glibc would keep what a dropped tokenizer took, up to hundreds of MB."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def stop_signals() -> tuple[asyncio.Event, asyncio.Event]:

@@ -40,3 +40,5 @@ class Stats(Tally, kw_only=True):
     """The tenant that the caller's key belongs to, or null for the operator."""
     since: int
     """When the gateway started, in Unix time."""
+    by_model: dict[str, Tally] = {}
+    """The same counts for each model that has answered."""

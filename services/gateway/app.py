@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 from functools import partial
 
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
@@ -15,10 +14,22 @@ from draftmesh.services.gateway.api.browsers import BrowserPolicy
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses import routes as responses
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
-from draftmesh.services.gateway.api.state import CLIENT, FILES, INGEST, MEMORIES, MODELS, STATS, model_of, tenant_of
+from draftmesh.services.gateway.api.state import (
+    CLIENT,
+    FILES,
+    INGEST,
+    MEMORIES,
+    MODEL,
+    MODELS,
+    STATS,
+    holding,
+    tenant_of,
+)
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
-from draftmesh.services.gateway.served_model import ServedModel, ServedModels
+from draftmesh.services.gateway.request_log import LogFile
+from draftmesh.services.gateway.served_model import Shared
+from draftmesh.services.gateway.served_models import ServedModels
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.responses import ERROR_SHAPES, json_response
@@ -32,16 +43,17 @@ def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
     secret, stats = MeshSecret(settings), TenantStats()
     ingest = IngestClient(settings.ingest_url, secret) if settings.ingest_url else None
-    model = ServedModel(settings, secret, ingest, stats)
+    request_log = LogFile(settings.request_log) if settings.request_log else None
+    served = ServedModels(settings, Shared(secret=secret, ingest=ingest, stats=stats, request_log=request_log))
 
     app = service_app(
         settings,
-        model.metrics.registry,
-        model.pool.unready_reason,
+        served.metrics.registry,
+        served.unready_reason,
         max_body_bytes=MAX_BODY_BYTES,
         max_requests=settings.max_requests,
     )
-    app[MODELS], app[STATS] = ServedModels([model]), stats
+    app[MODELS], app[STATS] = served, stats
     app[FILES], app[MEMORIES] = FileReader(), defaultdict(ResponseMemory)
     app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body}
     if ingest:
@@ -49,6 +61,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     BrowserPolicy(settings).attach(app)
     if keys:
         app.middlewares.append(auth.requiring(keys))
+    app.middlewares.append(holding)
     app.cleanup_ctx.append(partial(_connections, settings=settings, secret=secret))
     app.on_response_prepare.append(_count_response)
     for module in chat, completions, responses, anthropic, infill, models, corpora, tokenize, playground:
@@ -67,21 +80,21 @@ async def _connections(app: web.Application, settings: GatewaySettings, secret: 
         ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
         open_store(settings) as store,
         secret.following(store),
-        AsyncExitStack() as serving,
+        app[MODELS].serving(store, client),
     ):
-        for model in app[MODELS]:
-            await serving.enter_async_context(model.serving(store, client))
         app[CLIENT] = client
         yield
 
 
 async def _count_response(request: web.Request, response: web.StreamResponse) -> None:
     if request.path not in PROBES:
-        model_of(request).metrics.count_response(response.status)
+        served = request.app[MODELS]
+        model = request.get(MODEL, served.default)
+        (model.metrics if model else served.metrics).count_response(response.status)
 
 
 async def _stats(request: web.Request) -> web.Response:
-    return json_response(request.app[STATS].of(tenant_of(request)))
+    return json_response(request.app[STATS].of(tenant_of(request), request.query.get("model")))
 
 
 async def _flush_cache(request: web.Request) -> web.Response:

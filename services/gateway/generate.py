@@ -72,6 +72,7 @@ class _Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Generator:
+    model_name: str
     encoder: PromptEncoder
     token_bytes: TokenBytes
     sampling_defaults: Mapping[str, float]
@@ -170,7 +171,7 @@ class Generator:
             if started := [run for run in runs if run.choice.steps]:
                 for run in started:
                     tally.add(run.meter.tally())
-                self.stats.add(generation.tenant, tally)
+                self.stats.add(generation.tenant, self.model_name, tally)
 
     def _record(self, generation: Generation, run: _Run) -> None:
         salted = not run.group.request.may_learn

@@ -25,8 +25,9 @@ class Learner:
     Without `ingest` it keeps nothing. While that server is down it keeps the newest `MAX_BATCH_TOKENS`.
     """
 
-    def __init__(self, ingest: IngestClient | None, tokenizer_fingerprint: str) -> None:
+    def __init__(self, ingest: IngestClient | None, model_name: str, tokenizer_fingerprint: str) -> None:
         self._ingest = ingest
+        self._model_name = model_name
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._unsent = RecentOutputs(MAX_BATCH_TOKENS)
 
@@ -36,6 +37,9 @@ class Learner:
 
     @asynccontextmanager
     async def sending(self, client: ClientSession) -> AsyncIterator[None]:
+        if not self._ingest:
+            yield
+            return
         async with repeating("learning", lambda: self._send(client), _SEND_INTERVAL_S):
             yield
         with suppress(DraftmeshError, TimeoutError):

@@ -1,7 +1,7 @@
 """The gateway's Prometheus series, named as vLLM names them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -18,10 +18,37 @@ from draftmesh.shared.wire import FinishReason
 
 _BUCKETS_S = [float(f"{digits}e{exponent}") for exponent in range(-3, 3) for digits in (1, 2, 3, 5, 7.5)]
 _POSITIONS_FROM_START = 8
+_RESPONSES_MEANING = "Responses to anything but probes, by status."
 _STATUSES_FROM_START = (200, 400, 401, 403, 404, 413, 429, 500, 502, 503, 504)
 
 
+class GatewayMetrics(Collector):
+    """The gateway's registry, in which each family holds the series of all models."""
+
+    def __init__(self, prefix: str, models: Callable[[], Iterable["Metrics"]]) -> None:
+        self._models = models
+        self._responses = Counter(
+            prefix + "http_responses", _RESPONSES_MEANING, ["model_name", "status"], registry=None
+        )
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+
+    def count_response(self, status: int) -> None:
+        """Counts a response that concerns no model."""
+        self._responses.labels("", status).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for source in (*(model.registry for model in self._models()), self._responses):
+            for family in source.collect():
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        yield from families.values()
+
+
 class Metrics:
+    """One model's series."""
+
     def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_PoolCollector(prefix, model_name, pool, retries))
@@ -58,7 +85,7 @@ class Metrics:
         self._by_source = family("draft_source_tokens", "Draft tokens, by source and outcome.", "source", "outcome")
         self._successes = family("request_success", "Answers that were completed.", "finished_reason")
         self._unfinished = counter("request_unfinished", "Answers that a failure or their client cut short.")
-        self._responses = family("http_responses", "Responses to anything but probes, by status.", "status")
+        self._responses = family("http_responses", _RESPONSES_MEANING, "status")
 
         for status in _STATUSES_FROM_START:
             self._responses.labels(model_name, status)

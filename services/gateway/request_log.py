@@ -34,13 +34,13 @@ def open_private(path: str) -> int:
     return descriptor
 
 
-class _LogFile:
+class LogFile:
     """Follows its path, so that the log can be moved, deleted or truncated while the gateway runs."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor = open_private(path)
-        self._lock = threading.Lock()  # At shutdown, the last write can overlap one whose task was cancelled.
+        self._lock = threading.Lock()  # Each model writes from a thread of its own.
 
     def append(self, lines: Iterable[bytes]) -> None:
         with self._lock:
@@ -66,14 +66,16 @@ class _LogFile:
 
 
 class RequestLog:
-    """Appends finished answers to the file at `path`, if there is one.
+    """Appends finished answers of one model to the file, if there is one.
 
     No request waits for the log, or fails with it.
     """
 
-    def __init__(self, path: str | None, tokenizer: Tokenizer, end_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, file: LogFile | None, model_name: str, tokenizer: Tokenizer, end_token_ids: frozenset[int]
+    ) -> None:
         self._tokenizer, self._end_token_ids = tokenizer, end_token_ids
-        self._file = _LogFile(path) if path else None
+        self._file, self._model_name = file, model_name
         self._unwritten: list[_Answer] = []
 
     def add(self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int], *, salted: bool) -> None:
@@ -84,6 +86,9 @@ class RequestLog:
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
+        if self._file is None:
+            yield
+            return
         async with repeating("the request log", self._flush, _WRITE_INTERVAL_S):
             yield
         await self._flush()
@@ -96,5 +101,5 @@ class RequestLog:
     def _line(self, answer: _Answer) -> bytes:
         ended, tenant, prompt_ids, output_ids, salted = answer
         prompt, output = self._tokenizer.decode_batch([list(prompt_ids), list(output_ids)], skip_special_tokens=False)
-        row = {"time": round(ended, 3), "tenant": tenant or None, "prompt": prompt, "output": output, "salted": salted}
-        return msgspec.json.encode(row) + b"\n"
+        row = {"time": round(ended, 3), "model": self._model_name, "tenant": tenant or None}
+        return msgspec.json.encode(row | {"prompt": prompt, "output": output, "salted": salted}) + b"\n"

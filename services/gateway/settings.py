@@ -40,6 +40,8 @@ class ApiSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSettings):
+    model: str = ""
+    """The model of requests that name none. Other models are offered for as long as they have workers."""
     ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The ingest server that /v1/corpora is relayed to."""
     kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None

@@ -13,7 +13,12 @@ from msgspec import Raw
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest
 from draftmesh.services.gateway.api.foreign_fields import translate
-from draftmesh.services.gateway.api.state import MODEL, MODELS
+from draftmesh.services.gateway.api.sse import EventStream, StreamFormat
+from draftmesh.services.gateway.api.state import HELD, MODEL, MODELS, model_of, tenant_of
+from draftmesh.services.gateway.served_model import ServedModel
+from draftmesh.shared.model_task import Task
+from draftmesh.shared.store.base import OPERATOR
+from draftmesh.shared.traffic import ERROR_EVENT
 
 Request = TypeVar("Request", bound=ModelRequest)
 
@@ -28,13 +33,44 @@ _FILE_DATA = re.compile(rb'"(?:data|file_data|url|image_url|audio_url|result)"\s
 _LONE_SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
-async def read_request(request: web.Request, kind: type[Request]) -> Request:
-    """Also finds the model that the body names, which `model_of` then returns."""
+async def read_request(request: web.Request, kind: type[Request], stream: StreamFormat | None = None) -> Request:
+    """Also finds the model that the body names, which `model_of` then returns, and holds it loaded for the handler.
+
+    If the body asks for a stream, that is kept alive in the format `stream` while the model loads.
+    """
+    body = await read_fields(request, kind)
+    await find_model(request, body.model, kind.task)
+    await hold_model(request, body.keep_alive_s, stream if getattr(body, "stream", False) else None)
+    return body
+
+
+async def read_fields(request: web.Request, kind: type[Request]) -> Request:
     data = await _read_body(request)
     _check_size(data)
-    body = parse_request(data, kind)
-    request[MODEL] = request.app[MODELS].find(body.model)
-    return body
+    return parse_request(data, kind)
+
+
+async def find_model(request: web.Request, name: str | None, task: Task | None = None) -> ServedModel:
+    """Makes a model the request's, without loading it."""
+    models = request.app[MODELS]
+    if not any(name in (None, model.name) for model in models):
+        await models.refresh()
+    request[MODEL] = model = models.find(name, task)
+    return model
+
+
+async def hold_model(
+    request: web.Request, keep_alive_s: float | None = None, stream: StreamFormat | None = None
+) -> None:
+    """Loads the request's model, and keeps it loaded until the handler ends. Only the operator's keep-alive counts."""
+    model = model_of(request)
+    using = request.app[MODELS].using(model, keep_alive_s if tenant_of(request) == OPERATOR else None)
+    if stream is None or model.pool.ready():
+        await request[HELD].enter_async_context(using)
+        return
+    request[ERROR_EVENT] = stream.error
+    async with EventStream(request, stream.content_type).kept_alive(stream.ping):
+        await request[HELD].enter_async_context(using)
 
 
 def _check_size(body: bytes) -> None:

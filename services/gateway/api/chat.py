@@ -19,7 +19,7 @@ from draftmesh.services.gateway.api.answers import (
 )
 from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.logprobs import chat_logprobs
-from draftmesh.services.gateway.api.reply import Reply
+from draftmesh.services.gateway.api.reply import STREAM, Reply
 from draftmesh.services.gateway.api.requests import ChatRequest
 from draftmesh.services.gateway.api.state import tenant_of
 from draftmesh.services.gateway.generation.events import Output
@@ -32,7 +32,7 @@ routes = web.RouteTableDef()
 @routes.post("/v1/chat/completions")
 async def complete_chat(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await read_request(request, ChatRequest)
+    body = await read_request(request, ChatRequest, STREAM)
     chat = await body.chat().resolve(request)
     generation = body.to_generation(chat, body.top_logprobs if body.logprobs else None, tenant_of(request))
     return await _ChatReply(request, generation).send(body, arrived_s)

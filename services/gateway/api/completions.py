@@ -9,7 +9,7 @@ from msgspec import UNSET
 from draftmesh.services.gateway.api.answers import Completion, CompletionChoice
 from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.logprobs import completion_logprobs
-from draftmesh.services.gateway.api.reply import Reply
+from draftmesh.services.gateway.api.reply import STREAM, Reply
 from draftmesh.services.gateway.api.requests import CompletionRequest
 from draftmesh.services.gateway.api.state import tenant_of
 from draftmesh.services.gateway.generation.events import Output
@@ -21,7 +21,7 @@ routes = web.RouteTableDef()
 @routes.post("/v1/completions")
 async def complete(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await read_request(request, CompletionRequest)
+    body = await read_request(request, CompletionRequest, STREAM)
     gap = Infill(prefix=str(body.prompt), suffix=body.suffix, param="suffix") if body.suffix else None
     generation = body.to_generation(gap or RawPrompts(body.prompts, body.echo), body.logprobs, tenant_of(request))
     return await _CompletionReply(request, generation).send(body, arrived_s)

@@ -10,6 +10,7 @@ from draftmesh.services.gateway.api.foreign_fields import Refusals
 from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOptions, Think, Thinking
 from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, TextPart, read_object
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
+from draftmesh.shared.model_task import Task
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS, ProcessorCall, Sampling
 
 MAX_STOPS = 32
@@ -101,8 +102,15 @@ def chat_options(
 class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
     refused: ClassVar[Refusals] = {}
     """Fields that would change this route's output, beyond those that `foreign_fields` knows."""
+    task: ClassVar[Task | None] = "generate"
+    """What the route's model must be for. None takes any model."""
 
-    model: Annotated[str | None, Meta(description="The served model, if given.")] = None
+    model: Annotated[str | None, Meta(description="A served model. It may be left out if only one fits.")] = None
+
+    @property
+    def keep_alive_s(self) -> float | None:
+        """How long the model is to stay loaded after this request, in a dialect that can say so."""
+        return None
 
 
 class GenerationRequest(ModelRequest, frozen=True, kw_only=True):

@@ -21,7 +21,7 @@ from draftmesh.services.gateway.api.fields import (
     TokenLimit,
 )
 from draftmesh.services.gateway.api.foreign_fields import completion_fields
-from draftmesh.services.gateway.api.sse import EventStream, event
+from draftmesh.services.gateway.api.sse import EventStream, StreamFormat, event
 from draftmesh.services.gateway.api.state import generate, tenant_of
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.events import Output
@@ -32,6 +32,7 @@ from draftmesh.shared.traffic import ERROR_EVENT
 
 _MAX_FILES = 256
 _OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_STREAM = StreamFormat(error=lambda error: event(envelope_of(error)))
 
 routes = web.RouteTableDef()
 
@@ -83,7 +84,7 @@ class Filling(msgspec.Struct):
 @routes.post("/infill")
 async def fill_in(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = (await read_request(request, InfillRequest)).with_samplers()
+    body = (await read_request(request, InfillRequest, _STREAM)).with_samplers()
     files = [(file.filename, file.text) for file in body.input_extra]
     gap = Infill(
         prefix=body.input_prefix + body.prompt,
@@ -101,7 +102,7 @@ async def fill_in(request: web.Request) -> web.StreamResponse:
             whole = await _whole_fillings(body, result)
             return json_response(whole if body.n_cmpl > 1 else whole[0])
         stream = EventStream(request)
-        request[ERROR_EVENT] = lambda error: event(envelope_of(error))
+        request[ERROR_EVENT] = _STREAM.error
         async with stream.kept_alive():
             async for filling in _fillings(body, result):
                 await stream.open()

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from draftmesh.services.gateway.api.answers import Envelope
 from draftmesh.services.gateway.api.requests import BaseRequest, StreamOptions
-from draftmesh.services.gateway.api.sse import EventStream, event
+from draftmesh.services.gateway.api.sse import EventStream, StreamFormat, event
 from draftmesh.services.gateway.api.state import generate, model_of
 from draftmesh.services.gateway.api.usage import metrics_of, usage_of
 from draftmesh.services.gateway.generate import Result
@@ -23,6 +23,7 @@ from draftmesh.shared.responses import json_response
 from draftmesh.shared.traffic import ERROR_EVENT
 
 _DONE = b"data: [DONE]\n\n"
+STREAM = StreamFormat(error=lambda error: event(envelope_of(error)) + _DONE)
 # Formatting more logprobs than this, as for an echoed prompt, would stall other streams, so a thread does it.
 _INLINE_LOGPROBS = 256
 
@@ -70,7 +71,7 @@ class Reply(ABC):
 
     async def _stream(self, result: Result, options: StreamOptions) -> web.StreamResponse:
         stream = EventStream(self._request)
-        self._request[ERROR_EVENT] = lambda error: event(envelope_of(error)) + _DONE
+        self._request[ERROR_EVENT] = STREAM.error
         async with stream.kept_alive():
             async for output in result.events:
                 if isinstance(output, Admitted):

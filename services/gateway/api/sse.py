@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 import msgspec
 from aiohttp import web
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.tasks import repeating
 
 KEEP_ALIVE_S = 15.0
@@ -13,7 +15,9 @@ KEEP_ALIVE_S = 15.0
 
 A stream is never silent for twice as long, so a proxy does not cut one that is queued or prefilling.
 """
-_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_EVENT_STREAM = "text/event-stream; charset=utf-8"
+_RESPONSE = web.RequestKey("stream", web.StreamResponse)
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 # JSON allows these line separators unescaped, but clients that use str.splitlines would cut an event at them.
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"
 
@@ -26,13 +30,31 @@ def event(body: object, name: str = "") -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % data
 
 
-class EventStream:
-    """Holds back its headers and events until `open`, so that an error before then keeps its HTTP status."""
+def _comment() -> bytes:
+    return b": keep-alive\n\n"
 
-    def __init__(self, request: web.Request) -> None:
-        self.response = web.StreamResponse(headers=_HEADERS)
+
+@dataclass(frozen=True, kw_only=True)
+class StreamFormat:
+    """What a dialect's stream may hold before its answer has begun."""
+
+    error: Callable[[DraftmeshError], bytes]
+    ping: Callable[[], bytes] = _comment
+    content_type: str = _EVENT_STREAM
+
+
+class EventStream:
+    """Holds back its headers and events until `open`, so that an error before then keeps its HTTP status.
+
+    If the request's stream was opened while its model loaded, this continues it.
+    """
+
+    def __init__(self, request: web.Request, content_type: str = _EVENT_STREAM) -> None:
+        if _RESPONSE not in request:
+            request[_RESPONSE] = web.StreamResponse(headers={"Content-Type": content_type} | _HEADERS)
+        self.response: web.StreamResponse = request[_RESPONSE]
         self._request = request
-        self._held: list[bytes] | None = []
+        self._held: list[bytes] | None = None if self.response.prepared else []
         self._is_silent = False
 
     async def open(self) -> None:
@@ -49,7 +71,7 @@ class EventStream:
             self._held.append(data)
 
     @asynccontextmanager
-    async def kept_alive(self, ping: Callable[[], bytes] = lambda: b": keep-alive\n\n") -> AsyncIterator[None]:
+    async def kept_alive(self, ping: Callable[[], bytes] = _comment) -> AsyncIterator[None]:
         """A keep-alive also opens the stream, because an external backend admits only with its first token."""
 
         async def keep_alive() -> None:

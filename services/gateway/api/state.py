@@ -1,15 +1,18 @@
 """What the gateway's handlers share."""
 
 from collections import defaultdict
+from contextlib import AsyncExitStack
 
 from aiohttp import ClientSession, web
+from aiohttp.typedefs import Handler
 
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
 from draftmesh.services.gateway.generate import Result
 from draftmesh.services.gateway.generation.request import Generation
 from draftmesh.services.gateway.ingest_client import IngestClient
-from draftmesh.services.gateway.served_model import ServedModel, ServedModels
+from draftmesh.services.gateway.served_model import ServedModel
+from draftmesh.services.gateway.served_models import ServedModels
 from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.traffic import TALLY
@@ -23,11 +26,22 @@ MEMORIES = web.AppKey[defaultdict[str, ResponseMemory]]("memories")
 """Each tenant's recent responses."""
 TENANT = web.RequestKey("tenant", str)
 MODEL = web.RequestKey("model", ServedModel)
+HELD = web.RequestKey("held", AsyncExitStack)
+"""What is released when the handler ends."""
+
+
+@web.middleware
+async def holding(request: web.Request, handler: Handler) -> web.StreamResponse:
+    request[HELD] = held = AsyncExitStack()
+    try:
+        return await handler(request)
+    finally:
+        await held.aclose()
 
 
 def model_of(request: web.Request) -> ServedModel:
-    """Returns the model that `read_request` found for the body's `model`, or the default if no body was read."""
-    model: ServedModel = request.get(MODEL, request.app[MODELS].default)
+    """Returns the model that `read_request` found for the body's `model`."""
+    model: ServedModel = request[MODEL]
     return model
 
 

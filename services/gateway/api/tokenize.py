@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.body import find_model, hold_model, read_request
 from draftmesh.services.gateway.api.chat_messages import Conversation, turns_of
 from draftmesh.services.gateway.api.client_chat import ClientChat
 from draftmesh.services.gateway.api.fields import (
@@ -100,6 +100,8 @@ async def detokenize(request: web.Request) -> web.Response:
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: web.Request) -> web.Response:
-    template = model_of(request).encoder.template
+    model = await find_model(request, request.query.get("model"), "generate")
+    await hold_model(request)
+    template = model.encoder.template
     named = template.named_tokens.get
     return json_response(TokenizerInfo(named("eos_token"), named("bos_token"), named("pad_token"), template.source))

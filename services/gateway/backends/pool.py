@@ -10,7 +10,7 @@ from functools import partial
 from aiohttp import ClientSession, TCPConnector
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.backends.base import UNREACHED, Backend, Steps
+from draftmesh.services.gateway.backends.base import UNREACHED, Backend, BackendLostError, Steps
 from draftmesh.services.gateway.backends.index import IndexClient
 from draftmesh.services.gateway.backends.router import Reason, Router
 from draftmesh.services.gateway.backends.sglang import Sglang
@@ -42,25 +42,25 @@ class Placement:
 
 
 class Pool:
-    def __init__(
-        self, settings: GatewaySettings, tokenizer_fingerprint: str, vocabulary: Vocabulary, secret: MeshSecret
-    ) -> None:
+    """Has backends only while `probing` runs."""
+
+    def __init__(self, settings: GatewaySettings, secret: MeshSecret) -> None:
         name = settings.model_name
         self.preemptions = 0
         self.decisions: Counter[Reason] = Counter()
         self._model_name = name
-        self._tokenizer_fingerprint = tokenizer_fingerprint
+        self._tokenizer_fingerprint = ""
         self._round_robin = settings.routing == "round-robin"
         self._router = Router()
         self._index = IndexClient(settings.kv_index_url, name) if settings.kv_index_url else None
-        self._externals = [_EXTERNAL_KINDS[at.kind](at.url, name, vocabulary) for at in parse_backends(settings.engine)]
+        self._engines = parse_backends(settings.engine)
+        self._externals: list[Sglang | Vllm] = []
         self._workers: dict[str, Worker] = {}
         self._named_urls = {url.rstrip("/") for url in settings.worker_url}
         self._secret = secret
         self._weights_id, self._weights_are_given = settings.weights_id, settings.weights_id is not None
         self._has_had_workers = False
         self._probes: dict[Worker, asyncio.Task[None]] = {}
-        self._list(self._named_urls)
 
     def ready(self) -> list[Backend]:
         return [*self._ready_workers(), *(pod for pod in self._externals if not pod.problem)]
@@ -125,8 +125,11 @@ class Pool:
         return [worker for worker in healthy if worker.weights_id == self._weights_id]
 
     @asynccontextmanager
-    async def probing(self) -> AsyncIterator[None]:
+    async def probing(self, tokenizer_fingerprint: str, vocabulary: Vocabulary) -> AsyncIterator[None]:
         """Probes workers, external backends and kv-index in separate loops, so that a slow one delays no other."""
+        self._tokenizer_fingerprint = tokenizer_fingerprint
+        self._externals = [_EXTERNAL_KINDS[at.kind](at.url, self._model_name, vocabulary) for at in self._engines]
+        self._list(self._named_urls)
         probes = {"workers": self._probe_workers} | {str(pod): pod.probe for pod in self._externals}
         if self._index:
             probes["kv-index"] = self._index.probe
@@ -142,6 +145,30 @@ class Pool:
 
     async def flush_caches(self, client: ClientSession) -> None:
         await asyncio.gather(*(backend.flush_cache(client) for backend in self.require_ready()))
+
+    async def call(self, client: ClientSession, path: str, body: bytes) -> bytes:
+        """Posts msgpack to the least loaded worker, and returns its answer. The call must be safe to repeat."""
+        self.require_ready()
+        untried, losses = self._ready_workers(), 0
+        refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
+        # A call that loses a second worker may be what kills them.
+        while untried and losses < 2:
+            worker = min(untried, key=lambda each: (each.is_slow, each.load))
+            untried.remove(worker)
+            worker.in_flight += 1
+            try:
+                return await worker.call(client, path, body)
+            except UNREACHED:
+                worker.set_problem("does not answer")
+            except BackendLostError as loss:
+                refusal, losses = loss.final("no other could take over", status=503), losses + 1
+            except DraftmeshError as error:
+                if error.status not in _BUSY:
+                    raise
+                refusal = error
+            finally:
+                worker.in_flight -= 1
+        raise refusal
 
     @asynccontextmanager
     async def generate(
@@ -244,6 +271,7 @@ class Pool:
         for task in self._probes.values():
             task.cancel()
         await asyncio.gather(*self._probes.values(), return_exceptions=True)
+        self._probes, self._workers, self._externals = {}, {}, []
 
 
 def _failover_candidates(backends: list[Backend], lost: Backend) -> list[Backend]:

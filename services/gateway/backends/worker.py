@@ -126,6 +126,16 @@ class Worker(Backend):
         else:
             self.give_up("fails its health check")
 
+    async def call(self, client: ClientSession, path: str, body: bytes) -> bytes:
+        async with self._post(client, path, body, MSGPACK) as response:
+            try:
+                answer = await response.read()
+            except ClientError:
+                raise BackendLostError(self) from None
+        if not response.ok:
+            raise error_from_response(response.status, answer)
+        return answer
+
     @asynccontextmanager
     async def generate(self, client: ClientSession, request: GenerateRequest) -> AsyncIterator[Steps]:
         async with self._post(client, "/generate", msgspec.msgpack.encode(request), MSGPACK) as response:

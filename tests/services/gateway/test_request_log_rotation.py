@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.request_log import RequestLog
+from draftmesh.services.gateway.request_log import LogFile, RequestLog
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def write(path):
-    log = RequestLog(str(path), Tokenizer(WordLevel({"a": 0}, "a")), frozenset())
+    log = RequestLog(LogFile(str(path)), "model", Tokenizer(WordLevel({"a": 0}, "a")), frozenset())
 
     async def write(tenant):
         async with log.writing():

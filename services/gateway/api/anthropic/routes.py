@@ -12,6 +12,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
 from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.sse import StreamFormat, event
 from draftmesh.services.gateway.api.state import model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import Json
 from draftmesh.shared.responses import json_response
@@ -31,6 +32,7 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_PING: Json = {"type": "ping"}
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has no signature.
 
 routes = web.RouteTableDef()
@@ -67,10 +69,13 @@ def error_body(error: DraftmeshError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
+_STREAM = StreamFormat(error=lambda error: event(error_body(error), "error"), ping=lambda: event(_PING, "ping"))
+
+
 @routes.post(PATH)
 async def create_message(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await read_request(request, MessagesRequest)
+    body = await read_request(request, MessagesRequest, _STREAM)
     generation = body.generation(
         await body.chat().resolve(request),
         tenant_of(request),
@@ -136,7 +141,7 @@ class _MessageReply(BlockReply):
         return error_body(error)
 
     def ping(self) -> Json:
-        return {"type": "ping"}
+        return _PING
 
 
 def _content(block: Block) -> Json:
