@@ -13,6 +13,16 @@ from draftmesh.shared.service import is_loopback
 
 _ALWAYS_LOCAL = ("localhost", "host.docker.internal")
 _PREFLIGHT_MAX_AGE_S = 600
+_ORIGIN_IS_ALLOWED = web.RequestKey("origin_is_allowed", bool)
+
+
+def is_trusted_origin(request: web.Request) -> bool:
+    """Whether the request comes from no browser, or from a page that would pass a preflight.
+
+    A browser names the page's origin in every POST, and a page can neither remove nor change these headers.
+    """
+    is_from_browser = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
+    return not is_from_browser or bool(request.get(_ORIGIN_IS_ALLOWED))
 
 
 class BrowserPolicy:
@@ -41,6 +51,7 @@ class BrowserPolicy:
             raise DraftmeshError(message, status=403, code="host_not_allowed")
         if (origin := request.headers.get("Origin")) is None:
             return await handler(request)
+        request[_ORIGIN_IS_ALLOWED] = self._allows(origin)
         is_preflight = request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
         if not self._allows(origin) and (is_preflight or (not self._has_keys and _is_foreign_page(request, origin))):
             message = f"Pages at {origin!r:.100} may not call this server; allow them with --cors-origin."

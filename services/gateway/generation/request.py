@@ -18,6 +18,8 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    earlier_ids: Sequence[int] = ()
+    """The tokens of earlier exchanges, which precede the rendered chat."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class RawPrompts:
 
     prompts: Sequence[str | list[int]]
     echo: bool = False
+    limit_must_fit: bool = True
+    """Whether to refuse a `max_tokens` for which the context has no room."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +51,9 @@ class Generation:
     n: int = 1
     """The number of choices for each prompt."""
     max_tokens: int | None = None
-    """The most output tokens; None is the rest of the context.
-
-    A chat's limit is only a ceiling, but a raw prompt's must fit.
-    """
+    """The most output tokens; None is the rest of the context."""
+    max_model_len: int | None = None
+    """A limit on prompt and output together, which applies if it is below the model's."""
     min_tokens: int = 0
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `wire.Sampling` that the client set. The model's defaults fill the others."""
@@ -67,3 +70,8 @@ class Generation:
     corpora: list[str] | None = None
     tenant: str = OPERATOR
     cache_salt: str | None = None
+
+    @property
+    def limit_is_ceiling(self) -> bool:
+        """Whether `max_tokens` is lowered to the room that the context has."""
+        return not (isinstance(self.input, RawPrompts) and self.input.limit_must_fit)
