@@ -41,6 +41,17 @@ def numa_nodes(root: Path = Path("/")) -> list[int]:
     return [node for node in sorted(_list(nodes / "has_memory")) if _list(nodes / f"node{node}/cpulist") & allowed]
 
 
+def own_cgroups(controller: str, root: Path = Path("/")) -> set[str]:
+    """Returns this process's cgroups for a controller, with their ancestors, as paths below the hierarchy's mount."""
+    groups = {PurePosixPath("/")}
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):  # Version 2 names no controllers.
+                groups.add(PurePosixPath(path))
+    return {str(each).lstrip("/") for own in groups for each in (own, *own.parents)}
+
+
 def _allowed_cpus() -> set[int]:
     return set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
@@ -86,13 +97,8 @@ def _quotas(root: Path) -> Iterator[float]:
 
     A cgroup without a quota yields nothing: version 2 writes "max" for it, and version 1 writes "-1".
     """
-    groups = {PurePosixPath("/")}
-    with suppress(OSError):
-        groups |= {
-            PurePosixPath(line.split(":", 2)[2]) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        }
     mount = root / "sys/fs/cgroup"
-    for group in {str(each).lstrip("/") for own in groups for each in (own, *own.parents)}:
+    for group in own_cgroups("cpu", root):
         version_1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for paths in [mount / group / "cpu.max"], version_1:
             with suppress(OSError, ValueError):

@@ -20,6 +20,10 @@ GENERIC_GPU_BATCH = BatchSizes(512, 128)
 CUDA_BATCH = BatchSizes(2048, 256)
 PROPOSER_ROWS = 384
 """The most rows in one forward pass of a draft model or an MTP head."""
+PROPOSER_SLOTS = 32
+"""The most requests that have a slot in a proposer's KV cache."""
+PROPOSER_SLOT_TOKENS = 1024
+"""The tokens in a slot. When it is full, the proposer restarts from the end of the text."""
 _PROPOSER_CACHE_GB = 1.0
 
 ExamplesGb = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
@@ -52,7 +56,11 @@ class EngineSettings(DraftSettings):
     max_model_len: Annotated[int, msgspec.Meta(ge=2)] | None = None
     """The most tokens of prompt plus output; by default the model's limit, or what the KV cache holds if less."""
     kv_cache_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
-    """Size of the KV cache and recurrent states; by default what a GPU has free, or 4 on a CPU, taken as it is used."""
+    """Size of the KV cache and recurrent states; by default what a GPU has free, or what --memory-gb leaves."""
+    memory_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
+    """Main memory for all weights and caches; by default 75% of the machine's, or 90% of a cgroup's limit."""
+    planned_cache_gb: Annotated[Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None, Parameter(show=False)] = None
+    """The size of a cache in main memory, without --kv-cache-gb. Only `MemoryPlan.applied_to` sets it."""
     max_batch_tokens: Annotated[int, msgspec.Meta(ge=16, le=65536)] | None = None
     """The most tokens in one pass or prefill chunk; by default 384 on a CPU, 512 on a GPU, 2048 on the CUDA kernels."""
     max_running: Positive | None = None

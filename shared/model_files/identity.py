@@ -16,8 +16,11 @@ CHECKSUMS_FOLDER = "checksums"
 def weights_id(files: ModelFiles, quantize: str | None, data_path: Path) -> str:
     """Returns an id that is equal for all copies of a model. File checksums are cached under `data_path`."""
     config = {key: value for key, value in files.config.items() if key[:1] != "_" and key != "transformers_version"}
-    checksums = []
-    for path in files.weight_paths:
+    paths, checksums = files.weight_paths, []
+    if files.task != "generate":  # Pooling and further layers change the results too, and config.json has neither.
+        config["encoder"] = files.encoder.identity()
+        paths = [*paths, *(layer.path for layer in files.encoder.dense)]
+    for path in paths:
         with os_errors(f"read {path}"):
             checksums.append(_remembered_checksum(path, data_path / CHECKSUMS_FOLDER))
     return hashlib.sha256(json.dumps([config, quantize, checksums], sort_keys=True).encode()).hexdigest()[:16]

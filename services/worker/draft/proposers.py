@@ -22,7 +22,7 @@ from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, Floats
 from draftmesh.services.worker.runners.cpu.draft_runner import DraftRunner
 from draftmesh.services.worker.runners.output import StepOutput
 from draftmesh.services.worker.sequence import Sequence
-from draftmesh.services.worker.settings import PROPOSER_ROWS
+from draftmesh.services.worker.settings import PROPOSER_ROWS, PROPOSER_SLOT_TOKENS, PROPOSER_SLOTS
 
 __all__ = [
     "MAX_NODES",
@@ -42,8 +42,6 @@ MAX_PATH = 16
 MAX_NODES = 6
 """The most nodes of one request in a pass."""
 _ASSUMED_PASS_S = 2e-4
-_SLOTS = 32
-_CONTEXT = 1024  # A slot holds this many tokens. When it is full, the proposer restarts from the end of the text.
 _OPENING = 256  # A slot starts, or restarts, with this many tokens of the text.
 _COVERAGE = 0.98  # A draft model scores the tokens up to the id that covers this share of the recent text.
 _SINKS = 4  # The first tokens of a text are attention sinks, so a draft model always keeps them.
@@ -143,10 +141,11 @@ class SlottedProposer(Proposer, Generic[OwnSlot]):
         self._slot_type = slot_type
         capacity = runner.capacity
         pages = min(capacity.pages, capacity.window_pages or capacity.pages)
-        self._pages = min(_CONTEXT // PAGE_SIZE, capacity.max_model_len // PAGE_SIZE, pages)
+        self._pages = min(PROPOSER_SLOT_TOKENS // PAGE_SIZE, capacity.max_model_len // PAGE_SIZE, pages)
         self._context = self._pages * PAGE_SIZE - MAX_PATH
         self._opening = min(_OPENING, self._context // 2)
-        count = min(_SLOTS, pages // self._pages, capacity.states // 2 or _SLOTS) if self._opening > _SINKS else 0
+        most = min(PROPOSER_SLOTS, capacity.states // 2 or PROPOSER_SLOTS)
+        count = min(most, pages // self._pages) if self._opening > _SINKS else 0
         self._free = list(reversed(range(count)))
         self._slots: dict[Sequence, OwnSlot] = {}
 

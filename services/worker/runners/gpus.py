@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import structlog
@@ -27,6 +28,15 @@ def gpu_count() -> int:
 
 def is_quantized(files: ModelFiles, settings: EngineSettings) -> bool:
     return files.gguf_tensors is not None or bool(settings.quantize)
+
+
+def expects_gpu(files: ModelFiles, settings: EngineSettings) -> bool:
+    """Whether `device_for` is likely to choose a GPU. It does not import torch, whose memory is never given back."""
+    if settings.device:
+        return settings.device.startswith("cuda")
+    if is_quantized(files, settings) and settings.implementation != "fast":
+        return False
+    return bool(gpu_count() and find_spec("torch") and not version("torch").endswith("+cpu"))
 
 
 def device_for(files: ModelFiles, settings: EngineSettings) -> str:

@@ -22,8 +22,12 @@ _UNUSED = re.compile(
 )
 
 
+def may_go_unread(name: str) -> bool:
+    return bool(_UNUSED.search(name))
+
+
 def refuse_left_over(names: Iterable[str]) -> None:
-    if left := sorted(name for name in names if not _UNUSED.search(name)):
+    if left := sorted(name for name in names if not may_go_unread(name)):
         raise DraftmeshError(
             f"The model's weights hold {left[0]}, which config.json has no use for; without it, answers may be wrong."
         )

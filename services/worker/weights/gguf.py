@@ -30,7 +30,7 @@ _TYPES_WITH_TENSOR_SCALE = ("NVFP4", "F8_E4M3")
 
 def require_loadable_types(files: ModelFiles) -> None:
     """Raises if a GGUF's header shows a tensor that the model needs in a type that cannot be read."""
-    for name, tensor in _model_tensors(files).items():
+    for name, tensor in model_tensors(files).items():
         _require_loadable(name, tensor)
 
 
@@ -42,7 +42,7 @@ def _require_loadable(name: str, tensor: GgufTensor) -> None:
         )
 
 
-def _model_tensors(files: ModelFiles) -> dict[str, GgufTensor]:
+def model_tensors(files: ModelFiles) -> dict[str, GgufTensor]:
     """Returns a GGUF's tensors without those of its MTP head, which the model can do without."""
     if files.gguf_tensors is None:
         return {}
@@ -75,7 +75,7 @@ class GgufWeights(WeightFiles):
         self._path = files.path
         self._tensors = files.gguf_tensors or {}
         self._layers = config["num_hidden_layers"]
-        self._unread = set(_model_tensors(files))
+        self._unread = set(model_tensors(files))
         self._head_dim: int = config["head_dim"]
         self._architecture = next(
             each for each in GGUF_ARCHITECTURES.values() if each.model_type == config["model_type"]

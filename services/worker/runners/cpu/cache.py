@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, delta_node_floats, head_page_bytes
-from draftmesh.services.worker.runners.cache_plan import BoundedLayers, plan_capacity
+from draftmesh.services.worker.runners.cache_plan import BoundedLayers, CacheShape, plan_capacity
 from draftmesh.services.worker.runners.cpu.weights import Arena, round_up
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
@@ -19,39 +19,47 @@ from draftmesh.shared.model_files.architecture.specs import AttentionSpec, Gated
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Cache:
+class CacheLayout:
+    """The number of elements that each layer has in a page, in a state, and for a draft node."""
+
     def __init__(self, config: DecoderConfig, settings: EngineSettings, dtype: DTypeLike) -> None:
         limit = config.length_limit(settings.max_model_len)
         longest = settings.max_model_len or limit
-        full: dict[int, int] = {}  # The number of elements in a page, for each layer.
-        sliding: dict[int, int] = {}
-        states: dict[tuple[int, str], int] = {}
-        nodes: dict[tuple[int, str], int] = {}
+        self.full: dict[int, int] = {}
+        self.sliding: dict[int, int] = {}
+        self.states: dict[tuple[int, str], int] = {}
+        self.nodes: dict[tuple[int, str], int] = {}
         window, element_bytes = 0, np.dtype(dtype).itemsize
         for layer, spec in enumerate(config.mixers()):
             if not isinstance(spec, AttentionSpec):
-                channels = nodes[layer, "convolution"] = round_up(spec.channels, COLUMNS)
-                states[layer, "convolution"] = (spec.taps - 1) * channels
+                channels = self.nodes[layer, "convolution"] = round_up(spec.channels, COLUMNS)
+                self.states[layer, "convolution"] = (spec.taps - 1) * channels
             elif spec.reads_layer is None:
                 slides = spec.window is not None and spec.window < longest
                 page_bytes = spec.kv_heads * head_page_bytes(spec.head_dim, element_bytes)
-                (sliding if slides else full)[layer] = page_bytes // element_bytes
+                (self.sliding if slides else self.full)[layer] = page_bytes // element_bytes
                 window = max(window, (spec.window or 0) * slides)
             if isinstance(spec, GatedDeltaSpec):
-                states[layer, "delta"] = spec.value_heads * spec.key_dim * spec.value_dim
-                nodes[layer, "delta"] = spec.value_heads * delta_node_floats(spec.key_dim, spec.value_dim)
+                self.states[layer, "delta"] = spec.value_heads * spec.key_dim * spec.value_dim
+                self.nodes[layer, "delta"] = spec.value_heads * delta_node_floats(spec.key_dim, spec.value_dim)
         token_bytes, window_token_bytes = (
-            sum(layers.values()) * element_bytes // PAGE_SIZE for layers in (full, sliding)
+            sum(layers.values()) * element_bytes // PAGE_SIZE for layers in (self.full, self.sliding)
         )
-        state_bytes = 4 * sum(states.values())
+        state_bytes = 4 * sum(self.states.values())
         bounded = BoundedLayers(window=window, window_token_bytes=window_token_bytes, state_bytes=state_bytes)
-        self.capacity = plan_capacity(settings, token_bytes, limit, bounded=bounded)
-        if not self.capacity.window:
-            full, sliding = full | sliding, {}
+        self.shape = CacheShape(token_bytes, limit, bounded)
+
+
+class Cache:
+    def __init__(self, config: DecoderConfig, settings: EngineSettings, dtype: DTypeLike) -> None:
+        layout = CacheLayout(config, settings, dtype)
+        shape = layout.shape
+        self.capacity = plan_capacity(settings, shape.token_bytes, shape.model_limit, bounded=shape.bounded)
+        full, sliding = (layout.full, layout.sliding) if self.capacity.window else (layout.full | layout.sliding, {})
         self.sliding_layers = set(sliding)
         self.pages = _columns(self.capacity.pages, full, dtype) | _columns(self.capacity.window_pages, sliding, dtype)
-        self.states = _columns(self.capacity.states, states, np.float32)
-        self.nodes = _columns(settings.batch().tokens, nodes, np.float32)
+        self.states = _columns(self.capacity.states, layout.states, np.float32)
+        self.nodes = _columns(settings.batch().tokens, layout.nodes, np.float32)
         """The recurrent layers' inputs for the last pass's draft nodes.
 
         The next pass replays the accepted nodes from them.
