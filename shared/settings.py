@@ -36,9 +36,11 @@ class ListenSettings:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str
-    """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
+    """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, a folder, or ollama:NAME:TAG."""
     served_model_name: str | None = None
     """The model's name in the API and in the store; --model by default."""
+    chat_template: str | None = None
+    """A Jinja file to render chats with, in place of the model's own template."""
 
     @property
     def model_name(self) -> str:

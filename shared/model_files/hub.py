@@ -43,8 +43,14 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    # sentence-transformers lists its modules, and keeps each but the first in a folder such as 1_Pooling.
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
 ]
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_MODULE_WEIGHTS = "[0-9]*_*/model.safetensors"
+_WHOLE_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TIMEOUT_S = 10
 _HUB_FAILURES = (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError)
 
@@ -57,12 +63,13 @@ def download(name: str, *, weights: bool, check: Check | None = None) -> Path:
     model = HubModel.parse(name)
     with _explained(name):
         commit = model.pinned_commit() or _first_commit(model)
-        path = _fetch_model(model, commit, weights, check)
-        # Another service of the mesh pinned a different commit first.
-        if (pinned := model.pinned_commit()) not in (None, commit):
-            return _fetch_model(model, pinned, weights, check)
-    with suppress(OSError):  # The cache is read-only, so nothing can be fetched into it either.
-        model.pin(commit)
+        with model.record.fetching():
+            path = _fetch_model(model, commit, weights, check)
+            # Another service of the mesh pinned a different commit first.
+            if (pinned := model.pinned_commit()) not in (None, commit):
+                return _fetch_model(model, pinned, weights, check)
+            with suppress(OSError):  # The cache is read-only, so nothing can be fetched into it either.
+                model.pin(commit)
     return path
 
 
@@ -71,8 +78,9 @@ def pull(name: str, *, weights: bool, check: Check | None = None) -> tuple[str |
     model = HubModel.parse(name)
     with _explained(name):
         before, commit = model.pinned_commit(), _newest_commit(model)
-        _fetch_model(model, commit, weights, check)
-        model.pin(commit)
+        with model.record.fetching():
+            _fetch_model(model, commit, weights, check)
+            model.pin(commit)
     return before, commit
 
 
@@ -138,27 +146,46 @@ def _fetch_model(model: HubModel, commit: str, weights: bool, check: Check | Non
         return [name for name in files if not (snapshot / name).is_file()]
 
     def fetch(files: list[str]) -> None:
-        if files:
-            snapshot_download(model.repo, revision=commit, allow_patterns=list(map(glob.escape, files)))
+        model.record.note_usage(model.key, model.name, commit, files)
+        if absent := missing(files):
+            with model.record.claiming(model.key, [snapshot / name for name in absent]):
+                snapshot_download(model.repo, revision=commit, allow_patterns=list(map(glob.escape, absent)))
+
+    def fetch_large(files: list[str]) -> None:
+        """Fetches one file at a time, so that those which are whole are on record even if the process is killed."""
+        model.record.note_usage(model.key, model.name, commit, files)
+        for name in files:
+            fetch([name])
 
     if not model.tag and (has_weights(names) or not ggufs):
         if not (small := list(filter_repo_objects(names, allow_patterns=_SMALL_FILES))):
             raise DraftmeshError(f"{model.repo} has no GGUF model, and no config.json or tokenizer.json either.")
         with disable_progress_bars():
-            fetch(missing(small))
-        large = missing(list(filter_repo_objects(names, allow_patterns=_WEIGHTS))) if weights else []
-        if large and check:
+            fetch([*small, _WEIGHT_INDEX] if weights and _is_sharded(names) else small)
+        large = _weight_names(names, snapshot) if weights else []
+        if missing(large) and check:
             check(FolderFiles(snapshot))
-        fetch(large)
+        fetch_large(large)
         return snapshot
     if not (first := choose_model(ggufs, model.tag)):
         raise DraftmeshError(
             f"{model.repo} has no GGUF file for {model.tag!r}; it has {', '.join(ggufs) or 'none at all'}."
         )
-    if (large := missing(shard_names(first) if weights else [first])) and check:
+    if missing(large := shard_names(first) if weights else [first]) and check:
         check(GgufFiles(Path(model.repo, first), partial(_remote_header, model.repo, commit)))
-    fetch(large)
+    fetch_large(large)
     return snapshot / first
+
+
+def _is_sharded(names: list[str]) -> bool:
+    return _WEIGHT_INDEX in names and _WHOLE_WEIGHTS not in names
+
+
+def _weight_names(names: list[str], snapshot: Path) -> list[str]:
+    """The weights that are loaded. Repositories often hold them again in other formats and precisions."""
+    loaded = FolderFiles(snapshot).weight_paths if _is_sharded(names) else [snapshot / _WHOLE_WEIGHTS]
+    modules = filter_repo_objects(names, allow_patterns=_MODULE_WEIGHTS)
+    return [*(name for name in names if snapshot / name in loaded), *modules]
 
 
 def _remote_header(repo: str, commit: str, path: Path) -> GgufHeader:

@@ -1,0 +1,158 @@
+"""A model in Ollama's store: its GGUF, and the other layers, which its Modelfile made.
+
+Each layer and parameter is honoured, refused, or listed here with the reason why it cannot change an answer.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import msgspec
+from gguf import TokenType
+
+from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.generation import SamplingDefaults
+from draftmesh.shared.model_files.gguf_files import GgufFiles
+from draftmesh.shared.model_files.go_template import is_for_chat, plain_chat_words, words_of
+from draftmesh.shared.model_files.ollama_store import Manifest
+from draftmesh.shared.model_files.preset import Preset, PresetMessage
+
+_HONOURED_LAYERS = frozenset({"model", "params", "system", "messages", "template", "prompt"})
+# A projector serves only images, which are refused. A draft model changes only speed, and Ollama ignores "embed".
+_HARMLESS_LAYERS = frozenset({"license", "projector", "draft", "embed"})
+_HARMLESS_PARAMETERS = frozenset(
+    {
+        # These say where Ollama cuts a chat that is too long. We refuse such a chat, and never cut it.
+        *("num_ctx", "num_keep"),
+        # These tune Ollama's own runner.
+        *("num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict"),
+        # Ollama has dropped these, and ignores them in the models that still have them.
+        *("penalize_newline", "low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock", "numa", "num_gqa"),
+        *("mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "rope_frequency_base", "rope_frequency_scale"),
+    }
+)
+_ROLES = frozenset({"system", "user", "assistant"})  # Jinja templates often print these from the messages.
+_Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
+
+
+class _Config(msgspec.Struct):
+    model_format: str = ""
+    renderer: str = ""
+    """The name of a chat template that is compiled into Ollama."""
+    remote_host: str = ""
+
+
+class _Parameters(SamplingDefaults):
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = msgspec.field(default=None, name="repeat_penalty")
+    repeat_last_n: int | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    typical_p: float = 1.0
+    stop: tuple[str, ...] = ()
+    num_predict: int = -1
+    seed: int = -1
+
+
+class OllamaFiles(GgufFiles):
+    """Its `path` is the manifest's, so that a service that is given the path finds every layer."""
+
+    def __init__(self, path: Path) -> None:
+        self._manifest = manifest = Manifest(path)
+        self._config = manifest.json(manifest.config, _Config)
+        if host := self._config.remote_host:
+            raise DraftmeshError(f"{manifest.name} runs at {host}, and its weights are not on this machine.")
+        models = manifest.of_kind("model")
+        if len(models) != 1 or self._config.model_format not in ("", "gguf"):
+            raise DraftmeshError(
+                f"{manifest.name} is not stored as one GGUF file, and no other form in Ollama's store is supported; "
+                "give --model its Hugging Face id."
+            )
+        self._blob = manifest.blob(models[0])
+        super().__init__(self._blob)
+        self.path = path
+        if manifest.of_kind("adapter"):
+            self._refuse("has a LoRA adapter", "Merge the adapter into the weights")
+        for kind in sorted({layer.kind for layer in manifest.layers} - _HONOURED_LAYERS - _HARMLESS_LAYERS):
+            self._refuse(f"has a layer of the kind {kind!r:.100}", "Create the model without it")
+        self._parameters = self._read_parameters()
+
+    @cached_property
+    def end_token_ids(self) -> frozenset[int]:
+        return super().end_token_ids | frozenset(self._stop_tokens.values())
+
+    @property
+    def sampling_defaults(self) -> dict[str, float]:
+        given = self._parameters
+        penalties = {"presence_penalty": given.presence_penalty, "frequency_penalty": given.frequency_penalty}
+        defaults = super().sampling_defaults | given.given() | {name: v for name, v in penalties.items() if v}
+        is_penalty_off = given.repeat_last_n == 0
+        return {name: value for name, value in defaults.items() if not (is_penalty_off and name.endswith("_penalty"))}
+
+    @cached_property
+    def preset(self) -> Preset:
+        given, messages = self._parameters, self._manifest.of_kind("messages")
+        return Preset(
+            system=self._text("system") or "",
+            messages=self._manifest.json(messages[-1], tuple[PresetMessage, ...]) if messages else (),
+            stops=tuple(stop for stop in given.stop if stop and stop not in self._stop_tokens),
+            max_tokens=given.num_predict if given.num_predict > 0 else None,
+            seed=given.seed if given.seed >= 0 else None,
+        )
+
+    def _own_chat_template(self, name: str) -> str | None:
+        """Ollama renders chats with a Go template or a renderer, either of which is usually a port of the GGUF's Jinja.
+
+        The Jinja template stands in for them, unless the Go template visibly says something else.
+        """
+        jinja, go = super()._own_chat_template("default"), self._text("template", "prompt")
+        give_jinja = "Give --chat-template a Jinja file, such as the chat_template.jinja of the model's makers"
+        if renderer := self._config.renderer:
+            if not jinja:
+                self._refuse(f"has no chat template but Ollama's built-in renderer {renderer!r:.100}", give_jinja)
+        elif go is not None:
+            if not is_for_chat(go):
+                return None
+            if not jinja:
+                self._refuse("has only a Go template", give_jinja)
+            known = _ROLES.union(*map(words_of, [jinja, jinja.replace("\\n", " "), *self.named_tokens.values()]))
+            if added := [word for word in dict.fromkeys(plain_chat_words(go)) if word not in known]:
+                words = ", ".join(map(repr, added[:6]))
+                self._refuse(f"has a Go template with words that its GGUF's Jinja template lacks ({words})", give_jinja)
+        return super()._own_chat_template(name)
+
+    @cached_property
+    def _stop_tokens(self) -> dict[str, int]:
+        """The stop strings that are control tokens. These never appear in an answer's text, so their ids must stop."""
+        if not self._parameters.stop:
+            return {}
+        vocabulary = self._builder.vocabulary
+        ids = {stop: vocabulary.ids[stop] for stop in self._parameters.stop if stop in vocabulary.ids}
+        return {stop: i for stop, i in ids.items() if vocabulary.types[i] == TokenType.CONTROL}
+
+    def _read_parameters(self) -> _Parameters:
+        fields: dict[str, Any] = {}
+        for layer in self._manifest.of_kind("params"):
+            fields |= self._manifest.json(layer, dict[str, Any])
+        try:
+            given = msgspec.convert(fields, _Parameters)
+        except msgspec.ValidationError as error:
+            raise DraftmeshError(f"{self._manifest.name} has an invalid PARAMETER: {error}.") from None
+        refused = fields.keys() - _Parameters.__struct_encode_fields__ - _HARMLESS_PARAMETERS
+        if given.typical_p != 1:
+            refused.add("typical_p")
+        has_penalty = given.repetition_penalty not in (None, 1) or given.presence_penalty or given.frequency_penalty
+        if has_penalty and given.repeat_last_n not in (None, 0, -1):  # Our penalties have no window.
+            refused.add("repeat_last_n")
+        for name in sorted(refused):
+            self._refuse(f"sets PARAMETER {name:.100} to {fields[name]!r:.100}", "Create the model without it")
+        return given
+
+    def _text(self, *kinds: str) -> str | None:
+        layers = self._manifest.of_kind(*kinds)
+        return self._manifest.text(layers[-1]) if layers else None
+
+    def _refuse(self, cause: str, advice: str) -> NoReturn:
+        raise DraftmeshError(
+            f"{self._manifest.name} {cause}, which is not supported, so its answers would differ from Ollama's. "
+            f"{advice}, or serve the weights without their Modelfile: --model {self._blob}"
+        )

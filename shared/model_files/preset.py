@@ -1,0 +1,24 @@
+"""What a model's packaging adds to requests, as the Modelfile of an Ollama model does."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+
+class PresetMessage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    role: Literal["system", "user", "assistant"]
+    content: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    """Apart from `messages`, each part is a default that a request's own value replaces."""
+
+    system: str = ""
+    """The system message of a chat that does not start with one."""
+    messages: tuple[PresetMessage, ...] = ()
+    """The turns that come before those of every chat."""
+    stops: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    seed: int | None = None
