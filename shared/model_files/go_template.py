@@ -21,7 +21,9 @@ def plain_chat_words(template: str) -> list[str]:
             words += words_of(text)
         keyword, condition = re.split(r"\b(?<=\w)|$", action, maxsplit=1)
         # `or .System .Tools` and `not .Tools` also hold in a plain chat.
-        is_plain = not _BEYOND_PLAIN_CHAT.search(condition) or bool(re.match(r"\s*(if\s+)?(not|or \.System)", condition))
+        is_plain = not _BEYOND_PLAIN_CHAT.search(condition) or bool(
+            re.match(r"\s*(if\s+)?(not|or \.System)", condition)
+        )
         if keyword in ("if", "range", "with", "define", "block"):
             branches.append(is_plain)
         elif keyword == "else" and branches:

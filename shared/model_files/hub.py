@@ -27,6 +27,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files import folder_encoder
 from draftmesh.shared.model_files.base import Check
 from draftmesh.shared.model_files.folder import FolderFiles, has_weights
 from draftmesh.shared.model_files.gguf_files import GgufFiles
@@ -43,13 +44,8 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    # sentence-transformers lists its modules, and keeps each but the first in a folder such as 1_Pooling.
-    "modules.json",
-    "sentence_*_config.json",
-    "config_sentence_transformers.json",
-    "[0-9]*_*/config.json",
+    *folder_encoder.SMALL_FILES,
 ]
-_MODULE_WEIGHTS = "[0-9]*_*/model.safetensors"
 _WHOLE_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _TIMEOUT_S = 10
 _HUB_FAILURES = (HfHubHTTPError, OfflineModeIsEnabled, httpx.TransportError)
@@ -184,7 +180,7 @@ def _is_sharded(names: list[str]) -> bool:
 def _weight_names(names: list[str], snapshot: Path) -> list[str]:
     """The weights that are loaded. Repositories often hold them again in other formats and precisions."""
     loaded = FolderFiles(snapshot).weight_paths if _is_sharded(names) else [snapshot / _WHOLE_WEIGHTS]
-    modules = filter_repo_objects(names, allow_patterns=_MODULE_WEIGHTS)
+    modules = filter_repo_objects(names, allow_patterns=folder_encoder.DENSE_WEIGHTS)
     return [*(name for name in names if snapshot / name in loaded), *modules]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from huggingface_hub import constants
@@ -16,6 +17,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.folder import FolderFiles, has_weights
 from draftmesh.shared.model_files.gguf_names import choose_model, model_names, shard_names
 from draftmesh.shared.model_files.hub_record import RecordFile, Usage, write_whole
+from draftmesh.shared.model_files.json_files import read_json
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _PIN_PREFIX = "draftmesh@"
@@ -100,7 +102,8 @@ class HubModel:
         names = self.cached_names(commit)
         ggufs = model_names(names, self.tag)
         if not self.tag and (has_weights(names) or not ggufs):
-            return {name for name in names if not _is_gguf(name)}
+            # The first release did not fetch modules.json, and without it an embedding model would pool wrongly.
+            return {name for name in names if not _is_gguf(name)} | ({"modules.json"} & self._listed_names(commit))
         return set(shard_names(first)) if (first := choose_model(ggufs, self.tag)) else set()
 
     def cached_path(self, commit: str, *, weights: bool) -> Path | None:
@@ -113,6 +116,12 @@ class HubModel:
         else:
             path, needed = snapshot, [snapshot / name for name in names if not name.endswith(".safetensors")]
         return path if needed and all(map(Path.is_file, needed)) else None
+
+    def _listed_names(self, commit: str) -> set[str]:
+        """The commit's files, if the hub's client has cached their list."""
+        with suppress(DraftmeshError):
+            return set(read_json(self.folder / "trees" / f"{commit}.json", dict[str, Any]).get("files") or ())
+        return set()
 
 
 def used_models(folder: Path) -> Iterator[HubModel]:
@@ -133,10 +142,10 @@ def used_models(folder: Path) -> Iterator[HubModel]:
 def find_offline(name: str, *, weights: bool) -> Path:
     """Returns the cached folder or GGUF file of a model, and neither downloads nor writes anything."""
     model = HubModel.parse(name)
-    commit = model.pinned_commit() or model.cached_commit()
+    commit = model.pinned_commit()
     if path := commit and model.cached_path(commit, weights=weights):
         return path
-    raise DraftmeshError(f"The model {name!r} is not on this machine, or only in part; run `draftmesh pull {name}`.")
+    raise DraftmeshError(f"The model {name!r} has not been pulled, or only in part; run `draftmesh pull {name}`.")
 
 
 def read_ref(path: Path) -> str | None:
