@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import msgspec
-from gguf import TokenType
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.model_files.generation import SamplingDefaults
 from draftmesh.shared.model_files.gguf_files import GgufFiles
+from draftmesh.shared.model_files.gguf_vocabulary import TokenType
 from draftmesh.shared.model_files.go_template import is_for_chat, plain_chat_words, words_of
 from draftmesh.shared.model_files.ollama_store import Manifest
 from draftmesh.shared.model_files.preset import Preset, PresetMessage

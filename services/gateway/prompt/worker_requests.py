@@ -9,7 +9,7 @@ from typing import Any
 from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.formats.tools import ToolUse
-from draftmesh.services.gateway.generation.request import Generation, RawPrompts
+from draftmesh.services.gateway.generation.request import Generation
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.prompt.grammar import Answer, Reasoning, grammar_for
 from draftmesh.shared.wire import GenerateRequest, Sampling
@@ -123,8 +123,7 @@ def _max_tokens(generation: Generation, prompt: Prompt, max_model_len: int, choi
     if not prompt.ids:
         raise DraftmeshError("The prompt has no tokens.", param=prompt.param)
     max_tokens, rest = generation.max_tokens, max(1, max_model_len - len(prompt.ids))
-    # In a chat or an infill, the limit is only a ceiling.
-    if max_tokens is None or not isinstance(generation.input, RawPrompts):
+    if max_tokens is None or generation.limit_is_ceiling:
         max_tokens = rest if max_tokens is None else min(max_tokens, rest)
     if len(prompt.ids) + max_tokens > max_model_len:
         excess = f"the prompt's {len(prompt.ids)} tokens and {max_tokens} of output make {len(prompt.ids) + max_tokens}"
