@@ -23,6 +23,16 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min([_performance_cores(root / "sys/devices", _allowed_cpus()), *map(math.ceil, _quotas(root))])
 
 
+def core_pool(root: Path = Path("/")) -> tuple[list[int], list[str]]:
+    """Returns a value that is equal for those processes of a host that compete for the same cores.
+
+    Processes that a quota holds to a part of the cores compete only within their container or cgroup.
+    """
+    cpus = _allowed_cpus()
+    is_limited = any(math.ceil(quota) < len(cpus) for quota in _quotas(root))
+    return sorted(cpus), [os.uname().nodename, *sorted(own_cgroups("cpu", root))] if is_limited else []
+
+
 def mac_cores(sysctl_output: str) -> int:
     """Counts every level of cores but the efficiency ones, because some Macs have two levels of fast cores."""
     values = dict(line.split(": ", 1) for line in sysctl_output.splitlines() if ": " in line)

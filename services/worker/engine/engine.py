@@ -31,6 +31,7 @@ from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.training.recorder import Recorder
+from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
@@ -120,12 +121,14 @@ class Engine:
         self.pool.flush()
         self.speculator.flush()
 
-    def step(self) -> None:
-        """Runs one step.
+    def step(self, *, shares_cores: bool = False) -> None:
+        """Runs one step. If another worker waits for the cores, the step reads less of a long prompt.
 
         A failure ends the running requests, and is raised only if the device is lost. The worker then exits, and the
         gateway retries its requests on another.
         """
+        if self._budget:
+            self._budget.shares_cores = shares_cores
         try:
             self._step()
         except Exception:
@@ -267,7 +270,8 @@ def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceS
     return DeviceSampling(sequence.request, None if tree is None else sequence.sampler.edits([[], *tree.paths()]))
 
 
-def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
+def load_engine(files: ModelFiles, settings: EngineSettings, turns: CoreTurns | None = None) -> Engine:
+    """With `turns`, the passes that are timed at the start have the cores to themselves."""
     # Reading these may refuse the model, so it is done before loading.
     end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
     proposers: list[Proposer] = []
@@ -283,8 +287,14 @@ def load_engine(files: ModelFiles, settings: EngineSettings) -> Engine:
         proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))
     if runner.head_layers and settings.takes_guesses:
         proposers.append(HeadProposer(runner.head_layers))
+    if turns and not runner.is_on_cpu:
+        turns.close()
+    elif turns:
+        turns.take()
     cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
     expert_cost = ExpertCost(runner, cost) if cost and runner.expert_share and settings.draft_tokens else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers, expert_cost)
+    if turns:
+        turns.leave()
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
     return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)

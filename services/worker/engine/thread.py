@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import partial
 
 from draftmesh.errors import DraftmeshError
@@ -15,6 +15,7 @@ from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.engine.page_pool import Change
 from draftmesh.services.worker.heads import HeadLibrary
+from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
@@ -31,8 +32,10 @@ class EngineThread:
         heads: HeadLibrary[TrainedHead],
         max_requests: int,
         publish: Callable[[list[Change]], None],
+        turns: CoreTurns,
     ) -> None:
         self.engine = engine
+        self._turns = turns
         engine.pool.changes = []
         self._publish = publish
         self._corpora = corpora
@@ -109,13 +112,15 @@ class EngineThread:
         await done.wait()
 
     def _run(self) -> None:
-        while self._run_commands():
-            self._rounds += 1
-            self.engine.speculator.use_corpora(self._corpora.current)
-            self.engine.speculator.use_heads(self._heads.current)
-            if not self.engine.idle:
-                self.engine.step()
-            self._flush_outbox()
+        with closing(self._turns) as turns:
+            while self._run_commands():
+                self._rounds += 1
+                self.engine.speculator.use_corpora(self._corpora.current)
+                self.engine.speculator.use_heads(self._heads.current)
+                # The wait for a turn is outside the step, whose time the cost model learns from.
+                if not self.engine.idle and turns.try_take():
+                    self.engine.step(shares_cores=turns.is_contended)
+                self._flush_outbox()
 
     def _flush_outbox(self) -> None:
         if changes := self.engine.pool.changes:
@@ -128,11 +133,16 @@ class EngineThread:
     def _run_commands(self) -> bool:
         """Runs the queued commands, and waits for one if the engine is idle. Returns False once it is told to stop."""
         try:
-            while command := self._commands.get(block=self.engine.idle, timeout=_IDLE_POLL_S):
+            while command := self._next_command():
                 command()
         except queue.Empty:
             return True
         return False
+
+    def _next_command(self) -> Callable[[], object] | None:
+        if is_idle := self.engine.idle:
+            self._turns.leave()
+        return self._commands.get(block=is_idle, timeout=_IDLE_POLL_S)
 
 
 def _call_all(calls: list[Callable[[], None]]) -> None:

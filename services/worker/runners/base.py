@@ -66,6 +66,10 @@ class Runner(ABC):
         self.expert_share = 0.0
         """The share of one row's weights that the experts of `chosen_experts` make up, or 0 if it knows of none."""
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return "/cpu/" in self.fingerprint
+
     @abstractmethod
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
         """Runs one forward pass, which also writes the batch's keys, values and recurrent states to the cache.

@@ -35,6 +35,11 @@ def require_servable(files: ModelFiles, settings: EngineSettings) -> None:
 
     No weights are read.
     """
+    if files.task != "generate":
+        _refuse_quantization(files, replace(settings, implementation="auto"))
+        _ = files.encoder, files.tokenizer_fingerprint
+        require_loadable_types(files)
+        return
     require_runnable(files, settings)
     _ = files.tokenizer_fingerprint, files.end_token_ids, files.sampling_defaults, files.suppressed_token_ids
 

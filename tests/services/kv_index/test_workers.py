@@ -9,7 +9,7 @@ from aiohttp import web
 
 from draftmesh.services.kv_index.app import SINK
 from draftmesh.services.worker import kv_publisher
-from draftmesh.services.worker.app import Worker
+from draftmesh.services.worker.app import load_worker
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.service import OWN_URL
 from draftmesh.shared.wire import MSGPACK, GenerateRequest, WorkerInfo
@@ -35,12 +35,12 @@ async def test_the_index_equals_the_prefix_cache(
     monkeypatch.setattr(kv_publisher, "_KEPT_BATCHES", kept_batches)
     store = {"model": str(tiny_chat_model), "served_model_name": "m", "data_dir": str(tmp_path)}
     index = await kv_index(block_size=16, **store)
-    worker = Worker(WorkerSettings(**store, fixed_draft=True, draft_tokens=3, threads=1, kv_cache_gb=0.0005))
+    worker = load_worker(WorkerSettings(**store, fixed_draft=True, draft_tokens=3, threads=1, kv_cache_gb=0.0005))
     app = web.Application()
     app[OWN_URL] = f"http://{POD}"
     app.cleanup_ctx.append(worker.lifetime)
     app.add_routes([web.post("/generate", worker.generate), web.post("/flush", worker.flush_cache)])
-    app.router.add_get("/info", worker.info)
+    app.router.add_get("/info", worker._send_info)
     client, pool = await aiohttp_client(app), worker._engine.pool
     info = msgspec.msgpack.decode(await (await client.get("/info")).read(), type=WorkerInfo)
     assert info.kv_events.startswith("tcp://127.0.0.1:")
