@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from draftmesh.shared.model_files.head_kinds import HeadKind
+from draftmesh.shared.model_files.preset import Preset
 from draftmesh.shared.model_task import EncoderSpec, Task
 
 
@@ -31,6 +32,8 @@ class ModelFiles(ABC):
     def __init__(self, path: Path) -> None:
         self.path = path
         """The folder, or the GGUF file (of shards, the first). `open_model` reopens it."""
+        self.given_chat_template: str | None = None
+        """The source of --chat-template, which replaces all of the model's own templates."""
 
     @property
     @abstractmethod
@@ -105,9 +108,18 @@ class ModelFiles(ABC):
         """The tensors of all shards by their GGUF names; None for a folder of safetensors."""
         return None
 
-    @abstractmethod
+    @property
+    def preset(self) -> Preset:
+        return Preset()
+
     def chat_template(self, name: str = "default") -> str | None:
         """The Jinja source of a chat template, if the model has one of this name."""
+        if self.given_chat_template is None:
+            return self._own_chat_template(name)
+        return self.given_chat_template if name == "default" else None
+
+    @abstractmethod
+    def _own_chat_template(self, name: str) -> str | None: ...
 
     def tokenizer(self, *, control_tokens: bool) -> Tokenizer:
         """Returns a new tokenizer. Without `control_tokens`, it encodes a string such as `<|im_start|>` as plain text.

@@ -107,7 +107,7 @@ class FolderFiles(ModelFiles):
     def response_template(self) -> object:
         return self._tokenizer_config.get("response_template")
 
-    def chat_template(self, name: str = "default") -> str | None:
+    def _own_chat_template(self, name: str) -> str | None:
         file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
         if (path := self.path / file).exists():
             try:

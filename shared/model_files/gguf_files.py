@@ -105,7 +105,7 @@ class GgufFiles(ModelFiles):
             raise DraftmeshError(f"The shards of {self.path} hold {len(tensors)} tensors, but should hold {stated}.")
         return restate_tensors(self._header.get("general.architecture", str), tensors)
 
-    def chat_template(self, name: str = "default") -> str | None:
+    def _own_chat_template(self, name: str) -> str | None:
         return self._header.get("tokenizer.chat_template" + ("" if name == "default" else f".{name}"), str)
 
     def _load_tokenizer(self) -> Tokenizer:
