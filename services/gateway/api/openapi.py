@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from draftmesh.services.gateway.api import tokenize
+from draftmesh.services.gateway.api import embeddings, rerank, tokenize
 from draftmesh.services.gateway.api.answers import ChatCompletion, ChatCompletionChunk, Completion
 from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
 from draftmesh.services.gateway.api.anthropic.routes import AnthropicMessage, TokenCount
@@ -50,6 +50,9 @@ _UPLOAD = dict.fromkeys(corpus_api.UPLOAD_FORMATS, str) | {"application/json": c
 _CORPUS = _json(corpus_api.CorpusInfo)
 _HEAD = _json(head_api.HeadInfo)
 _HEAD_FILE = {head_api.HEAD_TYPE: Any}
+_RERANK = _Operation(
+    "Order documents by their relevance to a query", _json(rerank.Ranking), _json(rerank.RerankRequest)
+)
 _FLUSH = _Operation("Empty the prefix cache and the draft history", _json(Status))
 
 
@@ -77,6 +80,10 @@ _OPERATIONS = {
     "POST /infill": _Operation(
         "Fill a gap in a file, as llama.cpp does", _streamed(Filling | list[Filling], Filling), _json(InfillRequest)
     ),
+    "POST /v1/embeddings": _Operation(
+        "Turn texts into vectors", _json(embeddings.VectorList), _json(embeddings.EmbeddingRequest)
+    ),
+    **{f"POST {path}": _RERANK for path in rerank.PATHS},
     "GET /v1/models": _Operation("List the served model", _json(ModelList)),
     "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
     "GET /v1/stats": _Operation("Show what drafts have earned since the start", _json(Stats)),
