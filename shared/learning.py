@@ -19,6 +19,8 @@ class Outputs(msgspec.Struct, frozen=True):
     tokenizer_fingerprint: str
     outputs: list[tuple[str, list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]]]
     """Pairs of a tenant and an output's token ids."""
+    vocab_size: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
+    """One more than the tokenizer's highest id, so that the ingest server need not read each model's tokenizer."""
 
 
 class Output(NamedTuple):

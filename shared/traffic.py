@@ -120,6 +120,7 @@ class Traffic:
         self._open: set[_Exchange] = set()
         self._idle = asyncio.Event()
         self._idle.set()
+        self._busy = asyncio.Event()
         opened = Gauge("draftmesh_http_requests_open", "Requests being read, run or answered.", registry=registry)
         opened.set_function(lambda: len(self._open))
         cuts = Counter("draftmesh_http_requests_cut", "Requests that a deadline ended.", ["reason"], registry=registry)
@@ -176,6 +177,7 @@ class Traffic:
 
         self._open.add(exchange)
         self._idle.clear()
+        self._busy.set()
         status = _CLIENT_LEFT
         try:
             response = await exchange.run(admitting)
@@ -189,6 +191,7 @@ class Traffic:
             self._open.remove(exchange)
             if not self._open:
                 self._idle.set()
+                self._busy.clear()
             # An error's message may quote the request, so only its code is logged.
             error, tally = exchange.error, request.get(TALLY)
             log.info(
@@ -206,6 +209,9 @@ class Traffic:
             yield
 
     async def _sweep(self) -> None:
+        if not self._open:  # An idle service does not wake.
+            await self._busy.wait()
+            return
         now_s, stall_s, timeout_s = time.monotonic(), self._settings.stall_s, self._settings.request_timeout_s
         for exchange in self._open:
             if exchange.transport.is_closing() and not exchange.transport.get_write_buffer_size():

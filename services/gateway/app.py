@@ -1,5 +1,6 @@
 """The gateway's application."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from functools import partial
@@ -7,9 +8,20 @@ from functools import partial
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
 
 from draftmesh.services.gateway import playground
-from draftmesh.services.gateway.api import auth, chat, completions, corpora, infill, models, openapi, tokenize
+from draftmesh.services.gateway.api import (
+    auth,
+    chat,
+    completions,
+    corpora,
+    embeddings,
+    infill,
+    models,
+    openapi,
+    rerank,
+    tokenize,
+)
 from draftmesh.services.gateway.api.anthropic import routes as anthropic
-from draftmesh.services.gateway.api.body import MAX_BODY_BYTES
+from draftmesh.services.gateway.api.body import MAX_BODY_BYTES, find_model
 from draftmesh.services.gateway.api.browsers import BrowserPolicy
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.responses import routes as responses
@@ -25,11 +37,12 @@ from draftmesh.services.gateway.api.state import (
     holding,
     tenant_of,
 )
+from draftmesh.services.gateway.discovered_models import DiscoveredModels
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
+from draftmesh.services.gateway.launched_models import LaunchedModels
 from draftmesh.services.gateway.request_log import LogFile
 from draftmesh.services.gateway.served_model import Shared
-from draftmesh.services.gateway.served_models import ServedModels
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.responses import ERROR_SHAPES, json_response
@@ -38,13 +51,19 @@ from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.traffic import PROBES
 
+_ROUTES = (chat, completions, responses, anthropic, infill, embeddings, rerank, models, corpora, tokenize, playground)
+
 
 def create_app(settings: GatewaySettings) -> web.Application:
     keys = load_keys(settings)
     secret, stats = MeshSecret(settings), TenantStats()
     ingest = IngestClient(settings.ingest_url, secret) if settings.ingest_url else None
     request_log = LogFile(settings.request_log) if settings.request_log else None
-    served = ServedModels(settings, Shared(secret=secret, ingest=ingest, stats=stats, request_log=request_log))
+    shared, launcher_url = (
+        Shared(secret=secret, ingest=ingest, stats=stats, request_log=request_log),
+        settings.launcher_url,
+    )
+    served = LaunchedModels(settings, shared, launcher_url) if launcher_url else DiscoveredModels(settings, shared)
 
     app = service_app(
         settings,
@@ -64,7 +83,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     app.middlewares.append(holding)
     app.cleanup_ctx.append(partial(_connections, settings=settings, secret=secret))
     app.on_response_prepare.append(_count_response)
-    for module in chat, completions, responses, anthropic, infill, models, corpora, tokenize, playground:
+    for module in _ROUTES:
         app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_get("/v1/stats", _stats)
@@ -94,10 +113,16 @@ async def _count_response(request: web.Request, response: web.StreamResponse) ->
 
 
 async def _stats(request: web.Request) -> web.Response:
-    return json_response(request.app[STATS].of(tenant_of(request), request.query.get("model")))
+    name = (await find_model(request, given)).name if (given := request.query.get("model")) else None
+    return json_response(request.app[STATS].of(tenant_of(request), name))
 
 
 async def _flush_cache(request: web.Request) -> web.Response:
-    for model in request.app[MODELS]:
-        await model.pool.flush_caches(request.app[CLIENT])
+    """A model that is not loaded has no cache. One that fails does not keep the others from being flushed."""
+    name = request.query.get("model")
+    named = [await find_model(request, name, "generate")] if name else request.app[MODELS]
+    caching = [each for each in named if each.task == "generate" and each.status().state not in ("unloaded", "loading")]
+    flushes = (model.pool.flush_caches(request.app[CLIENT]) for model in caching)
+    for failure in filter(None, await asyncio.gather(*flushes, return_exceptions=True)):
+        raise failure
     return json_response(Status("ok"))

@@ -44,6 +44,8 @@ class Result:
     """The request's counts. Those of the output are filled in when `events` ends."""
     truncated: bool
     """Whether text was left out of a prompt to make it fit."""
+    prompt_ids: list[list[int]]
+    """The tokens of each prompt."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -86,7 +88,7 @@ class Generator:
 
     async def generate(self, generation: Generation, client: ClientSession, arrived_s: float) -> Result:
         prompts = await self._encode(generation)
-        limits = Limits(self.pool.max_model_len(), self.pool.vocab_size(), self.pool.max_choices())
+        limits = Limits(self._max_model_len(generation), self.pool.vocab_size(), self.pool.max_choices())
         scope = self.scopes.of(generation.tenant, generation.cache_salt)
         requests = await worker_requests(generation, prompts, self.encoder, self.sampling_defaults, limits, scope)
         defaulted = self.sampling_defaults.keys() - generation.sampling.keys()
@@ -101,13 +103,18 @@ class Generator:
                 runs.append(_Run(group, sample_index, choice, meter))
         tally = Tally(requests=1, prompt_tokens=sum(len(prompt.ids) for prompt in prompts))
         events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally)
-        return Result(events, [run.choice for run in runs], tally, any(prompt.truncated for prompt in prompts))
+        truncated = any(prompt.truncated for prompt in prompts)
+        return Result(events, [run.choice for run in runs], tally, truncated, [prompt.ids for prompt in prompts])
+
+    def _max_model_len(self, generation: Generation) -> int:
+        limit = self.pool.max_model_len()
+        return min(limit, generation.max_model_len or limit)
 
     async def _encode(self, generation: Generation) -> list[Prompt]:
         if isinstance(source := generation.input, Chat):
             return [await self.encode_chat(source, generation.speculation)]
         if isinstance(source, Infill):
-            ids, truncated = await self.encoder.gap(source, self.pool.max_model_len())
+            ids, truncated = await self.encoder.gap(source, self._max_model_len(generation))
             stop_ids = self.encoder.infill.stop_ids
             return [Prompt(ids, source.param, continued=ids, stop_token_ids=stop_ids, truncated=truncated)]
         return [await self._encode_raw(given, source, generation.logprobs is not None) for given in source.prompts]
@@ -118,6 +125,10 @@ class Generator:
             raise context_overflow(self.pool.max_model_len(), f"the messages have {chars} characters", "messages")
         use = plan_tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         ids = await encoder.chat(chat.messages, self.pool.max_model_len(), use.in_prompt if use else (), chat.options)
+        if chat.earlier_ids:
+            require_in_vocabulary(earlier_ids := list(chat.earlier_ids), self.pool.vocab_size(), "context")
+            repeats_start = ids[:1] == encoder.tokenizer.encode("").ids[:1]
+            ids = earlier_ids + ids[repeats_start:]
         continued = chat.messages[-1].text if chat.options.continue_final_message else ""
         return Prompt(
             ids,

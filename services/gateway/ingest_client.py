@@ -8,12 +8,18 @@ from yarl import URL
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.secret import INGEST, MeshSecret
+from draftmesh.shared.tenants import model_headers
 
 
 class IngestClient:
-    def __init__(self, url: str, secret: MeshSecret) -> None:
+    def __init__(self, url: str, secret: MeshSecret, headers: Mapping[str, str] | None = None) -> None:
         self._url = url.rstrip("/")
         self._secret = secret
+        self._headers = headers or {}
+
+    def for_model(self, name: str, source: str) -> "IngestClient":
+        """Returns a client whose calls are about this model."""
+        return IngestClient(self._url, self._secret, model_headers(name, source))
 
     @asynccontextmanager
     async def request(
@@ -29,7 +35,7 @@ class IngestClient:
             async with client.request(
                 method,
                 URL(self._url + raw_path, encoded=True),
-                headers={**headers, **self._secret.header},
+                headers={**headers, **self._headers, **self._secret.header},
                 data=data,
                 skip_auto_headers=["Content-Type"],
                 allow_redirects=False,

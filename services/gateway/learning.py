@@ -25,9 +25,9 @@ class Learner:
     Without `ingest` it keeps nothing. While that server is down it keeps the newest `MAX_BATCH_TOKENS`.
     """
 
-    def __init__(self, ingest: IngestClient | None, model_name: str, tokenizer_fingerprint: str) -> None:
+    def __init__(self, ingest: IngestClient | None, tokenizer_fingerprint: str, vocab_size: int) -> None:
         self._ingest = ingest
-        self._model_name = model_name
+        self._vocab_size = vocab_size
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._unsent = RecentOutputs(MAX_BATCH_TOKENS)
 
@@ -49,7 +49,7 @@ class Learner:
         if not (self._ingest and (batch := list(self._unsent))):
             return
         outputs = [(output.tenant, output.ids.tolist()) for output in batch]
-        body = msgspec.msgpack.encode(Outputs(self._tokenizer_fingerprint, outputs))
+        body = msgspec.msgpack.encode(Outputs(self._tokenizer_fingerprint, outputs, self._vocab_size))
         try:
             async with (
                 asyncio.timeout(_SEND_TIMEOUT_S),

@@ -12,7 +12,9 @@ from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.services.gateway.backends.failover import Outcome, RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
 from draftmesh.services.gateway.backends.router import Reason
+from draftmesh.services.gateway.model_status import ModelStatus, State
 from draftmesh.services.gateway.output.choice import Choice
+from draftmesh.shared.merged_metrics import MergedCollector
 from draftmesh.shared.tally import Tally
 from draftmesh.shared.wire import FinishReason
 
@@ -22,36 +24,29 @@ _RESPONSES_MEANING = "Responses to anything but probes, by status."
 _STATUSES_FROM_START = (200, 400, 401, 403, 404, 413, 429, 500, 502, 503, 504)
 
 
-class GatewayMetrics(Collector):
+class GatewayMetrics:
     """The gateway's registry, in which each family holds the series of all models."""
 
     def __init__(self, prefix: str, models: Callable[[], Iterable["Metrics"]]) -> None:
-        self._models = models
         self._responses = Counter(
             prefix + "http_responses", _RESPONSES_MEANING, ["model_name", "status"], registry=None
         )
         self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self.registry.register(MergedCollector(lambda: [*(each.registry for each in models()), self._responses]))
 
     def count_response(self, status: int) -> None:
         """Counts a response that concerns no model."""
         self._responses.labels("", status).inc()
 
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for source in (*(model.registry for model in self._models()), self._responses):
-            for family in source.collect():
-                if (first := families.setdefault(family.name, family)) is not family:
-                    first.samples += family.samples
-        yield from families.values()
-
 
 class Metrics:
     """One model's series."""
 
-    def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
+    def __init__(
+        self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget, status: Callable[[], ModelStatus]
+    ) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_PoolCollector(prefix, model_name, pool, retries))
+        self.registry.register(_PoolCollector(prefix, model_name, pool, retries, status))
         self._model_name = model_name
 
         def family(name: str, meaning: str, *labels: str) -> Counter:
@@ -65,6 +60,7 @@ class Metrics:
             return histogram.labels(model_name)
 
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts that were run, once for all samples.")
+        self._embedded_tokens = counter("embedded_tokens", "Those of them that were embedded or reranked.")
         self.generation_tokens = counter("generation_tokens", "Output tokens that were kept.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
@@ -83,12 +79,15 @@ class Metrics:
             "spec_decode_num_accepted_tokens_per_pos", "Draft tokens kept, by depth.", "position"
         )
         self._by_source = family("draft_source_tokens", "Draft tokens, by source and outcome.", "source", "outcome")
+        self.loads = counter("model_loads", "Times that `up` has loaded the model on demand.")
+        self.unloads = counter("model_unloads", "Times that the workers of such a model have ended.")
+        self.load_time = seconds("model_load_seconds", "From the start of such a load until the workers answer.")
         self._successes = family("request_success", "Answers that were completed.", "finished_reason")
         self._unfinished = counter("request_unfinished", "Answers that a failure or their client cut short.")
         self._responses = family("http_responses", _RESPONSES_MEANING, "status")
 
-        for status in _STATUSES_FROM_START:
-            self._responses.labels(model_name, status)
+        for code in _STATUSES_FROM_START:
+            self._responses.labels(model_name, code)
         for reason in get_args(FinishReason):
             self._successes.labels(model_name, reason)
         for position in range(_POSITIONS_FROM_START):
@@ -104,6 +103,14 @@ class Metrics:
         self._predicted.inc(predicted_tokens)
         self._actual.inc(cached_tokens)
         self._mispredicted.inc(abs(predicted_tokens - cached_tokens))
+
+    def count_embedding(self, prompt_tokens: int, queued_s: float, elapsed_s: float) -> None:
+        """Counts a request for vectors or scores that has been answered."""
+        self.prompt_tokens.inc(prompt_tokens)
+        self._embedded_tokens.inc(prompt_tokens)
+        self.queue_time.observe(queued_s)
+        self.e2e_latency.observe(elapsed_s)
+        self._successes.labels(self._model_name, "stop").inc()
 
     def count_answer(self, choice: Choice) -> None:
         """Counts an answer that is over, complete or not."""
@@ -181,8 +188,11 @@ class ChoiceMeter:
 class _PoolCollector(Collector):
     """Reports the pool's figures, and those that the ready workers gave at their last probe."""
 
-    def __init__(self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget) -> None:
+    def __init__(
+        self, prefix: str, model_name: str, pool: Pool, retries: RetryBudget, status: Callable[[], ModelStatus]
+    ) -> None:
         self._prefix = prefix
+        self._status = status
         self._model_name = model_name
         self._pool = pool
         self._retries = retries
@@ -192,11 +202,20 @@ class _PoolCollector(Collector):
         pages = sum(info.total_pages for info in infos)
         usage = sum(info.used_pages for info in infos) / pages if pages else 0
         layout = {"block_size": str(infos[0].page_size if infos else 0), "num_gpu_blocks": str(pages)}
-        yield self._gauge("workers_ready", "Workers and external backends that can generate.", len(self._pool.ready()))
+        yield self._gauge("workers_ready", "Workers and external backends that are ready.", len(self._pool.ready()))
         yield self._gauge("num_requests_running", "Requests in a batch.", sum(info.running for info in infos))
         yield self._gauge("num_requests_waiting", "Requests in a queue.", sum(info.waiting for info in infos))
         yield self._gauge("kv_cache_usage_perc", "Share of KV pages in use, from 0 to 1.", usage)
         yield self._gauge("cache_config_info", "The size and number of KV pages, as labels.", 1, **layout)
+        status = self._status()
+        states = GaugeMetricFamily(
+            self._prefix + "model_state", "1 for the state that the model is in.", labels=["model_name", "state"]
+        )
+        for state in get_args(State):
+            states.add_metric([self._model_name, state], state == status.state)
+        yield states
+        memory_bytes = (status.memory_bytes or 0) * (status.state != "unloaded")
+        yield self._gauge("model_memory_bytes", "The part of `up`'s memory budget that the model holds.", memory_bytes)
         preemptions = CounterMetricFamily(
             self._prefix + "num_preemptions", "Requests paused for lack of KV pages.", labels=["model_name"]
         )

@@ -1,6 +1,6 @@
 """The gateway's flags."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,6 +8,8 @@ import msgspec
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.external_backends import parse_backends
 from draftmesh.shared.settings import ListenSettings, ModelSettings, Positive, ServiceStoreSettings
+
+_NEED_MODEL = ("served_model_name", "chat_template", "engine", "worker_url", "weights_id", "only_model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,10 @@ class ApiSettings:
 class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSettings):
     model: str = ""
     """The model of requests that name none. Other models are offered for as long as they have workers."""
+    only_model: bool = False
+    """Offer --model alone, whatever other workers the store has."""
+    launcher_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
+    """The part of `up` that loads and unloads models. `up` sets it for the gateway that it starts."""
     ingest_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The ingest server that /v1/corpora is relayed to."""
     kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
@@ -54,8 +60,15 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
 
     def __post_init__(self) -> None:
         parse_backends(self.engine)
+        if not self.model and (name := next((name for name in _NEED_MODEL if getattr(self, name)), None)):
+            raise DraftmeshError(f"--{name.replace('_', '-')} applies to the gateway's own model, so give --model too.")
         for flag, values in (("--cors-origin", self.cors_origin), ("--allowed-host", self.allowed_host)):
             if spaced := [value for value in values if " " in value]:
                 raise DraftmeshError(f"{flag} takes one value without spaces, not {spaced[0]!r}; repeat the flag.")
         if self.learn and not self.ingest_url:
             raise DraftmeshError("--learn needs --ingest-url, since the ingest server stores what is learned.")
+
+    def for_model(self, name: str, source: str) -> "GatewaySettings":
+        """Returns the settings for another model, without the flags that apply only to the gateway's own."""
+        own = {flag: getattr(GatewaySettings, flag) for flag in _NEED_MODEL}
+        return replace(self, **own | {"model": source, "served_model_name": name})

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import heads, sglang
 from draftmesh.services.ingest.corpora import CORPORA, Corpora
-from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.models import IngestModels
 from draftmesh.services.ingest.preconditions import Preconditions
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.corpus_api import CorpusChange, CorpusInfo, CorpusList
@@ -73,7 +73,8 @@ async def learn(request: web.Request) -> web.Response:
         outputs = msgspec.msgpack.decode(await request.read(), type=Outputs)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DraftmeshError(f"Malformed outputs: {error}.") from None
-    request.app[CORPORA].learned.add(outputs)
+    models = request.app[CORPORA].models
+    await models.learn(await models.of(request), outputs)
     return web.Response(status=202)
 
 
@@ -85,7 +86,7 @@ def _response_with_etag(corpus: CorpusInfo) -> web.Response:
 
 def create_app(settings: IngestSettings) -> web.Application:
     registry = CollectorRegistry()
-    corpora = Corpora(settings, IngestMetrics(registry, settings.model_name))
+    corpora = Corpora(settings, IngestModels(settings, registry))
     app = service_app(settings, registry, lambda: corpora.store_failure, max_body_bytes=_MAX_BODY_BYTES)
     app[CORPORA] = corpora
     corpora.secret.guard(app, lambda: INGEST)

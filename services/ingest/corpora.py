@@ -11,16 +11,13 @@ from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import uploads
-from draftmesh.services.ingest.building import vocabulary_size
 from draftmesh.services.ingest.child import build_in_child
-from draftmesh.services.ingest.learning import LearnedCorpora
-from draftmesh.services.ingest.metrics import IngestMetrics
+from draftmesh.services.ingest.models import IngestModels
 from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
 from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.corpus_api import CorpusInfo, Deletion, Sharing
-from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import (
@@ -45,16 +42,12 @@ log = structlog.get_logger()
 class Corpora:
     store: Store
 
-    def __init__(self, settings: IngestSettings, metrics: IngestMetrics) -> None:
+    def __init__(self, settings: IngestSettings, models: IngestModels) -> None:
         self.settings = settings
-        self._metrics = metrics
-        files = open_model(settings.model)
-        self._model_path = files.path
+        self.models = models
         self._upload_slots = asyncio.Semaphore(MAX_UPLOADS)
         # Builds run one at a time: each uses every core, and the token cap bounds the memory of only one.
         self.building = asyncio.Lock()
-        vocab_size = vocabulary_size(files.tokenizer(control_tokens=False))
-        self.learned = LearnedCorpora(settings, files.tokenizer_fingerprint, vocab_size, metrics)
         self.store_failure: str | None = None
         self.secret = MeshSecret(settings)
 
@@ -63,17 +56,18 @@ class Corpora:
             open_store(self.settings) as self.store,
             self.secret.following(self.store),
             repeating("store check", self._check_store, 1.0),
-            self.learned.rebuilding(self.store),
+            self.models.learning(self.store),
         ):
             yield
 
     async def key(self, request: web.Request, name: str) -> CorpusKey:
-        given = CorpusKey(model_name=self.settings.model_name, tenant=self.tenant(request), name=name)
+        model = await self.models.of(request)
+        given = CorpusKey(model_name=model.name, tenant=tenant_from(request.headers), name=name)
         return await self.store.resolved(given)
 
     async def readable(self, request: web.Request) -> list[CorpusInfo]:
-        tenant = self.tenant(request)
-        manifests = await self.store.corpora(self.settings.model_name, tenant)
+        model, tenant = await self.models.of(request), tenant_from(request.headers)
+        manifests = await self.store.corpora(model.name, tenant)
         return [CorpusInfo.of(await self.store.checked(manifest), tenant) for manifest in manifests]
 
     async def upload(self, request: web.Request, name: str | Callable[[Source], str], mode: Mode) -> CorpusInfo:
@@ -81,12 +75,14 @@ class Corpora:
 
         `name` may be a function that reads the name from the uploaded body, where SGLang's route has it.
         """
-        with self._metrics.upload():
+        model = await self.models.of(request)
+        with model.metrics.upload():
             shared, preconditions = _requested_sharing(request), Preconditions.of(request.headers)
             if isinstance(name, str):
                 key = await self.key(request, name)  # A bad name is refused before the body is read.
                 if shared is True:
                     require_shareable(key)
+            model_path = await self.models.path_of(model)
             async with self.upload_slot() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self.settings.max_upload_bytes)
                 async with self.building:
@@ -96,9 +92,11 @@ class Corpora:
                     publication = Publication(
                         key, mode, self.settings, scratch, shared=shared, preconditions=preconditions
                     )
-                    manifest, warnings = await self._publish(publication, source)
-        self._metrics.tokens.inc(manifest.tokens)
-        log.info("corpus published", corpus=key.name, version=manifest.version, tokens=manifest.tokens)
+                    manifest, warnings = await self._publish(publication, source, model_path)
+        model.metrics.tokens.inc(manifest.tokens)
+        log.info(
+            "corpus published", model=model.name, corpus=key.name, version=manifest.version, tokens=manifest.tokens
+        )
         corpus = msgspec.structs.replace(CorpusInfo.of(manifest), pending_workers=await self._until_loaded(manifest))
         return msgspec.structs.replace(corpus, warnings=warnings) if warnings else corpus
 
@@ -121,14 +119,14 @@ class Corpora:
         if preconditions:
             preconditions.check(key, manifests.get(key))
         if key.name == LEARNED:
-            self.learned.forget(key.tenant)
+            self.models.forget_learned(key)
         if key not in manifests:
             await self.store.await_restoration(key)
         version = manifests[key].version if key in manifests else None
         only = version if preconditions else None
         if not await self.store.delete(key, only=only):
             raise precondition_failed(key) if only else not_found(key.name)
-        log.info("corpus deleted", corpus=key.name)
+        log.info("corpus deleted", model=key.model_name, corpus=key.name)
 
         async def holders() -> int:
             return sum(version in worker.corpus_versions for worker in await self.store.workers(key.model_name))
@@ -143,10 +141,10 @@ class Corpora:
             with scratch_folder(self.settings.data_path) as scratch:
                 yield scratch
 
-    async def _publish(self, publication: Publication, source: Source) -> tuple[Manifest, list[str]]:
+    async def _publish(self, publication: Publication, source: Source, model: Path) -> tuple[Manifest, list[str]]:
         warnings = []
         while True:
-            manifest, found = await build_in_child(await publication.plan(self.store, [source], self._model_path))
+            manifest, found = await build_in_child(await publication.plan(self.store, [source], model))
             warnings += found  # Only the first build reads the upload.
             if published := await publication.commit(self.store, manifest):
                 return published, warnings
@@ -163,17 +161,6 @@ class Corpora:
             return sum(versions.isdisjoint(worker.corpus_versions) for worker in workers)
 
         return await await_workers(count_pending)
-
-    def tenant(self, request: web.Request) -> str:
-        served = self.settings.model_name
-        if (model := request.query.get("model", served)) not in (served, self.settings.model):
-            raise DraftmeshError(
-                f"This server has the model {served!r}, not {model!r}.",
-                status=404,
-                param="model",
-                code="model_not_found",
-            )
-        return tenant_from(request.headers)
 
     async def _check_store(self) -> None:
         try:

@@ -18,6 +18,7 @@ from draftmesh.shared.head_file import MAX_HEAD_BYTES
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.store.base import OPERATOR, HeadManifest, Pointer, is_shared_with_tenants
 from draftmesh.shared.store.heads import TenantHeads, head_deleted
+from draftmesh.shared.tenants import tenant_from
 from draftmesh.shared.wire import WorkerInfo
 
 _CHUNK_BYTES = 1 << 20
@@ -28,13 +29,13 @@ routes = web.RouteTableDef()
 
 @routes.get(HEADS_PATH)
 async def list_heads(request: web.Request) -> web.Response:
-    return json_response(await _heads_of(request).list())
+    return json_response(await (await _heads_of(request)).list())
 
 
 @routes.put(OWN_HEAD_PATH)
 async def put(request: web.Request) -> web.Response:
     """Whatever can be refused without the body is refused before it is read."""
-    corpora, heads = request.app[CORPORA], _heads_of(request)
+    corpora, heads = request.app[CORPORA], await _heads_of(request)
     if request.content_type != HEAD_TYPE or request.headers.get("Content-Encoding", "identity") != "identity":
         raise DraftmeshError(f"Send the head's file as it is, with the Content-Type {HEAD_TYPE}.", status=415)
     if (shared := request.query.get("shared", "false")) not in ("true", "false"):
@@ -65,7 +66,7 @@ async def put(request: web.Request) -> web.Response:
 
 @routes.get(HEAD_CONTENT_PATH)
 async def content(request: web.Request) -> web.StreamResponse:
-    heads = _heads_of(request)
+    heads = await _heads_of(request)
     async with request.app[CORPORA].upload_slot() as scratch:
         head = await heads.download(scratch / "head")
         if heads.key.tenant != OPERATOR and not head.uploaded:
@@ -85,7 +86,7 @@ async def content(request: web.Request) -> web.StreamResponse:
 
 @routes.patch(OWN_HEAD_PATH)
 async def change(request: web.Request) -> web.Response:
-    heads = _heads_of(request)
+    heads = await _heads_of(request)
     try:
         body = msgspec.json.decode(await request.read(), type=HeadChange)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -96,7 +97,7 @@ async def change(request: web.Request) -> web.Response:
 
 @routes.delete(OWN_HEAD_PATH)
 async def delete(request: web.Request) -> web.Response:
-    heads = _heads_of(request)
+    heads = await _heads_of(request)
     deletion = await heads.delete(only=_expected_version(request, await heads.pointer()))
     log.info("head deleted", tenant=heads.key.tenant)
 
@@ -116,9 +117,9 @@ async def _receive(request: web.Request, path: Path, max_upload_bytes: int) -> N
         raise DraftmeshError(f"The upload is over the {limit:,} bytes of {source}.", status=413) from None
 
 
-def _heads_of(request: web.Request) -> TenantHeads:
+async def _heads_of(request: web.Request) -> TenantHeads:
     corpora = request.app[CORPORA]
-    return TenantHeads(corpora.store, corpora.settings.model_name, corpora.tenant(request))
+    return TenantHeads(corpora.store, (await corpora.models.of(request)).name, tenant_from(request.headers))
 
 
 def _expected_version(request: web.Request, pointer: Pointer[HeadManifest]) -> str | None:

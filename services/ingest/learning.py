@@ -62,6 +62,7 @@ class LearnedCorpora:
     @asynccontextmanager
     async def rebuilding(self, store: Store) -> AsyncIterator[None]:
         async def rest_and_rebuild() -> None:
+            structlog.contextvars.clear_contextvars()  # The loop may have been started by a request, and outlives it.
             rest_s, self._cooldown_s = self._cooldown_s - self._settings.learn_interval_s, 0.0
             await asyncio.sleep(rest_s)
             await self._rebuild_all(store)

@@ -32,5 +32,7 @@ class UploadSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class IngestSettings(ListenSettings, BuildSettings, ServiceStoreSettings, LearnSettings, UploadSettings):
+    model: str = ""
+    """The model of requests that name none. The server also takes any model that a gateway offers."""
     port: Port = 8002
     """Port to listen on; 0 picks a free one."""

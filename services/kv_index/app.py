@@ -48,8 +48,7 @@ def create_app(settings: KvIndexSettings) -> web.Application:
             for feed in feeds:
                 for rank in range(feed.ranks):
                     await stack.enter_async_context(Connector(sink, feed, rank, settings.model_name).running())
-            if settings.model_name:
-                await stack.enter_async_context(following_workers(sink, settings, settings.model_name))
+            await stack.enter_async_context(following_workers(sink, settings, settings.model_name))
             yield
 
     app = service_app(settings, registry, lambda: None, max_body_bytes=_MAX_BODY_BYTES)

@@ -38,7 +38,7 @@ class KvIndexSettings(ListenSettings, StoreSettings, BlockIndexSettings):
     port: Port = 8003
     """Port to listen on; 0 picks a free one."""
     model: str | None = None
-    """Follow the workers that serve this model, as the store lists them. The model itself is not loaded."""
+    """Follow only the workers of this model, and not all that the store lists. The model itself is not loaded."""
     served_model_name: str | None = None
     """The model's name in the API and in the store; --model by default."""
     connect: tuple[str, ...] = ()

@@ -15,17 +15,19 @@ _POLL_S = 0.5
 
 
 @asynccontextmanager
-async def following_workers(sink: Sink, settings: StoreSettings, model_name: str) -> AsyncIterator[None]:
-    """Subscribes to the KV events of every worker that the store lists.
+async def following_workers(sink: Sink, settings: StoreSettings, model_name: str | None) -> AsyncIterator[None]:
+    """Subscribes to the KV events of every worker that the store lists for the model, or for any without one.
 
     As in the gateway, a worker that the store no longer lists is kept for as long as it stays connected.
     """
     followed: dict[Feed, tuple[Connector, AsyncExitStack]] = {}
 
     async def refresh() -> None:
-        workers = await store.workers(model_name)
+        workers = await (store.workers(model_name) if model_name else store.every_worker())
         listed = {
-            Feed(each.kv_events, each.kv_replay, pod_of(each.url), model_name) for each in workers if each.kv_events
+            Feed(each.kv_events, each.kv_replay, pod_of(each.url), each.model_name)
+            for each in workers
+            if each.kv_events
         }
         for feed in followed.keys() - listed:
             if not followed[feed][0].connected:

@@ -315,6 +315,10 @@ class Store(Artifacts[Manifest]):
         """The live workers, ordered by URL."""
 
     @abstractmethod
+    async def every_worker(self) -> list[WorkerInfo]:
+        """The live workers of all models, ordered by URL. In a very large Redis, a new model takes several calls."""
+
+    @abstractmethod
     async def last_worker_urls(self, model_name: str) -> list[str]:
         """Returns the URLs of live and recently live workers.
 

@@ -211,6 +211,9 @@ class FolderStore(_FolderArtifacts[Manifest], Store):
     async def workers(self, model_name: str) -> list[WorkerInfo]:
         return sorted(await self._run(lambda: self._live_workers(model_name)), key=lambda info: info.url)
 
+    async def every_worker(self) -> list[WorkerInfo]:
+        return sorted(await self._run(self._every_live_worker), key=lambda info: info.url)
+
     async def last_worker_urls(self, model_name: str) -> list[str]:
         return await self._run(lambda: sorted(info.url for info, _ in self._read_workers(model_name)))
 
@@ -245,6 +248,14 @@ class FolderStore(_FolderArtifacts[Manifest], Store):
                 if info := self._decode(path.read_bytes(), WorkerInfo, str(path)):
                     found.append((info, abs(age_s(path))))  # A clock that was set back must not revive a dead worker.
         return found
+
+    def _every_live_worker(self) -> list[WorkerInfo]:
+        live = []
+        for path in self._root.glob("*/workers/*.json"):
+            with suppress(FileNotFoundError):
+                if abs(age_s(path)) < base.HEARTBEAT_TTL_S:
+                    live.append(self._decode(path.read_bytes(), WorkerInfo, str(path)))
+        return list(filter(None, live))
 
     def _live_workers(self, model_name: str) -> list[WorkerInfo]:
         found = self._read_workers(model_name)

@@ -42,6 +42,7 @@ RETIRED_TTL_S = 30
 _LAYOUT_KEY = "draftmesh:layout"
 _SECRET_KEY = "draftmesh:secret"
 _TIMEOUT_S = 5
+_SCAN_STEPS = 5
 _FSYNC_TIMEOUT_MS = 4000
 
 log = structlog.get_logger()
@@ -350,6 +351,8 @@ class RedisStore(_RedisArtifacts[Manifest], Store):
         redis, place = Redis.from_pool(pool), address.netloc.rpartition("@")[2] or address.path
         super().__init__(Manifest, redis, place)
         self.heads = _RedisArtifacts(HeadManifest, redis, place, "heads")
+        self._rosters: set[str] = set()
+        self._cursor = 0
 
     async def secret(self, offered: str) -> str:
         async with self._operation():
@@ -372,8 +375,22 @@ class RedisStore(_RedisArtifacts[Manifest], Store):
 
     async def workers(self, model_name: str) -> list[WorkerInfo]:
         async with self._operation():
-            keys = await self._redis.zrange(_key(model_name, "workers"), 0, -1)
-            records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
+            return await self._live_workers(_key(model_name, "workers"))
+
+    async def every_worker(self) -> list[WorkerInfo]:
+        """No key lists the models. Each call goes on with a scan for their rosters, so its cost has a bound."""
+        async with self._operation():
+            for _ in range(_SCAN_STEPS):
+                self._cursor, found = await self._redis.scan(self._cursor, "draftmesh:{*}:workers", count=1000)
+                self._rosters.update(roster.decode() for roster in found)
+                if not self._cursor:
+                    break
+            workers = [worker for roster in list(self._rosters) for worker in await self._live_workers(roster)]
+        return sorted(workers, key=lambda info: info.url)
+
+    async def _live_workers(self, roster: str) -> list[WorkerInfo]:
+        keys = await self._redis.zrange(roster, 0, -1)
+        records = zip(keys, await self._redis.mget(keys), strict=True) if keys else ()
         live = (self._decode(record, WorkerInfo, key.decode()) for key, record in records if record)
         return sorted(filter(None, live), key=lambda info: info.url)
 

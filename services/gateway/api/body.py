@@ -11,6 +11,7 @@ from aiohttp import web
 from msgspec import Raw
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.gateway.api.browsers import is_trusted_origin
 from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest
 from draftmesh.services.gateway.api.foreign_fields import translate
 from draftmesh.services.gateway.api.sse import EventStream, StreamFormat
@@ -28,7 +29,10 @@ MAX_BYTES_BESIDE_FILES = 4 << 20
 
 Decoded JSON can take a hundred times its size, but a file in base64 does not.
 """
-_FILE_DATA = re.compile(rb'"(?:data|file_data|url|image_url|audio_url|result)"\s*:\s*"[^"]{256,}+')
+_FILE_DATA = re.compile(
+    rb'"(?:data|file_data|url|image_url|audio_url|result)"\s*:\s*"[^"]{256,}+'
+    rb'|"images"\s*:\s*\[(?:\s*+"[^"]{256,}+",?)++'
+)
 # The first two alternatives step over an escaped backslash and a whole pair.
 _LONE_SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
@@ -45,6 +49,9 @@ async def read_request(request: web.Request, kind: type[Request], stream: Stream
 
 
 async def read_fields(request: web.Request, kind: type[Request]) -> Request:
+    # A web page can post other types to a local server without asking it first.
+    if request.content_type != "application/json" and not (kind.any_content_type and is_trusted_origin(request)):
+        raise DraftmeshError("Send the body with the header `Content-Type: application/json`.")
     data = await _read_body(request)
     _check_size(data)
     return parse_request(data, kind)
@@ -53,7 +60,7 @@ async def read_fields(request: web.Request, kind: type[Request]) -> Request:
 async def find_model(request: web.Request, name: str | None, task: Task | None = None) -> ServedModel:
     """Makes a model the request's, without loading it."""
     models = request.app[MODELS]
-    if not any(name in (None, model.name) for model in models):
+    if not (models.get(name) if name else list(models)):
         await models.refresh()
     request[MODEL] = model = models.find(name, task)
     return model
@@ -65,7 +72,7 @@ async def hold_model(
     """Loads the request's model, and keeps it loaded until the handler ends. Only the operator's keep-alive counts."""
     model = model_of(request)
     using = request.app[MODELS].using(model, keep_alive_s if tenant_of(request) == OPERATOR else None)
-    if stream is None or model.pool.ready():
+    if stream is None or model is request.app[MODELS].default:
         await request[HELD].enter_async_context(using)
         return
     request[ERROR_EVENT] = stream.error
@@ -81,9 +88,6 @@ def _check_size(body: bytes) -> None:
 
 
 async def _read_body(request: web.Request) -> bytes:
-    # A web page can post other types to a local server without asking it first.
-    if request.content_type != "application/json":
-        raise DraftmeshError("Send the body with the header `Content-Type: application/json`.")
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding == "identity":
         return await request.read()

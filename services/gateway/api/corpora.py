@@ -1,11 +1,13 @@
 """The routes that manage corpora and heads, relayed to the ingest server without holding a file in memory."""
 
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from aiohttp import ClientResponse, web
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.state import CLIENT, INGEST, tenant_of
+from draftmesh.services.gateway.api.body import find_model, hold_model
+from draftmesh.services.gateway.api.state import CLIENT, INGEST, MODELS, tenant_of
 from draftmesh.shared.head_api import HEAD_CONTENT_PATH, HEADS_PATH, OWN_HEAD_PATH
 from draftmesh.shared.tenants import tenant_header
 from draftmesh.shared.traffic import request_id_header
@@ -47,13 +49,24 @@ async def relay_download(request: web.Request) -> web.StreamResponse:
         return response
 
 
-def _ask_ingest(request: web.Request) -> AbstractAsyncContextManager[ClientResponse]:
+@asynccontextmanager
+async def _ask_ingest(request: web.Request) -> AsyncIterator[ClientResponse]:
     if (ingest := request.app.get(INGEST)) is None:
         raise DraftmeshError("This gateway manages no corpora or heads; start it with --ingest-url.", status=404)
+    models, url, given = request.app[MODELS], request.rel_url, request.query.get("model")
+    # The ingest server also knows its own model by what its --model named, and may have one that has no worker yet.
+    if not (models.default and given and not models.get(given)):
+        model = await find_model(request, given, "generate")
+        ingest = ingest.for_model(model.name, model.settings.model)
+        if model is not models.default:  # An ingest server of an earlier release then refuses it, and mixes nothing up.
+            url = url.update_query(model=model.name)
+        if (request.method, request.path) == ("PUT", OWN_HEAD_PATH):  # A head is checked against a running worker.
+            await hold_model(request)
     passed_on = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
     passed_on |= tenant_header(tenant_of(request)) | request_id_header()
     body = request.content if request.body_exists else None
-    return ingest.request(request.app[CLIENT], request.method, request.rel_url.raw_path_qs, passed_on, body)
+    async with ingest.request(request.app[CLIENT], request.method, url.raw_path_qs, passed_on, body) as answer:
+        yield answer
 
 
 def _headers_of(answer: ClientResponse) -> dict[str, str]:

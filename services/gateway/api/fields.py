@@ -102,6 +102,8 @@ def chat_options(
 class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
     refused: ClassVar[Refusals] = {}
     """Fields that would change this route's output, beyond those that `foreign_fields` knows."""
+    any_content_type: ClassVar[bool] = False
+    """Whether a client that is no foreign web page may leave out the JSON's Content-Type."""
     task: ClassVar[Task | None] = "generate"
     """What the route's model must be for. None takes any model."""
 

@@ -5,8 +5,11 @@ import time
 import msgspec
 from aiohttp import web
 
+from draftmesh.services.gateway.api.body import find_model
 from draftmesh.services.gateway.api.state import MODELS
+from draftmesh.services.gateway.model_status import State
 from draftmesh.services.gateway.served_model import ServedModel
+from draftmesh.shared.model_task import Task
 from draftmesh.shared.responses import json_response
 
 _STARTED = int(time.time())
@@ -23,6 +26,8 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int | None
     weights_id: str | None
     """The identity of the weights that the ready workers have, which changes with --quantize too."""
+    task: Task
+    state: State
 
 
 class ModelList(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,17 +38,24 @@ class ModelList(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _card(model: ServedModel) -> ModelCard:
-    name, pool = model.name, model.pool
-    max_model_len = pool.max_model_len() if pool.ready() else None
-    weights_id = next((info.weights_id for info in pool.worker_infos()), None)
-    return ModelCard(id=name, created=_STARTED, root=name, max_model_len=max_model_len, weights_id=weights_id)
+    status = model.status()
+    return ModelCard(
+        id=model.name,
+        created=_STARTED,
+        root=model.name,
+        max_model_len=status.context_length,
+        weights_id=status.weights_id,
+        task=model.task,
+        state=status.state,
+    )
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
+    await request.app[MODELS].refresh()
     return json_response(ModelList(data=list(map(_card, request.app[MODELS]))))
 
 
 @routes.get("/v1/models/{name:.+}")
 async def get_model(request: web.Request) -> web.Response:
-    return json_response(_card(request.app[MODELS].find(request.match_info["name"])))
+    return json_response(_card(await find_model(request, request.match_info["name"])))

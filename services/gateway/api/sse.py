@@ -22,12 +22,17 @@ _HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _UNICODE_LINE_ENDS = "\x85\u2028\u2029"
 
 
-def event(body: object, name: str = "") -> bytes:
+def json_line(body: object) -> bytes:
+    """Returns JSON that no client takes for several lines. It has no line end."""
     data = msgspec.json.encode(body)
     if not data.isascii():
         for char in _UNICODE_LINE_ENDS:
             data = data.replace(char.encode(), b"\\u%04x" % ord(char))
-    return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % data
+    return data
+
+
+def event(body: object, name: str = "") -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % json_line(body)
 
 
 def _comment() -> bytes:

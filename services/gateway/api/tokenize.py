@@ -1,7 +1,7 @@
 """/tokenize, /detokenize and /tokenizer_info, for clients that have no copy of the tokenizer."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 from aiohttp import web
@@ -35,6 +35,8 @@ routes = web.RouteTableDef()
 class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
     """The request has either `prompt` or `messages`."""
 
+    task: ClassVar = None
+
     prompt: Annotated[str, Meta(max_length=MAX_CHARS)] | None = None
     messages: Conversation | None = None
     tools: Annotated[Tools, Meta(description="For `messages`.")] = msgspec.field(default_factory=list)
@@ -56,6 +58,8 @@ class Tokenized(msgspec.Struct, frozen=True):
 
 
 class DetokenizeRequest(ModelRequest, frozen=True, kw_only=True):
+    task: ClassVar = None
+
     tokens: Annotated[list[Count], Meta(max_length=MAX_TOKENS)]
 
 
@@ -73,11 +77,13 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     body = await read_request(request, TokenizeRequest)
-    encoder, max_model_len = model_of(request).encoder, model_of(request).pool.max_model_len()
+    model = model_of(request)
+    max_model_len = model.pool.max_model_len()
     if body.prompt is not None and body.messages is None and not body.tools:
-        encode = encoder.tokenizer.encode_batch_fast
+        encode = model.tokenizer.encode_batch_fast
         ids = (await asyncio.to_thread(encode, [body.prompt], add_special_tokens=body.add_special_tokens))[0].ids
     elif body.messages is not None and body.prompt is None:
+        await find_model(request, model.name, "generate")  # Only such a model has chats.
         effort = effort_of(body, body.reasoning_effort)
         options = chat_options(
             body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs, effort
@@ -93,7 +99,7 @@ async def tokenize(request: web.Request) -> web.Response:
 async def detokenize(request: web.Request) -> web.Response:
     body = await read_request(request, DetokenizeRequest)
     require_in_vocabulary(body.tokens, model_of(request).pool.vocab_size(), "tokens")
-    decode = model_of(request).encoder.tokenizer.decode_batch
+    decode = model_of(request).tokenizer.decode_batch
     [text] = await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False)
     return json_response(Detokenized(text))
 

@@ -26,6 +26,7 @@ Steps = AsyncIterator[Step]
 
 UNREACHED = (ClientConnectorError, ConnectionTimeoutError)
 """Failures before a backend has seen anything of a request."""
+UNPROBED = "has not been probed yet"
 _FLUSH_TIMEOUT = ClientTimeout(total=60)
 
 log = structlog.get_logger()
@@ -55,7 +56,7 @@ class Backend(ABC):
     def __init__(self, url: str) -> None:
         self.url = url
         self.pod = pod_of(url)
-        self.problem: str | None = "has not been probed yet"
+        self.problem: str | None = UNPROBED
         self.is_slow = False
         """Whether it is alive but missed its last probe. It then gets only requests that no other can take."""
         self.fingerprint: str | None = None

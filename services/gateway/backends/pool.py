@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from functools import partial
 from aiohttp import ClientSession, TCPConnector
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.backends.base import UNREACHED, Backend, BackendLostError, Steps
+from draftmesh.services.gateway.backends.base import UNPROBED, UNREACHED, Backend, BackendLostError, Steps
 from draftmesh.services.gateway.backends.index import IndexClient
 from draftmesh.services.gateway.backends.router import Reason, Router
 from draftmesh.services.gateway.backends.sglang import Sglang
@@ -26,7 +26,7 @@ from draftmesh.shared.wire import GenerateRequest, WorkerInfo
 
 _EXTERNAL_KINDS: dict[str, type[Sglang | Vllm]] = {"sglang": Sglang, "vllm": Vllm}
 _BUSY = (429, 503)
-_POLL_S, _UNREADY_POLL_S = 0.5, 0.1
+_POLL_S, _UNREADY_POLL_S, _IDLE_POLL_S = 0.5, 0.1, 2.0
 
 
 @dataclass
@@ -42,9 +42,9 @@ class Placement:
 
 
 class Pool:
-    """Has backends only while `probing` runs."""
+    """Has backends only while `probing` runs. `is_supervised` says that a launcher reports its workers' ends."""
 
-    def __init__(self, settings: GatewaySettings, secret: MeshSecret) -> None:
+    def __init__(self, settings: GatewaySettings, secret: MeshSecret, *, is_supervised: bool = False) -> None:
         name = settings.model_name
         self.preemptions = 0
         self.decisions: Counter[Reason] = Counter()
@@ -57,6 +57,9 @@ class Pool:
         self._externals: list[Sglang | Vllm] = []
         self._workers: dict[str, Worker] = {}
         self._named_urls = {url.rstrip("/") for url in settings.worker_url}
+        self._listed_urls = self._named_urls
+        self._is_supervised = is_supervised
+        self._probe_client: ClientSession | None = None
         self._secret = secret
         self._weights_id, self._weights_are_given = settings.weights_id, settings.weights_id is not None
         self._has_had_workers = False
@@ -66,7 +69,12 @@ class Pool:
         return [*self._ready_workers(), *(pod for pod in self._externals if not pod.problem)]
 
     def poll_interval_s(self) -> float:
-        """The interval is short while no backend is ready, so that a worker is used as soon as it has loaded."""
+        """The interval is short while no backend is ready, so that a worker is used as soon as it has loaded.
+
+        It is long for supervised workers that are idle, whose probes would take time from the models that are busy.
+        """
+        if self._is_supervised and not self._externals and not any(each.in_flight for each in self._workers.values()):
+            return _IDLE_POLL_S
         return _POLL_S if self.ready() else _UNREADY_POLL_S
 
     def worker_infos(self) -> list[WorkerInfo]:
@@ -79,7 +87,7 @@ class Pool:
             f"the one at {b.url} {b.problem or 'has other weights'}"
             for b in (*self._workers.values(), *self._externals)
         )
-        cause = next(causes, "none is in the store")
+        cause = next(causes, "none is running" if self._is_supervised else "none is in the store")
         return f"No worker is ready for {self._model_name!r}: {cause}."
 
     def require_ready(self) -> list[Backend]:
@@ -99,11 +107,33 @@ class Pool:
         return sum(backend.max_requests for backend in self.require_ready())
 
     async def discover(self, store: Store) -> None:
-        """A worker that the store no longer lists stays for as long as it passes probes or has requests."""
         urls = [info.url for info in await store.workers(self._model_name)]
-        self._list(self._named_urls.union(urls or await store.last_worker_urls(self._model_name)))
+        self.list_workers(urls or await store.last_worker_urls(self._model_name))
 
-    def _list(self, urls: set[str]) -> None:
+    def set_workers(self, urls: Iterable[str]) -> None:
+        """Drops all other workers at once."""
+        self.list_workers(urls)
+        for worker in [worker for worker in self._workers.values() if not worker.listed]:
+            del self._workers[worker.url]
+            if probe := self._probes.get(worker):
+                probe.cancel()
+
+    def has_unprobed_workers(self) -> bool:
+        return not self._ready_workers() and any(each.problem == UNPROBED for each in self._workers.values())
+
+    async def probe_now(self) -> None:
+        """Returns as soon as a worker is ready, or when all have been probed."""
+        assert self._probe_client
+        await self._probe_workers(self._probe_client)
+        pending = set(self._probes.values())
+        while pending and not self._ready_workers():
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+
+    def list_workers(self, listed: Iterable[str]) -> None:
+        """A worker that is no longer listed stays for as long as it passes probes or has requests."""
+        urls = self._listed_urls = self._named_urls.union(listed)
+        if not self._probe_client:
+            return
         for url in sorted(urls - self._workers.keys()):
             self._workers[url] = Worker(url, self._model_name, self._tokenizer_fingerprint, self._secret)
         for url, worker in self._workers.items():
@@ -129,7 +159,6 @@ class Pool:
         """Probes workers, external backends and kv-index in separate loops, so that a slow one delays no other."""
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._externals = [_EXTERNAL_KINDS[at.kind](at.url, self._model_name, vocabulary) for at in self._engines]
-        self._list(self._named_urls)
         probes = {"workers": self._probe_workers} | {str(pod): pod.probe for pod in self._externals}
         if self._index:
             probes["kv-index"] = self._index.probe
@@ -137,6 +166,8 @@ class Pool:
             # Probes have their own connections. A burst of requests would take shared ones, and delay new ones.
             client = await loops.enter_async_context(ClientSession(connector=TCPConnector(limit=0)))
             loops.push_async_callback(self._end_probes)
+            self._probe_client = client
+            self.list_workers(self._listed_urls)
             for name, probe in probes.items():
                 await loops.enter_async_context(
                     repeating(f"probing {name}", partial(probe, client), self.poll_interval_s)
@@ -260,7 +291,10 @@ class Pool:
                 self.preemptions += max(0, worker.info.preemptions - before.preemptions)
 
         for worker in [worker for worker, task in self._probes.items() if task.done()]:
-            self._probes.pop(worker).result()
+            task = self._probes.pop(worker)
+            if self._workers.get(worker.url) is not worker:  # `set_workers` has dropped it.
+                continue
+            task.result()
             if worker.problem and not worker.listed and not worker.in_flight:
                 del self._workers[worker.url]
         for worker in self._workers.values():
@@ -268,10 +302,11 @@ class Pool:
                 self._probes[worker] = asyncio.create_task(probe(worker))
 
     async def _end_probes(self) -> None:
-        for task in self._probes.values():
+        tasks = self._probes.values()
+        self._probe_client, self._probes, self._workers, self._externals = None, {}, {}, []
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._probes.values(), return_exceptions=True)
-        self._probes, self._workers, self._externals = {}, {}, []
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _failover_candidates(backends: list[Backend], lost: Backend) -> list[Backend]:

@@ -22,7 +22,7 @@ async def test_the_newest_outputs_wait_for_an_ingest_server_that_fails(aiohttp_s
     ingest, secret = ingest_app(tmp_path)
     ingest.router.add_post(LEARN_PATH, learn)
     learner = learning.Learner(
-        IngestClient(str((await aiohttp_server(ingest)).make_url("")), secret), "model", "fingerprint"
+        IngestClient(str((await aiohttp_server(ingest)).make_url("")), secret), "fingerprint", 100
     )
     outputs = [("acme", [token] * (MAX_BATCH_TOKENS // 3)) for token in range(10)]
     for output in outputs:

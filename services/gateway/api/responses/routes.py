@@ -13,10 +13,11 @@ from aiohttp import web
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
-from draftmesh.services.gateway.api.body import read_request
+from draftmesh.services.gateway.api.body import find_model, hold_model, read_fields
 from draftmesh.services.gateway.api.responses.history import History
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
 from draftmesh.services.gateway.api.responses.tools import Origin, ResponsesChoice, ResponsesTool, ResponsesToolbox
+from draftmesh.services.gateway.api.sse import StreamFormat
 from draftmesh.services.gateway.api.state import MEMORIES, tenant_of
 from draftmesh.services.gateway.generation.messages import Json
 
@@ -68,13 +69,16 @@ class Response(msgspec.Struct, kw_only=True):
 @routes.post("/v1/responses")
 async def create_response(request: web.Request) -> web.StreamResponse:
     arrived_s = time.monotonic()
-    body = await read_request(request, ResponsesRequest)
+    body = await read_fields(request, ResponsesRequest)
+    await find_model(request, body.model, body.task)
     tenant = tenant_of(request)
     history = History(request.app[MEMORIES][tenant], body.previous_response_id, body.items)
     toolbox = ResponsesToolbox(body.tools)
+    reply = _ResponseReply(request, body, history, toolbox.origins)
+    await hold_model(request, stream=reply.while_loading() if body.stream else None)
     chat = await body.chat(history.items, toolbox).resolve(request)
     generation = body.generation(chat, tenant, max_tokens=body.token_limit, json_schema=body.schema(history.items))
-    return await _ResponseReply(request, body, history, toolbox.origins).send(generation, arrived_s, stream=body.stream)
+    return await reply.send(generation, arrived_s, stream=body.stream)
 
 
 class _CustomInput:
@@ -103,21 +107,36 @@ class _ResponseReply(BlockReply):
         self._id, self._created = secrets.token_hex(16), int(time.time())
         self._numbers = itertools.count()
         self._input = _CustomInput()
+        self._is_announced = False
+
+    def while_loading(self) -> StreamFormat:
+        """Clients refuse a stream that starts with any other event than `response.created`."""
+        return StreamFormat(
+            error=lambda error: self.encoded([*self._announcement(), self.failed(error)]),
+            ping=lambda: self.encoded([*self._announcement(), self.ping()]),
+        )
+
+    def _announcement(self) -> Iterator[Json]:
+        if not self._is_announced:
+            self._is_announced = True
+            yield {"type": "response.created", "response": self.whole()}
 
     def encoded(self, events: Iterable[Json]) -> bytes:
         return super().encoded(each | {"sequence_number": next(self._numbers)} for each in events)
 
-    def whole(self) -> Response:
+    def _usage(self) -> ResponseUsage:
         [choice], read = self.result.choices, self.result.prompt_tokens
-        is_cut = self.finish_reason == "length" and self._body.token_limit != 0
         written = len(choice.output_ids)
-        usage = ResponseUsage(
+        return ResponseUsage(
             read,
             {"cached_tokens": choice.cached_tokens, "cache_write_tokens": 0},
             written,
             {"reasoning_tokens": choice.reasoning_tokens},
             read + written,
         )
+
+    def whole(self) -> Response:
+        is_cut = self.finish_reason == "length" and self._body.token_limit != 0
         return Response(
             id=f"resp_{self._id}",
             created_at=self._created,
@@ -125,7 +144,7 @@ class _ResponseReply(BlockReply):
             status="incomplete" if is_cut else "completed" if self.finish_reason else "in_progress",
             output=list(map(self._item, self.blocks)) if self.finish_reason else [],
             incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
-            usage=usage if self.finish_reason else None,
+            usage=self._usage() if self.finish_reason else None,
             previous_response_id=self._body.previous_response_id,
             store=self._body.store,
             truncation=self._body.truncation,
@@ -140,7 +159,7 @@ class _ResponseReply(BlockReply):
             self._memory.put(f"resp_{self._id}", [*self._history.encoded, *output])
 
     def started(self) -> Iterator[Json]:
-        yield {"type": "response.created", "response": self.whole()}
+        yield from self._announcement()
         yield self.ping()
 
     def opened(self, block: Block) -> Iterator[Json]:
