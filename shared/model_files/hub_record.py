@@ -85,7 +85,7 @@ class RecordFile:
     @contextmanager
     def claiming(self, key: str, links: list[Path]) -> Iterator[None]:
         """Surrounds the download of `links`, which are missing, and claims what it made even if it fails."""
-        blobs_before = set(os.listdir(self._folder / "blobs")) if (self._folder / "blobs").is_dir() else set()
+        blobs_before = {path.name for path in self._folder.glob("blobs/*")}
         being_fetched = {blob for blob in self.partial_files().values() if self.is_downloading(blob)}
         started_at = time.time()
         with suppress(OSError, DraftmeshError, KeyError), self.editing() as record:

@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face hub, with one repository."""
 
+import asyncio
 import hashlib
 
 from aiohttp import web
@@ -13,6 +14,8 @@ class Hub:
         """The names of the files that were downloaded whole."""
         self.ranged_bytes = 0
         self.honours_ranges = True
+        self.stalls = set()
+        """The names of the files whose download hangs halfway."""
         self.main = None
         self._commits = {}
 
@@ -54,6 +57,14 @@ class Hub:
         if "Range" in request.headers and self.honours_ranges:
             self.ranged_bytes += len(part := data[request.http_range])
             return web.Response(status=206, body=part, headers=headers)
+        if request.method == "GET" and name in self.stalls:
+            response = web.StreamResponse(headers=headers | {"Content-Length": str(len(data))})
+            await response.prepare(request)
+            await response.write(data[: len(data) // 2])
+            while name in self.stalls:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            await response.write(data[len(data) // 2 :])
+            return response
         if request.method == "GET" and "Range" not in request.headers:
             self.fetched.append(name)
         return web.Response(body=data, headers=headers)
