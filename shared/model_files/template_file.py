@@ -1,12 +1,15 @@
 """Reading the file of --chat-template."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from draftmesh.errors import DraftmeshError
 
 _MAX_BYTES = 1 << 20
-_GO_ACTION = re.compile(r"\{\{-?\s*(?:(?:if|range|with)\s+)?\$?\.[A-Z]\w*\s*-?\}\}")
+_GO_ACTION = re.compile(r"[\s{$]\.(?:Messages|Prompt|System)\b")
 
 
 def read_chat_template(file: str) -> str:
@@ -29,8 +32,9 @@ def read_chat_template(file: str) -> str:
         raise DraftmeshError(f"{flag} is not in UTF-8: {error}.") from None
     if "\0" in source:
         raise DraftmeshError(f"{flag} is not text in UTF-8; save it in that encoding.")
-    if re.match(r'\s*\{\s*"', source):
-        raise DraftmeshError(f'{flag} is JSON; save the Jinja text under its key "chat_template" as a file of its own.')
+    with suppress(msgspec.DecodeError, RecursionError):  # It is a tokenizer_config.json, or a value copied from one.
+        msgspec.json.decode(source)
+        raise DraftmeshError(f"{flag} is JSON; save the template itself, as `jq -j .chat_template FILE` prints it.")
     try:
         tokens = list(jinja2.Environment().lex(source))
     except jinja2.TemplateSyntaxError as error:

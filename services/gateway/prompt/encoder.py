@@ -3,10 +3,11 @@
 import asyncio
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from draftmesh.errors import context_overflow
 from draftmesh.services.gateway.generation.messages import ChatOptions, Message
-from draftmesh.services.gateway.generation.request import Infill
+from draftmesh.services.gateway.generation.request import Generation, Infill, RawPrompts
 from draftmesh.services.gateway.generation.tools import Function
 from draftmesh.services.gateway.prompt.chat_encoder import ChatEncoder
 from draftmesh.services.gateway.prompt.grammar import Reasoning
@@ -35,6 +36,7 @@ class PromptEncoder:
         self.format = self.abilities.format
         self.infill = InfillEncoder(self.tokenizer, files.fim_token_ids)
         self._files = files
+        self._preset = files.preset
         self._chat = ChatEncoder(files, self.template, self.abilities)
         self.text_tags, self.call_tags = (
             frozenset(i for text, i in self.markup.items() if text in literals)
@@ -42,6 +44,16 @@ class PromptEncoder:
         )
         """The tokens that the parser must see even if they are special ones."""
         self._longest_token_chars = max(map(len, self.tokenizer.get_vocab()))
+
+    def with_preset(self, generation: Generation) -> Generation:
+        """Fills in what the model's preset has and the request leaves open. `chat` adds the preset's messages."""
+        preset = self._preset
+        if generation.max_tokens is None and preset.max_tokens:
+            generation = replace(generation, max_tokens=max(preset.max_tokens, generation.min_tokens))
+            if isinstance(generation.input, RawPrompts):  # The client is not to blame for a limit that does not fit.
+                generation = replace(generation, input=replace(generation.input, limit_must_fit=False))
+        seed = preset.seed if generation.seed is None else generation.seed
+        return replace(generation, seed=seed, stops=generation.stops or preset.stops)
 
     async def text(self, prompt: str, max_model_len: int) -> list[int]:
         """A raw prompt is the caller's own template, so control tokens in it count as such."""
@@ -56,6 +68,8 @@ class PromptEncoder:
         tools: Sequence[Function] = (),
         options: ChatOptions = ChatOptions(),
     ) -> list[int]:
+        messages = self._after_preset(messages)
+
         def encode() -> list[int]:
             return self._chat.encode(
                 [m.for_template() for m in messages], [tool.for_template() for tool in tools], options
@@ -97,6 +111,12 @@ class PromptEncoder:
         if len(ids) > max_model_len:
             raise context_overflow(max_model_len, f"`prediction` has {len(ids)}", "prediction")
         return ids
+
+    def _after_preset(self, messages: list[Message]) -> list[Message]:
+        """Orders a chat as Ollama does, which puts the preset's turns even before a system message of the chat."""
+        has_system = bool(messages) and messages[0].role in ("system", "developer")
+        system = [Message("system", self._preset.system)] if self._preset.system and not has_system else []
+        return [*system, *(Message(each.role, each.content) for each in self._preset.messages), *messages]
 
     async def _encode(self, encode: Callable[[], list[int]], chars: int, max_model_len: int, param: str) -> list[int]:
         if chars > max_model_len * self._longest_token_chars:

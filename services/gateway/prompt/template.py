@@ -18,7 +18,9 @@ class ChatTemplate:
             self._template = environment.from_string(source) if source else None
             self._tool_template = environment.from_string(for_tools) if for_tools else self._template
         except (ValueError, jinja2.TemplateError) as error:
-            raise DraftmeshError(f"Cannot read the chat template in {files.path}: {error}.") from None
+            where = "of --chat-template" if files.given_chat_template else f"in {files.path}"
+            line = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise DraftmeshError(f"Cannot read the chat template {where}: {line}{str(error).rstrip('.')}.") from None
         self.source = source
         self.sources = [each for each in (source, for_tools) if each]
         self.named_tokens = files.named_tokens
@@ -44,7 +46,8 @@ class ChatTemplate:
     def _render(self, messages: list[Json], tools: list[Json], options: ChatOptions) -> str:
         template = self._tool_template if tools else self._template
         if template is None:
-            raise DraftmeshError("This model has no chat template; use /v1/completions.", param="messages")
+            message = "This model has no chat template; use /v1/completions, or serve it with --chat-template."
+            raise DraftmeshError(message, param="messages")
         try:
             chat = {
                 "messages": [self._answer_defaults | m if m["role"] == "assistant" else m for m in messages],

@@ -24,6 +24,7 @@ from draftmesh.services.worker.training.example_store import ExampleStore, folde
 from draftmesh.services.worker.training.examples import Example, read_examples, split
 from draftmesh.services.worker.training.trainer import LEAST_ROWS, Progress, training_seconds
 from draftmesh.shared.model_files.identity import weights_id
+from draftmesh.shared.model_files.template_file import read_chat_template
 from draftmesh.shared.store.files import lock_folder, os_errors, replace_file
 from draftmesh.training.collecting import Collector, Counts
 from draftmesh.training.destinations import open_destination
@@ -72,7 +73,11 @@ class Run:
         self._engine_settings = EngineSettings(
             device=settings.device, implementation="fast", quantize=settings.quantize, threads=settings.threads
         )
+        template = read_chat_template(settings.chat_template) if settings.chat_template else None
         files = self._files = open_servable_model(model, self._engine_settings)
+        if files.task != "generate":
+            raise DraftmeshError(f"{model} generates no text, so there is nothing for a head to draft.")
+        files.given_chat_template = template
         self._layers = layers_of(files)
         weights = weights_id(files, settings.quantize, settings.data_path)
         self._folder = self._destination.folder / folder_name("run", weights, self._layers, own_prompts=not paths)

@@ -32,6 +32,8 @@ class TrainSettings(InputSettings, StoreSettings):
     """Take the rows of an older request log too, which does not say which requests had a cache_salt."""
     served_model_name: str | None = None
     """The model's name in the store, if the mesh serves it under another."""
+    chat_template: str | None = None
+    """The Jinja file that the mesh renders chats with, if it has a --chat-template."""
     shared: bool = False
     """Let every tenant without a head draft from this one, and so probe the text that it was trained on."""
     url: str | None = None
