@@ -2,6 +2,7 @@
 
 import { UNREACHABLE, call, keySignal } from "./api.js";
 import { $, fromTemplate, say } from "./dom.js";
+import { chosenModel } from "./models.js";
 
 const MEDIA_TYPES = new Map([
   ["jsonl", "application/x-ndjson"],
@@ -20,11 +21,16 @@ const MEDIA_TYPES = new Map([
 const form = $("#upload");
 const status = $("#corpus-status");
 const { file: fileInput, name: nameInput, field: fieldInput } = form.elements;
-const pathOf = (name) => `v1/corpora/${encodeURIComponent(name)}`;
 const normal = (name) => name.trim().normalize();
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 let suggestedName = "";
 let listed = "";
+
+/** The URL of a model's corpora, or of the one called `name`. */
+function urlOf(model, name, query = {}) {
+  const given = Object.entries({ model, ...query }).filter(([, value]) => value);
+  return `v1/corpora${name === undefined ? "" : `/${encodeURIComponent(name)}`}?${new URLSearchParams(given)}`.replace(/\?$/, "");
+}
 
 export function clearCorpora() {
   listed = "";
@@ -34,16 +40,17 @@ export function clearCorpora() {
 
 /** Lists the corpora, and leaves an outcome that is being shown. */
 export async function refreshCorpora() {
-  const signal = keySignal();
+  const [signal, model] = [keySignal(), chosenModel()];
   try {
-    const { data } = await call("v1/corpora", { signal });
-    if (listed !== (listed = JSON.stringify(data))) $("#corpora").replaceChildren(...data.map(row));
+    const { data } = await call(urlOf(model), { signal });
+    if (model !== chosenModel()) return;
+    if (listed !== (listed = JSON.stringify(data))) $("#corpora").replaceChildren(...data.map((each) => row(model, each)));
     if (!status.dataset.outcome || status.textContent === UNREACHABLE || !status.textContent) {
       say(status, data.length ? "" : "None yet. Upload text that the model is likely to repeat.");
       delete status.dataset.outcome;
     }
   } catch (error) {
-    if (signal.aborted || (status.dataset.outcome && status.textContent)) return;
+    if (signal.aborted || model !== chosenModel() || (status.dataset.outcome && status.textContent)) return;
     say(status, error.message, "error");
     delete status.dataset.outcome;
   }
@@ -60,7 +67,7 @@ async function change(action) {
   status.scrollIntoView({ block: "nearest" });
 }
 
-function row({ id, version, documents, tokens, read_only, shared, active }) {
+function row(model, { id, version, documents, tokens, read_only, shared, active }) {
   const item = fromTemplate("#corpus");
   const notes = [read_only ? "shared by the operator" : shared && "shared with all", !active && "not in use"];
   $("bdi", item).textContent = id;
@@ -71,16 +78,16 @@ function row({ id, version, documents, tokens, read_only, shared, active }) {
   button.addEventListener("click", async () => {
     if (!confirm(`Delete the corpus ${id}?`)) return;
     const place = [...$("#corpora").querySelectorAll("button")].indexOf(button);
-    await change((signal) => remove(id, version, signal));
+    await change((signal) => remove(model, id, version, signal));
     const left = [...$("#corpora").querySelectorAll("button")];
     (left[place] ?? left.at(-1) ?? fileInput).focus({ preventScroll: true });
   });
   return item;
 }
 
-async function remove(name, version, signal) {
+async function remove(model, name, version, signal) {
   try {
-    await call(pathOf(name), { method: "DELETE", headers: { "If-Match": `"${version}"` }, signal });
+    await call(urlOf(model, name), { method: "DELETE", headers: { "If-Match": `"${version}"` }, signal });
   } catch (error) {
     if (error.status !== 412) throw error;
     return `${name} has been changed or deleted elsewhere, so nothing was done.`;
@@ -88,9 +95,9 @@ async function remove(name, version, signal) {
   return `Deleted ${name}.`;
 }
 
-async function upload(file, name, signal) {
+async function upload(model, file, name, signal) {
   await requireUnchanged(file);
-  const { data } = await call("v1/corpora", { signal });
+  const { data } = await call(urlOf(model), { signal });
   const taken = data.find(({ id }) => id === name) ?? data.find(({ id }) => normal(id) === name);
   const question = taken?.read_only
     ? `The operator shares a corpus named ${name}. Hide it behind your own?`
@@ -102,10 +109,9 @@ async function upload(file, name, signal) {
     "Content-Type": MEDIA_TYPES.get(suffixes.at(-1)) ?? "text/plain",
     ...(taken && !taken.read_only ? { "If-Match": `"${taken.version}"` } : { "If-None-Match": "*" }),
   };
-  const query = fieldInput.value.trim() ? `?${new URLSearchParams({ field: fieldInput.value.trim() })}` : "";
   say(status, `Building ${name}…`);
   status.dataset.outcome = true;
-  await call(pathOf(name) + query, { method: "PUT", headers, body: file, signal });
+  await call(urlOf(model, name, { field: fieldInput.value.trim() }), { method: "PUT", headers, body: file, signal });
   form.reset();
   return `Uploaded ${name}.`;
 }
@@ -130,7 +136,7 @@ form.addEventListener("submit", async (event) => {
   const button = $("button", form);
   if (button.ariaDisabled) return;
   button.ariaDisabled = true; // A disabled button would drop the focus.
-  await change((signal) => upload(fileInput.files[0], normal(nameInput.value), signal));
+  await change((signal) => upload(chosenModel(), fileInput.files[0], normal(nameInput.value), signal));
   button.ariaDisabled = null;
 });
 

@@ -6,9 +6,11 @@ import * as conversation from "./conversation.js";
 import { clearCorpora, refreshCorpora } from "./corpora.js";
 import { $, say } from "./dom.js";
 import { clearFaults, explain, mode, randomWords, readFields } from "./form.js";
+import { chosenModel, mayNeedLoading, refreshModels } from "./models.js";
 
 const TYPING_MS = 300;
 const RECONNECT_MS = 2000;
+const LOADING_POLL_MS = 400;
 const INVITATION = $("#verdict").textContent;
 const legend = [...$("#legend").children];
 let running = null;
@@ -17,10 +19,8 @@ let keyInUse = "";
 
 async function connect() {
   const signal = keySignal();
-  refreshCorpora();
   try {
-    const [{ data }, { tenant }] = await Promise.all([call("v1/models"), call("v1/stats")]);
-    say($("#model"), data[0].id);
+    const [{ tenant }] = await Promise.all([call("v1/stats"), refreshModels().finally(refreshCorpora)]);
     say($("#whose"), !keyInUse ? "" : tenant ? `Key of ${tenant}` : "Key of the operator");
     if ($("#verdict").textContent === UNREACHABLE) say($("#verdict"), "The gateway is back.");
   } catch (error) {
@@ -54,6 +54,7 @@ function clearResults() {
 /** The route, the request, and what to do once the server has accepted it. */
 function readRequest() {
   const { fields, verbatim } = readFields();
+  fields.model = chosenModel();
   const [prompt, system] = [$("#prompt").value, $("#system").value];
   const isTurn = mode() === "conversation";
   if (!prompt && !(isTurn && conversation.awaitsResults())) throw new ApiError("Write one first.", 400, "prompt");
@@ -69,6 +70,8 @@ async function run(comparing) {
   const answers = (comparing ? [true, false] : [true]).map((speculation) => new Answer(speculation));
   clearFaults();
   say($("#verdict"), comparing ? "Running one after the other, with the same seed…" : "Running…");
+  // The model may have been unloaded since it was listed, so its state is followed until the answer starts.
+  const following = setInterval(() => (!answers[0].text || mayNeedLoading()) && followModels(), LOADING_POLL_MS);
   try {
     const [path, { fields, verbatim }, accepted] = readRequest();
     const draw = (answer, update) => {
@@ -101,9 +104,16 @@ async function run(comparing) {
       say($("#verdict"), `Stopped. ${answers[0].text ? summarise(answers[0].counts) : ""}`.trim());
     }
   } finally {
+    clearInterval(following);
     setRunning(null);
+    followModels();
     refreshCorpora();
   }
+}
+
+/** A failure is left to `connect` and to the run, which report their own. */
+function followModels() {
+  refreshModels().catch(() => {});
 }
 
 function compare(on, off) {
@@ -146,6 +156,13 @@ $("#access").addEventListener("submit", (event) => {
   followKey();
   connectIn(0);
 });
+document.addEventListener("model", ({ detail }) => {
+  if (!detail.before) return;
+  clearResults();
+  clearCorpora();
+  refreshCorpora();
+});
+addEventListener("focus", followModels);
 document.addEventListener("unreachable", () => connectIn(RECONNECT_MS));
 
 $("#request").addEventListener("submit", (event) => {
