@@ -27,10 +27,10 @@ def row(name, prompt=None, **fields):
 async def job(aiohttp_server, tmp_path):
     job = SimpleNamespace(seen=[], statuses={}, most=10**6, input=tmp_path / "in.jsonl", output=tmp_path / "out.jsonl")
 
-    job.card, job.on_failure = {"id": "m"}, lambda: None
+    job.card, job.other_cards, job.on_failure, job.on_answer = {"id": "m"}, [], lambda: None, lambda: None
 
     async def models(request):
-        return web.json_response({"data": [job.card]})
+        return web.json_response({"data": [*job.other_cards, job.card]})
 
     async def complete(request):
         job.seen.append(prompt := (await request.json())["prompt"])
@@ -39,6 +39,7 @@ async def job(aiohttp_server, tmp_path):
         if statuses := job.statuses.get(prompt):
             job.on_failure()
             return web.json_response({"error": {"message": "No.", "type": "t"}}, status=statuses.pop(0))
+        job.on_answer()
         return web.Response(text=json.dumps({"echo": prompt, "usage": {"completion_tokens": 1}}, indent=1))
 
     async def run(*lines, concurrency=1, model=None):
@@ -53,7 +54,7 @@ async def job(aiohttp_server, tmp_path):
         return list(map(json.loads, job.output.read_text().splitlines()))
 
     app = web.Application()
-    app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/{route:completions|embeddings}", complete)])
     job.url, job.run = str((await aiohttp_server(app)).make_url("")), run
     return job
 
@@ -151,6 +152,38 @@ async def test_a_gateway_is_waited_for_until_it_knows_its_weights(job):
     asyncio.get_running_loop().call_later(0.3, job.card.update, {"max_model_len": 8, "weights_id": "first"})
     [answer] = await job.run(row("a"))
     assert answer["draftmesh"] == {"format": 2, "model": "m", "weights_id": "first"}
+
+
+def card(name, task="generate", **fields):
+    return {"id": name, "owned_by": "draftmesh", "task": task, "max_model_len": 8, "weights_id": f"of {name}"} | fields
+
+
+async def test_each_row_has_its_own_model_and_they_take_turns_only_once(job):
+    job.card, job.other_cards = card("m"), [card("e", "embed"), card("n")]
+    lines = [row(name, body={"model": model, "prompt": name}) for name, model in zip("abcd", "nmnm", strict=True)]
+    lines.append(row("e", url="/v1/embeddings", body={"prompt": "e"}))
+    rows = await job.run(*lines)
+    assert [(each["custom_id"], each["draftmesh"]["weights_id"]) for each in rows] == [
+        *[("e", "of e"), ("b", "of m"), ("d", "of m"), ("a", "of n"), ("c", "of n")]
+    ]
+    job.other_cards.append(card("e2", "embed"))
+    assert await job.run() == rows
+    with pytest.raises(DraftmeshError, match=r"name no model, and the server has several \((n, m|e, e2)\)"):
+        await job.run(*lines, row("f", body={"prompt": "f"}))
+    job.other_cards[1]["weights_id"] = "new"
+    with pytest.raises(DraftmeshError, match="this run has 'n' with the weights new"):
+        await job.run(*lines)
+
+
+async def test_weights_that_are_known_only_once_loaded_are_recorded_and_checked(job):
+    job.card = card("m", weights_id=None, state="unloaded")
+    job.on_answer = lambda: job.card.update(weights_id="first")
+    [answer] = await job.run(row("a"))
+    assert answer["draftmesh"]["weights_id"] == "first"
+    job.card["weights_id"], job.on_answer = None, lambda: job.card.update(weights_id="second")
+    with pytest.raises(DraftmeshError, match="weights first, but this run has 'm' with the weights second"):
+        await job.run(row("a"), row("b"))
+    assert len(job.output.read_text().splitlines()) == 1
 
 
 async def test_a_model_of_its_own_is_known_by_its_weights(tiny_chat_model, tmp_path):

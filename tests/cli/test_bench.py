@@ -4,6 +4,7 @@ import pytest
 from aiohttp import web
 
 from draftmesh.client.measure import Run, Sample, connect, measure, speculation_variants
+from draftmesh.client.models import Card, choose_generating
 from draftmesh.errors import DraftmeshError
 from tests.harness.processes import free_port, run_command
 
@@ -85,6 +86,21 @@ async def test_an_unfinished_stream_is_not_measured(serve, chunks, sentence):
     async with connect(url) as target:
         with pytest.raises(DraftmeshError, match=sentence):
             await measure({"server": target}, ["p"])
+
+
+def test_a_model_is_chosen_only_where_no_other_could_be_meant():
+    embedder, first, second = Card("e", "draftmesh", "embed"), Card("a", "draftmesh"), Card("b", "draftmesh")
+    assert choose_generating([embedder, first], None, "URL") == "a"
+    assert choose_generating([first, second], "b", "URL") == "b"
+    assert choose_generating([Card("base"), Card("adapter")], None, "URL") == "base"
+    assert choose_generating([Card("base")], "alias", "URL") == "alias"
+    for cards, name, sentence in [
+        ([embedder, first, second], None, "has several models; give --model a or b"),
+        ([embedder, first], "e", "has no model 'e' that generates text; give --model a"),
+        ([embedder], None, "no model that generates text, only e"),
+    ]:
+        with pytest.raises(DraftmeshError, match=sentence):
+            choose_generating(cards, name, "URL")
 
 
 async def test_no_server():

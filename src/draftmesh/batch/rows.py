@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from draftmesh.batch.model import ModelIdentity
+from draftmesh.batch.model import Models, Wanted
 from draftmesh.batch.output import Origin, Output, OutputRow, open_output
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.sources import UNKNOWN_SIZE, Source, open_bytes, require_encoding
@@ -27,7 +27,9 @@ _PROMPT_KEYS = ("tools", "instructions", "system", "messages", "input", "prompt"
 
 class _InputRow(msgspec.Struct):
     custom_id: str
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    url: Literal[
+        "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/rerank"
+    ]
     body: dict[str, Raw]
     method: Literal["POST"] = "POST"
 
@@ -43,6 +45,10 @@ class Job(NamedTuple):
     problem: str | None
     """Why the line is not a valid request, or None if it is one."""
 
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted.of(self.model, self.url)
+
 
 class Batch:
     """The rows of one run. Rows that the output has answered count as done, and failed rows are sent again."""
@@ -51,14 +57,17 @@ class Batch:
         self._database, self._output = database, output
         self.total, self.done = total, 0
         self.answers_of_unknown_origin = 0
-        self._origins: dict[tuple[Origin, str | None], int] = {}
+        self._origins: dict[tuple[Origin, Wanted], int] = {}
         """For each pair of an answer's origin and the model that its request asks for, the first output line."""
+        pairs = database.execute("SELECT DISTINCT model, url FROM rows WHERE problem IS NULL")
+        self.wanted = {Wanted.of(*pair) for pair in pairs}
         for number, row in output.answers():
             self._mark_done(number, row)
 
     def _mark_done(self, number: int, row: OutputRow) -> None:
         column = "id" if row.origin else "first_format_id"
-        query = f"SELECT rowid, model FROM rows WHERE custom_id = ? AND problem IS NULL AND {column} = ? AND NOT done"
+        where = f"custom_id = ? AND problem IS NULL AND {column} = ? AND NOT done"
+        query = f"SELECT rowid, model, url FROM rows WHERE {where}"
         if not (found := self._database.execute(query, (row.custom_id, row.id)).fetchone()):
             raise DraftmeshError(
                 f"Line {number} of {self._output.path} answers a request {'' if row.origin else 'or a model '}"
@@ -67,23 +76,29 @@ class Batch:
         self._database.execute("UPDATE rows SET done = 1 WHERE rowid = ?", found[:1])
         self.done += 1
         if row.origin:
-            self._origins.setdefault((row.origin, found[1]), number)
+            self._origins.setdefault((row.origin, Wanted.of(*found[1:])), number)
         else:
             self.answers_of_unknown_origin += 1
 
-    def require_model(self, served: ModelIdentity) -> None:
-        """Refuses an output with answers from any other model."""
-        for (origin, asked_for), number in self._origins.items():
-            if not origin.is_same_model(now := served.origin(asked_for)):
+    def require_models(self, served: Models) -> None:
+        """Refuses an output that has an answer from another model than the one that its row would get now."""
+        for (origin, wanted), number in self._origins.items():
+            if not wanted.name and not served.card(wanted):  # The server has gained models since.
+                wanted = wanted._replace(name=origin.model)
+            if not origin.is_same_model(now := served.origin(wanted)):
                 raise DraftmeshError(
                     f"Line {number} of {self._output.path} was answered by {origin}, but this run has {now}; "
                     "go back to that model and its --quantize, or name another --output."
                 )
 
     def start(self) -> Iterator[Job]:
-        """Removes the output's errors, and returns the jobs sorted by prompt, to reuse cached prefixes."""
+        """Removes the output's errors, and returns the jobs.
+
+        They are sorted by model, so that a server loads each only once, and then by prompt, to reuse cached prefixes.
+        """
         self._output.keep_only_answers()
-        query = "SELECT id, custom_id, url, body, model, problem FROM rows WHERE NOT done ORDER BY prompt, rowid"
+        columns = "id, custom_id, url, body, model, problem"
+        query = f"SELECT {columns} FROM rows WHERE NOT done ORDER BY model, prompt, rowid"
         return map(Job._make, self._database.execute(query))
 
     def write(self, row: OutputRow) -> None:

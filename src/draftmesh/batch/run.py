@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
-from aiohttp import ClientError, ClientTimeout
+from aiohttp import ClientError, ClientSession, ClientTimeout
 from rich import progress
 from rich.console import Console
 
-from draftmesh.batch.model import ModelIdentity, model_of_server
-from draftmesh.batch.output import OutputRow, Response, RowError
+from draftmesh.batch.model import Models, Wanted, models_of_server
+from draftmesh.batch.output import Origin, OutputRow, Response, RowError
 from draftmesh.batch.rows import Batch, Job
-from draftmesh.client.http import Server
-from draftmesh.client.measure import Target, connect
+from draftmesh.client.http import Server, client_of
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.error_body import error_from_response
 from draftmesh.shared.tasks import repeating
@@ -32,6 +31,7 @@ _NO_DEADLINE = ClientTimeout(total=None, sock_connect=10)
 class _Usage(msgspec.Struct):
     completion_tokens: int = 0
     output_tokens: int = 0
+    total_tokens: int = 0
 
 
 class _Answer(msgspec.Struct):
@@ -39,8 +39,13 @@ class _Answer(msgspec.Struct):
 
 
 class BatchRun:
-    def __init__(self, rows: Batch, server: Server, model: ModelIdentity) -> None:
-        self._rows, self._server, self._model = rows, server, model
+    def __init__(self, rows: Batch, server: Server, models: Models) -> None:
+        self._rows, self._server = rows, server
+        self._models = dict.fromkeys(rows.wanted, models)
+        """For each model that rows want, the server's list from which its origin is taken."""
+        self._unconfirmed = {each for each in rows.wanted if not models.origin(each).weights_id}
+        """A gateway may learn a model's weights only by loading it, so these are asked for after their first answer."""
+        self._confirming = asyncio.Lock()
         self.errors: Counter[str] = Counter()
         """The number of failed rows for each error code."""
         self._first_failures: dict[str, str] = {}
@@ -73,29 +78,31 @@ class BatchRun:
         try:
             with bar:
                 async with (
-                    connect(self._server.url, api_key=self._server.api_key) as target,
+                    client_of(*self._server) as (client, url),
                     repeating("progress", report, 1.0),
                     asyncio.TaskGroup() as group,
                 ):
                     for _ in range(min(concurrency, self._rows.total)):
-                        group.create_task(self._work(target, jobs))
+                        group.create_task(self._work(client, url, jobs))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _work(self, target: Target, jobs: Iterator[Job]) -> None:
+    async def _work(self, client: ClientSession, url: str, jobs: Iterator[Job]) -> None:
         for job in jobs:
             if job.problem:
                 row = OutputRow(job.id, job.custom_id, None, RowError("invalid_line", job.problem))
             else:
-                row = await self._send(target, job)
-            row.origin = self._model.origin(job.model)
+                row = await self._send(client, url, job)
+                if not row.error and job.wanted in self._unconfirmed:
+                    await self._confirm(job.wanted)
+            row.origin = Origin() if job.problem else self._models[job.wanted].origin(job.wanted)
             self._rows.write(row)
             if row.error:
                 self.errors[row.error.code] += 1
                 place = "" if job.problem else f"{row.custom_id!r:.80}: "  # `problem` has a line number.
                 self._first_failures.setdefault(row.error.code, place + row.error.message[:500])
 
-    async def _send(self, target: Target, job: Job) -> OutputRow:
+    async def _send(self, client: ClientSession, url: str, job: Job) -> OutputRow:
         """Sends one request, with retries.
 
         If the server stays down or refuses the key, this ends the run, because no row is at fault.
@@ -103,8 +110,8 @@ class BatchRun:
         pause_s, waited_s, faults = 0.25, 0.0, 0
         while True:
             try:
-                async with target.client.post(
-                    target.url + job.url,
+                async with client.post(
+                    url + job.url,
                     data=job.body,
                     headers={"Content-Type": "application/json"},
                     timeout=_NO_DEADLINE,
@@ -116,7 +123,7 @@ class BatchRun:
                     )
                 problem = str(error_from_response(status, body)) if status != 200 else ""
             except (ClientError, TimeoutError) as error:
-                status, problem = 503, f"{target.url} does not answer: {str(error).rstrip('.')}."
+                status, problem = 503, f"{url} does not answer: {str(error).rstrip('.')}."
             faults += status in (500, 504)
             if status in (401, 403) or (status in (502, 503) and waited_s >= PATIENCE_S):
                 raise DraftmeshError(problem)
@@ -127,10 +134,17 @@ class BatchRun:
             await asyncio.sleep(pause_s)
             waited_s, pause_s = waited_s + pause_s * (status != 429), min(2 * pause_s, 4.0)
 
+    async def _confirm(self, wanted: Wanted) -> None:
+        async with self._confirming:
+            if wanted in self._unconfirmed:
+                self._rows.require_models(models := await models_of_server(self._server, [wanted], PATIENCE_S))
+                self._models[wanted] = models
+                self._unconfirmed.remove(wanted)
+
     async def _require_same_model(self, job: Job) -> None:
         """Checks the model after an outage, since the server may have restarted with other weights."""
-        now = (await model_of_server(self._server, PATIENCE_S)).origin(job.model)
-        if not now.is_same_model(before := self._model.origin(job.model)):
+        now = (await models_of_server(self._server, [job.wanted], PATIENCE_S)).origin(job.wanted)
+        if not now.is_same_model(before := self._models[job.wanted].origin(job.wanted)):
             raise DraftmeshError(
                 f"The server had {before}, and came back with {now}; restart it with the earlier model."
             )
@@ -145,5 +159,6 @@ class BatchRun:
             return OutputRow(job.id, job.custom_id, response, RowError(error.code or f"http_{status}", str(error)))
         with suppress(msgspec.DecodeError):
             usage = msgspec.json.decode(body, type=_Answer).usage or _Usage()
-            self._tokens += usage.completion_tokens or usage.output_tokens
+            generated = usage.completion_tokens or usage.output_tokens
+            self._tokens += generated if job.wanted.task == "generate" else usage.total_tokens
         return OutputRow(job.id, job.custom_id, response, None)

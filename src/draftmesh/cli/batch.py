@@ -8,8 +8,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from draftmesh.batch.model import ModelIdentity, model_of_server, model_on_disk
-from draftmesh.batch.rows import open_batch
+from draftmesh.batch.model import Models, model_on_disk, models_of_server
+from draftmesh.batch.rows import Batch, open_batch
 from draftmesh.batch.run import PATIENCE_S, BatchRun
 from draftmesh.cli.server import ServerSettings, serving
 from draftmesh.client.http import Server
@@ -49,18 +49,20 @@ def batch(
     raise_open_files_limit()
     with open_batch(requests, output, encoding, settings.model) as rows:
         if rows.done == rows.total:
-            if model := _model_without_starting(settings):
-                rows.require_model(model)
+            if models := _models_without_starting(settings, rows):
+                rows.require_models(models)
             print(f"{output} has all {rows.total:,} rows already.")
             return
         with serving(settings) as server:
-            rows.require_model(model := asyncio.run(model_of_server(server, PATIENCE_S)))
+            models = asyncio.run(models_of_server(server, rows.wanted, PATIENCE_S))
+            models.refuse_ambiguous(rows.wanted)
+            rows.require_models(models)
             if count := rows.answers_of_unknown_origin:
                 print(
                     f"Answers that an earlier release wrote, whose weights cannot be checked: {count:,}.",
                     file=sys.stderr,
                 )
-            run = BatchRun(rows, server, model)
+            run = BatchRun(rows, server, models)
             try:
                 asyncio.run(run.finish(concurrency))
             except (DraftmeshError, KeyboardInterrupt) as error:
@@ -73,11 +75,11 @@ def batch(
         print(reason, file=sys.stderr)
 
 
-def _model_without_starting(settings: ServerSettings) -> ModelIdentity | None:
-    """Identifies the model of a finished batch, without loading the model or waiting for a server that has gone."""
+def _models_without_starting(settings: ServerSettings, rows: Batch) -> Models | None:
+    """Identifies the models of a finished batch, without loading one or waiting for a server that has gone."""
     if not settings.url:
         assert settings.model
         return model_on_disk(settings.model, settings.quantize, settings.data_path)
     with suppress(DraftmeshError):
-        return asyncio.run(model_of_server(Server(settings.url, settings.api_key), patience_s=0))
+        return asyncio.run(models_of_server(Server(settings.url, settings.api_key), rows.wanted, patience_s=0))
     return None

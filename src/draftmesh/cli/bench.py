@@ -30,7 +30,7 @@ class BenchSettings:
     url: str = "http://127.0.0.1:8000"
     """The server's address."""
     model: str | None = None
-    """The model to ask for; the first that the server lists by default."""
+    """The model to ask for. By default a gateway's only one that generates, or the first of another server."""
     api_key: str | None = None
     """The server's API key, which is sent as a bearer token."""
     route: Literal["chat", "completions"] = "chat"

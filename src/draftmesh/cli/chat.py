@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -38,7 +38,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not 
 @dataclass(frozen=True, kw_only=True)
 class ChatSettings(ServerSettings):
     model: str | None = field(default=None, kw_only=False)
-    """The model to run: a Hugging Face id, a GGUF file or a folder. With --url, the one to ask for."""
+    """The model to run: a Hugging Face id, a GGUF file, a folder or ollama:NAME:TAG. With --url, the one to ask for."""
     system: str | None = None
     """The system message."""
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
@@ -58,7 +58,9 @@ def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()
         import readline  # noqa: F401 - Importing it gives `input` editing and a history.
     with serving(settings) as server:
         legend = Text(" ").join(Text(source, colour) for source, colour in _COLOURS.items())
-        notes.print(f"Talking to {asyncio.run(_model_of(server, settings))}.", markup=False)
+        # The name is kept, so that a model which joins the server later cannot take over the conversation.
+        settings = replace(settings, model=asyncio.run(_model_of(server, settings)))
+        notes.print(f"Talking to {settings.model}.", markup=False)
         notes.print(Text.assemble("Drafted from: ", legend, "\nCtrl-C stops an answer, /clear resets, Ctrl-D quits."))
         while True:
             try:
@@ -88,9 +90,9 @@ def chat(settings: Annotated[ChatSettings, Parameter(name="*")] = ChatSettings()
                 messages += turn if turn[1]["content"] else []
 
 
-async def _model_of(server: Server, settings: ChatSettings) -> object:
+async def _model_of(server: Server, settings: ChatSettings) -> str:
     async with connect(server.url, model=settings.model, api_key=server.api_key) as target:
-        return target.fields["model"]
+        return str(target.fields["model"])
 
 
 async def _answer(server: Server, settings: ChatSettings, messages: list[Json], reply: Json, console: Console) -> Tally:

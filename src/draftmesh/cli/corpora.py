@@ -11,6 +11,7 @@ from cyclopts import App
 from rich.console import Console
 from rich.table import Column, Table
 
+from draftmesh.cli.listing import Listed, models_to_ask, owner_columns
 from draftmesh.cli.store_settings import Settings, StoreOrServerSettings
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
@@ -30,7 +31,7 @@ _DEFAULTS = StoreOrServerSettings()
 
 @corpora.command(name="list")
 def list_corpora(*, settings: Settings = _DEFAULTS, json: bool = False) -> None:
-    """Show each corpus and its size.
+    """Show each corpus and its size. Without --model, show those of every model, and in a store those of every tenant.
 
     Parameters
     ----------
@@ -38,21 +39,21 @@ def list_corpora(*, settings: Settings = _DEFAULTS, json: bool = False) -> None:
         Print the list as JSON.
     """
     structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the list.
-    listing = asyncio.run(_list(settings))
+    rows = asyncio.run(_list(settings))
     if json:
-        print(msgspec.json.encode(listing).decode())
-    elif not listing.data:
-        print(
-            f"No corpora at {settings.url}." if settings.url else f"No corpora for {settings.model_name} in this store."
-        )
+        print(msgspec.json.encode({"object": "list", "data": [row.as_json() for row in rows]}).decode())
+    elif not rows:
+        print(f"No corpora {settings.place}.")
     else:
         sizes = (Column(name, justify="right") for name in ("Documents", "Tokens", "Bytes"))
-        table = Table("Name", *sizes, "Changed (UTC)", "", box=None, pad_edge=False)
-        for corpus in listing.data:
+        owners = owner_columns(rows)
+        table = Table(*map(str.title, owners), "Name", *sizes, "Changed (UTC)", "", box=None, pad_edge=False)
+        for row in rows:
+            corpus = row.info
             changed = f"{datetime.fromtimestamp(corpus.created, UTC):%Y-%m-%d %H:%M}"
             notes = {"shared": corpus.shared, "inactive": not corpus.active, "damaged": corpus.damaged}
             counts = map("{:,}".format, (corpus.documents, corpus.tokens, corpus.snapshot_bytes))
-            table.add_row(corpus.id, *counts, changed, ", ".join(filter(notes.get, notes)))
+            table.add_row(*row.cells(owners), corpus.id, *counts, changed, ", ".join(filter(notes.get, notes)))
         Console(markup=False, emoji=False, width=1000).print(table)  # Wide, so that no name is cut.
 
 
@@ -147,14 +148,27 @@ async def _set_shared(settings: StoreOrServerSettings, name: str, shared: bool) 
         await set_shared(store, await store.resolved(key), shared)
 
 
-async def _list(settings: StoreOrServerSettings) -> CorpusList:
+async def _list(settings: StoreOrServerSettings) -> list[Listed[CorpusInfo]]:
+    rows: list[Listed[CorpusInfo]] = []
     if settings.url:
-        return await call(
-            "GET", settings.url, model_name=settings.model_name, api_key=settings.api_key, answer=CorpusList
-        )
+        for model in await models_to_ask(settings):
+            name = model or settings.model_name
+            listing = await call("GET", settings.url, model_name=name, api_key=settings.api_key, answer=CorpusList)
+            rows += [Listed(info, model) for info in listing.data]
+        return rows
     async with open_store(settings) as store:
-        manifests = [await store.checked(each) for each in await store.corpora(settings.model_name, settings.tenant)]
-    return CorpusList(data=[CorpusInfo.of(manifest, settings.tenant) for manifest in manifests])
+        if settings.names_model:
+            manifests = await store.corpora(settings.model_name, settings.tenant)
+            return [Listed(CorpusInfo.of(await store.checked(each), settings.tenant)) for each in manifests]
+        for model in dict.fromkeys(key.model_name for key in await store.every_key()):
+            if settings.tenant:
+                manifests = await store.corpora(model, settings.tenant)
+            else:
+                manifests = [manifest for _, manifest in sorted((await store.manifests(model)).items())]
+            for each in manifests:
+                info = CorpusInfo.of(await store.checked(each), settings.tenant or None)
+                rows.append(Listed(info, model, each.key.tenant))
+    return rows
 
 
 async def _delete(settings: StoreOrServerSettings, key: CorpusKey) -> Deletion:

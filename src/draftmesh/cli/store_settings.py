@@ -14,7 +14,7 @@ from draftmesh.shared.store.base import OPERATOR
 @dataclass(frozen=True, kw_only=True)
 class StoreOrServerSettings(StoreSettings):
     model: str | None = None
-    """The model, as given to the workers. Not needed with --url."""
+    """The model, as given to the workers. Not needed for `list`, nor for a --url that has only one."""
     served_model_name: str | None = None
     """The model's name in the store; --model by default."""
     tenant: str = OPERATOR
@@ -28,6 +28,17 @@ class StoreOrServerSettings(StoreSettings):
         refuse_key_without_url(self.api_key, self.url)
         if self.tenant and self.url:
             raise DraftmeshError("A server decides whose data it shows; name a tenant only without --url.")
+
+    @property
+    def names_model(self) -> bool:
+        return bool(self.served_model_name or self.model)
+
+    @property
+    def place(self) -> str:
+        """Where a listing has looked, to end a sentence."""
+        if self.url:
+            return f"at {self.url}"
+        return f"for {self.model_name} in this store" if self.names_model else "in this store"
 
     @property
     def model_name(self) -> str:

@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import ClientSession
 
 from draftmesh.client.http import client_of, request
+from draftmesh.client.models import choose_generating, fetch_cards
 from draftmesh.errors import DraftmeshError
 
 _WARM_UP_PROMPT = "Count from one to twenty."
@@ -98,26 +99,15 @@ class Target:
             return _read_sample(events)
 
 
-class _Model(msgspec.Struct):
-    id: str
-    owned_by: str | None = None
-
-
-class _ModelList(msgspec.Struct):
-    data: list[_Model]
-
-
 @asynccontextmanager
 async def connect(
     url: str, *, model: str | None = None, api_key: str | None = None, chat: bool = True, **fields: object
 ) -> AsyncIterator[Target]:
-    """Yields a `Target` for the server at `url`, which may end in /v1. `model` defaults to the first that it lists."""
+    """Yields a `Target` for the server at `url`, which may end in /v1. `model` defaults to its only one."""
     async with client_of(url, api_key) as (client, url):
-        async with request(client, "GET", f"{url}/v1/models") as response:
-            models = msgspec.json.decode(await response.read(), type=_ModelList).data
-        if not models:
-            raise DraftmeshError(f"The server at {url} lists no model.")
-        yield Target(client, url, models[0].owned_by == "draftmesh", {"model": model or models[0].id, **fields}, chat)
+        cards = await fetch_cards(client, url)
+        name = choose_generating(cards, model, url)
+        yield Target(client, url, cards[0].is_draftmesh, {"model": name, **fields}, chat)
 
 
 def speculation_variants(target: Target) -> dict[str, Target]:
