@@ -49,7 +49,7 @@ async def test_an_installed_and_allowed_processor_decides_the_output(tiny_chat_m
             logprobs = await complete("typical", mass=1e-6)
             with pytest.raises(openai.BadRequestError, match="Bad arguments for the processor typical"):
                 await complete("typical", mass=2)
-            with pytest.raises(openai.BadRequestError, match="allowed are: no_repeat_ngram, typical"):
+            with pytest.raises(openai.BadRequestError, match="allowed are: no_repeat_ngram, recent_penalties, typical"):
                 await complete("atypical")
 
     rows = torch.tensor(transformers_logits(tiny_chat_model, [tokens])[0]).log_softmax(1)[len(PROMPT) - 1 : -1]

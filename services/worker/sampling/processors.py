@@ -29,8 +29,25 @@ class NoRepeatNgram(LogitsProcessor, frozen=True):
         return logits
 
 
+class RecentPenalties(LogitsProcessor, frozen=True):
+    """The penalties of llama.cpp and Ollama, which see the `last_n` tokens of prompt and output, or else all."""
+
+    last_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    repetition: Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)] = 1.0
+    presence: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+    frequency: Annotated[float, msgspec.Meta(ge=-2, le=2)] = 0.0
+
+    def __call__(self, logits: Logits, prompt_ids: TokenIds, output_ids: TokenIds) -> Logits:
+        start = -self.last_n if self.last_n else 0
+        tokens, counts = np.unique(np.concatenate([prompt_ids[start:], output_ids[start:]])[start:], return_counts=True)
+        seen = logits[tokens]
+        scaled = np.where(seen > 0, seen / self.repetition, seen * self.repetition)
+        logits[tokens] = scaled - (counts * self.frequency + self.presence)
+        return logits
+
+
 Allowed = Mapping[str, type[LogitsProcessor]]
-BUILT_IN: Allowed = {"no_repeat_ngram": NoRepeatNgram}
+BUILT_IN: Allowed = {"no_repeat_ngram": NoRepeatNgram, "recent_penalties": RecentPenalties}
 
 log = structlog.get_logger()
 

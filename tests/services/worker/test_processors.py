@@ -21,6 +21,22 @@ def test_no_repeat_ngram_bans_what_would_repeat_an_ngram_of_the_output():
         assert np.isneginf(logits).tolist() == expected
 
 
+def test_recent_penalties_see_only_their_window():
+    rng = random.Random(0)
+    for _ in range(300):
+        prompt, output = rng.choices(range(6), k=rng.randint(1, 8)), rng.choices(range(6), k=rng.randrange(8))
+        last_n, logits = rng.choice([None, 1, 3, 9, 99]), [rng.uniform(-3, 3) for _ in range(6)]
+        recent = (prompt + output)[::-1][:last_n]
+        expected = [
+            (logit / 1.5 if logit > 0 else logit * 1.5) - 0.5 - 0.25 * recent.count(token) if token in recent else logit
+            for token, logit in enumerate(logits)
+        ]
+        args = {"last_n": last_n, "repetition": 1.5, "presence": 0.5, "frequency": 0.25}
+        processor = GuardedProcessor(ProcessorCall("recent_penalties", args), BUILT_IN)
+        found = processor(np.array(logits, np.float32), np.array(prompt, np.int32), np.array(output, np.int32))
+        assert found.tolist() == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("args", [{}, {"size": 0}, {"size": True}, {"size": "3"}, {"size": 3, "window": 9}])
 def test_bad_arguments_are_refused(args):
     with pytest.raises(DraftmeshError, match="Bad arguments for the processor no_repeat_ngram") as refusal:
