@@ -10,7 +10,13 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError, context_overflow
 from draftmesh.services.gateway.api.files.attachments import EncodedFile, Piece, TextFile, Unreadable
 from draftmesh.services.gateway.api.files.reader import MAX_FILE_CHARS
-from draftmesh.services.gateway.api.fitting import file_limits, first_that_fits, truncated, truncation_points
+from draftmesh.services.gateway.api.fitting import (
+    file_limits,
+    first_that_fits,
+    prompt_room,
+    truncated,
+    truncation_points,
+)
 from draftmesh.services.gateway.api.state import FILES, model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import ChatOptions, Message
 from draftmesh.services.gateway.generation.request import Chat
@@ -37,6 +43,8 @@ class ClientChat:
     cache_salt: str | None = None
     may_truncate: bool = False
     """Whether to drop the oldest turns of a chat that does not fit the context."""
+    max_prompt_tokens: int | None = None
+    """The length to which the chat is shortened. By default, a part of the context is left for the answer."""
     param: str = "messages"
 
     async def resolve(self, request: web.Request) -> Chat:
@@ -65,12 +73,12 @@ class ClientChat:
                 ]
             )
 
-        limits = file_limits(longest, max_model_len)
-        chat = await first_that_fits(generator, limits, with_files_cut)
+        room = self.max_prompt_tokens or prompt_room(max_model_len)
+        chat = await first_that_fits(generator, file_limits(longest, max_model_len), with_files_cut, room)
         if not self.may_truncate:
             return chat
-        points = truncation_points(chat.messages, max_model_len)
-        return await first_that_fits(generator, points, lambda start: self._chat(truncated(chat.messages, start)))
+        points = truncation_points(chat.messages, self.max_prompt_tokens or max_model_len)
+        return await first_that_fits(generator, points, lambda start: self._chat(truncated(chat.messages, start)), room)
 
     def _chat(self, messages: list[Message]) -> Chat:
         return Chat(

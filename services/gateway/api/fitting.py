@@ -15,24 +15,29 @@ from draftmesh.services.gateway.generation.request import Chat
 _ANSWER_SHARE = 8  # A chat fits if it leaves one part in this many of the context for the answer.
 
 
-async def first_that_fits(generator: Generator, steps: Sequence[int], shortened: Callable[[int], Chat]) -> Chat:
-    """Each of `steps` gives a shorter chat than the one before. If none of them fits, returns the last."""
+def prompt_room(max_model_len: int) -> int:
+    return max_model_len - max_model_len // _ANSWER_SHARE
+
+
+async def first_that_fits(
+    generator: Generator, steps: Sequence[int], shortened: Callable[[int], Chat], room: int
+) -> Chat:
+    """Each of `steps` gives a shorter chat than the one before. If none fits in `room` tokens, returns the last."""
     low, high = 0, len(steps) - 1
     while low < high:
         middle = (low + high) // 2 if low else 0  # Most chats fit as they are.
-        low, high = (low, middle) if await _fits(generator, shortened(steps[middle])) else (middle + 1, high)
+        low, high = (low, middle) if await _fits(generator, shortened(steps[middle]), room) else (middle + 1, high)
     return shortened(steps[low])
 
 
-async def _fits(generator: Generator, chat: Chat) -> bool:
-    max_model_len = generator.pool.max_model_len()
+async def _fits(generator: Generator, chat: Chat, room: int) -> bool:
     try:
         prompt = await generator.encode_chat(chat, speculation=False)
     except DraftmeshError as error:
         if error.code != "context_length_exceeded":
             raise
         return False
-    return len(prompt.ids) <= max_model_len - max_model_len // _ANSWER_SHARE
+    return len(prompt.ids) <= room
 
 
 def file_limits(longest_chars: int, max_model_len: int) -> list[int]:

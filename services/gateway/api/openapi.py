@@ -17,6 +17,11 @@ from draftmesh.services.gateway.api.auth import ADMIN_PATHS, OPEN_PATHS, PAGE_PA
 from draftmesh.services.gateway.api.fields import ModelRequest
 from draftmesh.services.gateway.api.infill import Filling, InfillRequest
 from draftmesh.services.gateway.api.models import ModelCard, ModelList
+from draftmesh.services.gateway.api.ollama import embeddings as ollama_embeddings
+from draftmesh.services.gateway.api.ollama import models as ollama_models
+from draftmesh.services.gateway.api.ollama.answers import OllamaChatLine, OllamaError, OllamaGenerateLine
+from draftmesh.services.gateway.api.ollama.generating import NDJSON
+from draftmesh.services.gateway.api.ollama.requests import OllamaChatRequest, OllamaGenerateRequest
 from draftmesh.services.gateway.api.requests import ChatRequest, CompletionRequest
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
 from draftmesh.services.gateway.api.responses.routes import Response
@@ -60,6 +65,11 @@ def _sglang(summary: str, body: Content) -> _Operation:
     return _Operation(f"{summary}, as SGLang does", _json(corpus_api.SglangAnswer), body, error=Json)
 
 
+def _ollama(summary: str, answer: object, body: object = None, *, streams: bool = False) -> _Operation:
+    content = {**_json(answer), **({NDJSON: answer} if streams else {})}
+    return _Operation(f"{summary}, as Ollama does", content, _json(body) if body else {}, error=OllamaError)
+
+
 _OPERATIONS = {
     "POST /v1/chat/completions": _Operation(
         "Answer a conversation", _streamed(ChatCompletion, ChatCompletionChunk), _json(ChatRequest)
@@ -84,6 +94,20 @@ _OPERATIONS = {
         "Turn texts into vectors", _json(embeddings.VectorList), _json(embeddings.EmbeddingRequest)
     ),
     **{f"POST {path}": _RERANK for path in rerank.PATHS},
+    "POST /api/chat": _ollama("Answer a conversation", OllamaChatLine, OllamaChatRequest, streams=True),
+    "POST /api/generate": _ollama("Answer a prompt", OllamaGenerateLine, OllamaGenerateRequest, streams=True),
+    "POST /api/embed": _ollama("Embed texts", ollama_embeddings.OllamaVectors, ollama_embeddings.OllamaEmbedRequest),
+    "POST /api/embeddings": _ollama(
+        "Embed one text", ollama_embeddings.OllamaVector, ollama_embeddings.OllamaEmbeddingsRequest
+    ),
+    "GET /api/tags": _ollama("List the offered models", ollama_models.OllamaModels),
+    "GET /api/ps": _ollama("List the loaded models", ollama_models.OllamaLoadedModels),
+    "POST /api/show": _ollama("Describe a model", ollama_models.OllamaModelInfo, ollama_models.OllamaShowRequest),
+    "GET /api/version": _ollama("Name the release of Ollama's API", ollama_models.OllamaVersion),
+    **{
+        f"{method} {path}": _Operation(f"Always refused. {reason}", {}, error=OllamaError)
+        for (method, path), reason in ollama_models.MANAGEMENT.items()
+    },
     "GET /v1/models": _Operation("List the served model", _json(ModelList)),
     "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
     "GET /v1/stats": _Operation("Show what drafts have earned since the start", _json(Stats)),
@@ -172,6 +196,8 @@ def _describe(path: str, operation: _Operation, schemas: Json) -> Json:
         described["security"].append({"password": []})
     if events := described["responses"]["200"]["content"].get("text/event-stream"):
         events["schema"] = _event(events["schema"])
+    if not operation.answer:
+        del described["responses"]["200"]
     if operation.body:
         described["requestBody"] = {"required": True, "content": content(operation.body)}
     if "{name}" in path:
