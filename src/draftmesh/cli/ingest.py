@@ -130,7 +130,7 @@ def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
         )
 
 
-def ingest_server(*, settings: Annotated[IngestSettings, Parameter(name="*")]) -> None:
+def ingest_server(*, settings: Annotated[IngestSettings, Parameter(name="*")] = IngestSettings()) -> None:
     """Run the service that builds and publishes uploaded corpora."""
     from draftmesh.services.ingest.app import create_app
     from draftmesh.shared.service import run_service

@@ -14,7 +14,7 @@ from draftmesh.shared.service import run_service
 from draftmesh.shared.settings import checked
 
 
-def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")]) -> None:
+def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")] = GatewaySettings()) -> None:
     settings = checked(settings)
     # The gateway encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
