@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.errors import DraftmeshError
@@ -19,6 +19,11 @@ from draftmesh.shared.model_files.json_files import read_json
 from draftmesh.shared.model_task import EncoderSpec, Task
 
 _WEIGHTS = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
+_BERT_SWITCHES = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class _EndTokens(msgspec.Struct):
@@ -128,6 +133,11 @@ class FolderFiles(ModelFiles):
             tokenizer = Tokenizer.from_file(str(path))
         except Exception as error:  # The tokenizers library raises a plain Exception.
             raise DraftmeshError(f"Cannot read {path}: {error}.") from None
+        if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+            # transformers lets tokenizer_config.json overrule tokenizer.json, and some models' two files disagree.
+            for key, attribute in _BERT_SWITCHES.items():
+                if isinstance(value := self._tokenizer_config.get(key), bool):
+                    setattr(tokenizer.normalizer, attribute, value)
         # The fingerprint is computed now, so that no service loads the tokenizer again just for it.
         self._fingerprint = self._fingerprint or tokenizer_fingerprint(tokenizer)
         if name := self.named_tokens.get("eos_token"):

@@ -33,8 +33,7 @@ def gguf_task(header: GgufHeader, tensor_names: Collection[str]) -> Task:
         return "rerank"
     if pooling or (name in GGUF_ARCHITECTURES and GGUF_ARCHITECTURES[name].is_encoder):
         return "embed"
-    names = (str(header.metadata.get(f"general.{key}")) for key in ("name", "basename"))
-    return task_by_name(*names) if name == DECODER_TYPE else "generate"
+    return _task_by_name(header) if name == DECODER_TYPE else "generate"
 
 
 def gguf_encoder(files: ModelFiles, keys: ArchitectureKeys) -> EncoderSpec:
@@ -54,8 +53,19 @@ def gguf_encoder(files: ModelFiles, keys: ArchitectureKeys) -> EncoderSpec:
             f"{files.path} does not say how to pool ({keys.architecture}.pooling_type), and a guess would give wrong "
             "vectors; convert the model again, from a folder that has its modules.json and 1_Pooling."
         )
+    if _task_by_name(keys.header) == "embed" and not (
+        keys.header.get("tokenizer.ggml.add_eos_token", bool) and files.named_tokens.get("eos_token") != "<|im_end|>"
+    ):
+        raise DraftmeshError(
+            f"{files.path} does not end its inputs with <|endoftext|> (tokenizer.ggml.add_eos_token), at which "
+            "Qwen3-Embedding pools; convert the model again with a current llama.cpp."
+        )
     normalize = keys.get("normalize_embeddings", bool) is not False  # Ollama's converter writes this key.
     return EncoderSpec(pooling=pooling, max_length=max_length, width=width, normalize=normalize)
+
+
+def _task_by_name(header: GgufHeader) -> Task:
+    return task_by_name(*(str(header.metadata.get(f"general.{key}")) for key in ("name", "basename")))
 
 
 def _encoder_head(keys: ArchitectureKeys) -> ClassifierHead:

@@ -7,6 +7,7 @@ from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.gguf_encoder_tokenizer import encoder_frame, unigram, wordpiece
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 from draftmesh.shared.model_files.gguf_vocabulary import (
     ADDED_TYPES,
@@ -33,12 +34,26 @@ class GgufTokenizerBuilder:
         self._pre_tokenizer = _find_pre_tokenizer(header) if self.vocabulary.is_byte_level else None
 
     def build(self) -> Tokenizer:
+        header, vocabulary = self._header, self.vocabulary
+        if vocabulary.is_wordpiece or vocabulary.is_unigram:
+            tokenizer = (wordpiece if vocabulary.is_wordpiece else unigram)(header, vocabulary)
+        else:
+            tokenizer = self._bpe()
+        tokenizer.add_tokens(self._added_tokens())
+        is_framed = vocabulary.is_of_encoder
+        tokenizer.post_processor = encoder_frame(header, vocabulary) if is_framed else self._bos_and_eos()
+        return tokenizer
+
+    def _bpe(self) -> Tokenizer:
         tokenizer = Tokenizer(self._model)
         unsuffixing = [decoders.Replace(Regex(REPEAT_SUFFIX), "")] if self.vocabulary.repeats else []
         if self._pre_tokenizer:
             splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._pre_tokenizer.patterns]
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+            # Qwen3's tokenizer.json composes accents, which older converters do not say. Its vectors depend on it.
+            if self._flag("normalizer.nfc", default=bool(self._header.metadata.get("qwen3.pooling_type"))):
+                tokenizer.normalizer = normalizers.NFC()
             from_bytes = decoders.ByteLevel()
             tokenizer.decoder = decoders.Sequence([*unsuffixing, from_bytes]) if unsuffixing else from_bytes
         else:
@@ -50,8 +65,6 @@ class GgufTokenizerBuilder:
                 decoding.append(decoders.Strip(" ", left=1))
             tokenizer.normalizer = normalizers.Sequence(normalizing)
             tokenizer.decoder = decoders.Sequence(decoding)
-        tokenizer.add_tokens(self._added_tokens())
-        tokenizer.post_processor = self._bos_and_eos()
         return tokenizer
 
     def added_id(self, role: str) -> int | None:

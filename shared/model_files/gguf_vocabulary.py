@@ -4,6 +4,7 @@ import re
 from enum import IntEnum
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_files.families import GGUF_ARCHITECTURES
 from draftmesh.shared.model_files.gguf_header import GgufHeader
 
 SPM_SPACE = "\u2581"
@@ -13,6 +14,7 @@ REPEAT_SUFFIX = "\x00\ufdd0[0-9]+$"
 
 _PADDING = re.compile(r"\[PAD\d+\]|<dummy\d{5}>")
 _SPM_DEFAULT_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_WORDPIECE_TOKENS = {"unknown": "[UNK]", "cls": "[CLS]", "seperator": "[SEP]", "padding": "[PAD]", "mask": "[MASK]"}
 _TEMPLATE_NAMES = {
     "bos": "bos_token",
     "eos": "eos_token",
@@ -60,18 +62,25 @@ ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 class GgufVocabulary:
     def __init__(self, header: GgufHeader) -> None:
         model = header.require("tokenizer.ggml.model", str)
-        if model not in ("llama", "gpt2", "gemma4"):
+        architecture = GGUF_ARCHITECTURES.get(str(header.metadata.get("general.architecture")))
+        self.is_of_encoder = bool(architecture and architecture.is_encoder)
+        if model not in ("llama", "gpt2", "gemma4") and not (self.is_of_encoder and model in ("bert", "t5")):
             raise DraftmeshError(
                 f"{header.path} has a tokenizer of the kind {model!r}, and only 'llama' (SentencePiece), 'gemma4' and "
-                "'gpt2' (byte-level BPE) are supported."
+                "'gpt2' (byte-level BPE) are supported, and in an encoder 'bert' (WordPiece) and 't5' (Unigram)."
             )
         self._header = header
         self.is_sentencepiece = model == "llama"
         self.is_byte_level = model == "gpt2"
+        self.is_wordpiece, self.is_unigram = model == "bert", model == "t5"
         tokens = header.require("tokenizer.ggml.tokens", list[str])
         self.types = header.get("tokenizer.ggml.token_type", list[int]) or [TokenType.NORMAL] * len(tokens)
         if len(self.types) < len(tokens):
             raise DraftmeshError(f"{header.path} has {len(tokens)} tokens, but types for only {len(self.types)}.")
+        if self.is_wordpiece:
+            tokens = self._wordpieces(tokens)
+        elif self.is_unigram:
+            self._restore_mask(tokens)
         # The converter pads the tokens to the embedding's rows. A tokenizer.json has no such tokens.
         while tokens and self._is_padding(tokens[-1], len(tokens) - 1):
             tokens.pop()
@@ -136,6 +145,33 @@ class GgufVocabulary:
                     vocabulary[original] = vocabulary.pop(token)
         return vocabulary
 
+    def _wordpieces(self, tokens: list[str]) -> list[str]:
+        """Undoes the converter's spelling, which marks the starts of words where WordPiece marks the other pieces."""
+        if sum(token.startswith(2 * SPM_SPACE) for token in tokens) > len(tokens) // 10:
+            raise DraftmeshError(
+                f"{self._header.path} has a SentencePiece vocabulary that its converter took for WordPiece, so its "
+                "tokens would be wrong; use the model's safetensors."
+            )
+
+        def spelling(token: str, kind: int) -> str:
+            if token.startswith(SPM_SPACE) and token != SPM_SPACE:
+                return token[1:]
+            # Older converters, and Ollama's, leave any token in brackets as it is.
+            is_whole = kind in ADDED_TYPES or (token.startswith("[") and token.endswith("]"))
+            return token if is_whole else f"##{token}"
+
+        spellings = list(map(spelling, tokens, self.types))
+        for i, token in enumerate(spellings):
+            if token in _WORDPIECE_TOKENS.values():
+                self.types[i] = TokenType.CONTROL
+        return spellings
+
+    def _restore_mask(self, tokens: list[str]) -> None:
+        """XLM-R's SentencePiece model lacks the mask token, so the converter leaves padding in its place."""
+        i = self._header.get("tokenizer.ggml.mask_token_id", int)
+        if i is not None and 0 <= i < len(tokens) and self._is_padding(tokens[i], i):
+            tokens[i], self.types[i] = "<mask>", TokenType.CONTROL
+
     def _is_marker(self, token: str) -> bool:
         """Whether this spelling is a control token here. If it is ambiguous, the file must say so in some way."""
         if token not in self.ids or token not in _AMBIGUOUS:
@@ -168,6 +204,8 @@ class GgufVocabulary:
         return next((i for i in candidates if i is not None and 0 <= i < len(self.tokens)), None)
 
     def _unguessed_id(self, role: str) -> int | None:
+        if self.is_wordpiece and role in _WORDPIECE_TOKENS:
+            return self._first_valid(self.stated_id(role), self.ids.get(_WORDPIECE_TOKENS[role]))
         return self._first_valid(self.stated_id(role), _SPM_DEFAULT_IDS.get(role) if self.is_sentencepiece else None)
 
     def _is_padding(self, token: str, token_id: int) -> bool:
