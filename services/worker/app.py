@@ -1,5 +1,6 @@
 """The worker's application, which depends on what its model is for. `shared.wire` has the protocol."""
 
+import sys
 from dataclasses import replace
 
 import structlog
@@ -13,10 +14,15 @@ from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.memory import GIB, memory_budget
 from draftmesh.shared.model_files.base import ModelFiles
 
+# Threads take the GIL for a moment at a time: the event loop for every socket event, and those that pack weights
+# between matrices. At the default 5 ms, a busy thread starves them.
+_SWITCH_INTERVAL_S = 0.0002
+
 log = structlog.get_logger()
 
 
 def create_app(settings: WorkerSettings) -> web.Application:
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     return load_worker(settings).application()
 
 

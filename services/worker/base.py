@@ -67,13 +67,14 @@ class BaseWorker(ABC):
         """Sets `weights_id` by the end of the block, which loads the weights. Refuses unexpected files."""
         files, settings = self.files, self.settings
         arguments = files, settings.quantize, settings.data_path
-        self._require_expected("tokenizer", files.tokenizer_fingerprint, settings.tokenizer_fingerprint)
+        if settings.tokenizer_fingerprint:
+            self._require_expected("tokenizer", files.tokenizer_fingerprint, settings.tokenizer_fingerprint)
         with ThreadPoolExecutor(1, "checksum") as thread:  # The first start on a file reads all of it for this.
             before = thread.submit(weights_id, *arguments)
             if settings.weights_id:
                 self._require_expected("weights", before.result(), settings.weights_id)
             yield
-        self.weights_id = before.result()
+        self.weights_id, _ = before.result(), files.tokenizer_fingerprint  # A bad tokenizer must fail the start.
         # The files may have been replaced while they were read.
         self._require_expected("weights", weights_id(*arguments), self.weights_id)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -55,9 +56,11 @@ class GeneratingWorker(BaseWorker):
     def __init__(self, files: ModelFiles, settings: WorkerSettings) -> None:
         super().__init__(files, settings)
         self._turns = CoreTurns(settings.data_path, settings.thread_count)
-        with self.identifying():
-            self._engine = load_engine(files, settings, self._turns)
-            self._signature = _signature_of(files)
+        _ = files.end_token_ids  # This reads the vocabulary, which both threads below would otherwise do.
+        with self.identifying(), ThreadPoolExecutor(1, "signature") as thread:
+            signature = thread.submit(_signature_of, files)
+            self._engine = load_engine(files, settings, self._turns, settings.data_path)
+        self._signature = signature.result()
         runner = self._engine.runner
         if settings.train and not runner.head_layers:
             raise DraftmeshError(

@@ -145,7 +145,8 @@ class HeadLibrary(Library[HeadManifest, _Held[Head]]):
         if folders := await asyncio.to_thread(self.folders.existing):
             await self._read_pointers()
         generations = self._generations or {}
-        await asyncio.to_thread(self.folders.sweep, folders, lambda key_id: generations.get(key_id, ""))
+        if folders:
+            await asyncio.to_thread(self.folders.sweep, folders, lambda key_id: generations.get(key_id, ""))
         self._swept_s = {each: self._swept_s.get(each, time.monotonic()) for each in generations.values()}
 
     async def _open(self, manifest: HeadManifest, path: Path) -> _Held[Head]:

@@ -24,6 +24,10 @@ class StepCost:
         self._seconds = list(curve.values())
         self.pair_s = pair_s
 
+    @property
+    def curve(self) -> dict[int, float]:
+        return dict(zip(self._rows, self._seconds, strict=True))
+
     def rows_s(self, rows: int) -> float:
         (below, lower), (above, upper) = self._weights(rows)
         return lower * self._seconds[below] + upper * self._seconds[above]

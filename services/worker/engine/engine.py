@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import msgspec
 import structlog
@@ -12,11 +14,12 @@ from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
 from draftmesh.services.worker.draft.published_heads import PublishedHead
 from draftmesh.services.worker.draft.speculator import Speculator
-from draftmesh.services.worker.draft.step_cost import measure_step_cost
+from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cost
 from draftmesh.services.worker.draft.trained_head import HeadProposer
 from draftmesh.services.worker.draft.tree import Tree
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
+from draftmesh.services.worker.engine.remembered_cost import COSTS_FOLDER, remembered_cost
 from draftmesh.services.worker.engine.scheduler import Chunk, Scheduler
 from draftmesh.services.worker.engine.snapshot_pool import SnapshotPool
 from draftmesh.services.worker.engine.verifier import score_prompt, verify
@@ -57,7 +60,9 @@ class Engine:
         capacity = runner.capacity
         sizes = self.sizes = settings.batch(runner.default_batch)
         needs_snapshots = capacity.states or capacity.window
-        self.pool = SnapshotPool(capacity, sizes.tokens) if needs_snapshots else PagePool(capacity.pages)
+        self.pool = (
+            SnapshotPool(capacity, sizes.tokens) if needs_snapshots else PagePool(capacity.pages, capacity.prefix_pages)
+        )
         self.scheduler = Scheduler(self.pool, max_batch_tokens=sizes.tokens, max_running=sizes.sequences, budget=budget)
         self.counts = StepCounts()
         self.recorder: Recorder | None = None
@@ -270,8 +275,10 @@ def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceS
     return DeviceSampling(sequence.request, None if tree is None else sequence.sampler.edits([[], *tree.paths()]))
 
 
-def load_engine(files: ModelFiles, settings: EngineSettings, turns: CoreTurns | None = None) -> Engine:
-    """With `turns`, the passes that are timed at the start have the cores to themselves."""
+def load_engine(
+    files: ModelFiles, settings: EngineSettings, turns: CoreTurns | None = None, data_path: Path | None = None
+) -> Engine:
+    """With `turns`, the passes that are timed have the cores to themselves. With `data_path`, their times are kept."""
     # Reading these may refuse the model, so it is done before loading.
     end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
     proposers: list[Proposer] = []
@@ -291,10 +298,20 @@ def load_engine(files: ModelFiles, settings: EngineSettings, turns: CoreTurns | 
         turns.close()
     elif turns:
         turns.take()
-    cost = None if settings.fixed_draft else measure_step_cost(runner, settings.batch(runner.default_batch).tokens)
+    cost = None if settings.fixed_draft else _step_cost(runner, files, settings, data_path)
     expert_cost = ExpertCost(runner, cost) if cost and runner.expert_share and settings.draft_tokens else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers, expert_cost)
     if turns:
         turns.leave()
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
     return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)
+
+
+def _step_cost(runner: Runner, files: ModelFiles, settings: EngineSettings, data_path: Path | None) -> StepCost:
+    rows, capacity = settings.batch(runner.default_batch).tokens, runner.capacity
+    measure = partial(measure_step_cost, runner, rows)
+    # A GPU measures quickly, and a very short context would limit the sizes that are timed.
+    if not (data_path and runner.is_on_cpu) or capacity.max_model_len < 2 * rows:
+        return measure()
+    key = files.path.resolve(), runner.fingerprint, settings.instruction_set, settings.thread_count, rows
+    return remembered_cost(runner, measure, data_path / COSTS_FOLDER, key)

@@ -17,6 +17,8 @@ Change = tuple[int, PageKey] | int | None
 """A change to the prefix cache: the serial number and key of a new block that can be reused, the serial number of
 an evicted one, or None for a flush. A block is a page, or all the pages from one snapshot to the next."""
 
+_KEPT_REQUESTS = 8  # The prefix cache may grow to hold this many requests as long as the longest so far.
+
 
 def path_moves(pages: list[int], cached: int, path: list[int]) -> list[int]:
     """Returns the (from, to) slot pairs that move a tree's accepted nodes to directly after the `cached` tokens."""
@@ -34,13 +36,15 @@ class _Entry:
 class PagePool:
     """The page pool of a model whose layers all keep every token. `SnapshotPool` extends it for other models."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, prefix_pages: int | None = None) -> None:
+        """A page takes memory from its first use on. Past `prefix_pages`, cached prefixes are evicted to avoid that."""
         self.total = total
+        self._prefix_pages = total if prefix_pages is None else prefix_pages
         self.changes: list[Change] | None = None
         """The changes to the prefix cache that have not been published yet. If it is None, they are not recorded."""
-        self._holders = [0] * total
+        self._holders: list[int] = []  # Pages that were never used have no entry, here or in the free list.
         # The free list is a stack, so that memory which is already committed is reused first.
-        self._free = list(reversed(range(total)))
+        self._free: list[int] = []
         # Cached pages that no sequence holds, least recently used first.
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._pages: dict[PageKey, int] = {}
@@ -52,7 +56,7 @@ class PagePool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return self.total - len(self._holders) + len(self._free) + len(self._idle)
 
     def new_batch(self, pages_stride: int) -> Batch:
         """Returns an empty batch that carries the pending cache moves."""
@@ -90,7 +94,8 @@ class PagePool:
     def resize(self, sequence: Sequence, tokens: int) -> None:
         pages = sequence.pages
         while len(pages) < pages_for(tokens):
-            pages.append(self._free.pop() if self._free else self._evict())
+            self._prefix_pages = max(self._prefix_pages, _KEPT_REQUESTS * pages_for(tokens))
+            pages.append(self._free.pop() if self._free else self._unused_or_evicted())
             self._hold(pages[-1])
         # The last page is dropped first, so that a prefix is evicted later than its continuations.
         while len(pages) > pages_for(tokens):
@@ -152,6 +157,13 @@ class PagePool:
             self._idle[page] = None
         else:
             self._free.append(page)
+
+    def _unused_or_evicted(self) -> int:
+        used = len(self._holders)
+        if used == self.total or (used >= self._prefix_pages and self._idle):
+            return self._evict()
+        self._holders.append(0)
+        return used
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

@@ -38,7 +38,7 @@ class _Progress:
 
 class SnapshotPool(PagePool):
     def __init__(self, capacity: Capacity, max_batch_tokens: int) -> None:
-        super().__init__(capacity.pages)
+        super().__init__(capacity.pages, capacity.prefix_pages)
         self._window, self._is_recurrent = capacity.window, bool(capacity.states)
         self._max_batch_tokens = max_batch_tokens
         self._snapshots = StateSnapshots(capacity.states, capacity.window_pages, self._note)

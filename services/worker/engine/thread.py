@@ -2,7 +2,6 @@
 
 import asyncio
 import queue
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,6 @@ from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
 _IDLE_POLL_S = 1.0  # An idle engine still wakes to release replaced corpora and heads.
-# The event loop takes the GIL anew for every socket event. At the default 5 ms, a busy engine starves it.
-_SWITCH_INTERVAL_S = 0.0002
 
 
 class EngineThread:
@@ -66,7 +63,6 @@ class EngineThread:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         self._thread.start()
         try:
             yield

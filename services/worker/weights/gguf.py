@@ -1,6 +1,7 @@
 """The tensors of a GGUF file, with what llama.cpp's converter did to their names and rows undone."""
 
 import re
+import threading
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 
 _ROTATED = re.compile(r"\.attn_[qk]\.")
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_WARNING = threading.Lock()  # Two threads open the weights at a start, and `cache` would let both of them warn.
 _TOKEN_ID_TYPES = ("I32", "I64")
 _TYPES_WITH_TENSOR_SCALE = ("NVFP4", "F8_E4M3")
 
@@ -156,5 +158,6 @@ class GgufWeights(WeightFiles):
         for name in sorted(self._unread):
             if widening := self._widening(name):
                 sizes[widening] += self._tensors[name].size_bytes
-        for widening, size_bytes in sizes.items():
-            _warn_once(self._path, widening, size_bytes)
+        with _WARNING:
+            for widening, size_bytes in sizes.items():
+                _warn_once(self._path, widening, size_bytes)

@@ -79,7 +79,7 @@ def test_every_token_is_sampled_from_the_same_bits_as_in_one_prefill(folder, mon
 def assert_all_is_free(engine):
     engine.flush()
     pool, capacity = engine.pool, engine.runner.capacity
-    assert (len(pool._free), len(pool._states._free), len(pool._window_pages._free)) == (
+    assert (pool.available - len(pool._idle), len(pool._states._free), len(pool._window_pages._free)) == (
         capacity.pages,
         capacity.states,
         capacity.window_pages,

@@ -23,6 +23,7 @@ from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.experts import ExpertCountingKernels, ExpertCountingRunner
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.cpu.runner import CpuRunner
+from draftmesh.services.worker.runners.cpu.weights import packing_ahead
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights import open_weights
 from draftmesh.shared.model_files.architecture.config import DecoderConfig
@@ -72,9 +73,10 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     head_config = mtp_config(config, weight_files) if wants_head and config.hidden_size % COLUMNS == 0 else None
     if head_config:
         hidden_layers = {*hidden_layers, LAST_LAYER}
-    decoder = Decoder(
-        config, weight_files, kernels, quantize, hidden_layers=hidden_layers, output_layers=head_layers(config)
-    )
+    with packing_ahead(settings.thread_count):
+        decoder = Decoder(
+            config, weight_files, kernels, quantize, hidden_layers=hidden_layers, output_layers=head_layers(config)
+        )
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
     fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
     runner = ExpertCountingRunner(decoder, kernels, fingerprint)

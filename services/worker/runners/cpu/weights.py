@@ -3,8 +3,10 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -89,6 +91,46 @@ def pack(weights: Sequence[Weight], bias: NDArray[Any] | None, arena: Arena, lan
             firsts.append(first)
             shares.append(share)
             first += len(share)
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(matrix.fill, firsts, shares))
+    with contextlib.nullcontext() if _PACKERS.get(None) else packing_ahead(threads):
+        packers = _PACKERS.get()
+        for first, share in zip(firsts, shares, strict=True):
+            packers.fill(matrix, first, share)
+        packers.wait(until_done=False)
     return matrix
+
+
+class _Packers:
+    """Threads that fill matrices, while the caller reads the next ones."""
+
+    # The rows that wait are in memory twice, so there must not be many more than keep the threads busy.
+    _MOST_WAITING_BYTES = 64 << 20
+
+    def __init__(self, threads: ThreadPoolExecutor) -> None:
+        self._threads = threads
+        self._waiting: deque[tuple[Future[None], int]] = deque()
+        self._waiting_bytes = 0
+
+    def fill(self, matrix: Matrix, first: int, rows: NDArray[np.uint8]) -> None:
+        self._waiting.append((self._threads.submit(matrix.fill, first, rows), rows.nbytes))
+        self._waiting_bytes += rows.nbytes
+
+    def wait(self, *, until_done: bool) -> None:
+        while self._waiting and (until_done or self._waiting_bytes > self._MOST_WAITING_BYTES):
+            filled, size_bytes = self._waiting.popleft()
+            filled.result()
+            self._waiting_bytes -= size_bytes
+
+
+_PACKERS: ContextVar[_Packers] = ContextVar("packers")
+
+
+@contextlib.contextmanager
+def packing_ahead(threads: int) -> Iterator[None]:
+    """Within the block, `pack` returns matrices that are still being filled. So the block must run no program."""
+    with ThreadPoolExecutor(threads, "packing") as pool:
+        token = _PACKERS.set(packers := _Packers(pool))
+        try:
+            yield
+            packers.wait(until_done=True)
+        finally:
+            _PACKERS.reset(token)
