@@ -60,7 +60,7 @@ cdef extern from "kernels/pool.h" nogil:
         const float *key_norm
         const float *value_norm
         const float *sinks
-        int reads_only, plan
+        int reads_only, plan, bidirectional
 
     ctypedef struct dm_recurrence:
         float *states
@@ -90,6 +90,7 @@ cdef extern from "kernels/pool.h" nogil:
         DM_EMBED, DM_SELECT, DM_NORM, DM_QUANTIZE, DM_LINEAR, DM_LINEAR_ADD, DM_LINEAR_GATED
         DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE, DM_CHOOSE, DM_ROUTE, DM_DISPATCH, DM_COMBINE, DM_COMBINE_ADD
         DM_NORM_ADD, DM_GATE, DM_REPLAY_CONVOLUTION, DM_CONVOLVE, DM_REPLAY_DELTA, DM_DELTA
+        DM_LAYER_NORM, DM_ADD_LOOKUP, DM_MEAN
 
     ctypedef struct dm_op:
         dm_kind kind
@@ -105,6 +106,8 @@ cdef extern from "kernels/pool.h" nogil:
         const dm_weight *experts
         bint dispatches
         const float *scale
+        const float *shift
+        const int32_t *indexes
         float epsilon, multiplier, cap
         int group, sum_lanes, threads
 

@@ -127,6 +127,15 @@ class Program:
         With `add`, out = (out + result) * multiplier.
         """
 
+    def layer_norm(self, source: Rows, scale: _Floats, shift: _Floats, epsilon: float, out: Rows) -> None:
+        """`out` may be `source`. The width must be a multiple of 16."""
+
+    def add_lookup(self, table: Rows, indexes: NDArray[np.int32], out: Rows) -> None:
+        """Appends out[row] += table[indexes[row]]. The caller fills `indexes` before each run."""
+
+    def mean(self, source: Rows, out: Rows) -> None:
+        """Appends the mean of each sequence's rows, from its output row on. Every sequence must have exactly one."""
+
     def gate(self, source: Rows, gate: Rows, activation: _Activation, out: Rows) -> None: ...
     def linear(
         self,
@@ -143,6 +152,9 @@ class Program:
 
         With `add`, out += product * multiplier. With `activation`, out = activation(out) * product.
         """
+
+    def activated_linear(self, source: Rows, weight: Matrix, activation: _Activation, out: Rows) -> None:
+        """Appends out = activation(product)."""
 
     def route(self, logits: Rows, routing: Routing, source: Rows, pairs: Rows) -> None:
         """Chooses each row's experts by `logits`, and copies the rows of `source` to `pairs`, sorted by expert."""
@@ -177,8 +189,9 @@ class Program:
         sinks: _Floats | None,
         reads_only: bool,
         epsilon: float,
+        bidirectional: bool = False,
     ) -> None:
-        """Appends an attention layer.
+        """Appends an attention layer. If it is `bidirectional`, each sequence must be whole and within `window`.
 
         Layers with the same `plan` must have the same heads and window, and use `views[plan]` of `run` as their batch.
         """

@@ -20,12 +20,13 @@ MAX_TAPS = lib.DM_MAX_TAPS
 FORMATS = tuple(lib.DM_FORMATS[index].name.decode() for index in range(<int>lib.DM_TYPE_COUNT))
 GRID_FORMATS = tuple(name for index, name in enumerate(FORMATS) if lib.dm_has_grid(index))
 
-cdef tuple _ACTIVATIONS = ("identity", "sigmoid", "silu", "gelu", "clamped_silu")  # In the order of dm_activation.
+# In the order of dm_activation.
+cdef tuple _ACTIVATIONS = ("identity", "sigmoid", "silu", "gelu", "clamped_silu", "exact_gelu")
 cdef dict _KIND_NAMES = {
     lib.DM_NORM: "norm", lib.DM_NORM_ADD: "norm", lib.DM_QUANTIZE: "quantize", lib.DM_ROTATE: "rotate",
     lib.DM_ATTEND: "attend", lib.DM_MERGE: "merge", lib.DM_ROUTE: "route", lib.DM_COMBINE: "combine",
     lib.DM_COMBINE_ADD: "combine", lib.DM_CONVOLVE: "convolve", lib.DM_DELTA: "gated delta",
-    lib.DM_CHOOSE: "choose experts",
+    lib.DM_CHOOSE: "choose experts", lib.DM_LAYER_NORM: "norm", lib.DM_EMBED: "embed",
 }
 
 
@@ -261,6 +262,16 @@ cdef class Program:
         cdef lib.dm_op *op = self._add(lib.DM_NORM_ADD if add else lib.DM_NORM, source, out, scale)
         op.scale, op.epsilon, op.group, op.multiplier = _floats(scale), epsilon, group, multiplier
 
+    def layer_norm(self, Rows source not None, scale, shift, float epsilon, Rows out not None):
+        cdef lib.dm_op *op = self._add(lib.DM_LAYER_NORM, source, out, (scale, shift))
+        op.scale, op.shift, op.epsilon = _floats(scale), _floats(shift), epsilon
+
+    def add_lookup(self, Rows table not None, indexes, Rows out not None):
+        self._add(lib.DM_ADD_LOOKUP, table, out, indexes).indexes = _integers(indexes)
+
+    def mean(self, Rows source not None, Rows out not None):
+        self._add(lib.DM_MEAN, source, out)
+
     def gate(self, Rows source not None, Rows gate not None, activation, Rows out not None):
         cdef lib.dm_op *op = self._add(lib.DM_GATE, source, out, gate)
         op.gate, op.activation = gate.c, _activation(activation)
@@ -269,6 +280,9 @@ cdef class Program:
                float multiplier=1, activation=None, float cap=0):
         cdef lib.dm_op *op = self._linear(source, weight, out, add, activation, None)
         op.multiplier, op.cap = multiplier, cap
+
+    def activated_linear(self, Rows source not None, Matrix weight not None, activation, Rows out not None):
+        self._linear(source, weight, out, False, None, None).activation = _activation(activation)
 
     def route(self, Rows logits not None, Routing routing not None, Rows source not None, Rows pairs not None):
         for kind in (lib.DM_CHOOSE, lib.DM_ROUTE):
@@ -331,7 +345,8 @@ cdef class Program:
         return op.quantized
 
     def attention(self, Rows qkv not None, Rows out not None, *, int plan, cache, rotations, query_scales, int heads,
-                  int window, query_norm, key_norm, value_norm, sinks, bint reads_only, float epsilon):
+                  int window, query_norm, key_norm, value_norm, sinks, bint reads_only, float epsilon,
+                  bint bidirectional=False):
         if not 0 <= plan < lib.DM_MAX_PLANS:
             raise ValueError("The model has too many kinds of attention layer.")
         cdef uint8_t[:, :, :] pages = cache.view("uint8")
@@ -344,6 +359,7 @@ cdef class Program:
             <char *>&pages[0, 0, 0], pages.strides[0], cache.itemsize, heads, cache.shape[1], head_dim,
             lib.dm_value_dim(head_dim), window, &table[0, 0], _floats(query_scales),
             _floats(query_norm), _floats(key_norm), _floats(value_norm), _floats(sinks), reads_only, plan,
+            bidirectional,
         )
         for kind in (lib.DM_MOVE, lib.DM_ROTATE, lib.DM_ATTEND, lib.DM_MERGE):
             op = self._add(kind, qkv, out, (cache, rotations, query_scales, query_norm, key_norm, value_norm, sinks))

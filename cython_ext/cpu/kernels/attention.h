@@ -28,7 +28,8 @@ typedef struct {
 
 INLINE query_view query_at(const dm_attention *layer, const dm_batch *batch, const dm_span *span, int index) {
     int group = layer->heads / layer->kv_heads, query = span->query + index;
-    int row = batch->starts[span->sequence] + query / group, end = batch->positions[row] + 1;
+    int row = batch->starts[span->sequence] + query / group;
+    int end = layer->bidirectional ? span->trunk : batch->positions[row] + 1;
     return (query_view){row, span->kv_head * group + query % group, end - layer->window, end};
 }
 
@@ -76,7 +77,7 @@ static TARGET unsigned attend_tile(const dm_batch *batch, const dm_span *span, c
     for (int q = 0; q < count; q++) is_whole &= queries[q].first <= start && queries[q].end >= start + DM_SPLIT;
     for (int q = 0; q < count && !is_whole; q++) {
         if (queries[q].end <= start || queries[q].first >= start + DM_SPLIT) continue;
-        int stored_end = index_of(batch, span->sequence, queries[q].row) + 1 - start;
+        int stored_end = dm_max(index_of(batch, span->sequence, queries[q].row) + 1, queries[q].end) - start;
         first = dm_min(first, dm_max(queries[q].first - start, 0));
         end = dm_max(end, span->trunk >= start + DM_SPLIT ? dm_min(stored_end, DM_SPLIT) : stored_end);
     }

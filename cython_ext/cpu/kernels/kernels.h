@@ -65,6 +65,9 @@ static TARGET void run_task(const dm_op *op, const dm_step *step, int task, cons
     case DM_EMBED: embed_row(op, step->batch.tokens[task], task); break;
     case DM_SELECT: select_row(op, step->batch.output_rows[task], task); break;
     case DM_NORM: case DM_NORM_ADD: normalize_row(op, task); break;
+    case DM_LAYER_NORM: layer_norm_row(op, task); break;
+    case DM_ADD_LOOKUP: add_lookup_row(op, task); break;
+    case DM_MEAN: mean_of_sequence(op, &step->batch, task); break;
     case DM_GATE: gate_row(op, task); break;
     case DM_QUANTIZE: quantize_task(op, row_count(op, step), task); break;
     case DM_LINEAR: case DM_LINEAR_ADD: case DM_LINEAR_GATED: linear_task(op, row_count(op, step), task, upcoming); break;

@@ -89,6 +89,7 @@ static TARGET void finish(const dm_op *op, int first_row, int rows, int panel, v
         if (bias) result += load(bias + panel * PANEL + side * LANES);
         if (kind == DM_LINEAR_ADD) result = result * splat(multiplier) + load(out + side * LANES);
         if (kind == DM_LINEAR_GATED) result = gated(&activation, load(out + side * LANES), result);
+        if (kind == DM_LINEAR && activation.kind) result = gated(&activation, result, splat(1));
         if (cap) result = soft_cap(result, cap);
         store(out + side * LANES, result);
     }

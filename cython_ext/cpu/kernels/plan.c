@@ -14,14 +14,14 @@
 #define MOST_PARTIAL_BYTES (256 << 20)
 
 /* Sets the span's range of splits to those that the rows from `first_row` to `last_row` attend to. */
-static void find_splits(dm_span *span, const dm_batch *batch, int first_row, int last_row, int window) {
+static void find_splits(dm_span *span, const dm_batch *batch, int first_row, int last_row, const dm_attention *shape) {
     int least = batch->positions[first_row], most = least;
     for (int row = first_row; row <= last_row; row++) {
         least = dm_min(least, batch->positions[row]);
         most = dm_max(most, batch->positions[row]);
     }
-    span->split = dm_max(0, least + 1 - window) / DM_SPLIT;
-    span->split_end = most / DM_SPLIT + 1;
+    span->split = dm_max(0, least + 1 - shape->window) / DM_SPLIT;
+    span->split_end = (shape->bidirectional ? span->trunk - 1 : most) / DM_SPLIT + 1;
 }
 
 static int block_queries(const dm_batch *batch, const dm_attention *shape, int threads) {
@@ -42,7 +42,7 @@ static int list_blocks(dm_span *blocks, const dm_batch *batch, const dm_attentio
             int first = dm_share(steps, pieces, piece) * DM_QUERY_STEP;
             int end = dm_min(queries, dm_share(steps, pieces, piece + 1) * DM_QUERY_STEP);
             blocks[count] = (dm_span){.sequence = sequence, .trunk = trunk, .query = first, .queries = end - first};
-            find_splits(&blocks[count++], batch, start + first / group, start + (end - 1) / group, shape->window);
+            find_splits(&blocks[count++], batch, start + first / group, start + (end - 1) / group, shape);
         }
     }
     for (int block = count; block < count * shape->kv_heads; block++) {

@@ -36,6 +36,7 @@ typedef struct {
     const float *sinks; /* [head]: attention sinks, scores that join the softmax but have no value */
     int reads_only;     /* another layer has written the cache, and a row holds only queries */
     int plan;           /* the index of this layer's plan in dm_step.plans */
+    int bidirectional;  /* a query attends to its whole sequence, which has no drafted nodes */
 } dm_attention;
 
 /* Some queries of one sequence and KV head, against the splits from `split` up to `split_end`. */

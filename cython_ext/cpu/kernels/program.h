@@ -55,7 +55,7 @@ typedef struct {
 } dm_recurrence;
 
 typedef struct {
-    enum { DM_IDENTITY, DM_SIGMOID, DM_SILU, DM_GELU, DM_CLAMPED_SILU } kind;
+    enum { DM_IDENTITY, DM_SIGMOID, DM_SILU, DM_GELU, DM_CLAMPED_SILU, DM_EXACT_GELU } kind;
     float alpha, limit; /* the parameters of DM_CLAMPED_SILU */
 } dm_activation;
 
@@ -78,9 +78,12 @@ typedef struct {
 typedef enum {
     DM_EMBED, DM_SELECT, DM_NORM,
     DM_NORM_ADD,     /* out = (out + norm(in)) * multiplier */
+    DM_LAYER_NORM,
+    DM_ADD_LOOKUP,   /* out[row] += in[indexes[row]] */
+    DM_MEAN,         /* out[sequence] = the mean of the sequence's rows, from its output row on */
     DM_GATE,         /* out = in * activation(gate) */
     DM_QUANTIZE,     /* quantizes `in` into `quantized`, in the form that the type of `weight` needs */
-    DM_LINEAR,
+    DM_LINEAR,       /* out = activation(product) */
     DM_LINEAR_ADD,   /* out += product */
     DM_LINEAR_GATED, /* out = activation(out) * product */
     DM_MOVE, DM_ROTATE, DM_ATTEND, DM_MERGE,
@@ -107,7 +110,8 @@ typedef struct {
     dm_routing routing;
     const dm_weight *experts; /* [expert] */
     int dispatches;           /* if set, the `in` of DM_QUANTIZE has rows, and each pair is quantized from its row */
-    const float *scale;
+    const float *scale, *shift; /* of a norm */
+    const int32_t *indexes;
     float epsilon;
     int group;        /* if not 0, a norm normalizes each run of this many columns separately */
     float cap;        /* if not 0, DM_LINEAR gives cap * tanh(product / cap) */

@@ -61,6 +61,43 @@ static TARGET void normalize_row(const dm_op *op, int row) {
     for (int base = 0; base < op->in.width; base += width) normalize_run(op, row, base, width);
 }
 
+/* The mean of a row's differences from `centre`, or of their squares. */
+INLINE float central_moment(int squared, const dm_op *op, int row, float centre) {
+    float lanes[DM_MOST_LANES];
+    for (int first = 0; first < op->sum_lanes; first += LANES) {
+        vec sum = splat(0);
+        for (int k = first; k < op->in.width; k += op->sum_lanes) {
+            vec x = load(cell(&op->in, row, k)) - splat(centre);
+            sum = squared ? VECTOR_FMA(x, x, sum) : sum + x;
+        }
+        store(lanes + first, sum);
+    }
+    return sum_of_lanes(lanes, op->sum_lanes) / op->in.width;
+}
+
+static TARGET void layer_norm_row(const dm_op *op, int row) {
+    const dm_rows in = op->in, out = op->out;
+    const float mean = central_moment(0, op, row, 0), *scale = op->scale, *shift = op->shift;
+    vec factor = splat(1.0f / sqrtf(central_moment(1, op, row, mean) + op->epsilon));
+    for (int k = 0; k < in.width; k += LANES)
+        store(cell(&out, row, k), VECTOR_FMA((load(cell(&in, row, k)) - splat(mean)) * factor, load(scale + k), load(shift + k)));
+}
+
+static TARGET void add_lookup_row(const dm_op *op, int row) {
+    const dm_rows table = op->in, out = op->out;
+    for (int k = 0, index = op->indexes[row]; k < out.width; k += LANES)
+        store(cell(&out, row, k), load(cell(&out, row, k)) + load(cell(&table, index, k)));
+}
+
+static TARGET void mean_of_sequence(const dm_op *op, const dm_batch *batch, int sequence) {
+    int first = batch->output_rows[sequence], end = batch->starts[sequence + 1];
+    for (int k = 0; k < op->in.width; k += LANES) {
+        vec sum = splat(0);
+        for (int row = first; row < end; row++) sum += load(cell(&op->in, row, k));
+        store(cell(&op->out, sequence, k), sum / splat(end - first));
+    }
+}
+
 static TARGET void gate_row(const dm_op *op, int row) {
     for (int k = 0; k < op->in.width; k += LANES) {
         vec gate = op->gate.width == 1 ? splat(*cell(&op->gate, row, 0)) : load(cell(&op->gate, row, k));
