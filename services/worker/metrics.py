@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from draftmesh.shared.store.base import LEARNED, OPERATOR, HeadManifest, Manifest
 from draftmesh.shared.wire import WorkerInfo
 
-_PREFIX = "draftmesh_worker_"
+PREFIX = "draftmesh_worker_"
 _BUDGET_BOUNDS = [*(str(2.0**bits - 1) for bits in range(9)), "+Inf"]
 
 
@@ -61,7 +61,7 @@ class WorkerMetrics:
             ("kv_pages", "KV pages in all.", info.total_pages),
             ("corpora", "Corpora loaded.", len(info.corpus_versions)),
         ):
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+            yield GaugeMetricFamily(PREFIX + name, meaning, value)
         for name, meaning, value in (
             ("preemptions", "Requests that gave up their pages.", info.preemptions),
             ("steps", "Steps, each with one forward pass.", counts.steps),
@@ -70,12 +70,12 @@ class WorkerMetrics:
             ("proposer_passes", "Forward passes of draft models, MTP heads and trained heads.", counts.proposer_passes),
             ("proposer_seconds", "Time in those passes, which is part of the draft phase.", counts.proposer_s),
         ):
-            yield CounterMetricFamily(_PREFIX + name, meaning, value)
-        yield _by("phase", "step_seconds", "Time in steps.", counts.seconds)
-        yield _by("kind", "rows", "Rows of forward passes.", counts.rows)
+            yield CounterMetricFamily(PREFIX + name, meaning, value)
+        yield counter_by("phase", "step_seconds", "Time in steps.", counts.seconds)
+        yield counter_by("kind", "rows", "Rows of forward passes.", counts.rows)
         budgets = list(zip(_BUDGET_BOUNDS, accumulate(counts.budgets), strict=True))
         meaning = "Draft nodes that a decoding step verified, over all its requests."
-        yield HistogramMetricFamily(_PREFIX + "draft_budget_nodes", meaning, budgets, counts.rows["draft"])
+        yield HistogramMetricFamily(PREFIX + "draft_budget_nodes", meaning, budgets, counts.rows["draft"])
         yield from self._corpora()
         yield from self._heads()
 
@@ -87,13 +87,13 @@ class WorkerMetrics:
             kind = "operator" if manifest.key.tenant == OPERATOR else "tenant"
             counts[kind, "disk" if size is None else "memory"] += 1
         meaning = "Trained heads that are held. Only those in memory draft."
-        heads = GaugeMetricFamily(_PREFIX + "heads", meaning, labels=["kind", "place"])
+        heads = GaugeMetricFamily(PREFIX + "heads", meaning, labels=["kind", "place"])
         for labels, count in counts.items():
             heads.add_metric(labels, count)
         yield heads
-        yield GaugeMetricFamily(_PREFIX + "head_bytes", "Memory that those take.", sum(filter(None, sizes.values())))
+        yield GaugeMetricFamily(PREFIX + "head_bytes", "Memory that those take.", sum(filter(None, sizes.values())))
         hit_rate, created = (
-            GaugeMetricFamily(_PREFIX + name, meaning, labels=["version"])
+            GaugeMetricFamily(PREFIX + name, meaning, labels=["version"])
             for name, meaning in (
                 ("head_hit_rate", "How often the first guess of the operator's head was right, on held-out text."),
                 ("head_created_timestamp_seconds", "When the operator's head was trained."),
@@ -110,7 +110,7 @@ class WorkerMetrics:
         for manifest in self._manifests():
             groups[_corpus_labels(manifest)].append(manifest)
         tokens, size, created = (
-            GaugeMetricFamily(_PREFIX + name, meaning, labels=["kind", "version"])
+            GaugeMetricFamily(PREFIX + name, meaning, labels=["kind", "version"])
             for name, meaning in (
                 ("corpus_tokens", "Tokens in loaded corpora."),
                 ("corpus_bytes", "Size of their snapshots."),
@@ -135,8 +135,8 @@ def _corpus_labels(manifest: Manifest) -> tuple[str, str]:
     return ("operator", manifest.version) if manifest.key.tenant == OPERATOR else ("tenant", "")
 
 
-def _by(label: str, name: str, meaning: str, counts: Mapping[str, float]) -> Metric:
-    family = CounterMetricFamily(_PREFIX + name, meaning, labels=[label])
+def counter_by(label: str, name: str, meaning: str, counts: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(PREFIX + name, meaning, labels=[label])
     for value, count in counts.items():
         family.add_metric([value], count)
     return family

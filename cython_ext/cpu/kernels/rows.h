@@ -63,7 +63,7 @@ static TARGET void normalize_row(const dm_op *op, int row) {
 
 /* The mean of a row's differences from `centre`, or of their squares. */
 INLINE float central_moment(int squared, const dm_op *op, int row, float centre) {
-    float lanes[DM_MOST_LANES];
+    float lanes[DM_MOST_LANES] = {0};
     for (int first = 0; first < op->sum_lanes; first += LANES) {
         vec sum = splat(0);
         for (int k = first; k < op->in.width; k += op->sum_lanes) {

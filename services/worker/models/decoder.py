@@ -42,10 +42,12 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         *,
         hidden_layers: Collection[int] = (),
         output_layers: Collection[int] = (),
+        has_logits: bool = True,
     ) -> None:
         """`forward` leaves every row's hidden state at each of `hidden_layers` in `self.hidden`.
 
         For `output_layers` it may leave only those of the output rows, which does not slow prefill down.
+        Without `has_logits`, no output matrix is loaded, and `forward` returns the output rows' last hidden states.
         """
         check_hidden_layers(hidden_layers, config.num_hidden_layers)
         self.hidden: dict[int, Rows] = {}
@@ -55,7 +57,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         # The largest tensors load first, because each is in memory twice while it is packed.
         size = sandwich.per_layer_size if sandwich else 0
         self._per_layer = PerLayerEmbedding(load.within("model"), size) if size else None
-        self.embedding, self._head = _load_tables(load)
+        self.embedding, self._head = _load_tables(load) if has_logits else (_load_embedding(load), None)
         self._blocks: list[PreNormBlock[Rows, Matrix, Vector] | SandwichBlock[Rows, Matrix, Vector]] = []
         for index in range(config.num_hidden_layers):
             layer = load.within(f"model.layers.{index}")
@@ -87,10 +89,18 @@ class Decoder(Generic[Rows, Matrix, Vector]):
             self.hidden[LAST_LAYER] = kernels.keep(kernels.rms_norm(hidden, self._norm), LAST_LAYER)
         if self._last_with_all_rows is None:
             [hidden] = kernels.output_rows(hidden)
+        if self._head is None:
+            return kernels.rms_norm(hidden, self._norm)
         normed = kernels.rms_norm(hidden, self._logits_norm)
         if self._logit_cap:
             return kernels.capped_linear(normed, self._head, self._logit_cap)
         return kernels.linear(normed, self._head)
+
+
+def _load_embedding(load: Loader[Rows, Matrix, Vector]) -> Matrix:
+    load.discard("lm_head.weight")
+    size = load.config.vocab_size, load.config.hidden_size
+    return load.vocabulary_matrix(load.read("model.embed_tokens.weight", *size))
 
 
 def _load_tables(load: Loader[Rows, Matrix, Vector]) -> tuple[Matrix, Matrix]:

@@ -1,0 +1,1 @@
+"""The worker of an embedding or reranking model."""
