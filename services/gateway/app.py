@@ -24,6 +24,7 @@ from draftmesh.services.gateway.api.anthropic import routes as anthropic
 from draftmesh.services.gateway.api.body import MAX_BODY_BYTES, find_model
 from draftmesh.services.gateway.api.browsers import BrowserPolicy
 from draftmesh.services.gateway.api.files.reader import FileReader
+from draftmesh.services.gateway.api.ollama import routes as ollama
 from draftmesh.services.gateway.api.responses import routes as responses
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
 from draftmesh.services.gateway.api.state import (
@@ -51,7 +52,20 @@ from draftmesh.shared.service import Status, service_app
 from draftmesh.shared.store import open_store
 from draftmesh.shared.traffic import PROBES
 
-_ROUTES = (chat, completions, responses, anthropic, infill, embeddings, rerank, models, corpora, tokenize, playground)
+_ROUTES = (
+    chat,
+    completions,
+    responses,
+    anthropic,
+    ollama,
+    infill,
+    embeddings,
+    rerank,
+    models,
+    corpora,
+    tokenize,
+    playground,
+)
 
 
 def create_app(settings: GatewaySettings) -> web.Application:
@@ -74,7 +88,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     )
     app[MODELS], app[STATS] = served, stats
     app[FILES], app[MEMORIES] = FileReader(), defaultdict(ResponseMemory)
-    app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body}
+    app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body, ollama.PATH: ollama.error_body}
     if ingest:
         app[INGEST] = ingest
     BrowserPolicy(settings).attach(app)

@@ -87,6 +87,7 @@ class Generator:
     request_log: RequestLog
 
     async def generate(self, generation: Generation, client: ClientSession, arrived_s: float) -> Result:
+        generation = self.encoder.with_preset(generation)
         prompts = await self._encode(generation)
         limits = Limits(self._max_model_len(generation), self.pool.vocab_size(), self.pool.max_choices())
         scope = self.scopes.of(generation.tenant, generation.cache_salt)

@@ -71,8 +71,8 @@ async def test_only_the_probes_are_open_and_only_the_admin_flushes(keyed, tiny_c
                 found.get(r.status, set()).add((method, path))
                 if r.status == 401 and method != "HEAD":
                     error = (await r.json())["error"]
-                    assert error["type"] == "authentication_error"
-                    assert path.startswith("/v1/messages") or error["code"] == "invalid_api_key"
+                    assert "API key" in error if path.startswith("/api/") else error["type"] == "authentication_error"
+                    assert path.startswith(("/v1/messages", "/api/")) or error["code"] == "invalid_api_key"
                     is_page = path in ("/", "/playground", "/playground/", "/playground/x")
                     assert r.headers["WWW-Authenticate"].split()[0] == ("Basic" if is_page else "Bearer")
         return found

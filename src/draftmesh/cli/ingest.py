@@ -130,12 +130,12 @@ def _report(corpus: CorpusInfo, done: str, json: bool) -> None:
         )
 
 
-def ingest_server(*, settings: Annotated[IngestSettings, Parameter(name="*")] = IngestSettings()) -> None:
+def ingest_server(*, settings: Annotated[IngestSettings | None, Parameter(name="*")] = None) -> None:
     """Run the service that builds and publishes uploaded corpora."""
     from draftmesh.services.ingest.app import create_app
     from draftmesh.shared.service import run_service
 
-    settings = checked(settings)
+    settings = checked(settings or IngestSettings())
     run_service("ingest", settings, lambda: create_app(settings))
 
 

@@ -14,8 +14,8 @@ from draftmesh.shared.service import run_service
 from draftmesh.shared.settings import checked
 
 
-def gateway(*, settings: Annotated[GatewaySettings, Parameter(name="*")] = GatewaySettings()) -> None:
-    settings = checked(settings)
+def gateway(*, settings: Annotated[GatewaySettings | None, Parameter(name="*")] = None) -> None:
+    settings = checked(settings or GatewaySettings())
     # The gateway encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from draftmesh.services.gateway.app import create_app
