@@ -15,7 +15,7 @@ _SECRET_SETTING = re.compile(
 )
 _LOG_KEYS = ("time", "tenant", "prompt")
 # A row may start on any line, since `tail -c` cuts a log anywhere. `jq` may have spread it out or sorted its keys.
-_LOG_ROW = re.compile(r'^[ \t\[]*{\s*"(time|tenant|prompt|output)":', re.MULTILINE)
+_LOG_ROW = re.compile(r'^[ \t\[]*{\s*"(time|model|tenant|prompt|output)":', re.MULTILINE)
 _BATCH_OUTPUT = re.compile(r'^{"id":"batch_req_\w+","custom_id":', re.MULTILINE)
 
 

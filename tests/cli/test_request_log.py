@@ -8,6 +8,7 @@ import pytest
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.finding import find_sources
+from draftmesh.services.ingest.sensitive import is_request_log
 from draftmesh.services.ingest.sources import InputSettings
 from draftmesh.simulator.request_log import read_exchanges, read_prompts
 
@@ -201,3 +202,22 @@ def test_a_folder_of_rotated_logs_is_read_and_what_is_skipped_is_named(tmp_path,
         (tmp_path / name).write_bytes(pack(line))
     assert list(read_exchanges([tmp_path], 10)) == [("a", "b")] * 2
     assert "log.jsonl.3.xz" in capsys.readouterr().err
+
+
+def test_a_log_of_several_models_is_never_mixed(tmp_path):
+    def outputs(*names, **choice):
+        rows = [{"time": 0, "model": name, "tenant": None, "prompt": "q", "output": name or "old"} for name in names]
+        lines = (json.dumps({key: row[key] for key in row if key != "model" or row[key]}) for row in rows)
+        (tmp_path / "log").write_text("\n".join(lines))
+        return [each.output for each in read_exchanges([tmp_path / "log"], 100, **choice)]
+
+    assert outputs("", "a", "b", "a", "b", model="b") == ["old", "b", "b"]
+    assert outputs("a", "b", "a", model="b", served_model_name="a") == ["a", "a"]
+    assert outputs("", "a", "a", model="/path/of/a") == ["old", "a", "a"]
+    with pytest.raises(DraftmeshError, match="the models 'a' and 'b'; choose one with --served-model-name"):
+        outputs("a", "b", model="/path/of/a")
+
+
+def test_a_log_with_sorted_keys_is_still_known_as_private():
+    row = {"time": 0, "model": "a", "tenant": None, "prompt": "q", "output": "a"}
+    assert is_request_log(json.dumps(row, sort_keys=True, indent=2))

@@ -39,6 +39,8 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 class ReplaySettings(InputSettings, DraftSettings):
     model: str
     """A Hugging Face id, a GGUF file or a model's folder. Only its tokenizer is used, unless --speed is given."""
+    served_model_name: str | None = None
+    """The model whose rows to take from a request log of several; --model by default."""
     draft_tokens: Annotated[int, msgspec.Meta(ge=0, le=255)] = 16
     """Nodes in each draft, root not counted. Drafts of 4, 8, 16, 32 and 64 nodes are replayed as well."""
     fixed_draft: bool = False
@@ -163,6 +165,8 @@ def _read_log(paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings)
         settings.encoding,
         prompt_field=settings.prompt_field,
         output_field=settings.output_field,
+        model=settings.model,
+        served_model_name=settings.served_model_name,
     )
     log = [Request(ids(prompt), ids(output)) for prompt, output in islice(exchanges, settings.limit)]
     if not any(request.output_ids for request in log):

@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -20,6 +21,10 @@ from draftmesh.shared.chats import RecordedMessage
 _UNANSWERED = 'Chats left out, since they end in a question and have no "output"'
 FAILED = "Rows left out, since they record a failure or no text"
 _UNPAIRED = "Rows of a batch left out, since no other row has their custom_id"
+_OTHER_MODELS = "Rows left out, since another model answered them"
+_LOOKAHEAD_ROWS = 256
+OWN_COLUMNS = ("time", "model", "tenant")
+"""The columns that a table of --request-log's rows has beside the prompt and the output."""
 
 
 class Exchange(NamedTuple):
@@ -70,11 +75,14 @@ def read_exchanges(
     *,
     prompt_field: str | None = None,
     output_field: str | None = None,
+    model: str = "",
+    served_model_name: str | None = None,
 ) -> Iterator[Exchange]:
     """Yields the requests that have an output, in order. Each assistant turn of a chat counts as one request."""
     left_out: Counter[str] = Counter()
     named = [each for field in (prompt_field, output_field) if field for each in (field, field.partition(".")[0])]
-    for row in joined(_rows(paths, encoding, [*logs.COLUMNS, *named]), left_out):
+    rows = _rows(paths, encoding, [*logs.COLUMNS, *OWN_COLUMNS, *named])
+    for row in joined(of_one_model(rows, model, served_model_name, left_out), left_out):
         if logs.has_failed(row.fields):
             left_out[FAILED] += 1
             continue
@@ -120,6 +128,40 @@ def _exchanges(row: LogRow, prompt_field: str | None, output_field: str | None) 
     else:
         missing = '"prompt" or "messages"' if prompt is None else '"output"'
     raise row.source.error(row.line, f"the row has no {missing}; replay needs each request and its answer")
+
+
+def is_own_log(fields: logs.Row) -> bool:
+    """A row of --request-log has its prompt as the model saw it, with the template applied."""
+    return {"time", "tenant", "prompt", "output"} <= fields.keys()
+
+
+def of_one_model(
+    rows: Iterator[LogRow], model: str, served_model_name: str | None, left_out: Counter[str]
+) -> Iterator[LogRow]:
+    """Leaves out the rows of a --request-log that belong to other models. Rows that name none are kept.
+
+    A model's rows go by its `served_model_name`, or else by its --model. If that is not in the log, it may be another
+    path to the same model, so the log is taken whole as long as it has only one.
+    """
+    chosen = served_model_name
+    while not chosen and (row := next(rows, None)):
+        if not (first := _model_of(row)):
+            yield row
+            continue
+        ahead = [row, *islice(rows, _LOOKAHEAD_ROWS * (first != model))]
+        chosen, rows = model if model in map(_model_of, ahead) else first, chain(ahead, rows)
+    for row in rows:
+        if (found := _model_of(row)) in ("", chosen):
+            yield row
+        elif chosen in (served_model_name, model):
+            left_out[_OTHER_MODELS] += 1
+        else:
+            problem = f"the log has the models {chosen!r:.200} and {found!r:.200}; choose one with --served-model-name"
+            raise row.source.error(row.line, problem)
+
+
+def _model_of(row: LogRow) -> str:
+    return str(row.fields.get("model") or "") if is_own_log(row.fields) else ""
 
 
 def joined(rows: Iterator[LogRow], left_out: Counter[str], *, needs_outputs: bool = True) -> Iterator[LogRow]:

@@ -25,11 +25,19 @@ from draftmesh.services.ingest.records import csv_records, listed, read_records
 from draftmesh.services.ingest.sensitive import is_request_log, text_head
 from draftmesh.services.ingest.sources import Record, Source, text_blocks
 from draftmesh.shared.chats import RecordedMessage
-from draftmesh.simulator.request_log import FAILED, LogRow, RecordedRequest, joined
+from draftmesh.simulator.request_log import (
+    FAILED,
+    OWN_COLUMNS,
+    LogRow,
+    RecordedRequest,
+    is_own_log,
+    joined,
+    of_one_model,
+)
 from draftmesh.training.passages import Passage, PassageEncoder, distinct, held_out_first
 from draftmesh.training.settings import TrainSettings
 
-_COLUMNS = ("prompt", "text", *logs.COLUMNS, "time", "tenant", "salted", "cache_salt")
+_COLUMNS = ("prompt", "text", *logs.COLUMNS, *OWN_COLUMNS, "salted", "cache_salt")
 _SALT_PATHS = tuple(
     f"{wrapper}{extra}cache_salt"
     for wrapper in ("", "body.", "request.", "proxy_server_request.", "proxy_server_request.body.")
@@ -46,10 +54,10 @@ _UNMARKED = "Rows left out, since an earlier release logged them and may have be
 class Reader:
     """Finds the files at once, and reads them only as far as their passages are asked for."""
 
-    def __init__(self, paths: Sequence[str], settings: TrainSettings) -> None:
+    def __init__(self, paths: Sequence[str], settings: TrainSettings, model: str = "") -> None:
         self.left_out: Counter[str] = Counter()
         """How many rows have been left out, for each reason."""
-        self._settings = settings
+        self._settings, self._model = settings, model
         findings, private = Findings(), private_paths([settings.data_path])
         self._sources = find_sources(paths, settings, findings, private=private, check=False)
         for line in findings.skipped_lines():
@@ -65,7 +73,8 @@ class Reader:
     def _passages(self, encoder: PassageEncoder) -> Iterator[Passage]:
         whole_files = [source for source in self._sources if not self._has_rows(source)]
         rows = chain.from_iterable(self._rows(source) for source in self._sources if self._has_rows(source))
-        allowed = filter(self._may_learn, joined(rows, self.left_out, needs_outputs=False))
+        own = of_one_model(rows, self._model, self._settings.served_model_name, self.left_out)
+        allowed = filter(self._may_learn, joined(own, self.left_out, needs_outputs=False))
         for is_request, group in groupby(allowed, self._is_request):
             if is_request:
                 yield from chain.from_iterable(self._requests(row, encoder) for row in group)
@@ -128,7 +137,7 @@ class Reader:
             why = _OTHER_TENANTS
         elif str(fields.get("salted")).strip().lower() not in _FALSE or any(s and s is not logs.MISSING for s in salts):
             why = _SALTED
-        elif _is_own_log(fields) and "salted" not in fields and not self._settings.assume_unsalted:
+        elif is_own_log(fields) and "salted" not in fields and not self._settings.assume_unsalted:
             why = _UNMARKED
         elif logs.has_failed(fields):
             why = FAILED
@@ -175,7 +184,7 @@ class Reader:
     ) -> Iterator[tuple[list[int], logs.Content | None]]:
         """Yields each prompt of the row with its answer. Every assistant turn of a finished chat is an answer."""
         prompt, messages = request.prompt, request.messages
-        if isinstance(prompt, list) or (prompt and _is_own_log(row.fields)):
+        if isinstance(prompt, list) or (prompt and is_own_log(row.fields)):
             yield encoder.verbatim(prompt), answer
         elif prompt and (row.fields.get("url") == "/v1/completions" or "text_completion" in _call_type(row.fields)):
             yield encoder.completion(prompt), answer
@@ -195,11 +204,6 @@ def _lines(blocks: Iterator[str]) -> Iterator[str]:
         *lines, rest = (rest + block).split("\n")
         yield from lines
     yield rest
-
-
-def _is_own_log(fields: logs.Row) -> bool:
-    """A row of --request-log has its prompt as the model saw it, with the template applied."""
-    return {"time", "tenant", "prompt", "output"} <= fields.keys()
 
 
 def _call_type(fields: logs.Row) -> str:
