@@ -1,13 +1,17 @@
 # The whole mesh on one host: `docker compose up`. docs/guide/deploying.md lists the variables that a .env file may set.
 name: draftmesh
 
-x-environment: &environment
-  DRAFTMESH_MODEL: ${DRAFTMESH_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+x-mesh: &mesh
   DRAFTMESH_REDIS_URL: redis://:${REDIS_PASSWORD:-draftmesh-local}@redis:6379
   DRAFTMESH_HOST: 0.0.0.0
   # The network is private, and the published ports are on loopback.
   DRAFTMESH_ALLOW_UNAUTHENTICATED: "true"
   HF_TOKEN:
+
+x-environment: &environment
+  <<: *mesh
+  # The model of requests that name none. The gateway also offers every other model that has a worker.
+  DRAFTMESH_MODEL: ${DRAFTMESH_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
 
 x-container: &container
   restart: unless-stopped
@@ -84,6 +88,7 @@ services:
     environment:
       <<: *environment
       DRAFTMESH_THREADS:
+      DRAFTMESH_MEMORY_GB:
       DRAFTMESH_KV_CACHE_GB:
       DRAFTMESH_MAX_MODEL_LEN:
     depends_on:
@@ -93,9 +98,25 @@ services:
       <<: *checks
       test: [CMD, draftmesh, health, --url=http://127.0.0.1:8001]
 
+  # Two further models, for `docker compose --profile rag up`. Any other is such a service in compose.override.yaml.
+  embedder:
+    extends: {service: worker}
+    profiles: [rag]
+    environment:
+      DRAFTMESH_MODEL: ${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
+      DRAFTMESH_MAX_MODEL_LEN: !reset null
+    networks:
+      default: {aliases: [worker]} # Prometheus finds the workers by this name.
+
+  reranker:
+    extends: {service: embedder}
+    environment:
+      DRAFTMESH_MODEL: ${RERANKING_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
+
   kv-index:
     <<: *service
     command: [kv-index, --port=8003]
+    environment: *mesh # Without a model, it follows the workers of all.
     healthcheck:
       <<: *checks
       test: [CMD, draftmesh, health, --url=http://127.0.0.1:8003]

@@ -1,5 +1,6 @@
 """Writes the dashboards: `python dashboards/grafana/generate.py`."""
 
+import re
 from pathlib import Path
 
 from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, timeseries
@@ -12,12 +13,22 @@ from grafana_foundation_sdk.models.dashboard import (
     FieldColorModeId,
     Threshold,
     ThresholdsMode,
+    VariableOption,
+    VariableRefresh,
+    VariableSort,
 )
 
 FOLDER = Path(__file__).parent / "dashboards"
 Panel = stat.Panel | timeseries.Panel | bargauge.Panel
 
 # ---- Queries
+
+# Only the series of kv-index and of the HTTP servers belong to no model.
+_MODEL_SERIES = re.compile(r"\b(draftmesh_(?!kv_|http_requests_)\w+)(?:\{(.*?)\})?")
+
+
+def of_chosen_models(query: str) -> str:
+    return _MODEL_SERIES.sub(lambda m: f'{m[1]}{{{m[2] + "," if m[2] else ""}model_name=~"$model"}}', query)
 
 
 def rate(series: str, by: str = "", prefix: str = "draftmesh_") -> str:
@@ -46,7 +57,9 @@ def _fill(panel: Panel, title: str, description: str, unit: str, queries: dict[s
     panel.title(title).description(description).unit(unit).min(0)
     panel.datasource(DataSourceRef(type_val="prometheus", uid="${datasource}"))
     for ref_id, (legend, query) in enumerate(queries.items(), ord("A")):
-        panel.with_target(prometheus.Dataquery().ref_id(chr(ref_id)).expr(query).legend_format(legend))
+        panel.with_target(
+            prometheus.Dataquery().ref_id(chr(ref_id)).expr(of_chosen_models(query)).legend_format(legend)
+        )
     return panel
 
 
@@ -89,12 +102,18 @@ def serving() -> list[Panel]:
     return [
         figure(
             "Workers ready",
-            "Workers and outside engines that can generate, as the worst-placed gateway sees them.",
+            "Workers and outside engines, as the worst-placed gateway sees them. An unloaded model has none.",
             "none",
-            "min(draftmesh_workers_ready) or vector(0)",
-            ("red", (1, "green")),
-        ),
-        figure("Output tokens per second", "Over all requests.", "short", rate("generation_tokens_total")),
+            "sum(min by (model_name) (draftmesh_workers_ready)) or vector(0)",
+        ).span(4),
+        figure(
+            "Models unavailable",
+            "Models that should have a backend, and have none. It is 1 too if no gateway answers.",
+            "none",
+            'sum(max by (model_name) (draftmesh_model_state{state="unavailable"})) or vector(1)',
+            ("green", (1, "red")),
+        ).span(4),
+        figure("Output tokens per second", "Over all requests.", "short", rate("generation_tokens_total")).span(4),
         figure(
             "First token, p95",
             "From a request's arrival to its first token.",
@@ -176,6 +195,53 @@ def serving() -> list[Panel]:
             "bytes",
             {"{{job}} {{instance}}": 'process_resident_memory_bytes{job=~"gateway|worker|ingest|kv-index"}'},
         ),
+    ]
+
+
+def models() -> list[Panel]:
+    name, by = "{{model_name}}", "model_name"
+    latency = rate("e2e_request_latency_seconds_bucket", "model_name, le")
+    return [
+        graph(
+            "Models by state",
+            "An unloaded model loads at its next request. An unavailable one should have a backend, and has none.",
+            "none",
+            {"{{state}}": "sum by (state) (max by (model_name, state) (draftmesh_model_state))"},
+            stacked=True,
+        ),
+        graph(
+            "Memory budget in use",
+            "What `up` has set aside for each loaded model's weights and cache.",
+            "bytes",
+            {name: "max by (model_name) (draftmesh_model_memory_bytes)"},
+            stacked=True,
+        ),
+        graph(
+            "Loads and unloads per hour",
+            "Many mean that the models push each other out: raise --memory-gb, or --idle-unload-s.",
+            "short",
+            {f"{name} {kind}": "3600 * " + rate(f"model_{kind}_total", by) for kind in ("loads", "unloads")},
+        ),
+        graph(
+            "Time spent loading",
+            "Counted when a load ends. The model's requests wait meanwhile.",
+            "percentunit",
+            {name: rate("model_load_seconds_sum", by)},
+        ),
+        graph("Requests", "Those that were completed.", "reqps", {name: rate("request_success_total", by)}),
+        graph(
+            "Whole request, p95",
+            "From arrival to the last token, vector or score, including any wait for a load.",
+            "s",
+            {name: f"histogram_quantile(0.95, {latency})"},
+        ),
+        graph("Output tokens per second", "By model.", "short", {name: rate("generation_tokens_total", by)}).span(12),
+        graph(
+            "Embedded tokens per second",
+            "The input of embedding and reranking models.",
+            "short",
+            {name: rate("embedded_tokens_total", by)},
+        ).span(12),
     ]
 
 
@@ -314,8 +380,8 @@ def corpora() -> list[Panel]:
             "Versions missing from a worker",
             "Of the operator's corpora. Above 0 only while a new version spreads.",
             "none",
-            'count(count by (version) (draftmesh_worker_corpus_tokens{kind="operator"})'
-            " < scalar(count(draftmesh_worker_corpora))) or vector(0)",
+            'count(count by (model_name, version) (draftmesh_worker_corpus_tokens{kind="operator"})'
+            " < on (model_name) group_left count by (model_name) (draftmesh_worker_corpora)) or vector(0)",
             ("green", (1, "orange")),
         ),
         figure(
@@ -336,7 +402,7 @@ def corpora() -> list[Panel]:
             "none",
             {
                 "{{version}}": 'count by (version) (draftmesh_worker_corpus_tokens{kind="operator"})',
-                "all workers": "count(draftmesh_worker_corpora)",
+                "all of {{model_name}}": "count by (model_name) (draftmesh_worker_corpora)",
             },
         ),
         graph(
@@ -423,21 +489,44 @@ def routing() -> list[Panel]:
     ]
 
 
+def _model_variable() -> dashboard.QueryVariable:
+    """All is a pattern that also matches the series of older workers, which name no model."""
+    return (
+        dashboard.QueryVariable("model")
+        .label("Model")
+        .datasource(DataSourceRef(type_val="prometheus", uid="${datasource}"))
+        .query("label_values(draftmesh_workers_ready, model_name)")
+        .refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(VariableSort.ALPHABETICAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(VariableOption(text="All", value="$__all"))
+    )
+
+
 def files() -> dict[str, str]:
     """The JSON of each dashboard, by file name."""
     texts = {}
-    titles = {serving: "Serving", speculation: "Speculation", corpora: "Corpora", routing: "KV routing"}
+    titles = {
+        serving: "Serving",
+        models: "Models",
+        speculation: "Speculation",
+        corpora: "Corpora",
+        routing: "KV routing",
+    }
     for panels, title in titles.items():
         others = dashboard.DashboardLink("draftmesh").type(DashboardLinkType.DASHBOARDS).tags(["draftmesh"])
         board = (
             dashboard.Dashboard(title)
             .uid(f"draftmesh-{panels.__name__}")
             .tags(["draftmesh"])
-            .link(others.keep_time(True))
+            .link(others.keep_time(True).include_vars(True))
             .time("now-30m", "now")
             .refresh("10s")
             .tooltip(DashboardCursorSync.CROSSHAIR)
             .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+            .with_variable(_model_variable())
         )
         for number, panel in enumerate(panels(), 1):
             board.with_panel(panel.id(number))

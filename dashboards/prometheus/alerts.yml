@@ -10,12 +10,14 @@ groups:
           action: Read the last line of the gateway's log, and restart it.
 
       - alert: NoWorkerReady
-        expr: draftmesh_workers_ready == 0
+        expr: |
+          draftmesh_workers_ready == 0
+            unless ignoring (state) draftmesh_model_state{state=~"unloaded|loading"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The gateway has no backend, so every completion fails.
-          action: Read the gateway's /health and the workers' logs. A new worker may still be loading its model.
+          summary: The gateway has no backend for the model in the labels, so all its requests fail.
+          action: Read the error of a request for the model, and the workers' logs. A new worker may still be loading its model.
 
       - alert: ServiceDown
         expr: up{job=~"worker|ingest|kv-index"} == 0
@@ -46,7 +48,8 @@ groups:
           action: Add workers. Raise --max-waiting only if the load comes in short bursts.
 
       - alert: LongQueue
-        expr: histogram_quantile(0.95, sum by (le) (rate(draftmesh_request_queue_time_seconds_bucket[5m]))) > 5
+        expr: |
+          histogram_quantile(0.95, sum by (model_name, le) (rate(draftmesh_request_queue_time_seconds_bucket[5m]))) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -77,8 +80,8 @@ groups:
 
       - alert: CorpusNotOnEveryWorker
         expr: |
-          count by (version) (draftmesh_worker_corpus_tokens{kind="operator"})
-            < scalar(count(draftmesh_worker_corpora))
+          count by (model_name, version) (draftmesh_worker_corpus_tokens{kind="operator"})
+            < on (model_name) group_left count by (model_name) (draftmesh_worker_corpora)
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -11,6 +11,10 @@ tests:
       - {series: 'up{job="worker", instance="a"}', values: 1x16 0x3}
       - {series: 'up{job="another"}', values: 0x30}
       - {series: draftmesh_workers_ready, values: 1x19 0}
+      - {series: 'draftmesh_workers_ready{model_name="on demand"}', values: 0x30}
+      - {series: 'draftmesh_model_state{model_name="on demand", state="unloaded"}', values: 1x15 0x15}
+      - {series: 'draftmesh_model_state{model_name="on demand", state="loading"}', values: 0x15 1x15}
+      - {series: 'draftmesh_worker_corpora{instance="c", model_name="another"}', values: 0x30}
       - {series: 'draftmesh_http_responses_total{status="200"}', values: 0+882x30}
       - {series: 'draftmesh_http_responses_total{status="400"}', values: 0+100x30}
       - {series: 'draftmesh_http_responses_total{status="429"}', values: 0+9x30}
@@ -38,7 +42,10 @@ tests:
     input_series:
       - {series: 'up{job="gateway"}', values: 1x5 0x25}
       - {series: 'up{job="ingest"}', values: 1x5 0x25}
-      - {series: draftmesh_workers_ready, values: 1x5 0x25}
+      - {series: 'draftmesh_workers_ready{model_name="down"}', values: 1x5 0x25}
+      - {series: 'draftmesh_model_state{model_name="down", state="unloaded"}', values: 0x30}
+      - {series: 'draftmesh_model_state{model_name="down", state="unavailable"}', values: 0x5 1x25}
+      - {series: 'draftmesh_model_state{model_name="on demand", state="unloaded"}', values: 1x30}
       - {series: 'draftmesh_http_responses_total{status="200"}', values: 0+978x30}
       - {series: 'draftmesh_http_responses_total{status="429"}', values: 0+11x30}
       - {series: 'draftmesh_http_responses_total{status="503"}', values: 0+11x30}

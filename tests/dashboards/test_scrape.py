@@ -51,6 +51,11 @@ def prometheus(folder, jobs):
             process.kill()
 
 
+def for_tiny(query):
+    """With one model chosen, a series that lacks the model's name would vanish from its panel."""
+    return query.replace("$model", "tiny")
+
+
 async def call(method, url, status=200, **options):
     async with aiohttp.request(method, url, **options) as response:
         assert response.status == status, await response.text()
@@ -130,7 +135,7 @@ async def test_every_query_of_every_panel_returns_data(scraped, path):
         (panel["title"], target["expr"])
         for panel in json.loads(path.read_text())["panels"]
         for target in panel["targets"]
-        if not await values(scraped.url, target["expr"].replace("$__rate_interval", "10m"))
+        if not await values(scraped.url, for_tiny(target["expr"]).replace("$__rate_interval", "10m"))
     ]
     assert not empty
 
@@ -140,7 +145,7 @@ async def test_every_series_that_a_rule_or_a_panel_names_exists(scraped):
     text = "".join(path.read_text() for path in [CONFIG / "alerts.yml", *DASHBOARDS]).replace('\\"', '"')
     selectors = set(re.findall(r"(?:draftmesh|kvcache)_\w+(?:\{.*?\})?", text))
     assert selectors
-    assert [selector for selector in selectors if not await values(scraped.url, selector)] == []
+    assert [selector for selector in selectors if not await values(scraped.url, for_tiny(selector))] == []
 
 
 def test_promtool_passes_every_service_and_no_name_shows(scraped, promtool):

@@ -210,6 +210,22 @@ def test_the_gpu_file_changes_the_worker_and_lets_no_gateway_start_without_keys(
     assert Stage.named(worker["build"]["target"]).extra == "worker"
 
 
+def test_a_further_model_is_a_worker_that_prometheus_and_kv_index_find(services):
+    with_models = compose_services(COMPOSE_PROFILES="rag", DRAFTMESH_MAX_MODEL_LEN="8192")
+    assert with_models.keys() - services.keys() == {"embedder", "reranker"}
+    worker = with_models["worker"]
+    for service in with_models["embedder"], with_models["reranker"]:
+        differences = {key for key, value in worker["environment"].items() if service["environment"].get(key) != value}
+        assert differences == {"DRAFTMESH_MODEL", "DRAFTMESH_MAX_MODEL_LEN"}
+        assert {key for key, value in service.items() if worker.get(key) != value} == {
+            "environment",
+            "networks",
+            "profiles",
+        }
+        assert service["networks"] == {"default": {"aliases": ["worker"]}}
+    assert "DRAFTMESH_MODEL" not in services["kv-index"]["environment"]
+
+
 def test_the_documented_override_gives_the_gateway_its_keys(tmp_path):
     (tmp_path / "override.yaml").write_text(documented_yaml("services:"))
     gateway = compose_services(tmp_path / "override.yaml")["gateway"]

@@ -13,6 +13,8 @@ spec:
         - name: draftmesh
           image: draftmesh-service
           args: [kv-index, --port=8003, --allow-unauthenticated]
+          env:
+            - {name: DRAFTMESH_MODEL, value: ""} # Without a model, it follows the workers of all.
           ports:
             - {name: http, containerPort: 8003}
           livenessProbe:
