@@ -103,7 +103,9 @@ static void run_layer(dm_pool *pool, dm_type type, int sum_lanes) {
     for (dm_kind kind = DM_REPLAY_DELTA; kind <= DM_DELTA; kind++) *op++ = (dm_op){kind, mixed, normed, .gate = qkv, .recurrence = delta};
     *op++ = (dm_op){DM_GATE, normed, normed, .gate = attended, .activation = {DM_GELU}};
     *op++ = (dm_op){DM_NORM_ADD, normed, hidden, .scale = unit_length};
+    *op++ = (dm_op){DM_LAYER_NORM, hidden, hidden, .scale = random_floats(WIDTH), .shift = unit_length};
     op = add_linear(op, DM_LINEAR, type, hidden, out);
+    op[-1].activation.kind = DM_EXACT_GELU;
     op = add_linear(op, DM_LINEAR_GATED, type, hidden, out);
     op[-1].activation.kind = DM_SILU;
     for (dm_op *each = ops; each < op; each++) each->sum_lanes = sum_lanes, each->epsilon = 1e-6f, each->multiplier = 1;
