@@ -38,6 +38,8 @@ class Embedded:
     values: Values
     """Vectors of the shape [inputs, dimensions], or scores of the shape [documents]."""
     tally: Tally
+    truncated: bool = False
+    """Whether an input of an `Embedding` was cut."""
 
 
 class Embedder:
@@ -68,7 +70,7 @@ class Embedder:
         vectors = result.values[:, :dimensions]
         if self.spec.normalize if embedding.normalize is None else embedding.normalize:
             vectors = _normalized(vectors)
-        return Embedded(vectors, result.tally)
+        return Embedded(vectors, result.tally, result.truncated)
 
     async def rerank(self, reranking: Reranking, client: ClientSession, arrived_s: float) -> Embedded:
         assert self._pairs, "`read_request` checks the model's task."
@@ -100,7 +102,7 @@ class Embedder:
         arrived_s: float,
     ) -> Embedded:
         """Encoding never waits for a worker, so that a bad input is refused soon, wherever it stands."""
-        tally = Tally(requests=1)
+        tally, truncated = Tally(requests=1), False
         slots = asyncio.Semaphore(_SLICES_PER_WORKER * len(self._pool.require_ready()))
         calls: list[asyncio.Task[EmbedResponse]] = []
 
@@ -114,6 +116,7 @@ class Embedder:
                     is_short = len(sizes) + sum(sizes[places.start : places.stop]) < _INLINE_CHARS
                     rows = encode(places) if is_short else await asyncio.to_thread(encode, places)
                     tally.prompt_tokens += sum(len(row.ids) for row in rows)
+                    truncated |= any(row.is_cut for row in rows)
                     if tally.prompt_tokens > MAX_TOKENS:
                         message = f"The request has more than {MAX_TOKENS} tokens in all; split `{param}`."
                         raise DraftmeshError(message, param=param)
@@ -129,7 +132,7 @@ class Embedder:
             raise DraftmeshError(f"The model {self._name!r} computed a value that is not finite.", status=500)
         self._stats.add(tenant, self._name, tally)
         self._metrics.count_embedding(tally.prompt_tokens, answers[0].queued_s, time.monotonic() - arrived_s)
-        return Embedded(values.reshape(len(sizes), self.spec.width), tally)
+        return Embedded(values.reshape(len(sizes), self.spec.width), tally, truncated)
 
     async def _call(self, client: ClientSession, body: bytes, *, may_wait: bool) -> EmbedResponse:
         """Only a request's first slice is turned away by full workers, since refusing a later one wastes work."""

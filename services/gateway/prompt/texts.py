@@ -36,6 +36,7 @@ class Row(NamedTuple):
 
     ids: list[int]
     second_segment: int | None = None
+    is_cut: bool = False
 
 
 class TextEncoder:
@@ -90,10 +91,11 @@ class TextEncoder:
             ids, name = [*opening, *head.ids, *closing], f"`{embedding.param}[{place}]`"
             if not ids:
                 raise DraftmeshError(f"{name} has no tokens.", param=embedding.param)
-            if (len(ids) > limit or not head.is_whole) and not embedding.truncate:
+            is_cut = len(ids) > limit or not head.is_whole
+            if is_cut and not embedding.truncate:
                 size = head.size(len(ids) - len(head.ids), text)
                 raise too_long(limit, f"{name} has {size}", embedding.param)
-            rows.append(Row(self._cut(ids, limit) if len(ids) > limit else ids))
+            rows.append(Row(self._cut(ids, limit) if len(ids) > limit else ids, is_cut=is_cut))
         return rows
 
     def _cut(self, ids: list[int], limit: int) -> list[int]:
