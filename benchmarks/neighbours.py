@@ -6,6 +6,7 @@ data folder, so a second pair, with a folder each, shows what happens without tu
 """
 
 import asyncio
+import shlex
 import statistics
 import tempfile
 import time
@@ -37,13 +38,19 @@ async def speeds(client: aiohttp.ClientSession, urls: list[str], seconds: float)
     return [(last - first) / elapsed_s for first, last in zip(before, after, strict=True)]
 
 
-async def main(model: Path, other_model: Path, *, seconds: float = 3, rounds: int = 3) -> None:
+async def main(model: Path, other_model: Path, *, other_flags: str = "", seconds: float = 3, rounds: int = 3) -> None:
+    """Parameters
+    ----------
+    other_flags
+        Flags of the other model's worker, as in --other-flags="--implementation generic".
+    """
+    flags = shlex.split(other_flags)
     with ExitStack() as stack:
         shared, own = (stack.enter_context(tempfile.TemporaryDirectory()) for _ in range(2))
         urls = []
         async with aiohttp.ClientSession() as client:
-            for path, folder in (model, shared), (other_model, shared), (other_model, own):
-                server, url = stack.enter_context(running(worker_command(path, folder)))
+            for arguments in (model, shared), (other_model, shared, *flags), (other_model, own, *flags):
+                server, url = stack.enter_context(running(worker_command(*arguments)))
                 await until_ready(client, server, url)
                 urls.append(url)
             first, second, stranger = urls
