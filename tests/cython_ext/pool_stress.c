@@ -45,6 +45,7 @@ static void *call(void *argument) {
         own->caller = pthread_self();
         int count = rand_r(&seed) % (MOST_OPS + 1);
         for (int index = 0; index < count; index++) own->ops[index].group = rand_r(&seed) % (index % 2 ? 4 : MOST_TASKS);
+        if (run >= RUNS / 2) dm_limit_threads(1 + rand_r(&seed) % 8); /* also while other callers run */
         assert(dm_run(pool, &isa, own->ops, count, &own->step) == 0);
         for (int index = 0; index < count; index++) assert_ran_once(own, index);
         free(own);

@@ -29,7 +29,7 @@
 typedef uint64_t ticket;
 
 struct dm_pool {
-    int threads, capacity;
+    int most_threads, threads, capacity; /* `threads` are those of the current run */
     void *scratch; /* the caller's */
     const dm_isa *isa;
     const dm_op *ops;
@@ -57,6 +57,7 @@ static struct {
 } finished, next_in_range[MOST_THREADS];
 
 static pthread_mutex_t run_lock = PTHREAD_MUTEX_INITIALIZER; /* held for a run, and to start helpers */
+static atomic_int thread_limit = MOST_THREADS;
 static int helper_count;
 static void *helper_scratch[MOST_THREADS];
 
@@ -173,7 +174,8 @@ static operation await_operation(int thread) {
         relax(spins);
         if (spins % SPINS_PER_RANGE) continue;
         if (!sleep_at_ns) sleep_at_ns = now_ns() + AWAKE_NS;
-        if (now_ns() < sleep_at_ns) continue;
+        /* The core of a helper beyond the limit belongs to another process. */
+        if (thread < atomic_load_explicit(&thread_limit, memory_order_relaxed) && now_ns() < sleep_at_ns) continue;
         sleep_until_needed(thread);
         sleep_at_ns = 0;
     }
@@ -192,6 +194,7 @@ int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, con
         pool->task_counts = counts;
         pool->capacity = op_count;
     }
+    pool->threads = dm_min(pool->most_threads, atomic_load_explicit(&thread_limit, memory_order_relaxed));
     pool->isa = isa;
     pool->ops = ops;
     pool->op_count = op_count;
@@ -217,6 +220,8 @@ int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, con
     pthread_mutex_unlock(&run_lock);
     return 0;
 }
+
+void dm_limit_threads(int threads) { atomic_store(&thread_limit, dm_max(1, threads)); }
 
 /* The child of a fork has no helpers, and no other thread that could finish a run or release a lock. */
 static void reset_after_fork(void) {
@@ -249,9 +254,9 @@ static int start_helpers(int wanted) {
 dm_pool *dm_new_pool(int threads) {
     dm_pool *pool = calloc(1, sizeof(dm_pool));
     if (!pool) return NULL;
-    pool->threads = dm_max(1, dm_min(threads, MOST_THREADS));
+    pool->most_threads = dm_max(1, dm_min(threads, MOST_THREADS));
     pool->scratch = aligned_alloc(64, DM_SCRATCH_BYTES);
-    if (pool->scratch && (pool->threads == 1 || start_helpers(pool->threads - 1))) return pool;
+    if (pool->scratch && (pool->most_threads == 1 || start_helpers(pool->most_threads - 1))) return pool;
     dm_free_pool(pool);
     return NULL;
 }
