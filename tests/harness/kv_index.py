@@ -28,13 +28,13 @@ class Index:
 
 
 @pytest.fixture
-def kv_index(aiohttp_client, monkeypatch):
+def kv_index(aiohttp_client, monkeypatch, tmp_path):
     """Starts the service in this process, with blocks of 4 tokens and less patience."""
     monkeypatch.setattr(subscriber, "GRACE_S", 1.0)
     monkeypatch.setattr(stream, "_REPLY_TIMEOUT_MS", 1000)
 
     async def start(*connect, **settings):
-        settings = KvIndexSettings(connect=connect, **{"block_size": 4} | settings)
+        settings = KvIndexSettings(connect=connect, **{"block_size": 4, "data_dir": str(tmp_path)} | settings)
         return Index(await aiohttp_client(create_app(settings)))
 
     return start
