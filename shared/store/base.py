@@ -179,6 +179,10 @@ class Artifacts(ABC, Generic[Stored]):
         """The state of every tenant's artifacts, deleted ones included. Damaged records are logged and left out."""
 
     @abstractmethod
+    async def every_key(self) -> list[CorpusKey]:
+        """Returns the keys of all artifacts of this kind, for every model and tenant."""
+
+    @abstractmethod
     async def publish(self, manifest: Stored, snapshot: Path, *, replaces: str | None, generation: str = "") -> None:
         """Makes `snapshot` current in one step, provided that the current version is still `replaces` (else 409).
 
@@ -324,10 +328,6 @@ class Store(Artifacts[Manifest]):
 
         These may still be running while the store cannot record their heartbeats.
         """
-
-    @abstractmethod
-    async def every_key(self) -> list[CorpusKey]:
-        """Returns the keys of all corpora, for every model and tenant."""
 
     @abstractmethod
     async def aclose(self) -> None:

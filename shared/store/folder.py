@@ -44,6 +44,11 @@ class _FolderArtifacts(Artifacts[Stored]):
     async def update_flags(self, manifest: Stored, **flags: bool) -> Stored | None:
         return await self._run(lambda: self._update_flags(manifest, flags))
 
+    async def every_key(self) -> list[CorpusKey]:
+        pattern = "/".join(["*", *self._subfolder, "pointers", "*.json"])
+        pointers = await self._run(lambda: list(map(self._read_pointer, self._root.glob(pattern))))
+        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
+
     async def publish(self, manifest: Stored, snapshot: Path, *, replaces: str | None, generation: str = "") -> None:
         await self._run(lambda: self._publish(manifest, snapshot, replaces, generation))
 
@@ -216,10 +221,6 @@ class FolderStore(_FolderArtifacts[Manifest], Store):
 
     async def last_worker_urls(self, model_name: str) -> list[str]:
         return await self._run(lambda: sorted(info.url for info, _ in self._read_workers(model_name)))
-
-    async def every_key(self) -> list[CorpusKey]:
-        pointers = await self._run(lambda: list(map(self._read_pointer, self._root.glob("*/pointers/*.json"))))
-        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
 
     async def aclose(self) -> None:
         """No file stays open between operations."""

@@ -159,6 +159,13 @@ class _RedisArtifacts(Artifacts[Stored]):
                 if await self._swap(key, record, Pointer(key, amended, pointer.generation)):
                     return amended
 
+    async def every_key(self) -> list[CorpusKey]:
+        pattern = ":".join(["draftmesh", "{*}", *self._prefix, "pointers"])
+        async with self._operation():
+            names = {name.decode() async for name in self._redis.scan_iter(pattern, count=1000)}
+            pointers = [pointer for name in names for _, pointer in (await self._read_hash(name)).values()]
+        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
+
     async def publish(self, manifest: Stored, snapshot: Path, *, replaces: str | None, generation: str = "") -> None:
         # The staged key has a random part, because several workers may restore the same version at once.
         staged = self._key(manifest.key.model_name, "staged", manifest.version, os.urandom(4).hex())
@@ -399,12 +406,6 @@ class RedisStore(_RedisArtifacts[Manifest], Store):
             return sorted(
                 url.decode(errors="replace") for url in await self._redis.zrange(_key(model_name, "urls"), 0, -1)
             )
-
-    async def every_key(self) -> list[CorpusKey]:
-        async with self._operation():
-            names = {name.decode() async for name in self._redis.scan_iter("draftmesh:{*}:pointers", count=1000)}
-            pointers = [pointer for name in names for _, pointer in (await self._read_hash(name)).values()]
-        return sorted(pointer.key for pointer in pointers if pointer and pointer.manifest)
 
     async def aclose(self) -> None:
         await self._redis.aclose()
