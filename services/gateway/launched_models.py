@@ -98,6 +98,9 @@ def _origin(offer: Offer) -> tuple[object, ...]:
 def _status(offer: Offer) -> ModelStatus:
     """The state is the one that holds while no backend is ready."""
     state: State = "unloaded" if offer.state in ("unloaded", "unloading") else "loading"
+    expires = offer.expires_at
+    if offer.in_use and offer.keep_alive_s is not None and not (offer.pinned or offer.stays):
+        expires = time.time() + offer.keep_alive_s  # The earliest time, since the count starts when its requests end.
     return ModelStatus(
         state="unavailable" if offer.stays else state,
         context_length=offer.context,
@@ -105,5 +108,5 @@ def _status(offer: Offer) -> ModelStatus:
         size_bytes=offer.file_bytes,
         modified=offer.modified,
         memory_bytes=offer.memory_bytes,
-        expires=offer.expires_at,
+        expires=expires,
     )
