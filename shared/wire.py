@@ -174,6 +174,8 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     task: Task = "generate"
     model_source: str = ""
     """What the worker's --model named, so that a gateway elsewhere can open the same tokenizer."""
+    chat_template: str | None = None
+    """The file of the worker's --chat-template, which a gateway that finds the model in the store must use too."""
     tokenizer_fingerprint: str
     fingerprint: str
     """Names the worker's model path, instruction set, dtype and `weights_id`, all of which affect its logits."""

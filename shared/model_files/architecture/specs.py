@@ -8,13 +8,15 @@ from draftmesh.shared.model_files.architecture.rope import Rope
 
 @dataclass(frozen=True)
 class Activation:
-    kind: Literal["identity", "sigmoid", "silu", "gelu", "clamped_silu"]
-    """clamped_silu is gpt-oss's: gate * sigmoid(alpha * gate) * (value + 1), with both kept within `limit`."""
+    kind: Literal["identity", "sigmoid", "silu", "gelu", "exact_gelu", "clamped_silu"]
+    """gelu is the approximation with tanh. clamped_silu is gpt-oss's: gate * sigmoid(alpha * gate) * (value + 1), with
+    both kept within `limit`."""
     alpha: float = 0.0
     limit: float = 0.0
 
 
 IDENTITY, SIGMOID, SILU, GELU = Activation("identity"), Activation("sigmoid"), Activation("silu"), Activation("gelu")
+EXACT_GELU = Activation("exact_gelu")
 
 
 @dataclass(frozen=True, kw_only=True)
