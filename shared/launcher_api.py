@@ -9,6 +9,8 @@ from typing import Literal
 
 import msgspec
 
+from draftmesh.shared.model_task import Task
+
 LAUNCHER = "launcher"
 """The name that the launcher puts in its proofs of the mesh's secret."""
 SOCKET_PATH = "/leases"
@@ -22,7 +24,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     path: str
     """The model's files on this machine. Opening them downloads nothing."""
-    task: Literal["generate", "embed", "rerank"] = "generate"
+    task: Task = "generate"
     chat_template: str | None = None
     """The file of --chat-template."""
     engine: tuple[str, ...] = ()

@@ -98,7 +98,7 @@ def test_flags_win_over_variables_and_those_over_the_file(parse, monkeypatch):
     found = parse(text, "serve")
     assert (found.model, found.threads, found.port, found.learn) == ("m", 2, 2, True)
     assert found.corpus == (Path("a b"), Path("c"))
-    found = parse(text, "up", "other", "--threads", "3")
+    found = parse(text, "up", "--model", "other", "--threads", "3")
     assert (found.model, found.threads, parse(text, "worker").port) == ("other", 3, 1)
 
 
@@ -125,7 +125,7 @@ async def test_a_misspelt_variable_is_named_and_another_commands_is_not(tmp_path
 
 async def test_help_has_a_dozen_flags_and_points_to_the_rest():
     text = (await run_command("up", "--help", COLUMNS="80")).stdout
-    assert len(re.findall(r"^│ [* ]  (?:MODEL )?--", text, re.MULTILINE)) == 12
+    assert len(re.findall(r"^│ --", text, re.MULTILINE)) == 12
     assert "draftmesh up --help-all" in text
     assert len(text.splitlines()) < 45
 
@@ -137,7 +137,14 @@ def test_the_common_flags_exist():
 
 async def test_help_all_has_every_flag_and_the_everyday_ones_first():
     text = (await run_command("up", "--help-all", COLUMNS="200")).stdout
-    assert flags_of(app["up"]) - set(FLAG.findall(text)) <= {"*", "--help", "--help-all", "--version"}
+    assert flags_of(app["up"]) - set(FLAG.findall(text)) <= {
+        "*",
+        "MODELS",
+        "--planned-cache-gb",
+        "--help",
+        "--help-all",
+        "--version",
+    }
     places = [text.index(word) for word in ("Everyday", " --corpus ", "Drafting", " --history-depth ", "Limits")]
     assert places == sorted(places)
 

@@ -24,6 +24,7 @@ _PRIVATE = "Only the gateway checks keys, so `up` keeps this service on a free p
 CHOSEN_BY_UP = {
     "gateway": {
         "port": "`up` claims --port before the slow steps, and passes on the port that it got.",
+        "launcher_url": "It is the address of `up` itself.",
         "ingest_url": "It is the address of a child.",
         "kv_index_url": "It is the address of a child.",
         "worker_url": "They are the addresses of its children. Other workers join through the store.",
@@ -41,6 +42,7 @@ CHOSEN_BY_UP = {
         "port": _PRIVATE,
         **dict.fromkeys(["kv_events_port", "kv_replay_port"], "Each worker needs a port of its own."),
         **dict.fromkeys(["weights_id", "tokenizer_fingerprint"], "They are those of the files that `up` started with."),
+        "planned_cache_gb": "It is the model's share of the memory budget.",
         "private_kv_events": "The events hold prompts, and only the mesh's own kv-index needs them.",
     },
 }
@@ -90,7 +92,7 @@ def test_a_setting_reaches_its_service(command, name, arguments_of_up, monkeypat
     assert name in arguments_of_up, "Add it to MeshSettings, or give the reason in CHOSEN_BY_UP."
     value, flag = example(arguments_of_up[name]), "--" + name.replace("_", "-")
     words = list(map(str, value if isinstance(value, tuple) else [value]))
-    up = ["up", *([] if name == "model" else ["m"]), *NEEDS.get(name, [])]
+    up = ["up", *([] if name == "model" else ["--model=m"]), *NEEDS.get(name, [])]
 
     monkeypatch.setattr(os, "environ", {})
     by_flag = parse(*up, *(f"{flag}={word}" for word in words))
@@ -109,7 +111,9 @@ def test_a_setting_reaches_its_service(command, name, arguments_of_up, monkeypat
 
 def test_a_value_of_a_list_keeps_its_spaces(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    up = parse("up", "m", "--tier-weight=local disk=0.3", "--tier-weight=cpu = 0.7", '--allow-processor=my "own" one')
+    up = parse(
+        "up", "--model=m", "--tier-weight=local disk=0.3", "--tier-weight=cpu = 0.7", '--allow-processor=my "own" one'
+    )
     children = dict(child_settings(up, *PORTS))
     monkeypatch.setattr(os, "environ", environment(children["kv-index"]))
     assert parse("kv-index").tier_weights == {"local disk": 0.3, "cpu": 0.7}
@@ -123,7 +127,7 @@ def test_a_value_of_a_list_keeps_its_spaces(monkeypatch):
 )
 def test_a_variable_gives_a_list_as_words_or_as_json(variable, values, monkeypatch):
     monkeypatch.setattr(os, "environ", {"DRAFTMESH_EXCLUDE": variable, "DRAFTMESH_SERVED_MODEL_NAME": variable})
-    settings = parse("up", "m")
+    settings = parse("up", "--model=m")
     assert (settings.exclude, settings.served_model_name) == (values, variable)
 
 
@@ -131,7 +135,7 @@ def test_a_variable_gives_a_list_as_words_or_as_json(variable, values, monkeypat
 def test_two_names_in_one_value_are_refused_since_neither_would_match(flag, monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     with pytest.raises(DraftmeshError, match=f"{flag} takes one value"):
-        child_settings(parse("up", "m", flag, "a.example, b.example"), *PORTS)
+        child_settings(parse("up", "--model=m", flag, "a.example, b.example"), *PORTS)
 
 
 def test_the_settings_that_up_chooses_exist():

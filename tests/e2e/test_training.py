@@ -15,6 +15,7 @@ import pytest
 from draftmesh.cli.greeting import greeting
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.training.examples import hash_of, is_held_out, read_examples
+from draftmesh.shared.launcher_api import Offer
 from draftmesh.shared.wire import MSGPACK, GenerateRequest
 from draftmesh.training.destinations import open_destination
 from draftmesh.training.settings import TrainSettings
@@ -118,8 +119,9 @@ async def test_a_mesh_trains_in_idle_time_for_the_tenant_alone_and_forgets_on_de
 
 
 def test_the_greeting_says_where_examples_are_kept(tmp_path):
+    offers = [Offer(name="m", path="m")]
     options = {"has_keys": False, "learn": False, "could_use_kernels": False, "stored": []}
     assert f"(--train). Their hidden states are kept in {tmp_path}," in greeting(
-        "", "", examples_in=tmp_path, **options
+        "", offers, examples_in=tmp_path, **options
     )
-    assert "--train" not in greeting("", "", examples_in=None, **options)
+    assert "--train" not in greeting("", offers, examples_in=None, **options)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 HELP_ALL = "--help-all"
 
 _SERVICE = "model served-model-name host port data-dir redis-url config"
-_UP = "model corpus draft-model quantize host port served-model-name max-model-len api-keys-file learn train config"
+_UP = "corpus draft-model quantize memory-gb host port served-model-name max-model-len api-keys-file learn train config"
 COMMON_FLAGS = {
     "up": _UP,
     "serve": _UP,
@@ -31,8 +31,9 @@ COMMON_FLAGS = {
 _EVERYDAY = "Everyday"
 _GROUPS = {
     _EVERYDAY: "model corpus watch draft-model host port served-model-name max-model-len learn train "
-    "request-log config",
-    "Model and hardware": "device implementation quantize threads instruction-set kv-cache-gb workers",
+    "idle-unload-s request-log config",
+    "Model and hardware": "device implementation quantize threads instruction-set memory-gb kv-cache-gb workers "
+    "chat-template",
     "Reading corpora": "field encoding input-format exclude skip-unreadable max-corpus-tokens max-total-corpus-tokens",
     "Drafting": "draft-tokens fixed-draft mtp policy corpus-nodes min-breadth max-breadth history-depth history-nodes "
     "learn-tokens learn-interval-s train-after-tokens examples-gb",
@@ -40,8 +41,8 @@ _GROUPS = {
     "Store": "data-dir redis-url mesh-secret",
     "Limits": "max-batch-tokens max-running max-waiting max-requests max-upload-bytes drain-s stall-s "
     "request-timeout-s step-timeout-s",
-    "Mesh": "engine routing metrics-prefix log-format ingest-url kv-index-url worker-url weights-id kv-events-port "
-    "kv-replay-port private-kv-events",
+    "Mesh": "launcher-url discover-models engine routing metrics-prefix log-format ingest-url kv-index-url "
+    "worker-url weights-id kv-events-port kv-replay-port private-kv-events",
     "KV index": "block-size tier-weight max-index-bytes max-frame-bytes",
 }
 """A flag that is in no group is particular to its command, and is shown with the everyday flags."""

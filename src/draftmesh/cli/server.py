@@ -16,8 +16,16 @@ from draftmesh.client.http import Server
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.settings import Positive, StoreSettings
 
-_FROM_VARIABLES = ("device", "implementation", "instruction_set", "kv_cache_gb", "max_batch_tokens", "max_running")
-_NOT_WITH_URL = ("--corpus", "--draft-model", "--quantize", "--threads", "--max-model-len")
+_FROM_VARIABLES = (
+    "device",
+    "implementation",
+    "instruction_set",
+    "kv_cache_gb",
+    "memory_gb",
+    "max_batch_tokens",
+    "max_running",
+)
+_NOT_WITH_URL = ("--corpus", "--draft-model", "--quantize", "--threads", "--max-model-len", "--chat-template")
 
 
 def _refuse_flags_without_effect(arguments: ArgumentCollection) -> None:
@@ -42,7 +50,7 @@ def _refuse_flags_without_effect(arguments: ArgumentCollection) -> None:
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
     model: str | None = None
-    """The model to run: a Hugging Face id, a GGUF file or a folder. With --url, the one to ask for."""
+    """The model to run: a Hugging Face id, a GGUF file, a folder or ollama:NAME:TAG. With --url, the one to ask for."""
     url: str | None = None
     """The address of a running server to use, instead of starting the model."""
     api_key: str | None = field(default=None, repr=False)
@@ -57,6 +65,8 @@ class ServerSettings:
     """Threads for the model. Not with --url."""
     max_model_len: Positive | None = None
     """The most tokens of prompt plus output. Not with --url."""
+    chat_template: str | None = None
+    """A Jinja file to render chats with, in place of the model's own template. Not with --url."""
     data_dir: str = StoreSettings.data_dir
     """Folder for local files."""
 
@@ -93,6 +103,7 @@ def serving(settings: ServerSettings) -> Iterator[Server]:
                 quantize=settings.quantize,
                 threads=settings.threads,
                 max_model_len=settings.max_model_len,
+                chat_template=settings.chat_template,
                 data_dir=data_dir,
                 admin_key=secrets.token_hex(24),
                 port=0,

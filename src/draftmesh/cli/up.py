@@ -1,28 +1,73 @@
 """`draftmesh up`: the whole mesh on one machine."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import ArgumentCollection, Group, Parameter
 
+from draftmesh.cli.configuration import ConfigFile
 from draftmesh.cli.greeting import greeting
+from draftmesh.cli.main import app
+from draftmesh.cli.model_tables import checked_table
 from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
+from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.mesh import Mesh
 from draftmesh.mesh.settings import MeshSettings
-from draftmesh.services.worker.runners.gpus import gpu_count
 from draftmesh.shared.service import stop_signals
 from draftmesh.shared.training_folders import TRAINING_FOLDER
 
 
-def up(settings: Annotated[MeshSettings, Parameter(name="*")], *, sglang: SglangFlags = NO_FLAGS) -> None:
+def _refuse_both_spellings(arguments: ArgumentCollection) -> None:
+    """Arguments replace the model of a variable or of --config, but one that was typed must not be dropped."""
+    typed = {each.field_info.name for each in arguments if any(token.source == "cli" for token in each.tokens)}
+    if {"model", "models"} <= typed:
+        raise DraftmeshError("Name the models as arguments, as in `draftmesh up A B`, or one with --model; not both.")
+
+
+_NAMING = "Parameters", Group(validator=_refuse_both_spellings)
+_DEFAULTS = MeshSettings()
+
+
+def up(
+    *models: Annotated[str, Parameter(group=_NAMING)],
+    settings: Annotated[MeshSettings, Parameter(name="*", group=_NAMING)] = _DEFAULTS,
+    sglang: SglangFlags = NO_FLAGS,
+) -> None:
+    """Run the whole mesh on this machine.
+
+    Parameters
+    ----------
+    models
+        Hugging Face ids (owner/repo, or owner/repo:Q4_K_M for a GGUF), GGUF files, folders, or ollama:NAME:TAG.
+        By default those of --config, or else all that have been pulled.
+    """
+    mesh = mesh_for(models, settings, sglang)
+    mesh.prepare()
+    asyncio.run(_serve_until_signal(mesh))
+
+
+def mesh_for(models: tuple[str, ...], settings: MeshSettings, sglang: SglangFlags = NO_FLAGS) -> Mesh:
+    """Arguments choose the models, among the tables of --config too. Without any, --model and all tables are served."""
     settings = sglang.applied_to(settings)
     if path := sglang.speculative_ngram_external_corpus_path:
         settings = replace(settings, corpus=(*settings.corpus, path))
-    mesh = Mesh(settings)
-    mesh.prepare()
-    asyncio.run(_serve_until_signal(mesh))
+    tables = {
+        name: checked_table(config.path, name, table, config.overridden)
+        for config in app.config
+        if isinstance(config, ConfigFile)
+        for name, table in config.models.items()
+    }
+    for name, count in Counter(models).items():
+        if count > 1:
+            raise DraftmeshError(f"The model {name} is named twice. To serve it in two ways, use tables in --config.")
+    if len(models) == 1 and models[0] not in tables:
+        return Mesh(replace(settings, model=models[0]))
+    if models:
+        return Mesh(replace(settings, model=""), {name: tables.get(name, {}) for name in models})
+    return Mesh(settings, tables)
 
 
 async def _serve_until_signal(mesh: Mesh) -> None:
@@ -48,14 +93,19 @@ async def _serve_until_signal(mesh: Mesh) -> None:
 
 
 def _greeting(mesh: Mesh) -> str:
-    settings = mesh.settings
-    takes_generic_path = settings.workers > 0 and settings.implementation == "auto" and settings.device != "cpu"
+    settings, each_model = mesh.settings, mesh.model_settings or [mesh.settings]
     return greeting(
         mesh.url,
-        settings.model_name,
+        mesh.offers,
         has_keys=settings.has_keys,
         learn=settings.learn,
-        examples_in=settings.data_path / TRAINING_FOLDER if settings.train else None,
-        could_use_kernels=takes_generic_path and gpu_count() > 0,
+        examples_in=settings.data_path / TRAINING_FOLDER if any(each.train for each in each_model) else None,
+        could_use_kernels=len(mesh.model_settings) == 1 and _could_use_gpu_kernels(each_model[0]),
         stored=mesh.stored_corpora,
     )
+
+
+def _could_use_gpu_kernels(settings: MeshSettings) -> bool:
+    from draftmesh.services.worker.runners.gpus import gpu_count  # A mesh of several models is spared its memory.
+
+    return settings.workers > 0 and settings.implementation == "auto" and settings.device != "cpu" and gpu_count() > 0

@@ -21,8 +21,6 @@ def publish_corpora(settings: MeshSettings, stop_watching: threading.Event) -> l
 
     A store that is full or read-only keeps the corpora that it has, and the mesh starts all the same.
     """
-    if settings.watch and not settings.corpus:
-        raise DraftmeshError("--watch follows the files of --corpus; name one.")
     corpora, threads = named_paths(settings.corpus), []
     for name, paths in corpora.items():
         if settings.watch:

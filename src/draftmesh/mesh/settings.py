@@ -25,7 +25,7 @@ LOOPBACK = "127.0.0.1"
 class _ModelFirst:
     """Listed as the last base class, this makes `model` the first field, so that it can be given without its flag."""
 
-    model: str
+    model: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,10 @@ class MeshSettings(
     ListenSettings,
     _ModelFirst,
 ):
-    model: Annotated[str, Parameter(alias="--model-path")] = field(kw_only=False)
-    """A Hugging Face id (owner/repo, or owner/repo:Q4_K_M for a GGUF), a GGUF file, or a model's folder."""
+    model: Annotated[str, Parameter(alias="--model-path")] = field(default="", kw_only=False)
+    """A model to serve, if none is given as an argument."""
+    idle_unload_s: Annotated[float, msgspec.Meta(ge=-1, le=1e9)] | None = None
+    """Unload a model after this long without a request; -1 means never. By default 300, but a single model stays."""
     corpus: Annotated[tuple[Path, ...], Parameter(show_default=False)] = ()
     """A file, folder or glob to draft from, or NAME=PATH to name it; repeat the flag for several."""
     watch: bool = False
@@ -64,40 +66,68 @@ def child_settings(
     weights: str | None = None,
     tokenizer: str | None = None,
     devices: Sequence[str | None] = (),
+    launcher_url: str | None = None,
 ) -> list[tuple[str, ListenSettings]]:
-    """Returns the command and the settings of each service, the gateway first.
+    """Returns the command and the settings of each service for a single model that stays, the gateway first.
 
     Each worker gets three ports: for HTTP, for KV events and for their replay. If a worker picked the last two itself,
     it could take a port that is meant for a worker that starts more slowly.
     """
-    if settings.threads is None and settings.workers > 1:
-        settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
-    urls = {"ingest_url": f"http://{LOOPBACK}:{ingest_port}", "kv_index_url": f"http://{LOOPBACK}:{kv_index_port}"}
-    feeds = backend_feeds(settings)
     workers = [
-        _derive(
-            WorkerSettings,
-            settings,
-            host=LOOPBACK,
+        replace(
+            worker_settings(settings, devices[index] if devices else settings.device),
             port=port,
             kv_events_port=events,
             kv_replay_port=replay,
-            private_kv_events=True,
             weights_id=weights,
             tokenizer_fingerprint=tokenizer,
-            device=devices[index] if devices else settings.device,
         )
         for index, (port, events, replay) in enumerate(
             zip(worker_ports[::3], worker_ports[1::3], worker_ports[2::3], strict=True)
         )
     ]
-    own = {"worker_url": tuple(f"http://{LOOPBACK}:{worker.port}" for worker in workers), "weights_id": weights}
-    return [
-        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls, **own)),
+    services = common_services(
+        settings,
+        gateway_port,
+        ingest_port,
+        kv_index_port,
+        backend_feeds(settings),
+        launcher_url=launcher_url,
+        worker_url=tuple(loopback_url(worker.port) for worker in workers),
+        weights_id=weights,
+    )
+    return [*services, *(("worker", worker) for worker in workers)]
+
+
+def common_services(
+    settings: MeshSettings,
+    gateway_port: int,
+    ingest_port: int,
+    kv_index_port: int | None,
+    feeds: tuple[str, ...],
+    **for_gateway: object,
+) -> list[tuple[str, ListenSettings]]:
+    """Returns the command and the settings of each service that all models share, the gateway first."""
+    urls = {"ingest_url": loopback_url(ingest_port), "kv_index_url": kv_index_port and loopback_url(kv_index_port)}
+    services: list[tuple[str, ListenSettings]] = [
+        ("gateway", _derive(GatewaySettings, settings, port=gateway_port, **urls, **for_gateway)),
         ("ingest-server", _derive(IngestSettings, settings, host=LOOPBACK, port=ingest_port)),
-        ("kv-index", _derive(KvIndexSettings, settings, host=LOOPBACK, port=kv_index_port, connect=feeds)),
-        *(("worker", worker) for worker in workers),
     ]
+    if kv_index_port is not None:
+        kv_index = _derive(KvIndexSettings, settings, host=LOOPBACK, port=kv_index_port, connect=feeds)
+        services.append(("kv-index", kv_index))
+    return services
+
+
+def worker_settings(settings: MeshSettings, device: str | None) -> WorkerSettings:
+    """Returns the settings of one of a model's workers, which picks its own ports."""
+    if settings.threads is None and settings.workers > 1:
+        settings = replace(settings, threads=max(1, settings.thread_count // settings.workers))
+    return _derive(WorkerSettings, settings, host=LOOPBACK, port=0, private_kv_events=True, device=device)
+
+
+def loopback_url(port: int) -> str:
+    return f"http://{LOOPBACK}:{port}"
 
 
 def backend_feeds(settings: MeshSettings) -> tuple[str, ...]:

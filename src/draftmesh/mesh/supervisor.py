@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+import msgspec
 from aiohttp import ClientError, ClientSession, ClientTimeout
 
 from draftmesh.errors import DraftmeshError
@@ -36,7 +37,7 @@ def environment(settings: "DataclassInstance") -> dict[str, str]:
     own = {
         f"DRAFTMESH_{name.upper()}": json.dumps(value) if isinstance(value, tuple) else str(value)
         for name, value in asdict(settings).items()
-        if value not in (None, ())
+        if value not in (None, ()) and (name, value) != ("model", "")
     }
     return inherited | own | {LIFELINE: "1"}
 
@@ -64,6 +65,12 @@ class Child:
         self._task: asyncio.Task[None] | None = None
         self._start_error = b""
 
+    @property
+    def start_error(self) -> str:
+        """Why the service ended before it was ready."""
+        reason = self._start_error.removeprefix(_ERROR_PREFIX).decode(errors="replace").strip()
+        return reason or f"The {self._command} was stopped before it was ready."
+
     def start(self) -> None:
         """Does nothing if the service is running already."""
         if not self._task or self._task.done():
@@ -81,8 +88,7 @@ class Child:
                     self._console.expected_down -= self._addresses
                     return
             await asyncio.sleep(0.1)
-        reason = self._start_error.removeprefix(_ERROR_PREFIX).decode(errors="replace").strip()
-        raise DraftmeshError(reason or f"The {self._command} was stopped before it was ready.")
+        raise DraftmeshError(self.start_error)
 
     async def stop(self, *, kill: bool = False) -> None:
         """Returns when the process has ended. Without `kill`, the service first finishes its open requests."""
@@ -106,6 +112,7 @@ class Child:
             if time.monotonic() - started_s > _STABLE_AFTER_S:
                 delay_s = _FIRST_DELAY_S
             self._console.warn(f"The {self._command} at {self.url} {ending}; restarting it in {delay_s:g} s.")
+            self._died()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay_s)
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
@@ -145,7 +152,51 @@ class Child:
             if not self.is_ready and (self._start_error or line.startswith(_ERROR_PREFIX)):
                 self._start_error += line
             else:
-                self._console.show(self._command, line)
+                self._logged(line)
+
+    def _logged(self, line: bytes) -> None:
+        self._console.show(self._command, line)
+
+    def _died(self) -> None:
+        """Called when a service that has been ready dies, before it is restarted."""
+
+
+class _Listening(msgspec.Struct):
+    event: Literal["listening"]
+    url: str
+
+
+class OnDemandWorker(Child):
+    """A worker that picks a free port at each start, so that no port lies unguarded while its model is unloaded.
+
+    It is ready the moment that it logs its address. If it dies it is restarted, until a start fails.
+    """
+
+    def __init__(self, settings: WorkerSettings, console: MeshConsole, on_change: Callable[[], None]) -> None:
+        super().__init__("worker", settings, console)
+        self._on_change = on_change
+
+    @property
+    def has_ended(self) -> bool:
+        return self._task is not None and self._task.done()
+
+    def start(self) -> None:
+        super().start()
+        assert self._task
+        self._task.add_done_callback(lambda _: self._on_change())
+
+    def _logged(self, line: bytes) -> None:
+        super()._logged(line)
+        if not self.is_ready:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                self.url, self.is_ready = msgspec.json.decode(line, type=_Listening).url, True
+                self._addresses = {self.url}
+                self._console.expected_down -= self._addresses
+                self._on_change()
+
+    def _died(self) -> None:
+        self.is_ready = False
+        self._on_change()
 
 
 async def wait_ready(children: Sequence[Child]) -> None:
@@ -158,11 +209,10 @@ async def wait_ready(children: Sequence[Child]) -> None:
         raise failures.exceptions[0] from None
 
 
-async def stop_all(*groups: Sequence[Child]) -> None:
-    """Stops one group of children after another. If this is cancelled, it kills them all before it returns."""
+async def stop_all(children: Sequence[Child]) -> None:
+    """Lets the children finish their requests. If this is cancelled, it kills them before it returns."""
     try:
-        for group in groups:
-            await asyncio.gather(*(child.stop() for child in group))
+        await asyncio.gather(*(child.stop() for child in children))
     except asyncio.CancelledError:
-        await asyncio.gather(*(child.stop(kill=True) for group in groups for child in group))
+        await asyncio.gather(*(child.stop(kill=True) for child in children))
         raise
