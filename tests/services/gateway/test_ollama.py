@@ -18,8 +18,11 @@ from draftmesh.services.gateway.api.ollama.messages import turns_of
 from draftmesh.services.gateway.api.ollama.options import OllamaOptions
 from draftmesh.services.gateway.api.ollama.requests import OllamaChatRequest, OllamaGenerateRequest
 from draftmesh.services.gateway.api.state import MODELS
-from draftmesh.services.gateway.generation.request import Generation, RawPrompts
+from draftmesh.services.gateway.generation.request import RawPrompts
+from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.preset import Preset
 from draftmesh.shared.wire import Failure, Logprobs, ProcessorCall, Sampling
+from tests.harness.gguf import convert
 from tests.harness.scripted import MODEL
 from tests.harness.tool_models import WEATHER, offered, steps_of, tool_folder
 
@@ -30,11 +33,17 @@ CONTEXT = 1024
 
 
 @pytest.fixture(scope="module")
-def smollm(smollm, tmp_path_factory):
-    folder = tool_folder(smollm, tmp_path_factory.mktemp("tools"), "thinking")
+def smollm(smollm, tiny_chat_model, tmp_path_factory):
+    """Has the real model's weights, for the listings, and a vocabulary of bytes, with which a gateway starts fast."""
+    folder = tool_folder(tiny_chat_model, tmp_path_factory.mktemp("tools"), "thinking")
     (folder / "config.json").write_bytes((smollm / "config.json").read_bytes())
     (folder / "model.safetensors").symlink_to(smollm / "model.safetensors")
     return folder
+
+
+@pytest.fixture(scope="module")
+def script(tokenizer):
+    return steps_of(tokenizer, "Hm.", finish_reason="length")
 
 
 class Served:
@@ -183,7 +192,7 @@ async def test_generate_in_each_of_its_modes(served):
 
 
 async def test_num_ctx_cuts_history_and_says_so_but_never_below_what_was_asked(served):
-    turns = [{"role": role, "content": f"turn {i} " + "word " * 40} for i in range(9) for role in ("user", "assistant")]
+    turns = [{"role": role, "content": f"turn {i} " + "word " * 6} for i in range(9) for role in ("user", "assistant")]
     messages = [{"role": "system", "content": "Be brief."}, *turns[:4], QUESTION]
 
     async def last_line(messages, num_ctx, **fields):
@@ -192,13 +201,13 @@ async def test_num_ctx_cuts_history_and_says_so_but_never_below_what_was_asked(s
     whole = await last_line(messages, 8192.0)
     assert "truncated" not in whole
     assert "truncated" not in await last_line(messages, whole["prompt_eval_count"])
-    cut = await last_line(messages, 160)
-    assert (cut["truncated"], cut["prompt_eval_count"] <= 160) == (True, True)
+    cut = await last_line(messages, 200)
+    assert (cut["truncated"], cut["prompt_eval_count"] <= 200) == (True, True)
     assert [text in served.prompt for text in ("Be brief.", "turn 0", "turn 1", "Weather?")] == [1, 0, 1, 1]
     assert served.job.max_tokens == CONTEXT - cut["prompt_eval_count"]
-    cut = await last_line(messages, 160, shift=False)
-    assert served.job.max_tokens == 160 - cut["prompt_eval_count"] >= 20
-    assert "is 160 tokens" in await served.refusal("chat", messages=messages, options={"num_ctx": 160}, truncate=False)
+    cut = await last_line(messages, 200, shift=False)
+    assert served.job.max_tokens == 200 - cut["prompt_eval_count"] >= 25
+    assert "is 200 tokens" in await served.refusal("chat", messages=messages, options={"num_ctx": 200}, truncate=False)
 
     too_long = [*turns, *turns, QUESTION]
     assert (await last_line(too_long, None))["truncated"]
@@ -277,6 +286,22 @@ async def test_listings_have_what_each_client_reads(served, smollm):
         await served.ollama.delete(MODEL)
 
 
+async def test_a_base_model_in_a_gguf_continues_the_prompt_and_cannot_think(start, tiny_chat_model, tmp_path):
+    path = convert(tiny_chat_model, tmp_path / "base.gguf", changes={"tokenizer.chat_template": ""})
+    tokenizer = open_model(str(path)).tokenizer(control_tokens=True)
+    served = Served(*await start(model=path), tokenizer)
+    served.says("b")
+    async with served.ollama:
+        shown = await served.ollama.show(MODEL)
+        assert (shown.capabilities, shown.template) == (["completion"], "")
+        assert (shown.details.format, shown.details.quantization_level) == ("gguf", "F32")
+        first = await served.ollama.generate(MODEL, "a")
+        await served.ollama.generate(MODEL, "c", context=first.context)
+    assert (first.response, served.prompt) == ("b", "ab<|im_end|>c")
+    assert "no chat template" in await served.refusal("generate", prompt="a", system="S")
+    assert "does not support thinking" in await served.refusal("chat", messages=[QUESTION], think="high")
+
+
 async def test_only_the_operators_keep_alive_counts(start, tmp_path, monkeypatch):
     keys = {"operator": "o" * 32, "tenant": "t" * 32}
     (tmp_path / "keys").write_text(f"acme {keys['tenant']}\n")
@@ -331,7 +356,7 @@ def test_options_that_change_nothing_are_accepted():
     neutral = {"typical_p": 1, "tfs_z": 1, "mirostat": 0, "mirostat_tau": 5, "seed": -1, "top_k": None}
     generation = applied(**neutral, num_keep=24, num_thread=8, use_mmap=False, repeat_penalty=1, repeat_last_n=33)
     assert Sampling(**generation.sampling) == Sampling(**applied().sampling)
-    assert (generation.seed, generation.speculation) == (Generation(input=generation.input).seed, True)
+    assert (generation.seed, generation.speculation) == (None, True)
 
 
 @pytest.mark.parametrize(
@@ -387,6 +412,18 @@ def test_results_find_their_calls_by_id_then_name_then_order():
         (None, "c"),
     ]
     assert (answer.reasoning_content, answer.tool_calls[3].function.arguments) == ("Hm.", '{"n": 1}')
+
+
+def test_a_tool_without_parameters_as_the_go_client_sends_it():
+    [tool] = parsed(tools=offered({"name": "clock", "parameters": {"type": "", "properties": None}})).tools
+    assert tool.as_tool().function.schema["properties"] == {}
+
+
+def test_no_limit_and_any_seed_win_over_a_modelfile():
+    preset, open_ended = Preset(max_tokens=5, seed=7), applied()
+    assert parsed().options.overriding(preset, open_ended) == open_ended
+    generation = parsed(options={"num_predict": -1, "seed": -1}).options.overriding(preset, open_ended)
+    assert (generation.max_tokens > 10**6, generation.seed in (None, 7)) == (True, False)
 
 
 def test_keep_alive_takes_seconds_and_go_durations():

@@ -16,7 +16,7 @@ from draftmesh.services.gateway.generation.messages import (
     Message,
     ToolCall,
 )
-from draftmesh.services.gateway.generation.tools import Function, Tool
+from draftmesh.services.gateway.generation.tools import Function, Tool, read_schema
 
 Images = Annotated[list[str], Meta(max_length=MAX_PARTS, description="No model here can be shown one.")]
 _ROLES = ("system", "user", "assistant", "tool", "developer", "thinking")
@@ -27,7 +27,13 @@ class OllamaTool(msgspec.Struct, frozen=True):
     type: Literal["function", ""] | None = None
 
     def as_tool(self) -> Tool:
-        return Tool("function", self.function)
+        """Ollama's Go client sends what a schema leaves out as null, and a missing type as an empty string."""
+        schema = read_schema(self.function.parameters, "tools") or {}
+        given = {key: value for key, value in schema.items() if value is not None and (key, value) != ("type", "")}
+        if len(given) == len(schema):
+            return Tool("function", self.function)
+        parameters = Raw(msgspec.json.encode(given or None))
+        return Tool("function", msgspec.structs.replace(self.function, parameters=parameters))
 
 
 class OllamaFunctionCall(msgspec.Struct, frozen=True):

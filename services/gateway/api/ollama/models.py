@@ -29,6 +29,7 @@ from draftmesh.services.gateway.served_model import ServedModel
 from draftmesh.services.gateway.served_models import ServedModels
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.responses import json_response
+from draftmesh.shared.service import release_free_memory
 
 Facts = TypeVar("Facts")
 
@@ -134,6 +135,7 @@ class _Remembered(Generic[Facts]):
             except (DraftmeshError, OSError, msgspec.DecodeError) as error:  # The message has paths, so it is not sent.
                 log.warning("cannot describe a model", model=model.name, cause=str(error))
                 return self._unknown
+            release_free_memory()  # A GGUF's header holds the vocabulary.
         return self._found[model][1]
 
 
@@ -160,7 +162,9 @@ async def list_loaded(request: web.Request) -> web.Response:
         if (status := model.status()).state == "loaded":
             entry = await _entry(model, models)
             entry.size = status.memory_bytes or entry.size
-            expires_at, context = _date(status.expires or time.time() + FOREVER_S), status.context_length or 0
+            # Ollama's CLI shows a model whose date has passed as stopping, but a long answer keeps it loaded.
+            expires_at = _date(max(status.expires, time.time() + 1) if status.expires else time.time() + FOREVER_S)
+            context = status.context_length or 0
             fields = msgspec.structs.asdict(entry)
             is_on_gpu = any("/cuda/" in info.fingerprint for info in model.pool.worker_infos())
             loaded.append(

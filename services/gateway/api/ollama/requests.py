@@ -20,7 +20,7 @@ from draftmesh.services.gateway.api.reasoning import effort_of
 from draftmesh.services.gateway.api.state import model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import Json, Message
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
-from draftmesh.services.gateway.generation.tools import MAX_TOOLS, Tool, read_schema
+from draftmesh.services.gateway.generation.tools import MAX_TOOLS, Tool, check_schema_size, read_schema
 
 
 class Fitted(NamedTuple):
@@ -144,6 +144,7 @@ class OllamaChatRequest(OllamaRequest, frozen=True, kw_only=True):
         return not self.messages
 
     async def fit(self, request: web.Request) -> Fitted:
+        check_schema_size(sum(len(tool.function.parameters) for tool in self.tools), "tools")
         tools = [tool.as_tool() for tool in self.tools]
         return await self._fit_chat(request, turns_of(self.messages), tools, "messages")
 
