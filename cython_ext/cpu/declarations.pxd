@@ -156,6 +156,7 @@ cdef extern from "kernels/pool.h" nogil:
     void dm_free_plan(dm_plan *plan)
     dm_pool *dm_new_pool(int threads)
     void dm_free_pool(dm_pool *pool)
+    void dm_limit_threads(int threads)
     int dm_run(dm_pool *pool, const dm_isa *isa, const dm_op *ops, int op_count, const dm_step *step)
 
 

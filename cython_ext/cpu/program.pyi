@@ -24,6 +24,9 @@ def supported_instruction_sets() -> list[str]:
 def instruction_sets() -> list[str]:
     """Returns those of `supported_instruction_sets` that the kernels were compiled for."""
 
+def limit_threads(threads: int) -> None:
+    """Holds every later run in this process to this many threads. No bit of a result depends on their number."""
+
 def interleave(memory: NDArray[np.uint8], nodes: Sequence[int]) -> bool:
     """Spreads the untouched pages of a memory map over NUMA nodes, and returns whether the system agreed.
 

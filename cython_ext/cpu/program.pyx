@@ -50,6 +50,10 @@ def instruction_sets():
     return [name for rank, name in enumerate(supported_instruction_sets()) if lib.dm_supported_isa(rank).count_tasks]
 
 
+def limit_threads(int threads):
+    lib.dm_limit_threads(threads)
+
+
 def interleave(uint8_t[::1] memory not None, nodes):
     cdef const int[::1] numbers = typed_array("i", nodes)
     return lib.dm_interleave(&memory[0], memory.shape[0], &numbers[0], numbers.shape[0])
