@@ -1,6 +1,7 @@
 """What every worker does, whatever its model is for: its identity, its heartbeat and its place on the cores."""
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.settings import WorkerSettings
+from draftmesh.shared.merged_metrics import LabelledCollector
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.secret import MeshSecret
@@ -35,6 +37,8 @@ class BaseWorker(ABC):
         self.files = files
         self.settings = settings
         self.secret = MeshSecret(settings)
+        # A gateway has another working directory. Any name that is no path is left as it is.
+        self._model_source = _absolute(settings.model) if os.path.exists(settings.model) else settings.model
         self.failure: str | None = None
         """If set, `/health` answers 503 with it."""
 
@@ -55,7 +59,7 @@ class BaseWorker(ABC):
             url=self.url,
             model_name=self.settings.model_name,
             task=self.files.task,
-            model_source=self.settings.model,
+            model_source=self._model_source,
             tokenizer_fingerprint=self.files.tokenizer_fingerprint,
             fingerprint=f"{arithmetic}/{self.weights_id}",
             weights_id=self.weights_id,
@@ -84,7 +88,8 @@ class BaseWorker(ABC):
         self.secret.guard(app, lambda: app[OWN_URL])
         app.cleanup_ctx.append(self.lifetime)
         app.router.add_get("/info", self._send_info)
-        self.attach(app, registry)
+        self.attach(app, own := CollectorRegistry())
+        registry.register(LabelledCollector(own, self.settings.model_name))
         return app
 
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
@@ -108,3 +113,7 @@ class BaseWorker(ABC):
                 f"The {part} in {self.files.path} changed: the mesh expects {expected[:16]}, but this worker found "
                 f"{found[:16]}. Put the earlier files back, or restart the mesh to serve these."
             )
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))

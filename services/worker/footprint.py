@@ -12,6 +12,12 @@ import numpy as np
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.cache_plan import USUAL_CACHE_BYTES, CacheShape
 from draftmesh.services.worker.runners.cpu.cache import CacheLayout
+from draftmesh.services.worker.runners.cpu.embedding_support import (
+    QUEUE_BYTES,
+    embedding_config,
+    encoder_buffer_bytes,
+    longest_input,
+)
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, runs_on_cpu_kernels
 from draftmesh.services.worker.runners.gpus import expects_gpu
 from draftmesh.services.worker.settings import PROPOSER_SLOT_TOKENS, PROPOSER_SLOTS, EngineSettings
@@ -30,6 +36,7 @@ _VOCABULARY_TOKEN_BYTES = 700  # The tokenizer, the grammars' token trie, and th
 _HISTORY_NODE_BYTES = 57
 _SHORT_CONTEXT = 8192  # A model may pass the budget's target for this many tokens, since fewer are of little use.
 _LEAST_CONTEXT = 512
+_SPARE_TOKENS = 2048
 _MOST_CONTEXTS = 128  # A default cache holds at most this many requests of the model's greatest length.
 
 
@@ -38,7 +45,7 @@ class MemoryPlan:
     total_bytes: int
     """The most main memory that the worker takes, with its cache full."""
     cache_bytes: int
-    """The part of it that is the KV cache. It is 0 on a GPU, and for a model that does not generate."""
+    """The part of it that is the KV cache. It is 0 on a GPU, and for an encoder."""
     context: int | None
     """The longest request in tokens. It is None on a GPU, where only the loaded worker knows."""
 
@@ -59,11 +66,13 @@ class Footprint:
     uncertain_bytes: int = 0
     """The part of the three figures above that the worker may never need. No model is refused because of it."""
     cache: CacheShape | None = None
-    """None on a GPU, and for a model that does not generate."""
+    """None on a GPU, and for an encoder."""
+    keeps_prefixes: bool = True
+    """If not, the cache needs room only for the longest input and a few others."""
     context_token_bytes: int = 0
     """What each token of the longest request takes outside the cache."""
     fixed_context: int | None = None
-    """The longest input of a model that does not generate."""
+    """The longest input of an encoder."""
     on_gpu: bool = False
     """Without --kv-cache-gb, such a worker takes all of its GPU's free memory."""
 
@@ -92,6 +101,8 @@ class Footprint:
         # The larger a model is, the more it costs to compute a prefix again, and the more users it tends to have.
         ample = max(USUAL_CACHE_BYTES, self.weight_bytes)
         ample = min(ample, _MOST_CONTEXTS * self._for_context(shape, shape.model_limit).cache_bytes)
+        if not self.keeps_prefixes:
+            ample = whole.cache_bytes + _SPARE_TOKENS * shape.token_bytes
         # What is left under the limit is shared evenly with the rest of the machine, which would otherwise swap.
         stretched = min(short.total_bytes, (least.total_bytes + budget.limit_bytes) // 2)
         room_bytes = max(budget.target_bytes, stretched)
@@ -145,7 +156,7 @@ def footprint_of(files: ModelFiles, settings: EngineSettings, draft: ModelFiles 
     )
 
 
-def _of_decoder(files: ModelFiles, settings: EngineSettings) -> Footprint:
+def _of_decoder(files: ModelFiles, settings: EngineSettings, *, has_logits: bool = True) -> Footprint:
     """Leaves the process out."""
     tensors = tensor_sizes(files)
     if _is_generic(files, settings):
@@ -154,6 +165,7 @@ def _of_decoder(files: ModelFiles, settings: EngineSettings) -> Footprint:
     is_quantized = bool(quantize) or not all(tensor.is_float for tensor in tensors)
     layout = CacheLayout(config, settings, np.int16 if is_quantized else np.float32)
     buffer_bytes = _buffer_bytes(config, layout, settings.batch().tokens)
+    buffer_bytes += 4 * settings.batch().tokens * config.vocab_size * has_logits
     mtp_bytes = sum(tensor.quantized_bytes(quantize) for tensor in tensors if tensor.is_mtp)
     if mtp_bytes:
         # The head has its own copy of the output matrix's commonest tokens, which are at most a quarter.
@@ -175,8 +187,7 @@ def _is_generic(files: ModelFiles, settings: EngineSettings) -> bool:
 
 
 def _buffer_bytes(config: DecoderConfig, layout: CacheLayout, rows: int) -> int:
-    """Estimates the float32 activations of a full batch. All layers share their buffers."""
-    widths = [config.hidden_size * 8 + config.vocab_size + sum(layout.nodes.values())]
+    """Estimates the float32 activations of a full batch, without its logits. All layers share their buffers."""
     mixers, mlps, experts = [0], [0], [0]
     for layer, spec in enumerate(config.mixers()):
         if isinstance(spec, AttentionSpec):
@@ -186,7 +197,7 @@ def _buffer_bytes(config: DecoderConfig, layout: CacheLayout, rows: int) -> int:
         mlps.append(3 * config.mlp_size(layer))
         if chosen := config.experts(layer):
             experts.append(2 * chosen.active * (config.hidden_size + chosen.intermediate_size))
-    return 4 * rows * sum(map(max, (widths, mixers, mlps, experts)))
+    return 4 * rows * (8 * config.hidden_size + sum(layout.nodes.values()) + max(mixers) + max(mlps) + max(experts))
 
 
 def _on_generic_path(files: ModelFiles, settings: EngineSettings, tensors: list[TensorSize]) -> Footprint:
@@ -237,14 +248,28 @@ def _slots_bytes(token_bytes: int, settings: EngineSettings) -> int:
 
 
 def _of_encoder(files: ModelFiles, settings: EngineSettings) -> Footprint:
-    config = _text_config(files)
-    length = min(files.encoder.max_length, settings.max_model_len or files.encoder.max_length)
-    row_bytes = 4 * (12 * config.get("hidden_size", 0) + 2 * config.get("intermediate_size", 0))
-    return Footprint(
-        settings=settings,
-        weight_bytes=sum(tensor.quantized_bytes(settings.quantized_type) for tensor in tensor_sizes(files)),
-        overhead_bytes=_PROCESS_BYTES + _VOCABULARY_TOKEN_BYTES * config.get("vocab_size", 0) + row_bytes * length,
-        fixed_context=length,
+    """The tokenizer is read only for its fingerprint, but the allocator keeps much of what that takes."""
+    config, length = embedding_config(files), longest_input(files, settings)
+    if isinstance(config, DecoderConfig):
+        model = _of_decoder(files, replace(settings, implementation="auto", max_model_len=None), has_logits=False)
+        assert model.cache
+        shape = replace(model.cache, model_limit=min(length, model.cache.model_limit))
+        own = replace(settings, max_model_len=settings.max_model_len and shape.model_limit)
+        model = replace(model, settings=own, cache=shape, keeps_prefixes=False)
+    else:
+        tensors, buffer_bytes = tensor_sizes(files), encoder_buffer_bytes(config, settings, length)
+        model = Footprint(
+            settings=settings,
+            weight_bytes=sum(tensor.quantized_bytes(settings.quantized_type) for tensor in tensors),
+            overhead_bytes=buffer_bytes,
+            uncertain_bytes=buffer_bytes,
+            fixed_context=length,
+        )
+    growth_bytes = _VOCABULARY_TOKEN_BYTES * config.vocab_size + QUEUE_BYTES
+    return replace(
+        model,
+        overhead_bytes=model.overhead_bytes + _PROCESS_BYTES + growth_bytes,
+        uncertain_bytes=model.uncertain_bytes + growth_bytes,
     )
 
 

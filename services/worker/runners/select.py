@@ -13,6 +13,7 @@ from draftmesh.services.worker.models.errors import FailedCheckError, Unsupporte
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.draft_runner import DraftRunner
+from draftmesh.services.worker.runners.cpu.embedding_support import embedding_config
 from draftmesh.services.worker.runners.cpu.loading import cpu_config, load_cpu_model, runs_on_cpu_kernels
 from draftmesh.services.worker.runners.gpus import device_for, is_quantized
 from draftmesh.services.worker.settings import EngineSettings
@@ -37,7 +38,7 @@ def require_servable(files: ModelFiles, settings: EngineSettings) -> None:
     """
     if files.task != "generate":
         _refuse_quantization(files, replace(settings, implementation="auto"))
-        _ = files.encoder, files.tokenizer_fingerprint
+        _ = embedding_config(files), files.tokenizer_fingerprint
         require_loadable_types(files)
         return
     require_runnable(files, settings)

@@ -21,6 +21,7 @@ from draftmesh.services.worker.models.loader import Loader
 from draftmesh.services.worker.models.mtp import MtpHead, mtp_config
 from draftmesh.services.worker.runners.base import Runner
 from draftmesh.services.worker.runners.cpu.experts import ExpertCountingKernels, ExpertCountingRunner
+from draftmesh.services.worker.runners.cpu.fingerprint import kernels_fingerprint
 from draftmesh.services.worker.runners.cpu.kernels import CpuKernels
 from draftmesh.services.worker.runners.cpu.runner import CpuRunner
 from draftmesh.services.worker.runners.cpu.weights import packing_ahead
@@ -32,7 +33,6 @@ from draftmesh.shared.model_files.base import ModelFiles
 
 log = structlog.get_logger()
 
-_KERNEL_REVISION = 2  # The revision is part of the fingerprint. Raise it when a change to the kernels changes any bit.
 _HEAD_DIM_STEP = 16  # A head must be a whole number of the widest SIMD vectors.
 
 
@@ -67,8 +67,8 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
     config = cpu_config(files)
     instruction_set = instruction_set_for(settings)
     weight_files, quantize = open_weights(files), settings.quantized_type
-    formats = weight_files.quantized_formats | ({quantize, "Q8_0"} if quantize else set())
-    kernels = ExpertCountingKernels(config, weight_files, settings, instruction_set, quantized=bool(formats))
+    is_quantized = bool(quantize or weight_files.quantized_formats)
+    kernels = ExpertCountingKernels(config, weight_files, settings, instruction_set, quantized=is_quantized)
     wants_head = settings.mtp and settings.takes_guesses and not settings.draft_model
     head_config = mtp_config(config, weight_files) if wants_head and config.hidden_size % COLUMNS == 0 else None
     if head_config:
@@ -78,13 +78,13 @@ def load_cpu_model(files: ModelFiles, settings: EngineSettings, hidden_layers: C
             config, weight_files, kernels, quantize, hidden_layers=hidden_layers, output_layers=head_layers(config)
         )
     rope = "/longrope" if config.rope.is_long(kernels.capacity.max_model_len) else ""
-    fingerprint = f"fast-{_KERNEL_REVISION}/cpu/{_arithmetic(instruction_set, formats)}{rope}"
+    fingerprint = kernels_fingerprint(instruction_set, weight_files, settings) + rope
     runner = ExpertCountingRunner(decoder, kernels, fingerprint)
     runner.head_layers = head_layers(config)
     if head_config:
         try:
             head_kernels = CpuKernels(
-                head_config, weight_files, settings.for_proposer(), instruction_set, quantized=bool(formats)
+                head_config, weight_files, settings.for_proposer(), instruction_set, quantized=is_quantized
             )
             head = MtpHead(Loader(head_config, weight_files, head_kernels, quantize), decoder.embedding)
             runner.mtp_head = CpuRunner(head, head_kernels, fingerprint)
@@ -111,14 +111,3 @@ def require_shapes(config: DecoderConfig) -> None:
             require("a number of value heads", spec.value_heads, spec.key_heads, spec.key_heads * MAX_STATE_DIM)
         if (experts := config.experts(layer)) and not 0 < experts.active <= experts.count <= MAX_EXPERTS:
             raise UnsupportedModelError(f"The fast path cannot choose {experts.active} of {experts.count} experts.")
-
-
-def _arithmetic(instruction_set: str, quantized_formats: frozenset[str]) -> str:
-    """Returns the part of the fingerprint that names the arithmetic.
-
-    Quantized weights give the same bits on every instruction set that has fused multiply-add.
-    """
-    if quantized_formats:
-        return f"{'portable' if instruction_set == 'portable' else 'fma'}/{'+'.join(sorted(quantized_formats))}"
-    family = "avx2" if instruction_set == "avx-vnni" else instruction_set.partition("-")[0]
-    return f"{family}/float32"
