@@ -4,7 +4,6 @@ It reads /proc, and so needs Linux.
 """
 
 import asyncio
-import os
 import shlex
 import statistics
 import subprocess
@@ -62,6 +61,10 @@ def family(pid: int) -> list[int]:
     return [pid, *(member for children in lists for child in children for member in family(int(child)))]
 
 
+def command_of(pid: int) -> str:
+    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[-2]
+
+
 def megabytes(pid: int, kind: str) -> float:
     return int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition(f"\n{kind}:")[2].split()[0]) * 1024 / 1e6
 
@@ -81,7 +84,7 @@ async def idle(*models: Path, seconds: float = 10) -> None:
         before = {each: cpu_s([each]) for each in family(pid)}
         await asyncio.sleep(seconds)
         rows = {
-            "up" if each == pid else Path(f"/proc/{each}/cmdline").read_text().split("\0")[-2]: (
+            "up" if each == pid else command_of(each): (
                 megabytes(each, "Rss"),
                 megabytes(each, "Pss"),
                 (cpu_s([each]) - before[each]) / seconds,
@@ -121,7 +124,7 @@ async def first_token(model: Path, *, peer: str | None = None, rounds: int = 5) 
         targets = {"draftmesh": ours}
         if peer:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            (folder / model.name).symlink_to(os.path.realpath(model))
+            (folder / model.name).symlink_to(Path.cwd() / model)
             router, client, url = await stack.enter_async_context(
                 server([*shlex.split(peer), "--models-dir", str(folder)])
             )

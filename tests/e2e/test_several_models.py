@@ -6,7 +6,6 @@ import shutil
 import signal
 from pathlib import Path
 
-import aiohttp
 import pytest
 import pytest_asyncio
 
@@ -15,7 +14,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.mesh import Mesh
 from draftmesh.mesh.settings import MeshSettings
 from draftmesh.shared.model_files import open_model
-from tests.harness.calls import answer, call, complete, completion, events
+from tests.harness.calls import TOKENS, answer, call, complete
 from tests.harness.hub import serve_hub
 from tests.harness.processes import Service, live_processes, until
 
@@ -89,8 +88,8 @@ async def test_models_load_on_demand_and_the_least_recently_used_makes_room(team
     printed = capsys.readouterr()
     assert "Unloading b to make room for c." in printed.err
     title, *rows = (line.split() for line in printed.out.splitlines())
-    assert title == ["Model", "Memory", "Context", "Unloads"]
-    assert [(row[0], *row[2:5]) for row in rows] == [(name, "GiB", "1,000", "in") for name in "ac"]
+    assert title == ["Model", "Task", "Memory", "Context", "Unloads"]
+    assert [(row[0], *row[3:6]) for row in rows] == [(name, "GiB", "1,000", "in") for name in "ac"]
 
 
 @in_module_loop
@@ -100,15 +99,17 @@ async def test_pins_are_the_operators_and_no_answer_is_cut_to_make_room(team):
     [worker] = processes(team, "worker")
     await keep(team, "b", -1)
 
-    body = completion(model="a", stream=True, max_tokens=900, n=8)
-    headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
-    async with aiohttp.request("POST", f"{team.url}/v1/completions", json=body, headers=headers) as response:
-        os.kill(worker, signal.SIGSTOP)  # The answer stays open.
+    await until(lambda: not team.offers[0].in_use, "the lease to end")
+    os.kill(worker, signal.SIGSTOP)  # The next answer stays open.
+    try:
+        answering = asyncio.create_task(answer(team, model="a", **ADMIN))
+        await until(lambda: team.offers[0].in_use, "the answer to begin")
         waiting = asyncio.create_task(keep(team, "c", -1))
-        await answer(team, model="b", **ADMIN)
+        await answer(team, model="b", max_tokens=1, **ADMIN)
         assert states(team) == {"a": "loaded", "b": "loaded"}
+    finally:
         os.kill(worker, signal.SIGCONT)
-        assert sum([len(event["choices"][0]["text"]) async for event in events(response)]) == 8 * 900
+    assert len(await answering) == TOKENS
     await waiting
 
     message = (await complete(team, status=503, model="a", **ADMIN))["error"]["message"]

@@ -19,6 +19,8 @@ class MeshConsole:
     def __init__(self, log_format: LogFormat) -> None:
         self._format = log_format
         self._total = Tally()
+        self.names_models = False
+        """Whether a request's line names its model, as it does when there are several."""
         self.expected_down: set[str] = set()
         """The addresses of services that are starting or were stopped on purpose. Warnings about them are hidden."""
 
@@ -59,7 +61,8 @@ class MeshConsole:
         tally = msgspec.convert(entry, Tally)
         self._total.add(tally)
         outcome = f"  {tally.describe()}" if tally.steps else f"  {entry.get('code', '')}".rstrip()
-        self._print(f"{entry['method']} {entry['route']} {entry['status']} {entry['seconds']:.2f} s{outcome}")
+        route = entry["route"] + (f" {entry['model']}" if self.names_models and "model" in entry else "")
+        self._print(f"{entry['method']} {route} {entry['status']} {entry['seconds']:.2f} s{outcome}")
 
     def _print(self, line: str, traceback: str = "") -> None:
         _write(f"{time.strftime('%H:%M:%S')} {line}\n{traceback}".rstrip())

@@ -46,6 +46,7 @@ class Mesh:
         self.settings = checked(settings)
         self._entries = lineup(self.settings, models or {})
         self._console = MeshConsole(self.settings.log_format)
+        self._console.names_models = len(self._entries) != 1
         # Without keys every client is the operator, and some, such as Zed, pin every model that they ask for.
         self._launcher = Launcher(models_budget(self.settings), self._console, firm_pins=self.settings.has_keys)
         self._launcher_server = AsyncExitStack()

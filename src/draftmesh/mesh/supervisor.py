@@ -58,7 +58,7 @@ class Child:
         self._addresses = {self.url}
         if isinstance(settings, WorkerSettings):
             self._addresses.add(f"tcp://{settings.host}:{settings.kv_events_port}")
-        self._command = command
+        self._command = self._title = command
         self._console = console
         self._settings = settings
         self._stopping = asyncio.Event()
@@ -111,7 +111,7 @@ class Child:
                 return
             if time.monotonic() - started_s > _STABLE_AFTER_S:
                 delay_s = _FIRST_DELAY_S
-            self._console.warn(f"The {self._command} at {self.url} {ending}; restarting it in {delay_s:g} s.")
+            self._console.warn(f"The {self._title} at {self.url} {ending}; restarting it in {delay_s:g} s.")
             self._died()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), delay_s)
@@ -155,7 +155,7 @@ class Child:
                 self._logged(line)
 
     def _logged(self, line: bytes) -> None:
-        self._console.show(self._command, line)
+        self._console.show(self._title, line)
 
     def _died(self) -> None:
         """Called when a service that has been ready dies, before it is restarted."""
@@ -174,7 +174,7 @@ class OnDemandWorker(Child):
 
     def __init__(self, settings: WorkerSettings, console: MeshConsole, on_change: Callable[[], None]) -> None:
         super().__init__("worker", settings, console)
-        self._on_change = on_change
+        self._title, self._on_change = f"worker of {settings.model_name}", on_change
 
     @property
     def has_ended(self) -> bool:
