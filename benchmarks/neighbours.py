@@ -1,8 +1,8 @@
 """Two busy workers on the same cores: python -m benchmarks.neighbours MODEL OTHER_MODEL
 
 Each decodes without drafts, first alone and then beside the other, and its share is its speed then over its speed
-alone. Shares that add up to 1 are as good as one worker after the other. Workers take turns only if they have the same
-data folder, so a second pair, with a folder each, shows what happens without turns.
+alone. Shares that add up to 1 are as good as one worker after the other. Workers divide the cores only if they have the
+same data folder, so a second pair, with a folder each, shows what happens when both keep all their threads.
 """
 
 import asyncio
@@ -19,10 +19,13 @@ import cyclopts
 from benchmarks.starting import running
 from benchmarks.workers import generate, until_ready, worker_command
 
+STEPS = "draftmesh_worker_steps_total"
+
 
 async def steps(client: aiohttp.ClientSession, url: str) -> float:
     async with client.get(f"{url}/metrics") as response:
-        return float((await response.text()).partition("\ndraftmesh_worker_steps_total ")[2].split()[0])
+        [line] = (each for each in (await response.text()).splitlines() if each.startswith(STEPS))
+    return float(line.split()[-1])
 
 
 async def speeds(client: aiohttp.ClientSession, urls: list[str], seconds: float) -> list[float]:
@@ -54,7 +57,7 @@ async def main(model: Path, other_model: Path, *, other_flags: str = "", seconds
                 await until_ready(client, server, url)
                 urls.append(url)
             first, second, stranger = urls
-            shares: dict[str, list[list[float]]] = {"with turns": [], "without turns": []}
+            shares: dict[str, list[list[float]]] = {"cores divided": [], "all threads each": []}
             for _ in range(rounds):
                 alone = [(await speeds(client, [url], seconds))[0] for url in (first, second)]
                 print(f"alone: {alone[0]:.1f} and {alone[1]:.1f} tokens/s")

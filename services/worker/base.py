@@ -1,10 +1,10 @@
 """What every worker does, whatever its model is for: its identity, its heartbeat and its place on the cores."""
 
 import contextlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -38,7 +38,7 @@ class BaseWorker(ABC):
         self.settings = settings
         self.secret = MeshSecret(settings)
         # A gateway has another working directory. Any name that is no path is left as it is.
-        self._model_source = _absolute(settings.model) if os.path.exists(settings.model) else settings.model
+        self._model_source = _absolute(settings.model) if Path(settings.model).exists() else settings.model
         self.failure: str | None = None
         """If set, `/health` answers 503 with it."""
 
@@ -60,6 +60,7 @@ class BaseWorker(ABC):
             model_name=self.settings.model_name,
             task=self.files.task,
             model_source=self._model_source,
+            chat_template=self.settings.chat_template and _absolute(self.settings.chat_template),
             tokenizer_fingerprint=self.files.tokenizer_fingerprint,
             fingerprint=f"{arithmetic}/{self.weights_id}",
             weights_id=self.weights_id,
@@ -116,4 +117,4 @@ class BaseWorker(ABC):
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    return str(Path(path).expanduser().absolute())

@@ -16,6 +16,7 @@ from prometheus_client import CollectorRegistry
 from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.base import BaseWorker
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import load_engine
@@ -28,7 +29,6 @@ from draftmesh.services.worker.metrics import WorkerMetrics
 from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.responses import json_response
@@ -55,11 +55,11 @@ class GeneratingWorker(BaseWorker):
 
     def __init__(self, files: ModelFiles, settings: WorkerSettings) -> None:
         super().__init__(files, settings)
-        self._turns = CoreTurns(settings.data_path, settings.thread_count)
+        self._cores = CoreShare(settings.data_path, settings.thread_count)
         _ = files.end_token_ids  # This reads the vocabulary, which both threads below would otherwise do.
         with self.identifying(), ThreadPoolExecutor(1, "signature") as thread:
             signature = thread.submit(_signature_of, files)
-            self._engine = load_engine(files, settings, self._turns, settings.data_path)
+            self._engine = load_engine(files, settings, self._cores, settings.data_path)
         self._signature = signature.result()
         runner = self._engine.runner
         if settings.train and not runner.head_layers:
@@ -88,7 +88,7 @@ class GeneratingWorker(BaseWorker):
         load = partial(proposer.load, settings=settings) if proposer else None
         self._heads = HeadLibrary(store, name, self._signature, settings.data_path, load, _HEADS_BYTES)
         self._thread = EngineThread(
-            self._engine, self._corpora, self._heads, self._max_requests, self._publisher.publish, self._turns
+            self._engine, self._corpora, self._heads, self._max_requests, self._publisher.publish, self._cores
         )
         watchdog = Watchdog(self._thread.progress, lambda: self._engine.in_forward, settings.step_timeout_s)
         starvation = Starvation("engine")

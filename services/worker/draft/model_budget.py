@@ -52,6 +52,10 @@ class ModelBudget:
         head_last = sorted(proposers, key=lambda proposer: proposer.source == _HEAD)
         self._models = [_Model(each, each.measure_cost() if timed else None) for each in head_last]
 
+    @property
+    def costs(self) -> list[StepCost]:
+        return [model.cost for model in self._models if model.cost]
+
     def run(self, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices) -> None:
         """Gives the sessions the proposers' guesses for one step."""
         for model in self._models:

@@ -23,6 +23,7 @@ class StepCost:
         self._rows = list(curve)
         self._seconds = list(curve.values())
         self.pair_s = pair_s
+        self._by_threads: dict[int, tuple[list[float], float]] = {}
 
     @property
     def curve(self) -> dict[int, float]:
@@ -66,6 +67,15 @@ class StepCost:
         speed = 1 + _SPEED_RATE * error
         self._seconds = [cost * speed for cost in self._seconds]
         self.pair_s *= speed
+
+    def change_threads(self, before: int, after: int) -> None:
+        """Keeps the costs apart for each number of threads, so that steps beside a busy neighbour distort no others.
+
+        Those of a new number start in inverse proportion to it.
+        """
+        self._by_threads[before] = self._seconds, self.pair_s
+        scaled = [cost * before / after for cost in self._seconds], self.pair_s * before / after
+        self._seconds, self.pair_s = self._by_threads.get(after, scaled)
 
     def _weights(self, rows: int) -> tuple[tuple[int, float], tuple[int, float]]:
         """Returns the two knots around `rows`, each with its weight."""

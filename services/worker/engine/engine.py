@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import msgspec
 import structlog
 
 from draftmesh.errors import DraftmeshError, context_overflow
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.proposers import DraftModel, MtpProposer, Proposer
@@ -34,7 +36,6 @@ from draftmesh.services.worker.sampling.sampler import Sampler
 from draftmesh.services.worker.sequence import Sequence
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.training.recorder import Recorder
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import PROTOCOL, Failure, Frame, GenerateRequest, Step
@@ -72,6 +73,7 @@ class Engine:
         """The sequence whose sampler is running. If the engine hangs, this request's logit processor is the suspect."""
         self._budget = budget
         self._is_ahead = False
+        self._threads = 0
         self._grammars = grammars
         self._end_tokens = end_tokens
         self._suppressed_tokens = frozenset(token for token in suppressed_tokens if 0 <= token < runner.vocab_size)
@@ -126,14 +128,20 @@ class Engine:
         self.pool.flush()
         self.speculator.flush()
 
-    def step(self, *, shares_cores: bool = False) -> None:
-        """Runs one step. If another worker waits for the cores, the step reads less of a long prompt.
+    def use_threads(self, threads: int) -> None:
+        """Says how many threads the next steps have. The first call gives those with which the costs were measured."""
+        before, self._threads = self._threads or threads, threads
+        if threads != before:
+            self.runner.use_threads(threads)
+            for cost in filter(None, (self.speculator.cost, *self.speculator.model_budget.costs)):
+                cost.change_threads(before, threads)
+
+    def step(self) -> None:
+        """Runs one step.
 
         A failure ends the running requests, and is raised only if the device is lost. The worker then exits, and the
         gateway retries its requests on another.
         """
-        if self._budget:
-            self._budget.shares_cores = shares_cores
         try:
             self._step()
         except Exception:
@@ -276,9 +284,9 @@ def _device_sampling(sequence: Sequence, trees: dict[Sequence, Tree]) -> DeviceS
 
 
 def load_engine(
-    files: ModelFiles, settings: EngineSettings, turns: CoreTurns | None = None, data_path: Path | None = None
+    files: ModelFiles, settings: EngineSettings, cores: CoreShare | None = None, data_path: Path | None = None
 ) -> Engine:
-    """With `turns`, the passes that are timed have the cores to themselves. With `data_path`, their times are kept."""
+    """With `cores`, passes are timed on the worker's share of the cores. With `data_path`, their times are kept."""
     # Reading these may refuse the model, so it is done before loading.
     end_tokens, suppressed = files.end_token_ids, files.suppressed_token_ids
     proposers: list[Proposer] = []
@@ -294,17 +302,20 @@ def load_engine(
         proposers.append(MtpProposer(runner.mtp_head, runner.vocab_size))
     if runner.head_layers and settings.takes_guesses:
         proposers.append(HeadProposer(runner.head_layers))
-    if turns and not runner.is_on_cpu:
-        turns.close()
-    elif turns:
-        turns.take()
-    cost = None if settings.fixed_draft else _step_cost(runner, files, settings, data_path)
+    if cores and not runner.is_on_cpu:
+        cores.close()
+    if (threads := cores.claim() if cores else settings.thread_count) < settings.thread_count:
+        runner.use_threads(threads)
+    cost = None if settings.fixed_draft else _step_cost(runner, files, replace(settings, threads=threads), data_path)
     expert_cost = ExpertCost(runner, cost) if cost and runner.expert_share and settings.draft_tokens else None
     speculator = Speculator(new_drafter(settings), settings.draft_tokens, cost, proposers, expert_cost)
-    if turns:
-        turns.leave()
+    if cores:
+        cores.leave()
     grammars = GrammarCompiler(files, runner.vocab_size, end_tokens)
-    return Engine(runner, speculator, grammars, end_tokens, settings, PrefillBudget(cost) if cost else None, suppressed)
+    budget = PrefillBudget(cost) if cost else None
+    engine = Engine(runner, speculator, grammars, end_tokens, settings, budget, suppressed)
+    engine.use_threads(threads)
+    return engine
 
 
 def _step_cost(runner: Runner, files: ModelFiles, settings: EngineSettings, data_path: Path | None) -> StepCost:

@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.engine.page_pool import Change
 from draftmesh.services.worker.heads import HeadLibrary
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
@@ -29,10 +29,10 @@ class EngineThread:
         heads: HeadLibrary[TrainedHead],
         max_requests: int,
         publish: Callable[[list[Change]], None],
-        turns: CoreTurns,
+        cores: CoreShare,
     ) -> None:
         self.engine = engine
-        self._turns = turns
+        self._cores = cores
         engine.pool.changes = []
         self._publish = publish
         self._corpora = corpora
@@ -108,14 +108,14 @@ class EngineThread:
         await done.wait()
 
     def _run(self) -> None:
-        with closing(self._turns) as turns:
+        with closing(self._cores) as cores:
             while self._run_commands():
                 self._rounds += 1
                 self.engine.speculator.use_corpora(self._corpora.current)
                 self.engine.speculator.use_heads(self._heads.current)
-                # The wait for a turn is outside the step, whose time the cost model learns from.
-                if not self.engine.idle and turns.try_take():
-                    self.engine.step(shares_cores=turns.is_contended)
+                if not self.engine.idle:
+                    self.engine.use_threads(cores.claim())
+                    self.engine.step()
                 self._flush_outbox()
 
     def _flush_outbox(self) -> None:
@@ -137,7 +137,7 @@ class EngineThread:
 
     def _next_command(self) -> Callable[[], object] | None:
         if is_idle := self.engine.idle:
-            self._turns.leave()
+            self._cores.leave()
         return self._commands.get(block=is_idle, timeout=_IDLE_POLL_S)
 
 

@@ -88,5 +88,8 @@ class Runner(ABC):
         """Returns a 1 for each expert that a row chose in the last pass, which had `rows` rows, as [row, expert]."""
         return bytearray()
 
+    def use_threads(self, threads: int) -> None:  # noqa: B027 - `CoreShare` itself limits the CPU kernels
+        """Tells a runner with threads of its own how many of them its next passes may use."""
+
     def check_device(self) -> None:  # noqa: B027 - a CPU cannot be lost
         """Raises if a fault has made the device unusable."""

@@ -66,6 +66,9 @@ class GenericRunner(Runner):
 
         return StepOutput.of_logits(batch, result.logits[0].float().cpu().numpy(), read_hidden)
 
+    def use_threads(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+
     def check_device(self) -> None:
         self._stream.check()
 
