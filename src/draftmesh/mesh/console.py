@@ -21,6 +21,8 @@ class MeshConsole:
         self._total = Tally()
         self.names_models = False
         """Whether a request's line names its model, as it does when there are several."""
+        self.expected_events: set[str] = set()
+        """Warnings that the mesh causes on purpose, and hides."""
         self.expected_down: set[str] = set()
         """The addresses of services that are starting or were stopped on purpose. Warnings about them are hidden."""
 
@@ -40,7 +42,7 @@ class MeshConsole:
             entry = {}
         if self._format == "json" or "event" not in entry:
             _write(line.decode(errors="replace").rstrip("\n"))
-        elif entry.get("url", entry.get("endpoint")) in self.expected_down:
+        elif entry.get("url", entry.get("endpoint")) in self.expected_down or entry["event"] in self.expected_events:
             return
         elif entry["event"] == "request":
             if command == "gateway" and self._format == "text":

@@ -112,12 +112,15 @@ def _plan_on_demand(
     gateway_port, ingest_port, kv_index_port = ports
     # kv-index only chooses among a model's backends.
     has_choice = any(each.workers + len(each.engine) > 1 for each in each_model)
+    feeds = tuple(feed for each in each_model for feed in backend_feeds(each))
+    if not feeds:  # Every unload ends a stream of events, and a worker's crash is reported anyway.
+        console.expected_events.add("KV events interrupted")
     plan.services = common_services(
         replace(settings, model="", served_model_name=None, chat_template=None, engine=()),
         gateway_port,
         ingest_port,
         kv_index_port if has_choice else None,
-        tuple(feed for each in each_model for feed in backend_feeds(each)),
+        feeds,
         launcher_url=loopback_url(plan.launcher_port),
     )
 

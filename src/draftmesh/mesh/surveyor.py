@@ -60,7 +60,7 @@ def opened(entry: Entry, files: ModelFiles) -> Opened:
     if not settings.workers:
         return Opened(files, settings, None)
     draft = open_draft_model(settings.draft_model, files, settings) if settings.draft_model else None
-    settings = replace(settings, draft_model=draft and str(draft.path))
+    settings = replace(settings, draft_model=str(draft.path) if draft else None)
     if settings.max_model_len and "max_model_len" not in entry.own:
         settings = replace(settings, max_model_len=min(settings.max_model_len, _own_limit(files, settings)))
     return Opened(files, settings, Claim(footprint_of(files, settings, draft), settings.workers))
