@@ -34,6 +34,10 @@ async def test_workers_are_listed_by_model_until_they_leave(store):
     await store.leave(first)
     await store.leave(first)
     assert await store.workers(MODEL) == [second]
+    assert {(info.model_name, info.url) for info in await store.every_worker()} == {
+        (MODEL, second.url),
+        ("other", worker_info().url),
+    }
 
 
 async def test_a_silent_worker_expires(store, monkeypatch):
@@ -42,7 +46,7 @@ async def test_a_silent_worker_expires(store, monkeypatch):
     assert await store.workers(MODEL) == [worker_info()]
 
     async def is_gone():
-        return not await store.workers(MODEL)
+        return not (await store.workers(MODEL) or await store.every_worker())
 
     await until(is_gone, "the heartbeat to expire", 4)
 

@@ -84,3 +84,13 @@ async def test_messages_hide_the_password(redis_url, password, problem):
         async with open_store(StoreSettings(redis_url=redis_url.replace(PASSWORD, password))) as store:
             await store.workers(MODEL)
     assert "hush" not in str(raised.value)
+
+
+async def test_models_are_found_among_many_keys_in_bounded_steps(store, monkeypatch):
+    monkeypatch.setattr(redis, "_SCAN_STEPS", 1)
+    await store._redis.mset({f"another application:{number}": "" for number in range(5000)})
+    names = {f"model {number}" for number in range(30)}
+    for name in names:
+        await store.heartbeat(worker_info(model_name=name))
+    found = [{info.model_name for info in await store.every_worker()} for _ in range(8)]
+    assert found[0] < found[-2] == found[-1] == names
