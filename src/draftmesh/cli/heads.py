@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -13,11 +14,13 @@ from cyclopts import App
 from rich.console import Console
 from rich.table import Column, Table
 
+from draftmesh.cli.listing import Listed, models_to_ask, owner_columns
 from draftmesh.cli.store_settings import Settings, StoreOrServerSettings
 from draftmesh.client.heads import ServerHeads, open_heads
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.head_api import HeadDeletion, HeadInfo, HeadList
 from draftmesh.shared.head_file import read_head
+from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.store.files import os_errors
 from draftmesh.shared.store.heads import TenantHeads, copies_folder
@@ -35,24 +38,29 @@ heads = App(name="heads", help="List, share, delete, export or import trained he
 def list_heads(*, settings: Settings = _DEFAULTS, json: bool = False) -> None:
     """Show your head and any that the operator shares. Requests draft from the first.
 
+    Without --model, show those of every model, and in a store those of every tenant.
+
     Parameters
     ----------
     json
         Print the list as JSON.
     """
-    listing = _run(settings, lambda own: own.list())
+    _log_to_stderr()
+    rows, listing = asyncio.run(_list(settings))
     if json:
-        print(msgspec.json.encode(listing).decode())
-    elif not listing.data:
-        print(f"No head at {settings.url}." if settings.url else f"No head for {settings.model_name} in this store.")
+        print(msgspec.json.encode(listing or {"object": "list", "data": [row.as_json() for row in rows]}).decode())
+    elif not rows:
+        print(f"No head {settings.place}.")
     else:
         sizes = (Column(name, justify="right") for name in ("Training tokens", "Hit rate", "Bytes"))
-        table = Table("Head", *sizes, "Trained (UTC)", "", box=None, pad_edge=False)
-        for head in listing.data:
+        owners = owner_columns(rows)
+        table = Table(*map(str.title, owners), "Head", *sizes, "Trained (UTC)", "", box=None, pad_edge=False)
+        for row in rows:
+            head = row.info
             trained = f"{datetime.fromtimestamp(head.created, UTC):%Y-%m-%d %H:%M}"
             notes = {"shared": head.shared, "from traffic": head.from_traffic, "damaged": head.damaged}
             counts = f"{head.training_tokens:,}", f"{head.hit_rate:.1%}", f"{head.bytes:,}"
-            table.add_row(head.id, *counts, trained, ", ".join(filter(notes.get, notes)))
+            table.add_row(*row.cells(owners), head.id, *counts, trained, ", ".join(filter(notes.get, notes)))
         Console(markup=False, emoji=False, width=1000).print(table)
 
 
@@ -127,15 +135,38 @@ def import_head(file: Path, /, *, settings: Settings = _DEFAULTS, shared: bool =
     _report_pending(head)
 
 
+async def _list(settings: StoreOrServerSettings) -> tuple[list[Listed[HeadInfo]], HeadList | None]:
+    """Returns the heads, and their list as the API has it if they are those of one model."""
+    rows: list[Listed[HeadInfo]] = []
+    if not settings.url and not settings.names_model:
+        async with open_store(settings) as store:
+            for key in await store.heads.every_key():
+                own = (await TenantHeads(store, key.model_name, key.tenant).list()).own
+                if own and settings.tenant in (OPERATOR, key.tenant):
+                    rows.append(Listed(own, key.model_name, key.tenant))
+        return rows, None
+    for model in await models_to_ask(settings):
+        async with _open(settings, model or settings.model_name) as heads:
+            listing = await heads.list()
+        rows += [Listed(head, model) for head in listing.data]
+    return rows, None if model else listing
+
+
 def _run(settings: StoreOrServerSettings, action: Callable[[Heads], Awaitable[Result]]) -> Result:
     async def connected() -> Result:
-        async with open_heads(
-            settings, model_name=settings.model_name, tenant=settings.tenant, url=settings.url, api_key=settings.api_key
-        ) as own:
+        async with _open(settings, settings.model_name) as own:
             return await action(own)
 
-    structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
+    _log_to_stderr()
     return asyncio.run(connected())
+
+
+def _open(settings: StoreOrServerSettings, model: str) -> AbstractAsyncContextManager[Heads]:
+    return open_heads(settings, model_name=model, tenant=settings.tenant, url=settings.url, api_key=settings.api_key)
+
+
+def _log_to_stderr() -> None:
+    structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
 
 
 def _delete_local_files(settings: StoreOrServerSettings, before: HeadList, generation: str) -> None:
