@@ -43,14 +43,26 @@ class _Config(msgspec.Struct):
 
 
 class _Parameters(SamplingDefaults):
-    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] | None = msgspec.field(default=None, name="repeat_penalty")
-    repeat_last_n: int | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)] | None = msgspec.field(
+        default=None, name="repeat_penalty"
+    )
+    repeat_last_n: int = 64
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     typical_p: float = 1.0
     stop: tuple[str, ...] = ()
     num_predict: int = -1
     seed: int = -1
+
+    @property
+    def penalties(self) -> dict[str, float]:
+        """The penalties that have an effect, under the API's names."""
+        given = {
+            "repetition_penalty": None if self.repetition_penalty == 1 else self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+        }
+        return {name: value for name, value in given.items() if value and self.repeat_last_n}
 
 
 class OllamaFiles(GgufFiles):
@@ -82,11 +94,9 @@ class OllamaFiles(GgufFiles):
 
     @property
     def sampling_defaults(self) -> dict[str, float]:
-        given = self._parameters
-        penalties = {"presence_penalty": given.presence_penalty, "frequency_penalty": given.frequency_penalty}
-        defaults = super().sampling_defaults | given.given() | {name: v for name, v in penalties.items() if v}
-        is_penalty_off = given.repeat_last_n == 0
-        return {name: value for name, value in defaults.items() if not (is_penalty_off and name.endswith("_penalty"))}
+        defaults = super().sampling_defaults | self._parameters.given()
+        defaults.pop("repetition_penalty", None)  # In Ollama, only the Modelfile sets a penalty.
+        return defaults | self._parameters.penalties
 
     @cached_property
     def preset(self) -> Preset:
@@ -97,6 +107,8 @@ class OllamaFiles(GgufFiles):
             stops=tuple(stop for stop in given.stop if stop and stop not in self._stop_tokens),
             max_tokens=given.num_predict if given.num_predict > 0 else None,
             seed=given.seed if given.seed >= 0 else None,
+            penalties=given.penalties,
+            penalty_window=given.repeat_last_n if given.repeat_last_n > 0 else None,
         )
 
     def _own_chat_template(self, name: str) -> str | None:
@@ -140,9 +152,6 @@ class OllamaFiles(GgufFiles):
         refused = fields.keys() - _Parameters.__struct_encode_fields__ - _HARMLESS_PARAMETERS
         if given.typical_p != 1:
             refused.add("typical_p")
-        has_penalty = given.repetition_penalty not in (None, 1) or given.presence_penalty or given.frequency_penalty
-        if has_penalty and given.repeat_last_n not in (None, 0, -1):  # Our penalties have no window.
-            refused.add("repeat_last_n")
         for name in sorted(refused):
             self._refuse(f"sets PARAMETER {name:.100} to {fields[name]!r:.100}", "Create the model without it")
         return given

@@ -1,6 +1,7 @@
 """What a model's packaging adds to requests, as the Modelfile of an Ollama model does."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -22,3 +23,7 @@ class Preset:
     stops: tuple[str, ...] = ()
     max_tokens: int | None = None
     seed: int | None = None
+    penalties: Mapping[str, float] = field(default_factory=dict)
+    """Those of the model's sampling defaults that see only the last `penalty_window` tokens, the prompt's included."""
+    penalty_window: int | None = None
+    """None is the whole context."""

@@ -134,7 +134,7 @@ async def test_on_redis_each_worker_drafts_what_the_other_wrote(start_cluster):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"), [(["list"], "--model"), (["delete", "x", "--model", "m"], "no corpus")]
+    ("arguments", "words"), [(["delete", "x"], "--model"), (["delete", "x", "--model", "m"], "no corpus")]
 )
 async def test_the_command_names_its_faults(tmp_path, arguments, words):
     result = await run_command("corpora", *arguments, "--data-dir", tmp_path)

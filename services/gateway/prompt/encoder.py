@@ -2,8 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from draftmesh.errors import context_overflow
 from draftmesh.services.gateway.generation.messages import ChatOptions, Message
@@ -16,6 +17,8 @@ from draftmesh.services.gateway.prompt.probing import Abilities
 from draftmesh.services.gateway.prompt.quotes import quoted_texts
 from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.shared.model_files.base import ModelFiles
+from draftmesh.shared.model_files.preset import Preset
+from draftmesh.shared.wire import ProcessorCall
 
 _INLINE_CHARS = 1024  # Encoding fewer characters than this takes less time than handing them to a thread.
 _TAG = re.compile("<.*>")
@@ -53,7 +56,8 @@ class PromptEncoder:
             if isinstance(generation.input, RawPrompts):  # The client is not to blame for a limit that does not fit.
                 generation = replace(generation, input=replace(generation.input, limit_must_fit=False))
         seed = preset.seed if generation.seed is None else generation.seed
-        return replace(generation, seed=seed, stops=generation.stops or preset.stops)
+        sampling = _with_penalties(generation.sampling, preset)
+        return replace(generation, seed=seed, stops=generation.stops or preset.stops, sampling=sampling)
 
     async def text(self, prompt: str, max_model_len: int) -> list[int]:
         """A raw prompt is the caller's own template, so control tokens in it count as such."""
@@ -123,3 +127,13 @@ class PromptEncoder:
             raise context_overflow(max_model_len, f"`{param}` has {chars} characters", param)
         # Of the tokenizer's methods, only the batch ones release the GIL.
         return encode() if chars < _INLINE_CHARS else await asyncio.to_thread(encode)
+
+
+def _with_penalties(sampling: Mapping[str, Any], preset: Preset) -> Mapping[str, Any]:
+    """The samplers' own penalties have no window, so a processor takes over those that the request leaves open."""
+    if not (penalties := {name: value for name, value in preset.penalties.items() if name not in sampling}):
+        return sampling
+    args = {name.removesuffix("_penalty"): value for name, value in penalties.items()}
+    call = ProcessorCall("recent_penalties", {**args, "last_n": preset.penalty_window})
+    turned_off = {name: 1.0 if name == "repetition_penalty" else 0.0 for name in penalties}
+    return {**sampling, **turned_off, "logits_processors": [call, *sampling.get("logits_processors", ())]}

@@ -13,6 +13,7 @@ from draftmesh.services.gateway.generation.messages import Message
 from draftmesh.services.gateway.generation.request import Generation, RawPrompts
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.shared.model_files import ollama_store, open_model
+from draftmesh.shared.wire import ProcessorCall
 from tests.harness.gguf import convert
 from tests.harness.ollama_store import CHATML, store_model
 
@@ -117,7 +118,6 @@ def test_what_cannot_be_found_or_read_is_named(store, ggufs, monkeypatch):
         ({"steering": b"x"}, "a layer of the kind 'steering'"),
         ({"params": {"typical_p": 0.5}}, "PARAMETER typical_p to 0.5"),
         ({"params": {"dry_base": 2}}, "PARAMETER dry_base to 2"),
-        ({"params": {"repeat_penalty": 1.1, "repeat_last_n": 32}}, "PARAMETER repeat_last_n to 32"),
         ({"params": {"top_p": 7}}, "invalid PARAMETER.*top_p"),
     ],
 )
@@ -181,5 +181,8 @@ def test_parameters_are_defaults_that_a_request_replaces(create):
     assert encoder.tokenizer.token_to_id("<|im_start|>") in files.end_token_ids
     filled = encoder.with_preset(request())
     assert (filled.max_tokens, filled.seed, filled.stops, filled.limit_is_ceiling) == (9, 0, ("Q:",), True)
-    assert encoder.with_preset(own := request(max_tokens=3, seed=5, stops=["x"])) == own
+    penalty = ProcessorCall("recent_penalties", {"repetition": 1.05, "presence": 1.5, "last_n": 64})
+    assert filled.sampling == {"repetition_penalty": 1, "presence_penalty": 0, "logits_processors": [penalty]}
+    own = request(max_tokens=3, seed=5, stops=["x"], sampling={"repetition_penalty": 1.2, "presence_penalty": 0})
+    assert encoder.with_preset(own) == own
     assert create(params={"repeat_penalty": 1.3, "repeat_last_n": 0}).sampling_defaults == {}
