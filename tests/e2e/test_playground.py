@@ -1,5 +1,6 @@
 """The playground in real Chromium, against real processes whose gateway has keys."""
 
+import asyncio
 import gzip
 import json
 import os
@@ -13,6 +14,7 @@ import aiohttp
 import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
+from yarl import URL
 
 from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.services.gateway.output.choice import Choice
@@ -455,6 +457,44 @@ async def test_reasoning_and_calls_are_shown_apart_and_results_are_sent(page):
     _, answer, result = (await request.value).post_data_json["messages"]
     assert (answer["reasoning_content"], answer["tool_calls"][0]["function"]) == ("Hm.", opened["function"])
     assert result == {"role": "tool", "tool_call_id": "c1", "content": "42"}
+
+
+async def test_the_picker_offers_generating_models_and_follows_the_chosen_one(page):
+    states, sent, answering = {"other": "unloaded", "tiny": "loaded"}, [], asyncio.Event()
+
+    async def models(route):
+        cards = [{"id": name, "task": "generate", "state": state} for name, state in states.items()]
+        await route.fulfill(json={"data": [{"id": "vectors", "task": "embed", "state": "loaded"}, *cards]})
+
+    async def corpora(route):
+        corpus = {"id": f"of {URL(route.request.url).query.get('model')}", "documents": 1, "tokens": 1, "active": True}
+        await route.fulfill(json={"data": [corpus]})
+
+    async def load_and_answer(route):
+        sent.append(route.request.post_data_json["model"])
+        states["other"] = "loading"
+        await answering.wait()
+        states["other"] = "loaded"
+        await route.continue_(post_data=route.request.post_data_json | {"model": "tiny", "max_tokens": 2})
+
+    for pattern, handler in ("**/v1/models", models), ("**/v1/corpora*", corpora), ("**/completions", load_and_answer):
+        await page.route(pattern, handler)
+    await give_key(page, KEY)
+    picker, state = page.get_by_label("Model", exact=True), page.locator("#model")
+    await expect(picker.locator("option")).to_have_text(["other", "tiny"])
+    await expect(picker).to_have_value("tiny")
+    await expect(page.locator("#corpora bdi")).to_have_text(["of tiny"])
+    await picker.select_option("other")
+    await expect(state).to_have_text("not loaded")
+    await expect(page.locator("#corpora bdi")).to_have_text(["of other"])
+    await page.click("#run")
+    await expect(state).to_have_text("loading…")
+    answering.set()
+    await expect(page.locator("#verdict")).to_contain_text("tokens were drafted")
+    await expect(state).to_have_text("loaded")
+    assert sent == ["other"]
+    await picker.select_option("tiny")
+    await expect(page.locator("#answers article")).to_have_count(0)
 
 
 async def test_a_password_opens_the_page_and_nothing_else(served):

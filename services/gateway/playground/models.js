@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { $, say } from "./dom.js";
 
 const STORED = "draftmesh-playground-model";
-const STATES = { unloaded: "not loaded", loading: "loading…", failed: "failed to load" };
+const STATES = { unloaded: "not loaded", loading: "loading…", unavailable: "unavailable" };
 const picker = $("#model-choice");
 let cards = [];
 
@@ -35,7 +35,7 @@ function showState() {
   if (!picker.value) return say($("#model"), "No model that generates text is served here.", "error");
   const state = card ? STATES[card.state] : "not served now";
   const text = picker.hidden ? [picker.value, state].filter(Boolean).join(" · ") : (state ?? "loaded");
-  say($("#model"), text, !card || card.state === "failed" ? "error" : "");
+  say($("#model"), text, !card || card.state === "unavailable" ? "error" : "");
 }
 
 function stored() {

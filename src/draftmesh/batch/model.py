@@ -66,7 +66,7 @@ async def models_of_server(server: Server, wanted: Collection[Wanted], patience_
 
 def _awaits_worker(card: Card) -> bool:
     """A model that loads on demand states its context length from the start, and a request would load it."""
-    return card.is_draftmesh and card.max_model_len is None and card.state != "failed"
+    return card.is_draftmesh and card.max_model_len is None
 
 
 def model_on_disk(model: str, quantize: Literal["q8_0", "q4_0"] | None, data_path: Path) -> Models:

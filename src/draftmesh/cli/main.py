@@ -23,6 +23,7 @@ _COMMANDS = {
     "pull": ("pull:pull", "Fetch the newest revision of Hugging Face models."),
     "list": ("models:list_models", "List the models on this machine."),
     "rm": ("models:rm", "Remove models that were pulled."),
+    "ps": ("ps:ps", "Show the models that a running server has loaded."),
     "stats": ("stats:stats", "Show how many tokens a running server has drafted, by source."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "train": ("train:train", "Train a head that drafts for a model."),

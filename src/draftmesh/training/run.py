@@ -69,7 +69,7 @@ class Run:
     def __init__(self, model: str, paths: Sequence[str], settings: TrainSettings, started_s: float) -> None:
         self._settings, self._started_s = settings, started_s
         self._destination = open_destination(settings, model)
-        self._reader = Reader(paths, replace(settings, tenant=self._destination.tenant)) if paths else None
+        self._reader = Reader(paths, replace(settings, tenant=self._destination.tenant), model) if paths else None
         self._engine_settings = EngineSettings(
             device=settings.device, implementation="fast", quantize=settings.quantize, threads=settings.threads
         )
