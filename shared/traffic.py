@@ -35,6 +35,9 @@ ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
 TALLY = web.RequestKey("tally", Tally)
 """The token counts for the request's log line, set by the handlers that generate."""
 
+MODEL_NAME = web.RequestKey("model_name", str)
+"""The name of the request's model, for its log line. It is an offered name, and never a client's text."""
+
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
 _ERROR_FLUSH_TIMEOUT_S = 1.0
@@ -200,6 +203,7 @@ class Traffic:
                 route=route,
                 status=error.status if error else status,
                 seconds=round(time.monotonic() - exchange.started_s, 4),
+                **({"model": request[MODEL_NAME]} if MODEL_NAME in request else {}),
                 **({"code": error.code} if error and error.code else {}),
                 **(msgspec.to_builtins(msgspec.structs.replace(tally, by_corpus={})) if tally and tally.steps else {}),
             )

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import structlog
@@ -30,11 +31,13 @@ class _Origin(NamedTuple):
     source: str
     task: Task
     tokenizer_fingerprint: str
+    chat_template: str | None
 
     @classmethod
     def of(cls, worker: WorkerInfo) -> "_Origin":
         # A worker of an earlier release names no source. Its model's name is its --model, unless it was given another.
-        return cls(worker.model_source or worker.model_name, worker.task, worker.tokenizer_fingerprint)
+        source = worker.model_source or worker.model_name
+        return cls(source, worker.task, worker.tokenizer_fingerprint, worker.chat_template)
 
 
 class DiscoveredModels(ServedModels):
@@ -107,6 +110,6 @@ class DiscoveredModels(ServedModels):
             self._retire(old)
         origin = self._origins[name] = _Origin.of(worker)
         log.info("found a model", model=name, source=origin.source, task=origin.task)
-        model = ServedModel(self._settings.for_model(name, origin.source), self._shared, origin.task, "store")
-        self._by_name[name] = model
+        settings = replace(self._settings.for_model(name, origin.source), chat_template=origin.chat_template)
+        model = self._by_name[name] = ServedModel(settings, self._shared, origin.task, "store")
         return model

@@ -19,7 +19,7 @@ from draftmesh.services.gateway.api.state import HELD, MODEL, MODELS, model_of, 
 from draftmesh.services.gateway.served_model import ServedModel
 from draftmesh.shared.model_task import Task
 from draftmesh.shared.store.base import OPERATOR
-from draftmesh.shared.traffic import ERROR_EVENT
+from draftmesh.shared.traffic import ERROR_EVENT, MODEL_NAME
 
 Request = TypeVar("Request", bound=ModelRequest)
 
@@ -63,6 +63,7 @@ async def find_model(request: web.Request, name: str | None, task: Task | None =
     if not (models.get(name) if name else list(models)):
         await models.refresh()
     request[MODEL] = model = models.find(name, task)
+    request[MODEL_NAME] = model.name
     return model
 
 

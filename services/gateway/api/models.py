@@ -28,6 +28,10 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     """The identity of the weights that the ready workers have, which changes with --quantize too."""
     task: Task
     state: State
+    memory_bytes: int | None
+    """The part of the memory budget that the model takes while it is loaded. Only `draftmesh up` knows it."""
+    expires_at: float | None
+    """When the model will be unloaded if it stays idle, in Unix time."""
 
 
 class ModelList(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +51,8 @@ def _card(model: ServedModel) -> ModelCard:
         weights_id=status.weights_id,
         task=model.task,
         state=status.state,
+        memory_bytes=status.memory_bytes,
+        expires_at=status.expires,
     )
 
 

@@ -69,6 +69,16 @@ async def test_a_released_workers_model_is_opened_by_its_name(mesh, tiny_chat_mo
     assert len(worker.requests) == 1
 
 
+async def test_a_workers_chat_template_applies_to_its_model_alone(mesh, tiny_chat_model, tmp_path):
+    (tmp_path / "short.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}!")
+    await mesh.start()
+    await mesh.add_worker("other", model_source=str(tiny_chat_model), chat_template=str(tmp_path / "short.jinja"))
+    await mesh.until_states({"other": "loaded"})
+    for model, count in ("other", len("Hi!")), (MODEL, len("<user\nHi><assistant\n")):
+        body = {"model": model, "messages": [{"role": "user", "content": "Hi"}]}
+        assert (await (await mesh.client.post("/tokenize", json=body)).json())["count"] == count
+
+
 async def test_missing_files_harm_only_their_model_and_are_tried_again(mesh, tiny_chat_model, tmp_path):
     await mesh.start()
     await mesh.add_worker("other", model_source=str(tmp_path / "later"))
