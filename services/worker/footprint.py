@@ -5,7 +5,8 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -30,9 +31,10 @@ from draftmesh.shared.model_files.base import ModelFiles
 Settings = TypeVar("Settings", bound=EngineSettings)
 
 _MIB = 1 << 20
-_PROCESS_BYTES = 110 * _MIB  # The interpreter and the libraries.
+_PROCESS_BYTES = 130 * _MIB  # The interpreter and the libraries.
 _TORCH_BYTES, _CUDA_BYTES = 500 * _MIB, 2 * GIB
-_VOCABULARY_TOKEN_BYTES = 700  # The tokenizer, the grammars' token trie, and the drafter's table for each token.
+_TOKENIZER_TOKEN_BYTES = 500
+_GRAMMAR_TOKEN_BYTES = 900  # The grammars' token trie, and the drafter's table for each token.
 _HISTORY_NODE_BYTES = 57
 _SHORT_CONTEXT = 8192  # A model may pass the budget's target for this many tokens, since fewer are of little use.
 _LEAST_CONTEXT = 512
@@ -140,7 +142,7 @@ def footprint_of(files: ModelFiles, settings: EngineSettings, draft: ModelFiles 
     """Reads no weights and no tokenizer, and imports no torch. `draft` holds the files of --draft-model."""
     if files.task != "generate":
         return _of_encoder(files, settings)
-    vocabulary_bytes = _VOCABULARY_TOKEN_BYTES * _text_config(files).get("vocab_size", 0)
+    vocabulary_bytes = (_TOKENIZER_TOKEN_BYTES + _GRAMMAR_TOKEN_BYTES) * _stated_size(files, "vocab_size")
     history_bytes = _HISTORY_NODE_BYTES * settings.history_nodes
     if expects_gpu(files, settings):
         model = Footprint(settings=settings, overhead_bytes=_CUDA_BYTES, uncertain_bytes=_CUDA_BYTES // 2, on_gpu=True)
@@ -202,13 +204,9 @@ def _buffer_bytes(config: DecoderConfig, layout: CacheLayout, rows: int) -> int:
 
 def _on_generic_path(files: ModelFiles, settings: EngineSettings, tensors: list[TensorSize]) -> Footprint:
     """Everything is float32 there. Only transformers knows the cache's true shape, so the usual keys stand for it."""
-    config = _text_config(files)
-
-    def size(*keys: str, default: int = 1) -> int:
-        return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), default)
-
+    size = partial(_stated_size, files)
     heads = size("num_attention_heads", "n_head")
-    head_dim = size("head_dim", "qk_head_dim", default=size("hidden_size", "n_embd") // heads)
+    head_dim = size("head_dim", "qk_head_dim", default=max(1, size("hidden_size", "n_embd") // heads))
     token_bytes = 8 * size("num_hidden_layers", "n_layer") * size("num_key_value_heads", default=heads) * head_dim
     column_bytes = 10 * settings.batch().tokens  # Logits and attention scores exist in a few copies at once.
     # The worker itself refuses a --max-model-len above the true limit, which may have another key.
@@ -226,8 +224,8 @@ def _on_generic_path(files: ModelFiles, settings: EngineSettings, tensors: list[
 def _draft_bytes(draft: ModelFiles, settings: EngineSettings) -> int:
     """On the CPU kernels, a draft's matrices have 4 bits. An embedding keeps its own, beside a rounded copy."""
     if draft.head_kind:
-        config = _text_config(draft)
-        token_bytes = 4 * config.get("num_key_value_heads", 8) * config.get("head_dim", 128)
+        heads = _stated_size(draft, "num_key_value_heads", default=8)
+        token_bytes = 4 * heads * _stated_size(draft, "head_dim", default=128)
         return sum(tensor.rounded_bytes("Q4_0") for tensor in tensor_sizes(draft)) + _slots_bytes(token_bytes, settings)
     own = _of_decoder(draft, replace(settings.for_proposer(), quantize=None))
     assert own.cache
@@ -265,7 +263,7 @@ def _of_encoder(files: ModelFiles, settings: EngineSettings) -> Footprint:
             uncertain_bytes=buffer_bytes,
             fixed_context=length,
         )
-    growth_bytes = _VOCABULARY_TOKEN_BYTES * config.vocab_size + QUEUE_BYTES
+    growth_bytes = _TOKENIZER_TOKEN_BYTES * config.vocab_size + QUEUE_BYTES
     return replace(
         model,
         overhead_bytes=model.overhead_bytes + _PROCESS_BYTES + growth_bytes,
@@ -273,6 +271,8 @@ def _of_encoder(files: ModelFiles, settings: EngineSettings) -> Footprint:
     )
 
 
-def _text_config(files: ModelFiles) -> dict[str, Any]:
+def _stated_size(files: ModelFiles, *keys: str, default: int = 1) -> int:
+    """Returns the first of these keys that holds a size, in a configuration that no family has checked."""
     nested = files.config.get("text_config")
-    return files.config | nested if isinstance(nested, dict) else files.config
+    config = files.config | nested if isinstance(nested, dict) else files.config
+    return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), default)
