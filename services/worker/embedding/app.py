@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.base import BaseWorker
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.embedding.loading import load_embedding_model
 from draftmesh.services.worker.embedding.metrics import EmbeddingMetrics
 from draftmesh.services.worker.embedding.thread import THREAD_NAME, EmbeddingThread
@@ -19,7 +20,6 @@ from draftmesh.services.worker.engine.starvation import Starvation
 from draftmesh.services.worker.engine.watchdog import TICK_S, Watchdog
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.store.base import Store
 from draftmesh.shared.tasks import repeating
@@ -50,7 +50,7 @@ class EmbeddingWorker(BaseWorker):
         watchdog = Watchdog(thread.progress, lambda: thread.scheduler.running > 0, settings.step_timeout_s)
         starvation = Starvation(THREAD_NAME)
         async with (
-            thread.running(CoreTurns(settings.data_path, settings.thread_count)),
+            thread.running(CoreShare(settings.data_path, settings.thread_count)),
             repeating("watching the engine", lambda: self._exit_if_stuck(watchdog, starvation), TICK_S),
         ):
             yield

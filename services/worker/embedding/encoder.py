@@ -15,25 +15,10 @@ from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.services.worker.weights.quantizing import quantized
 from draftmesh.shared.model_files.architecture.encoder import EncoderConfig
-from draftmesh.shared.model_files.architecture.specs import GELU, SILU, Activation
+from draftmesh.shared.model_files.architecture.specs import EXACT_GELU, GELU, SILU
 from draftmesh.shared.model_task import Pooling
 
-
-@dataclass(frozen=True)
-class _ExactGelu:
-    """No decoder has this activation, so it is not among those that every device must offer."""
-
-    kind: str = "exact_gelu"
-    alpha: float = 0.0
-    limit: float = 0.0
-
-
-_ACTIVATIONS: dict[str, Activation | _ExactGelu] = {
-    "gelu": _ExactGelu(),
-    "gelu_new": GELU,
-    "gelu_pytorch_tanh": GELU,
-    "silu": SILU,
-}
+_ACTIVATIONS = {"gelu": EXACT_GELU, "gelu_new": GELU, "gelu_pytorch_tanh": GELU, "silu": SILU}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,7 +60,7 @@ class EncoderRunner(EmbeddingRunner):
         # RoBERTa counts from its padding token's id, and does not count that token, even in the middle of a text.
         padding = self._position_offset - 1
         counted = tokens != padding
-        return np.cumsum(counted) * counted + padding
+        return np.where(counted, np.cumsum(counted) + padding, padding)
 
 
 def _packed(texts: list[Ids], *, outputs_last: bool) -> Batch:

@@ -2,28 +2,25 @@
 
 import asyncio
 import queue
-import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
 from draftmesh.errors import DraftmeshError, context_overflow
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.embedding.job import Job
 from draftmesh.services.worker.embedding.runner import EmbeddingRunner
 from draftmesh.services.worker.embedding.scheduler import Scheduler
 from draftmesh.services.worker.runners.cpu.embedding_support import QUEUE_BYTES
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.wire import PROTOCOL, EmbedRequest, EmbedResponse
 
 THREAD_NAME = "engine"
-# The thread takes the GIL anew after every pass. At the default 5 ms, a busy event loop would leave the cores idle.
-_SWITCH_INTERVAL_S = 0.0002
 
 
 class EmbeddingThread:
     _loop: asyncio.AbstractEventLoop
-    _turns: CoreTurns
+    _cores: CoreShare
 
     def __init__(self, runner: EmbeddingRunner, max_requests: int, max_bytes: int = QUEUE_BYTES) -> None:
         self._runner, self._max_requests, self._max_bytes = runner, max_requests, max_bytes
@@ -46,9 +43,8 @@ class EmbeddingThread:
         return self._rounds if self._ends or self.scheduler.running else object()
 
     @asynccontextmanager
-    async def running(self, turns: CoreTurns) -> AsyncIterator[None]:
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        self._loop, self._turns = asyncio.get_running_loop(), turns
+    async def running(self, cores: CoreShare) -> AsyncIterator[None]:
+        self._loop, self._cores = asyncio.get_running_loop(), cores
         self._thread.start()
         try:
             yield
@@ -87,17 +83,17 @@ class EmbeddingThread:
         self._loop.call_soon_threadsafe(deliver)
 
     def _run(self) -> None:
-        with closing(self._turns) as turns:
+        with closing(self._cores) as cores:
             while self._run_commands():
                 self._rounds += 1
-                if turns.try_take():
-                    self.scheduler.step()
+                cores.claim()
+                self.scheduler.step()
 
     def _run_commands(self) -> bool:
         """Runs the queued commands, and waits for more until there is work. Returns False once it is told to stop."""
         while self.scheduler.idle or not self._commands.empty():
             if self._commands.empty():
-                self._turns.leave()
+                self._cores.leave()
             if not (command := self._commands.get()):
                 return False
             command()

@@ -13,13 +13,13 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.app import create_app
+from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.embedding import app as embedding_app
 from draftmesh.services.worker.embedding.encoder_runner import EncoderRunner
 from draftmesh.services.worker.embedding.job import Job
 from draftmesh.services.worker.embedding.scheduler import Scheduler
 from draftmesh.services.worker.embedding.thread import EmbeddingThread
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.services.worker.turns import CoreTurns
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL
 from draftmesh.shared.store import open_store
@@ -115,7 +115,7 @@ class Gate:
 @pytest.mark.parametrize("limits", [{"max_requests": 1}, {"max_requests": 9, "max_bytes": 30_000}])
 async def test_a_full_queue_refuses_until_there_is_room(tmp_path, monkeypatch, limits):
     gate, thread = Gate(monkeypatch), EmbeddingThread(load_runner(BERT), **limits)
-    async with thread.running(CoreTurns(tmp_path, 1)):
+    async with thread.running(CoreShare(tmp_path, 1)):
         first = asyncio.create_task(thread.embed(texts(10, 200)))
         await until(gate.reached.is_set, "the first pass")
         with pytest.raises(DraftmeshError) as refusal:
