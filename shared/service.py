@@ -30,6 +30,7 @@ OWN_URL = web.AppKey("own_url", str)
 """The URL at which other services reach this one. It is set before the application starts."""
 _TRAFFIC = web.AppKey("traffic", Traffic)
 _WANTED_FILES = 1 << 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = structlog.get_logger()
 
@@ -121,6 +122,13 @@ def raise_open_files_limit() -> None:
     with suppress(ValueError, OSError):  # The kernel may allow less than the hard limit says.
         wanted = max(soft, _WANTED_FILES) if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def limit_free_memory() -> None:
+    """Fixes glibc's thresholds, which it would raise until each thread kept up to 64 MB that no trimming reaches."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+            mallopt(parameter, 1 << 20)
 
 
 def release_free_memory() -> None:

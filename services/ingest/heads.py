@@ -14,7 +14,6 @@ from draftmesh.services.ingest import uploads
 from draftmesh.services.ingest.corpora import CORPORA, await_workers
 from draftmesh.services.ingest.preconditions import Preconditions
 from draftmesh.shared.head_api import HEAD_CONTENT_PATH, HEAD_TYPE, HEADS_PATH, OWN_HEAD_PATH, HeadChange, HeadInfo
-from draftmesh.shared.head_file import MAX_HEAD_BYTES
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.store.base import OPERATOR, HeadManifest, Pointer, is_shared_with_tenants
 from draftmesh.shared.store.heads import TenantHeads, head_deleted
@@ -108,6 +107,8 @@ async def delete(request: web.Request) -> web.Response:
 
 
 async def _receive(request: web.Request, path: Path, max_upload_bytes: int) -> None:
+    from draftmesh.shared.head_file import MAX_HEAD_BYTES  # An idle mesh would pay 14 MB for its numpy.
+
     try:
         await uploads.save(request, path, limit := min(MAX_HEAD_BYTES, max_upload_bytes))
     except DraftmeshError as error:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.head_api import HeadDeletion, HeadInfo, HeadList
-from draftmesh.shared.head_file import read_head, require_fit
 from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.store.base import (
     HEAD_CHANGED,
@@ -85,6 +84,8 @@ class TenantHeads:
         It fails if the head has been deleted since `generation`, or is no longer the version `replaces`. The new head
         is shared only if `shared` says so, whatever the old one was. Errors call the file `subject`.
         """
+        from draftmesh.shared.head_file import read_head, require_fit  # An idle mesh would pay 14 MB for its numpy.
+
         if shared:
             self.require_shareable()
         if shared and from_traffic:

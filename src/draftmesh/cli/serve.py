@@ -10,7 +10,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.kv_index.settings import KvIndexSettings
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.shared.service import run_service
+from draftmesh.shared.service import limit_free_memory, run_service
 from draftmesh.shared.settings import checked
 
 
@@ -18,6 +18,7 @@ def gateway(*, settings: Annotated[GatewaySettings | None, Parameter(name="*")] 
     settings = checked(settings or GatewaySettings())
     # The gateway encodes one text at a time, so handing that to the tokenizer's thread pool only adds a wait.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    limit_free_memory()  # Threads read the tokenizers, which are dropped again when their models unload.
     from draftmesh.services.gateway.app import create_app
 
     run_service("gateway", settings, lambda: create_app(settings), has_keys=settings.has_keys)
