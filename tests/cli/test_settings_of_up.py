@@ -25,6 +25,7 @@ CHOSEN_BY_UP = {
     "gateway": {
         "port": "`up` claims --port before the slow steps, and passes on the port that it got.",
         "launcher_url": "It is the address of `up` itself.",
+        "only_model": "With a launcher, the gateway offers no other models anyway.",
         "ingest_url": "It is the address of a child.",
         "kv_index_url": "It is the address of a child.",
         "worker_url": "They are the addresses of its children. Other workers join through the store.",

@@ -41,7 +41,7 @@ _GROUPS = {
     "Store": "data-dir redis-url mesh-secret",
     "Limits": "max-batch-tokens max-running max-waiting max-requests max-upload-bytes drain-s stall-s "
     "request-timeout-s step-timeout-s",
-    "Mesh": "launcher-url discover-models engine routing metrics-prefix log-format ingest-url kv-index-url "
+    "Mesh": "launcher-url only-model engine routing metrics-prefix log-format ingest-url kv-index-url "
     "worker-url weights-id kv-events-port kv-replay-port private-kv-events",
     "KV index": "block-size tier-weight max-index-bytes max-frame-bytes",
 }

@@ -12,6 +12,7 @@ from draftmesh.mesh.console import MeshConsole
 from draftmesh.mesh.launcher import Launcher
 from draftmesh.mesh.launcher_app import serving_launcher
 from draftmesh.mesh.lineup import Tables, lineup
+from draftmesh.mesh.ports import reserved
 from draftmesh.mesh.preparation import Plan, prepare
 from draftmesh.mesh.settings import MeshSettings
 from draftmesh.mesh.supervisor import Child, local_url, stop_all, wait_ready
@@ -49,7 +50,7 @@ class Mesh:
         self._console.names_models = len(self._entries) != 1
         # Without keys every client is the operator, and some, such as Zed, pin every model that they ask for.
         self._launcher = Launcher(models_budget(self.settings), self._console, firm_pins=self.settings.has_keys)
-        self._launcher_server = AsyncExitStack()
+        self._resources = AsyncExitStack()
         self._plan: Plan | None = None
         self._services: list[Child] = []
         """The children that belong to no model, the gateway first."""
@@ -96,11 +97,12 @@ class Mesh:
         for command, settings in plan.services:
             (self._workers if command == "worker" else self._services).append(Child(command, settings, self._console))
         try:
+            self._resources.enter_context(reserved(plan.addresses))
             self._launcher.change_offers(plan.models)
             if plan.pulled:
                 plan.pulled.offer(self._launcher)
             secret = MeshSecret(replace(self.settings, mesh_secret=plan.secret))
-            await self._launcher_server.enter_async_context(
+            await self._resources.enter_async_context(
                 serving_launcher(self._launcher, plan.launcher_port, secret, self._rescan)
             )
             for service in self._services:
@@ -126,7 +128,7 @@ class Mesh:
         finally:
             await asyncio.gather(*(child.stop(kill=True) for child in self._last_children()))
             await self._launcher.wait_closed()
-            await self._launcher_server.aclose()
+            await self._resources.aclose()
             self._console.close()
 
     def _last_children(self) -> list[Child]:

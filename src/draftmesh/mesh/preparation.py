@@ -33,6 +33,8 @@ from draftmesh.shared.store.base import CorpusKey
 
 @dataclass(kw_only=True)
 class Plan:
+    addresses: list[tuple[str, int]]
+    """Every host and port that was chosen for the launcher or a child."""
     launcher_port: int
     secret: str
     stored_corpora: list[CorpusKey]
@@ -59,7 +61,8 @@ def prepare(settings: MeshSettings, entries: list[Entry], console: MeshConsole, 
         addresses = [(settings.host, settings.port), *[(LOOPBACK, 0)] * (3 + worker_ports)]
         *ports, launcher_port = (claims.enter_context(listen(*address)).getsockname()[1] for address in addresses)
         secret, stored = asyncio.run(_check_store(settings))
-        plan = Plan(launcher_port=launcher_port, secret=secret, stored_corpora=stored)
+        chosen = [(host, port) for (host, _), port in zip(addresses, [*ports, launcher_port], strict=True)]
+        plan = Plan(addresses=chosen, launcher_port=launcher_port, secret=secret, stored_corpora=stored)
         entries = [replace(entry, settings=replace(entry.settings, mesh_secret=secret)) for entry in entries]
         if stays:
             _plan_single(plan, entries[0], ports, console, stop_watching)
