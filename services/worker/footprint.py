@@ -32,7 +32,7 @@ Settings = TypeVar("Settings", bound=EngineSettings)
 
 _MIB = 1 << 20
 _PROCESS_BYTES = 130 * _MIB  # The interpreter and the libraries.
-_TORCH_BYTES, _CUDA_BYTES = 500 * _MIB, 2 * GIB
+_TORCH_BYTES, _CUDA_BYTES = 650 * _MIB, 2 * GIB
 _TOKENIZER_TOKEN_BYTES = 500
 _GRAMMAR_TOKEN_BYTES = 900  # The grammars' token trie, and the drafter's table for each token.
 _HISTORY_NODE_BYTES = 57
@@ -205,17 +205,20 @@ def _buffer_bytes(config: DecoderConfig, layout: CacheLayout, rows: int) -> int:
 def _on_generic_path(files: ModelFiles, settings: EngineSettings, tensors: list[TensorSize]) -> Footprint:
     """Everything is float32 there. Only transformers knows the cache's true shape, so the usual keys stand for it."""
     size = partial(_stated_size, files)
-    heads = size("num_attention_heads", "n_head")
-    head_dim = size("head_dim", "qk_head_dim", default=max(1, size("hidden_size", "n_embd") // heads))
-    token_bytes = 8 * size("num_hidden_layers", "n_layer") * size("num_key_value_heads", default=heads) * head_dim
+    # For a key that is missing, a 7B model's value is safer than a small one, which would leave the cache too small.
+    heads, layers = size("num_attention_heads", "n_head", default=32), size("num_hidden_layers", "n_layer", default=32)
+    head_dim = size("qk_head_dim", "head_dim", default=max(1, size("hidden_size", "n_embd", default=4096) // heads))
+    token_bytes = 8 * layers * size("num_key_value_heads", default=heads) * head_dim
+    weight_bytes = sum(4 * tensor.elements for tensor in tensors)
+    narrowed_bytes = 0 if settings.device in (None, "cpu") else weight_bytes // 2  # Apple's GPU keeps the files' type.
     column_bytes = 10 * settings.batch().tokens  # Logits and attention scores exist in a few copies at once.
     # The worker itself refuses a --max-model-len above the true limit, which may have another key.
     limit = max(size("max_position_embeddings", "n_positions", default=2048), settings.max_model_len or 0)
     return Footprint(
         settings=settings,
-        weight_bytes=sum(4 * tensor.elements for tensor in tensors),
+        weight_bytes=weight_bytes,
         overhead_bytes=_TORCH_BYTES + column_bytes * size("vocab_size"),
-        uncertain_bytes=column_bytes * size("vocab_size"),
+        uncertain_bytes=column_bytes * size("vocab_size") + narrowed_bytes,
         cache=CacheShape(token_bytes, limit),
         context_token_bytes=column_bytes * heads,
     )

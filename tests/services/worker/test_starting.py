@@ -1,15 +1,18 @@
-"""What keeps a start short and an unused cache free: the remembered step cost, and a page pool that grows with use."""
+"""A worker's start: the files that it expects, its remembered step cost, and a page pool that grows with use."""
 
 import os
 from types import SimpleNamespace
 
 import pytest
 
+from draftmesh.errors import DraftmeshError
+from draftmesh.services.worker.app import load_worker
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.remembered_cost import remembered_cost
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.sequence import Sequence
+from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.wire import GenerateRequest
 
 CURVE = {1: 0.03, 4: 0.04, 16: 0.1, 32: 0.2}
@@ -62,3 +65,9 @@ def test_prefixes_fill_a_large_cache_only_as_far_as_requests_are_long():
     assert all(serve(pool, token, 200)[1] == 199 * PAGE_SIZE for token in range(1007, 1000, -1))
     assert max(max(serve(pool, token, 5)[0]) for token in range(2000, 2400)) == 1599
     assert pool.available == 10**12
+
+
+@pytest.mark.parametrize(("flag", "part"), [("weights_id", "weights"), ("tokenizer_fingerprint", "tokenizer")])
+def test_a_worker_refuses_other_files_than_it_was_told_to_expect(tiny_chat_model, tmp_path, flag, part):
+    with pytest.raises(DraftmeshError, match=f"The {part} in .* changed: the mesh expects 0123"):
+        load_worker(WorkerSettings(model=str(tiny_chat_model), data_dir=str(tmp_path), **{flag: "0123"}))
