@@ -209,9 +209,11 @@ def _reranker(files: ModelFiles, spec: EncoderSpec, modules: list[_Module], sett
     spec = replace(
         spec, width=1, head=head, score_activation="sigmoid" if _torch_class(activation) == "Sigmoid" else "identity"
     )
-    if _has_pair_template(files):
+    if not is_decoder:
+        return spec
+    if files.given_chat_template or _has_pair_template(files):
         return replace(spec, pair_template=files.chat_template())
-    return replace(spec, pair_template=pair_template(QWEN3_PAIR_PROMPT)) if is_decoder else spec
+    return replace(spec, pair_template=pair_template(QWEN3_PAIR_PROMPT))
 
 
 def _has_pair_template(files: ModelFiles) -> bool:

@@ -40,10 +40,8 @@ def gguf_encoder(files: ModelFiles, keys: ArchitectureKeys) -> EncoderSpec:
     width, max_length = sizes(files)
     if files.task == "rerank" and keys.architecture == DECODER_TYPE:
         prompt = keys.header.get("tokenizer.chat_template.rerank", str) or QWEN3_PAIR_PROMPT
-        head = _decoder_head(files, keys)
-        return EncoderSpec(
-            pooling="last", max_length=max_length, width=1, head=head, pair_template=pair_template(prompt)
-        )
+        head, template = _decoder_head(files, keys), files.given_chat_template or pair_template(prompt)
+        return EncoderSpec(pooling="last", max_length=max_length, width=1, head=head, pair_template=template)
     if files.task == "rerank":
         return EncoderSpec(pooling="cls", max_length=max_length, width=1, head=_encoder_head(keys))
     if dense := [name for name in keys.tensors if name.startswith("dense_")]:
