@@ -43,15 +43,17 @@ class EchoingWorker(ScriptedWorker):
 
     def __init__(self, width):
         super().__init__([])
-        self.width, self.drops_connection = width, False
+        self.width = width
+        self.faults = []
+        """What happens to the next requests: an error to answer with, or None to drop the connection."""
         self.app.router.add_post("/embed", self._embed)
 
     async def _embed(self, request):
         self.requests.append(job := msgspec.msgpack.decode(await request.read(), type=EmbedRequest))
-        if self.drops_connection:
+        if self.faults:
+            if fault := self.faults.pop(0):
+                return error_response(fault)
             request.transport.abort()
-        if self.refusal and len(self.requests) > self.refuse_after:
-            return error_response(self.refusal)
         await self.proceed.wait()
         values = b"".join(values_of(ids, self.width).tobytes() for ids in job.inputs)
         return web.Response(body=msgspec.msgpack.encode(EmbedResponse(values=values)))
@@ -269,15 +271,14 @@ async def test_prompts_and_lower_casing_come_from_the_models_files(serve, minilm
 
 
 async def test_a_lost_or_full_worker_is_passed_over(serve, minilm):
-    client, lost, full, good = await serve(minilm, workers=3)
-    lost.drops_connection, full.refusal = True, DraftmeshError("full", status=429)
-    texts = [PROSE[start : start + 500] for start in range(300)]
-    vectors = await embed(client, texts)
-    assert lost.requests
-    assert full.requests
-    assert np.array_equal(vectors[-1:], await embed(client, texts[-1]))
-    good.refusal = full.refusal
-    lost.drops_connection, lost.refusal = False, full.refusal
+    client, *workers = await serve(minilm, workers=3)
+    faults = [None, full := DraftmeshError("full", status=429)]
+    for worker in workers:
+        worker.faults = faults
+    [vector] = await embed(client, "a", normalize=False)
+    assert [len(worker.requests) for worker in workers] == [1, 1, 1]
+    assert np.array_equal(vector, values_of(workers[0].last[0], 384))
+    faults += [full] * 3
     assert (await client.post("/v1/embeddings", json={"input": "a"})).status == 429
 
 
