@@ -25,6 +25,7 @@ from draftmesh.services.gateway.api.body import MAX_BODY_BYTES, find_model
 from draftmesh.services.gateway.api.browsers import BrowserPolicy
 from draftmesh.services.gateway.api.files.reader import FileReader
 from draftmesh.services.gateway.api.ollama import routes as ollama
+from draftmesh.services.gateway.api.ollama.truncation import TRUNCATES_UNASKED
 from draftmesh.services.gateway.api.responses import routes as responses
 from draftmesh.services.gateway.api.responses.memory import ResponseMemory
 from draftmesh.services.gateway.api.state import (
@@ -88,6 +89,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
     )
     app[MODELS], app[STATS] = served, stats
     app[FILES], app[MEMORIES] = FileReader(), defaultdict(ResponseMemory)
+    app[TRUNCATES_UNASKED] = settings.ollama_truncate
     app[ERROR_SHAPES] = {anthropic.PATH: anthropic.error_body, ollama.PATH: ollama.error_body}
     if ingest:
         app[INGEST] = ingest

@@ -32,6 +32,8 @@ class ApiSettings:
     """How a request finds its backend: by cached prefix and load, or in turn, for comparison."""
     engine: tuple[str, ...] = ()
     """An external backend, as sglang=URL or vllm=URL[,events=ENDPOINT[,replay=ENDPOINT]]; repeat it for several."""
+    ollama_truncate: bool = False
+    """Let Ollama's routes cut a text or a chat that is too long although the request does not ask, as Ollama does."""
     max_requests: Positive = 4096
     """The most requests that the gateway has open at once; further ones get a 429."""
 

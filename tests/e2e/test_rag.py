@@ -87,7 +87,7 @@ async def test_ollamas_two_routes_give_the_vectors_of_openais(up, client):
     long = "word " * 300
     assert "truncated" not in await post("/api/embed", input=FACT)
     for num_ctx, tokens in (None, 256), (8192, 256), (16, 16):
-        cut = await post("/api/embed", input=long, options={"num_ctx": num_ctx, "mirostat": 2})
+        cut = await post("/api/embed", input=long, truncate=True, options={"num_ctx": num_ctx, "mirostat": 2})
         assert (cut["truncated"], cut["prompt_eval_count"]) == (True, tokens)
-    assert "is 256 tokens" in (await post("/api/embed", input=long, truncate=False))["error"]
+    assert "is 256 tokens" in (await post("/api/embed", input=long))["error"]
     assert "is 256 tokens" in (await post("/api/embeddings", prompt=long))["error"]

@@ -210,8 +210,17 @@ async def test_num_ctx_cuts_history_and_says_so_but_never_below_what_was_asked(s
     assert "is 200 tokens" in await served.refusal("chat", messages=messages, options={"num_ctx": 200}, truncate=False)
 
     too_long = [*turns, *turns, QUESTION]
-    assert (await last_line(too_long, None))["truncated"]
-    assert f"is {CONTEXT} tokens" in await served.refusal("chat", messages=too_long, options={"num_ctx": 8192})
+    assert (await last_line(too_long, None, truncate=True))["truncated"]
+    for fields in {}, {"truncate": True, "options": {"num_ctx": 8192}}:
+        assert f"is {CONTEXT} tokens" in await served.refusal("chat", messages=too_long, **fields)
+
+
+async def test_the_operator_may_ask_for_truncation_in_a_clients_place(start, tokenizer):
+    served = Served(*await start(max_model_len=CONTEXT, ollama_truncate=True), tokenizer)
+    too_long = [*[QUESTION, {"role": "assistant", "content": "Rain. " * 20}] * 9, QUESTION]
+    async with served.ollama:
+        assert (await served.lines("chat", messages=too_long))[-1]["truncated"]
+        assert f"is {CONTEXT} tokens" in await served.refusal("chat", messages=too_long, truncate=False)
 
 
 async def test_errors_before_and_in_a_stream_and_keep_alives(served, monkeypatch):

@@ -13,6 +13,7 @@ from draftmesh.services.gateway.api.fields import Count, ModelRequest
 from draftmesh.services.gateway.api.ollama.answers import nanoseconds
 from draftmesh.services.gateway.api.ollama.keep_alive import KeepAlive, seconds_of, unload
 from draftmesh.services.gateway.api.ollama.options import OllamaOptions
+from draftmesh.services.gateway.api.ollama.truncation import may_truncate
 from draftmesh.services.gateway.api.state import CLIENT, model_of, tenant_of
 from draftmesh.services.gateway.embed import Embedded, Values
 from draftmesh.services.gateway.generation.embedding import Embedding
@@ -50,7 +51,7 @@ class OllamaEmbedRequest(_VectorRequest, frozen=True, kw_only=True):
     """Returns vectors of length 1. Without an input, it loads the model."""
 
     input: str | list[str] = ""
-    truncate: Annotated[bool, Meta(description="Cut an input that is too long. False refuses it.")] = True
+    truncate: Annotated[bool | None, Meta(description="Cut an input that is too long, instead of refusing it.")] = None
     dimensions: Annotated[Count, Meta(description="Keep this many leading values, before normalizing.")] = 0
 
 
@@ -86,7 +87,7 @@ async def embed_texts(request: web.Request) -> web.Response:
     embedding = Embedding(
         inputs=[body.input] if isinstance(body.input, str) else body.input,
         tenant=tenant_of(request),
-        truncate=body.truncate,
+        truncate=may_truncate(request, body.truncate),
         max_tokens=_token_limit(request, body),
         dimensions=body.dimensions or None,
         normalize=True,

@@ -16,6 +16,7 @@ from draftmesh.services.gateway.api.ollama import go_template
 from draftmesh.services.gateway.api.ollama.keep_alive import KeepAlive, seconds_of
 from draftmesh.services.gateway.api.ollama.messages import Images, OllamaMessage, OllamaTool, pieces_of, turns_of
 from draftmesh.services.gateway.api.ollama.options import OllamaOptions
+from draftmesh.services.gateway.api.ollama.truncation import may_truncate
 from draftmesh.services.gateway.api.reasoning import effort_of
 from draftmesh.services.gateway.api.state import model_of, tenant_of
 from draftmesh.services.gateway.generation.messages import Json, Message
@@ -56,7 +57,7 @@ class OllamaRequest(ConversationRequest, frozen=True, kw_only=True):
     keep_alive: KeepAlive = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    truncate: Annotated[bool, Meta(description="Leave out the oldest messages of a chat that does not fit.")] = True
+    truncate: Annotated[bool | None, Meta(description="Leave out the oldest messages if a chat does not fit.")] = None
     shift: Annotated[bool | None, Meta(description="False ends the answer at num_ctx; true is refused.")] = None
 
     def __post_init__(self) -> None:
@@ -94,7 +95,7 @@ class OllamaRequest(ConversationRequest, frozen=True, kw_only=True):
     @property
     def _max_model_len(self) -> int | None:
         """Ollama lets an answer run past num_ctx by forgetting its start. Here it runs on in the model's context."""
-        is_strict = self.shift is False or not self.truncate or self.options.fills_context
+        is_strict = self.shift is False or self.truncate is False or self.options.fills_context
         return self.options.context_tokens if is_strict else None
 
     @property
@@ -119,14 +120,16 @@ class OllamaRequest(ConversationRequest, frozen=True, kw_only=True):
             turns, is_prefilled = turns[:-1], False
         served = model.pool.max_model_len()
         asked = self.options.context_tokens or served
+        # A num_ctx below the served context is a request to shorten the history. A client that asks for more context
+        # than there is gets an error instead, and does not lose what it meant to keep.
+        truncate = True if self.truncate is None and asked < served else self.truncate
         chat = await ClientChat(
             turns=turns,
             # In Ollama, a model that can think does so unless it is told not to.
             options=chat_options(None, is_prefilled, self.chat_template_kwargs, effort_of(self) or "medium"),
             tools=tools,
             cache_salt=self.cache_salt,
-            # A client that asks for more context than there is gets an error, and does not lose what it meant to keep.
-            may_truncate=self.truncate and asked <= served,
+            may_truncate=may_truncate(request, truncate) and asked <= served,
             max_prompt_tokens=min(asked, prompt_room(min(served, self._max_model_len or served))),
             param=param,
         ).resolve(request)
@@ -182,7 +185,7 @@ class OllamaGenerateRequest(OllamaRequest, frozen=True, kw_only=True):
             texts = {".System": self.system, ".Prompt": self.prompt, ".Suffix": self.suffix}
             return Fitted(RawPrompts([go_template.render(self.template, texts)], limit_must_fit=False))
         if self.suffix:
-            room = (self.options.token_limit or 0) if self.truncate else None
+            room = (self.options.token_limit or 0) if may_truncate(request, self.truncate) else None
             return Fitted(Infill(prefix=self.prompt, suffix=self.suffix, answer_room=room, param="suffix"))
         if self.raw:
             return Fitted(RawPrompts([self.prompt], limit_must_fit=False))
