@@ -10,6 +10,7 @@ from draftmesh.cli.configuration import ENVIRONMENT, read_config
 from draftmesh.cli.main import app
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.lineup import lineup
+from draftmesh.mesh.settings import MeshSettings
 
 TEAM = """
 threads = 3
@@ -69,6 +70,19 @@ def entries(parse, monkeypatch):
 def test_which_models_are_served(entries, arguments, variable, text, names):
     os.environ.update({"DRAFTMESH_MODEL": variable} if variable else {})
     assert list(entries(arguments, text)) == names
+
+
+def test_an_empty_argument_does_not_mean_every_pulled_model(parse):
+    parse("up")
+    with pytest.raises(DraftmeshError, match="name is empty"):
+        up.mesh_for(("",), MeshSettings())
+
+
+def test_a_variable_stands_for_the_arguments(entries):
+    os.environ["DRAFTMESH_MODELS"] = "a b"
+    assert (list(entries("")), list(entries("c"))) == (["a", "b"], ["c"])
+    with pytest.raises(DraftmeshError, match="not both"):
+        entries("--model c")
 
 
 def test_a_table_wins_over_the_rest_of_the_file_but_not_over_a_flag(entries):

@@ -17,7 +17,8 @@ from cyclopts.config import Dict, Env
 from draftmesh.errors import DraftmeshError
 
 _PREFIX = "DRAFTMESH_"
-_OTHER_SETTINGS = {"config", "corpora", "share-history", "untested-engine"}  # The plug-ins read the last three.
+_OTHER_SETTINGS = {"config", "models", "corpora", "share-history", "untested-engine"}
+"""Variables without a flag: `up` reads its arguments from the second, and the plug-ins read the last three."""
 _MODELS = "models"
 
 ENVIRONMENT = Env(_PREFIX, command=False)

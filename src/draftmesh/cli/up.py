@@ -22,9 +22,9 @@ from draftmesh.shared.training_folders import TRAINING_FOLDER
 
 def _refuse_both_spellings(arguments: ArgumentCollection) -> None:
     """Arguments replace the model of a variable or of --config, but one that was typed must not be dropped."""
-    typed = {each.field_info.name for each in arguments if any(token.source == "cli" for token in each.tokens)}
-    if {"model", "models"} <= typed:
-        raise DraftmeshError("Name the models as arguments, as in `draftmesh up A B`, or one with --model; not both.")
+    sources = {each.field_info.name: each.tokens[0].source for each in arguments if each.tokens}
+    if "models" in sources and sources.get("model") == "cli":
+        raise DraftmeshError("Name the models as arguments (or in DRAFTMESH_MODELS), or one with --model; not both.")
 
 
 _NAMING = "Parameters", Group(validator=_refuse_both_spellings)
@@ -63,7 +63,7 @@ def mesh_for(models: tuple[str, ...], settings: MeshSettings, sglang: SglangFlag
     for name, count in Counter(models).items():
         if count > 1:
             raise DraftmeshError(f"The model {name} is named twice. To serve it in two ways, use tables in --config.")
-    if len(models) == 1 and models[0] not in tables:
+    if len(models) == 1 and models[0] and models[0] not in tables:
         return Mesh(replace(settings, model=models[0]))
     if models:
         return Mesh(replace(settings, model=""), {name: tables.get(name, {}) for name in models})

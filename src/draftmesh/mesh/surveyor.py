@@ -1,9 +1,9 @@
 """Fetching and checking models, and planning their memory. `survey.py` runs this module as a child process."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -146,12 +146,15 @@ def _main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches the parent too, and needs no traceback from here.
     job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job, dec_hook=from_text)
     follow_parent()
+    result = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Whatever a library prints must stay out of the result.
     try:
-        with redirect_stdout(sys.stderr):
-            findings = (survey_pulled if job.are_pulled else survey_named)(job.entries)
+        findings = (survey_pulled if job.are_pulled else survey_named)(job.entries)
     except DraftmeshError as error:
         findings = Findings(error=str(error))
-    sys.stdout.buffer.write(encode(findings))
+    sys.stdout.flush()
+    with result:
+        result.write(encode(findings))
 
 
 if __name__ == "__main__":
