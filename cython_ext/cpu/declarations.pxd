@@ -108,6 +108,8 @@ cdef extern from "kernels/pool.h" nogil:
         const float *scale
         const float *shift
         const int32_t *indexes
+        const int32_t *refined
+        char *residuals
         float epsilon, multiplier, cap
         int group, sum_lanes, threads
 

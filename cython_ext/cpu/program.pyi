@@ -113,6 +113,12 @@ class Program:
         """
 
     def __len__(self) -> int: ...
+    def refine(self, marks: NDArray[np.int32]) -> None:
+        """Gives the marked rows about 15 bits in place of 8, in the quantized products that are appended from now on.
+
+        Such a row takes twice the work. The caller fills `marks` before each run. Experts' products ignore it.
+        """
+
     def embed(self, table: Matrix, out: Rows, multiplier: float = 1) -> None: ...
     def select(self, source: Rows, out: Rows) -> None: ...
     def rms_norm(

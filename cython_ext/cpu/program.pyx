@@ -211,6 +211,7 @@ cdef class Program:
     cdef int _count, _threads, _sum_lanes
     cdef list _owned
     cdef dict _quantized
+    cdef const int32_t *_refined
 
     def __cinit__(self, str instruction_set, int threads, *, bint same_sums):
         if instruction_set not in instruction_sets():
@@ -252,6 +253,10 @@ cdef class Program:
         op.threads = self._threads
         op.multiplier = 1
         return op
+
+    def refine(self, marks):
+        self._owned.append(marks)
+        self._refined = _integers(marks)
 
     def embed(self, Matrix table not None, Rows out not None, float multiplier=1):
         cdef lib.dm_op *op = self._add(lib.DM_EMBED, out, out, table)
@@ -318,35 +323,43 @@ cdef class Program:
     cdef lib.dm_op *_linear(self, Rows source, Matrix weight, Rows out, bint add, activation,
                             Routing routing) except NULL:
         cdef bint is_quantized = lib.DM_FORMATS[<int>weight.c.type].span
-        cdef char *quantized = self._quantize(source, weight, routing) if is_quantized else NULL
+        if is_quantized:
+            self._quantize(source, weight, routing)
         cdef lib.dm_op *op = self._add(lib.DM_LINEAR_ADD if add else lib.DM_LINEAR, source, out, weight)
         if activation is not None:
             op.kind, op.activation = lib.DM_LINEAR_GATED, _activation(activation)
         op.weight = weight.c
-        op.quantized = quantized
+        if is_quantized:
+            previous = op - 1
+            op.quantized, op.refined, op.residuals = previous.quantized, previous.refined, previous.residuals
         if routing is not None:
             op.routing = routing.c
         return op
 
-    cdef char *_quantize(self, Rows source, Matrix weight, Routing routing) except NULL:
-        """Appends an operation that quantizes `source` for `weight`'s type, and returns the quantized buffer.
+    cdef int _quantize(self, Rows source, Matrix weight, Routing routing) except -1:
+        """Appends an operation that quantizes `source` for `weight`'s type.
 
-        If the previous operation already used the same source quantized for that type, its buffer is reused.
+        None is needed if the previous operation already used the same source quantized for that type.
         """
         cdef lib.dm_op *op = &self._ops[self._count - 1] if self._count else NULL
         if op and op.quantized and op.source.data == source.c.data and op.weight.type == weight.c.type:
-            return op.quantized
+            return 0
         size = len(source.array) * (weight.c.inputs // lib.DM_GROUP) * lib.DM_MOST_GROUP_BYTES
-        if size not in self._quantized:
-            self._quantized[size] = bytearray(size)
         op = self._add(lib.DM_QUANTIZE, source, source)
         op.weight = lib.dm_weight(NULL, NULL, 0, weight.c.inputs, weight.c.type, NULL)
-        op.quantized = self._quantized[size]
+        op.quantized = self._buffer("quantized", size)
+        if self._refined and routing is None:
+            op.refined, op.residuals = self._refined, self._buffer("residuals", size)
         if routing is not None:
             op.routing = routing.c
             if source is routing.pairs:
                 op.source, op.dispatches = routing.source.c, True
-        return op.quantized
+        return 0
+
+    cdef char *_buffer(self, str role, size_t size) except NULL:
+        if (role, size) not in self._quantized:
+            self._quantized[role, size] = bytearray(size)
+        return self._quantized[role, size]
 
     def attention(self, Rows qkv not None, Rows out not None, *, int plan, cache, rotations, query_scales, int heads,
                   int window, query_norm, key_norm, value_norm, sinks, bint reads_only, float epsilon,

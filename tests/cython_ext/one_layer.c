@@ -108,6 +108,9 @@ static void run_layer(dm_pool *pool, dm_type type, int sum_lanes) {
     op[-1].activation.kind = DM_EXACT_GELU;
     op = add_linear(op, DM_LINEAR_GATED, type, hidden, out);
     op[-1].activation.kind = DM_SILU;
+    int32_t refined[PROMPT] = {[0] = 1, [8 ... 40] = 1};
+    char *residuals = calloc(PROMPT * WIDTH / DM_GROUP, DM_MOST_GROUP_BYTES);
+    for (dm_op *each = op - 2; each < op && DM_FORMATS[type].span; each++) each->refined = refined, each->residuals = residuals;
     for (dm_op *each = ops; each < op; each++) each->sum_lanes = sum_lanes, each->epsilon = 1e-6f, each->multiplier = 1;
 
     /* First the prompt, then behind it a binary tree of each size. */

@@ -95,6 +95,25 @@ static TARGET void finish(const dm_op *op, int first_row, int rows, int panel, v
     }
 }
 
+/* Adds the products of the refined rows' residuals to their sums, while the panel is still in the cache. */
+static __attribute__((noinline)) TARGET void refine(tile_job job, int rows, int panel, const int *starts, vec sums[][2]) {
+    dm_op op = *job.op;
+    dm_type type = op.weight.type;
+    int tiles = job.tiles, most_rows = tile_rows(&op, rows), is_shared = shares_weights(type, rows);
+    op.quantized = op.residuals;
+    job.op = &op;
+    vec products[MOST_BLOCK_ROWS][2];
+    for (int first = 0, end; first < tiles; first = dm_max(end, first + 1)) {
+        for (end = first; end < tiles && (is_shared || end == first) && refines_any(&op, starts[end], starts[end + 1]);) end++;
+        if (end == first) continue;
+        job.tiles = end - first, job.first_row = starts[first], job.rows = starts[first + 1] - starts[first];
+        if (is_shared) multiply_shared(&job, panel, pairs_quads(type, rows), starts + first, products);
+        else MULTIPLY[type](&job, products);
+        for (int tile = first; tile < end; tile++) for (int row = 0; row < starts[tile + 1] - starts[tile]; row++)
+            if (op.refined[starts[tile] + row]) EACH_SIDE sums[tile * most_rows + row][side] += products[(tile - first) * most_rows + row][side];
+    }
+}
+
 static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_streams *upcoming) {
     dm_type type = op->weight.type;
     int blocks = row_blocks(op, rows), block = task / op->weight.count, panel = task % op->weight.count;
@@ -120,6 +139,7 @@ static TARGET void linear_task(const dm_op *op, int rows, int task, const dm_str
         job.rows = starts[tile + 1] - starts[tile];
         MULTIPLY[type](&job, sums + tile * most_rows);
     }
+    if (refines_any(op, starts[0], starts[job.tiles])) refine(job, rows, panel, starts, sums);
     if (upcoming && lead) {
         prefetcher next = new_prefetcher(*upcoming, lead * DM_STREAMS, 1, 1);
         fetch_ahead(&next);

@@ -112,6 +112,10 @@ typedef struct {
     int dispatches;           /* if set, the `in` of DM_QUANTIZE has rows, and each pair is quantized from its row */
     const float *scale, *shift; /* of a norm */
     const int32_t *indexes;
+    /* If `refined` is set, it marks the rows that get about 15 bits in place of 8, for twice the work: DM_QUANTIZE also
+     * quantizes what their rounding lost, into `residuals`, and a linear kind adds the product of that. */
+    const int32_t *refined;
+    char *residuals;
     float epsilon;
     int group;        /* if not 0, a norm normalizes each run of this many columns separately */
     float cap;        /* if not 0, DM_LINEAR gives cap * tanh(product / cap) */

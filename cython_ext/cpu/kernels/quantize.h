@@ -182,6 +182,29 @@ static TARGET void quantize_groups(dm_type type, int paired, const float *const 
         for (int group = 0; group < count; group++) out[group * stride + word] = words[word][group];
 }
 
+/* Like quantize_groups, for what that rounds away. */
+static __attribute__((noinline)) TARGET void quantize_residuals(dm_type type, int paired, const float *const groups[LANES], int count,
+                                                                int32_t *out) {
+    const vec most = largest_magnitudes(groups), limit = splat(largest_activation(type)), rounder = splat(0x1.8p23f);
+    const vec factors = choose(most == splat(0), splat(0), limit / most), scales = most / limit;
+    float residuals[LANES][DM_GROUP];
+    const float *sources[LANES];
+    for (int group = 0; group < LANES; group++) {
+        sources[group] = residuals[group];
+        UNROLLED for (int k = 0; k < DM_GROUP; k += LANES) {
+            vec x = load(groups[group] + k), code = (x * splat(factors[group]) + rounder) - rounder;
+            store(residuals[group] + k, x - code * splat(scales[group]));
+        }
+    }
+    quantize_groups(type, paired, sources, count, out);
+}
+
+static inline int refines_any(const dm_op *op, int first_row, int end_row) {
+    for (int row = first_row; op->refined && row < end_row; row++)
+        if (op->refined[row]) return 1;
+    return 0;
+}
+
 static inline int quantize_chunks(const dm_op *op) { return dm_ceil_div(op->weight.inputs / DM_GROUP, QUANTIZE_GROUPS); }
 
 INLINE int quantize_tasks(const dm_op *op, int rows) {
@@ -205,11 +228,13 @@ static TARGET void quantize_task(const dm_op *op, int rows, int task) {
         }
     }
     for (int spare = count; spare % LANES; spare++) sources[spare] = sources[0];
-    int32_t *out = (int32_t *)op->quantized + ((size_t)first * groups + first_group * own_rows) * group_words(type);
-    for (int done = 0; done < count; done += LANES) {
+    size_t word = ((size_t)first * groups + first_group * own_rows) * group_words(type);
+    int paired = pairs_quads(type, rows), refines = refines_any(op, first, first + own_rows);
+    for (int done = 0; done < count; done += LANES, word += LANES * group_words(type)) {
         /* The next task reads the next tile. With many rows, that has left the nearer caches. */
         for (int k = done; k < dm_min(count, done + LANES) && tile < tiles - 1; k++)
             UNROLLED for (int column = 0; column < DM_GROUP; column += 16) prefetch(upcoming[k] + column);
-        quantize_groups(type, pairs_quads(type, rows), sources + done, dm_min(LANES, count - done), out + done * group_words(type));
+        quantize_groups(type, paired, sources + done, dm_min(LANES, count - done), (int32_t *)op->quantized + word);
+        if (refines) quantize_residuals(type, paired, sources + done, dm_min(LANES, count - done), (int32_t *)op->residuals + word);
     }
 }

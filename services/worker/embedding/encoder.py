@@ -10,7 +10,7 @@ from draftmesh.services.worker.embedding.projections import read_floats
 from draftmesh.services.worker.runners.batch import Batch, Floats, pages_for
 from draftmesh.services.worker.runners.cpu.buffers import new_rows
 from draftmesh.services.worker.runners.cpu.rotations import Rotations
-from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, padded_floats, round_up
+from draftmesh.services.worker.runners.cpu.weights import Arena, narrowest, pack, packing_ahead, padded_floats, round_up
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.services.worker.weights.base import Weight, WeightFiles
 from draftmesh.services.worker.weights.quantizing import quantized
@@ -52,6 +52,8 @@ class Encoder:
         self._arena = Arena()
         self.type_ids, self.position_ids = np.zeros((2, limits.rows), np.int32)
         """[row]: the rows of the two tables that are added to the embeddings. The caller fills them before `run`."""
+        self.refined = np.zeros(limits.rows, np.int32)
+        """[row]: whether a quantized model gives the row's activations 15 bits in place of 8. The caller fills it too."""
 
         dtype = np.dtype(np.int16 if is_quantized else np.float32)
         page = config.num_attention_heads, head_page_bytes(config.head_dim, dtype.itemsize) // dtype.itemsize
@@ -60,7 +62,8 @@ class Encoder:
         self._rotations.fill_to(limits.length)
         self._query_scales = np.full(limits.length, config.head_dim**-0.5, np.float32)
         self._qkv = new_rows(self._arena, limits.rows, 3 * config.hidden_size, plain=True)
-        self.pooled = self._record(pooling)
+        with packing_ahead(self._threads):
+            self.pooled = self._record(pooling)
         weight_files.check_all_read()
 
     def run(self, batch: Batch) -> None:
@@ -72,12 +75,14 @@ class Encoder:
         widths = config.hidden_size, config.hidden_size, config.intermediate_size
         hidden, attended, inner = (self._buffer(width) for width in widths)
         self._embed(hidden)
+        program.refine(self.refined)
         for index in range(config.num_hidden_layers):
             layer = f"{self._names.layer}.{index}"
             self._attend(layer, hidden, attended)
             if index == config.num_hidden_layers - 1 and pooling != "mean":  # The other rows are of no more use.
                 hidden, attended = self._output_rows(hidden), self._output_rows(attended)
                 inner = self._buffer(inner.width, outputs_only=True)
+                program.refine(np.ones(self._limits.texts, np.int32))
             self._finish(layer, hidden, attended, inner)
         if pooling != "mean":
             return hidden

@@ -18,6 +18,10 @@ from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.model_files.architecture.encoder import EncoderConfig
 from draftmesh.shared.model_files.base import ModelFiles
 
+# A BERT's first token has one activation that is hundreds of times the others, so 8 bits lose most of the rest, and
+# its row is always refined. The other rows' errors average out, except in a text as short as this.
+_SHORT_TOKENS = 16
+
 
 class EncoderRunner(EmbeddingRunner):
     def __init__(self, files: ModelFiles, config: EncoderConfig, settings: EngineSettings) -> None:
@@ -44,6 +48,8 @@ class EncoderRunner(EmbeddingRunner):
             return None
         self._encoder.type_ids[first:end] = np.arange(len(tokens)) >= job.second_segment(job.taken)
         self._encoder.position_ids[first:end] = self._position_ids(tokens)
+        self._encoder.refined[first:end] = len(tokens) <= _SHORT_TOKENS
+        self._encoder.refined[first] = True
         self._texts.append(tokens)
         self._rows = end
         return Piece(job, len(tokens), True)

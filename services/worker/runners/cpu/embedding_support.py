@@ -55,5 +55,5 @@ def encoder_buffer_bytes(config: EncoderConfig, settings: EngineSettings, length
     """The most memory that an encoder's activations take, with inputs of up to `length` tokens."""
     tokens, texts = encoder_batch(settings)
     hidden, inner, rows = config.hidden_size, config.intermediate_size, max(tokens, length)
-    floats, quantized, keys_and_values = 5 * hidden + inner, hidden + inner, 3 * hidden
+    floats, quantized, keys_and_values = 5 * hidden + inner, 3 * (hidden + inner) // 2, 3 * hidden
     return 4 * (rows * (floats + quantized) + (rows + texts * PAGE_SIZE) * keys_and_values)
