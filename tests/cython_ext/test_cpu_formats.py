@@ -46,8 +46,10 @@ def embedded(instruction_set, weight):
     return run(instruction_set, weight, rows, record)
 
 
-def product(instruction_set, weight, x):
+def product(instruction_set, weight, x, refined=None):
     def record(program, matrix):
+        if refined is not None:
+            program.refine(refined.astype(np.int32))
         blocks = np.ascontiguousarray(x.reshape(len(x), -1, COLUMNS).swapaxes(0, 1))
         source = Rows(blocks.swapaxes(0, 1), x.shape[1], False)
         program.linear(source, matrix, out := Rows(np.zeros((len(x), 2, COLUMNS), np.float32), OUTPUTS, False))
@@ -75,6 +77,19 @@ def assert_right_product(instruction_set, weight, x):
 def test_packing_loses_nothing(instruction_set, format):
     weight = random_weight(format, (OUTPUTS, INPUTS), np.random.default_rng(0))
     assert np.array_equal(embedded(instruction_set, weight), weight.values().astype(np.float32))
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_1", "Q4_K", "Q6_K", "IQ2_S"])
+def test_refined_rows_are_nearly_exact_in_any_batch_and_change_no_other_row(instruction_set, format):
+    random = np.random.default_rng(7)
+    weight, x = random_weight(format, (OUTPUTS, INPUTS), random), random.standard_normal((200, INPUTS), np.float32)
+    exact, plain = x @ weight.values().astype(np.float64).T, product(instruction_set, weight, x)
+    refined = product(instruction_set, weight, x, np.ones(len(x)))
+    assert np.linalg.norm(refined - exact) < np.linalg.norm(plain - exact) / 100
+    for rows in 1, 7, 30, 200:
+        marks = (random.random(rows) < 0.1) | (np.arange(rows) == rows - 1)
+        expected = np.where(marks[:, None], refined[:rows], plain[:rows])
+        assert np.array_equal(product(instruction_set, weight, x[:rows], marks), expected)
 
 
 @pytest.mark.parametrize("format", GRID_FORMATS)
