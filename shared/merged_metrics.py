@@ -1,4 +1,4 @@
-"""Collectors that keep several models' series apart."""
+"""One exposition of several models' series."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -22,15 +22,3 @@ class MergedCollector(Collector):
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         yield from families.values()
-
-
-class LabelledCollector(Collector):
-    """Adds the model's name to every series of `source`."""
-
-    def __init__(self, source: Collector, model_name: str) -> None:
-        self._source, self._label = source, {"model_name": model_name}
-
-    def collect(self) -> Iterator[Metric]:
-        for family in self._source.collect():
-            family.samples = [sample._replace(labels=sample.labels | self._label) for sample in family.samples]
-            yield family

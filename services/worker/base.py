@@ -9,11 +9,10 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Gauge
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.settings import WorkerSettings
-from draftmesh.shared.merged_metrics import LabelledCollector
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
 from draftmesh.shared.secret import MeshSecret
@@ -89,8 +88,10 @@ class BaseWorker(ABC):
         self.secret.guard(app, lambda: app[OWN_URL])
         app.cleanup_ctx.append(self.lifetime)
         app.router.add_get("/info", self._send_info)
-        self.attach(app, own := CollectorRegistry())
-        registry.register(LabelledCollector(own, self.settings.model_name))
+        self.attach(app, registry)
+        meaning, labels = "The worker's model and its task, as labels.", ["model_name", "task"]
+        model = Gauge("draftmesh_worker_model_info", meaning, labels, registry=registry)
+        model.labels(self.settings.model_name, self.files.task).set(1)
         return app
 
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
