@@ -176,8 +176,7 @@ async def test_q8_0_vectors_are_close(serve, converted, source):
     # A GGUF does not say that sentence-transformers stops at 256 tokens.
     vectors = await vectors_of(post, TEXTS, truncate_prompt_tokens=256)
     cosines = (vectors * expected_vectors(MINILM)).sum(axis=1)
-    # The empty text has only special tokens, whose activations lose the most in 8 bits.
-    assert all(cosines >= [0.999 if text else 0.998 for text in TEXTS]), cosines
+    assert cosines.min() >= 0.999, cosines
     assert cosines.max() < 0.99999
 
 
