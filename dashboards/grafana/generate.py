@@ -23,12 +23,15 @@ Panel = stat.Panel | timeseries.Panel | bargauge.Panel
 
 # ---- Queries
 
-# Only the series of kv-index and of the HTTP servers belong to no model.
-_MODEL_SERIES = re.compile(r"\b(draftmesh_(?!kv_|http_requests_)\w+)(?:\{(.*?)\})?")
+# The series of kv-index and of the HTTP servers belong to no model. A worker names its model in one series alone.
+_LABELLED_SERIES = re.compile(r"\b(draftmesh_(?!kv_|http_requests_|worker_(?!model_info))\w+)(?:\{(.*?)\})?")
+_WORKER_SERIES = re.compile(r"(rate\()?\bdraftmesh_worker_(?!model_info)\w+(?:\{.*?\})?(?(1)\[.*?\]\))")
+_OTHER_WORKERS = 'draftmesh_worker_model_info{model_name!~"$model"}'
 
 
 def of_chosen_models(query: str) -> str:
-    return _MODEL_SERIES.sub(lambda m: f'{m[1]}{{{m[2] + "," if m[2] else ""}model_name=~"$model"}}', query)
+    query = _LABELLED_SERIES.sub(lambda m: f'{m[1]}{{{m[2] + "," if m[2] else ""}model_name=~"$model"}}', query)
+    return _WORKER_SERIES.sub(lambda m: f"({m[0]} unless on (instance) {_OTHER_WORKERS})", query)
 
 
 def rate(series: str, by: str = "", prefix: str = "draftmesh_") -> str:
@@ -368,6 +371,11 @@ def speculation() -> list[Panel]:
 
 def corpora() -> list[Panel]:
     created = "draftmesh_worker_corpus_created_timestamp_seconds"
+    holders = (
+        'count by (model_name, version) (draftmesh_worker_corpus_tokens{kind="operator"}'
+        " * on (instance) group_left (model_name) draftmesh_worker_model_info)"
+    )
+    workers = 'count by (model_name) (draftmesh_worker_model_info{task="generate"})'
     return [
         figure("Corpora", "Loaded on the worker that has most.", "none", "max(draftmesh_worker_corpora)"),
         figure(
@@ -380,8 +388,7 @@ def corpora() -> list[Panel]:
             "Versions missing from a worker",
             "Of the operator's corpora. Above 0 only while a new version spreads.",
             "none",
-            'count(count by (model_name, version) (draftmesh_worker_corpus_tokens{kind="operator"})'
-            " < on (model_name) group_left count by (model_name) (draftmesh_worker_corpora)) or vector(0)",
+            f"count({holders} < on (model_name) group_left {workers}) or vector(0)",
             ("green", (1, "orange")),
         ),
         figure(
@@ -402,7 +409,7 @@ def corpora() -> list[Panel]:
             "none",
             {
                 "{{version}}": 'count by (version) (draftmesh_worker_corpus_tokens{kind="operator"})',
-                "all of {{model_name}}": "count by (model_name) (draftmesh_worker_corpora)",
+                "all of {{model_name}}": workers,
             },
         ),
         graph(
@@ -490,7 +497,6 @@ def routing() -> list[Panel]:
 
 
 def _model_variable() -> dashboard.QueryVariable:
-    """All is a pattern that also matches the series of older workers, which name no model."""
     return (
         dashboard.QueryVariable("model")
         .label("Model")

@@ -80,8 +80,10 @@ groups:
 
       - alert: CorpusNotOnEveryWorker
         expr: |
-          count by (model_name, version) (draftmesh_worker_corpus_tokens{kind="operator"})
-            < on (model_name) group_left count by (model_name) (draftmesh_worker_corpora)
+          count by (model_name, version) (
+            draftmesh_worker_corpus_tokens{kind="operator"}
+              * on (instance) group_left (model_name) draftmesh_worker_model_info
+          ) < on (model_name) group_left count by (model_name) (draftmesh_worker_model_info)
         for: 10m
         labels: {severity: warning}
         annotations:

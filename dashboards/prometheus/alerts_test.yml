@@ -14,7 +14,7 @@ tests:
       - {series: 'draftmesh_workers_ready{model_name="on demand"}', values: 0x30}
       - {series: 'draftmesh_model_state{model_name="on demand", state="unloaded"}', values: 1x15 0x15}
       - {series: 'draftmesh_model_state{model_name="on demand", state="loading"}', values: 0x15 1x15}
-      - {series: 'draftmesh_worker_corpora{instance="c", model_name="another"}', values: 0x30}
+      - {series: 'draftmesh_worker_model_info{instance="c", model_name="another"}', values: 1x30}
       - {series: 'draftmesh_http_responses_total{status="200"}', values: 0+882x30}
       - {series: 'draftmesh_http_responses_total{status="400"}', values: 0+100x30}
       - {series: 'draftmesh_http_responses_total{status="429"}', values: 0+9x30}
@@ -26,8 +26,8 @@ tests:
       - {series: draftmesh_worker_preemptions_total, values: 0+5x30}
       - {series: 'draftmesh_ingest_uploads_total{outcome="refused"}', values: 0+1x30}
       - {series: 'draftmesh_ingest_uploads_total{outcome="failed"}', values: 0 1x29}
-      - {series: 'draftmesh_worker_corpora{instance="a"}', values: 2x30}
-      - {series: 'draftmesh_worker_corpora{instance="b"}', values: 1x30}
+      - {series: 'draftmesh_worker_model_info{instance="a", model_name="m"}', values: 1x30}
+      - {series: 'draftmesh_worker_model_info{instance="b", model_name="m"}', values: 1x30}
       - {series: 'draftmesh_worker_corpus_tokens{instance="a", kind="operator", version="1"}', values: 9x30}
       - {series: 'draftmesh_worker_corpus_tokens{instance="b", kind="operator", version="1"}', values: 9x30}
       - {series: 'draftmesh_worker_corpus_tokens{instance="a", kind="operator", version="2"}', values: _x18 9x12}
@@ -55,8 +55,8 @@ tests:
       - {series: draftmesh_worker_step_failures_total, values: 0x18 1x11}
       - {series: draftmesh_worker_preemptions_total, values: 0+7x30}
       - {series: 'draftmesh_ingest_uploads_total{outcome="failed"}', values: 0x18 1x11}
-      - {series: 'draftmesh_worker_corpora{instance="a"}', values: 1x30}
-      - {series: 'draftmesh_worker_corpora{instance="b"}', values: 0x30}
+      - {series: 'draftmesh_worker_model_info{instance="a", model_name="m"}', values: 1x30}
+      - {series: 'draftmesh_worker_model_info{instance="b", model_name="m"}', values: 1x30}
       - {series: 'draftmesh_worker_corpus_tokens{instance="a", kind="operator", version="1"}', values: 9x30}
       - {series: 'draftmesh_routing_decisions_total{reason="prefix"}', values: 0+89x30}
       - {series: 'draftmesh_routing_decisions_total{reason="index_down"}', values: 0+11x30}

@@ -140,10 +140,22 @@ async def test_every_query_of_every_panel_returns_data(scraped, path):
     assert not empty
 
 
+async def test_choosing_another_model_hides_this_ones_series(scraped):
+    panels = [panel for path in DASHBOARDS for panel in json.loads(path.read_text())["panels"]]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    shown = [
+        query
+        for query in queries
+        if await values(scraped.url, query.replace("$model", "another").replace("$__rate_interval", "10m"))
+    ]
+    assert [query for query in shown if not re.search(r"kv_|kvcache_|http_requests_|process_|or vector", query)] == []
+
+
 async def test_every_series_that_a_rule_or_a_panel_names_exists(scraped):
     """A rule on a series that is not there never fires, and `or vector(0)` hides one from a panel."""
     text = "".join(path.read_text() for path in [CONFIG / "alerts.yml", *DASHBOARDS]).replace('\\"', '"')
     selectors = set(re.findall(r"(?:draftmesh|kvcache)_\w+(?:\{.*?\})?", text))
+    selectors = {selector.replace("!~", "=~") for selector in selectors}
     assert selectors
     assert [selector for selector in selectors if not await values(scraped.url, for_tiny(selector))] == []
 
