@@ -1,6 +1,6 @@
 """Reruns every CPU benchmark and redraws the plot: python -m benchmarks WORKLOADS [GGUF...] [--peers FILE]
 
-Each benchmark's output is printed and kept in build/benchmarks/. docs/reference/benchmarks.md says what the inputs are.
+Each benchmark's output is printed and kept in build/benchmarks/. workloads.py says what the inputs are.
 """
 
 import json

@@ -5,6 +5,15 @@ threads as the pool does. For each operation it prints the tasks in one layer, a
 over a perfect share of its work, so 1.00 is even. The last line is that ratio for the whole pass.
 
 Barriers and memory bandwidth are left out, so a real machine scales less well than this says.
+
+That ratio on Zen 5 with --context 1024, for SmolLM2-1.7B and for granite-3.1-1b-a400m, both in Q4_K_M:
+
+    Rows  8 threads  16         64
+    384   1.01/1.03  1.03/1.08  1.12/1.27
+    1     1.07/1.18  1.17/1.43  1.83/3.39
+
+Decoding gives a thread at least 32 outputs of a matrix on AVX-512, so a model with a hidden size of 2,048 cannot use
+more than 64.
 """
 
 import heapq

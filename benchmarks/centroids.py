@@ -1,6 +1,8 @@
 """A pass of Gemma 4's assistant with and without its centroids: python -m benchmarks.centroids
 
 The weights are random, in the shapes of E2B's assistant and in 4 bits. The two take turns pass by pass.
+
+On two shared Zen 5 cores, a pass is about twice as fast with the centroids.
 """
 
 import statistics

@@ -2,6 +2,9 @@
 
 LOGITS is what `llama-perplexity -m MODEL.gguf -f TEXT --save-all-logits LOGITS` writes: the tokens of each chunk of the
 text, and log-probabilities for its second half. The reference is transformers in float32, on the dequantized weights.
+
+On SmolLM2-1.7B Q4_K_M and Zen 5, our mean KL is 0.0024 over 510 tokens of news, with `-c 512 --chunks 2`. llama.cpp's
+is 0.0090 on the first half of them.
 """
 
 from pathlib import Path

@@ -1,4 +1,24 @@
-"""The prompts that several benchmarks share."""
+"""The prompts that several benchmarks share.
+
+WORKLOADS is a folder of public data. Rows of a requests.jsonl are {"prompt", "output"}, and rows of the corpus.jsonl
+beside it {"text"}. No request's output is in its corpus.
+
+spec-bench.jsonl, from hemingkx/Spec-Bench (Apache 2.0)
+    240 first turns in 13 categories, without outputs.
+chat/, from tatsu-lab/alpaca_eval (CC BY-NC 4.0)
+    122 instructions with Llama-3.1-8B-Instruct's answers. The corpus has its answers to 593 others.
+math/, from openai/grade-school-math (MIT)
+    177 GSM8K test problems with their authors' solutions. The corpus has 7,473 training solutions, and
+    more-prompts.jsonl 2,000 training problems.
+code/, from zorazrw/odex (CC BY-SA 4.0)
+    Every third English ODEX problem that uses a library, 77, as "Write one line of Python that uses LIBRARY: INTENT".
+    The corpus has 153 solutions of the others.
+replies/, from tuetschek/e2e-dataset (CC BY-SA 4.0)
+    The 630 test records of E2E, after "Describe this restaurant to a customer in one or two sentences:". The corpus
+    has the 4,672 texts of its development set.
+sql/, from taoyds/spider (Yu et al. 2018, CC BY-SA 4.0)
+    81 Spider questions with schema and query. The corpus has 408 other queries on those databases.
+"""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path

@@ -1,4 +1,30 @@
-"""Parses `--engine`: the address of an external backend (an SGLang or vLLM pod) and of its KV events."""
+"""Parses `--engine`: the address of an external backend (an SGLang or vLLM pod) and of its KV events.
+
+A pod cannot honour every field. A request with one of these goes to a backend that can. "Sampling" means a temperature
+of 1e-5 or more.
+
+Neither kind has:
+
+- `response_format`, or `tools` where a mask enforces them, since our workers compile the grammars;
+- `logprobs` or `max_tokens: 0`, which are not translated;
+- `logits_processors`, or `top_n_sigma` when sampling;
+- `prediction`, `corpora` or `speculation: false`, which steer our drafter;
+- `seed` when sampling, since they would sample with other noise;
+- a `temperature` below 0.01 or above 2 when sampling, since vLLM raises the one and refuses the other.
+
+vLLM lacks:
+
+- over 1,024 `logit_bias` entries, or `min_tokens` with over 128 stop ids, which would crash the pod;
+- `min_p` with `top_p` when sampling, since it applies `min_p` first.
+
+SGLang lacks:
+
+- `min_p` when sampling, which it may skip while speculating;
+- `top_k` with `top_p` when sampling, since it does not renormalise between them;
+- `repetition_penalty`, since it leaves the prompt out;
+- `frequency_penalty` and `presence_penalty`, which it may hold fixed across a draft;
+- `stop_token_ids` with `ignore_eos`, since it then ignores both kinds of end.
+"""
 
 import re
 from dataclasses import dataclass

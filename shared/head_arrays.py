@@ -1,6 +1,20 @@
 """What the arrays of a trained head must be, before any native code reads them.
 
-docs/reference/storage.md says what each one means.
+`token_ids` is I32, and `mean`, `scale` and `output_bias` are F16. The others are matrices in ggml's Q4_0, as U8: each
+row is padded to whole blocks of 32 values, which take 18 bytes. H is the model's hidden size and L the number of
+`hidden_layers`. A head has T tokens, B blocks, a width W and an inner width I. Both widths are multiples of 32.
+
+    Array        Shape, in values  Use
+    token_ids    T                 The distinct tokens that the head can guess
+    mean, scale  L, H              Standardize the RMS-normalized hidden states
+    embedding    T + 1, W          The node's token; all other tokens share the last row
+    from_model   W, L * H          Adds the hidden states, at the root
+    from_parent  W, W              Adds the parent's state, below the root
+    gate, up     B, I, W           Residual SwiGLU blocks. Their RMS-normalized result is the node's state
+    down         B, W, I
+    output       T + L, W          Gives T logits from the state, and a weight for each layer
+    output_bias  T + L
+    lens         T, H              Gives logits from each layer's hidden state, which are added with those weights
 """
 
 from collections.abc import Mapping

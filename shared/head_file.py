@@ -1,6 +1,16 @@
-"""A trained head's file: safetensors, with a record and a checksum as its metadata.
+r"""A trained head's file, in format version 1: safetensors, with a record and a checksum as its metadata.
 
-docs/reference/storage.md has the format. Tenants may upload such files, so nothing in one is trusted.
+The file has at most 512 MiB, and its header 64 KiB. `head_arrays.py` defines its arrays.
+
+    Metadata        Value
+    format          draftmesh-head
+    format_version  1
+    record          A `HeadRecord` as JSON
+    checksum        XXH3-128, in hex, of `record` and then, for each array by name, "\nNAME DTYPE DIM,DIM\n" and its
+                    bytes
+
+Tenants may upload such files, so nothing in one is trusted. The checksum, the record and the arrays' names, shapes and
+token ids are checked on import and on every load.
 """
 
 import re

@@ -2,6 +2,14 @@
 
 No quantization rounds the weights of norms, so they tell even a fine-tune from its base. Matrices are rounded, so a
 difference in them counts only beyond what their types explain.
+
+A head fits a model if their signatures have the same tokenizer and sizes, and their samples agree:
+
+    Sample    Holds                                          Must be
+    norms     64 weights of each of 16 layers' input norms   99% equal, to the precision of bfloat16
+    matrices  128 weights of each of 4 attention outputs     Apart by at most 2.5 times both models' combined `rounding`
+
+Samples are evenly spaced, and are stored as float16 in base64.
 """
 
 import math

@@ -2,6 +2,14 @@
 
 A folder's name holds the generation of the head in which it was filled. Deleting the head begins a new generation in
 the store, so every host can tell which folders must go, however long it was down.
+
+A generation is a random id in the head's pointer. Each deletion renews it, even if there is no head, and later versions
+keep it. A publisher names the generation in which it began, and is refused if that has passed. The folders are
+`training/MODEL/TENANT-GENERATION/` under --data-dir. Each worker deletes those of other generations, at its start and
+twice a second.
+
+Running workers restore a generation that the store has lost. If none is running, the generation starts over as empty:
+a host that missed a tenant's first deletion then keeps that tenant's folder, and all later generations' go.
 """
 
 import re

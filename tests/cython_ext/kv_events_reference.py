@@ -1,4 +1,4 @@
-"""docs/reference/kv-events.md in plain Python over `msgpack`: the oracle for the decoder."""
+"""The format in `cli/kv_decode.py`, in plain Python over `msgpack`: the oracle for the decoder."""
 
 import json
 from pathlib import Path

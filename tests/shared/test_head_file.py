@@ -22,7 +22,7 @@ FLOATS = next(name for name, array in HEAD.arrays.items() if array.dtype.kind ==
 
 
 def by_the_manual(path, arrays=HEAD.arrays, *, record=None, model=None, **metadata):
-    """Writes a file as storage.md describes it, with a right checksum over whatever it is given."""
+    """Writes a file as head_file.py describes it, with a right checksum over whatever it is given."""
     fields = json.loads(msgspec.json.encode(HEAD.record))
     text = json.dumps(fields | {"model": fields["model"] | (model or {})} | (record or {}))
     summed = text.encode()

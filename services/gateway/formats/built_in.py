@@ -1,4 +1,16 @@
-"""The formats of known families. A model gets the one that reads what its chat template writes."""
+"""The formats of known families. A model gets the one that reads what its chat template writes.
+
+Models                                         A call
+Qwen2.5, Qwen3, Hermes, SmolLM3, Granite 4     <tool_call>{"name": ..., "arguments": ...}</tool_call>
+Qwen3-Coder, Qwen3.5 and 3.6                   <tool_call><function=...><parameter=...>...
+GLM, MiniMax, DeepSeek V3.2 and V4, Kimi K3    Other tags around each parameter
+Gemma 4                                        <|tool_call>call:name{key:...}
+gpt-oss                                        A message to `functions.name`; one call in an answer
+Mistral, Granite 3, Kimi K2                    JSON after a control token
+LFM2, OLMo 3, Llama 4                          name(key=...)
+Llama 3                                        {"name": ..., "parameters": ...} as the whole answer
+A template without tools                       {"name": ..., "arguments": ...}
+"""
 
 from dataclasses import replace
 
