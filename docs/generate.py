@@ -12,11 +12,13 @@ from draftmesh.cli.main import app
 from draftmesh.cython_ext.kv.block_index import BlockIndex
 from draftmesh.services.gateway.backends.failover import RetryBudget
 from draftmesh.services.gateway.backends.pool import Pool
-from draftmesh.services.gateway.backends.vocabulary import Vocabulary
 from draftmesh.services.gateway.metrics import Metrics
+from draftmesh.services.gateway.model_status import ModelStatus
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.ingest.metrics import IngestMetrics
 from draftmesh.services.kv_index.metrics import IndexMetrics
+from draftmesh.services.worker.embedding.metrics import EmbeddingMetrics
+from draftmesh.services.worker.embedding.scheduler import PassCounts
 from draftmesh.services.worker.metrics import StepCounts, WorkerMetrics
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store.base import CorpusKey, HeadManifest, Manifest
@@ -75,8 +77,8 @@ input ends a command with one sentence and exit code 1, or 2 if the command line
 
 def registries(data_dir: str) -> dict[str, CollectorRegistry]:
     settings = GatewaySettings(model="m", data_dir=data_dir)
-    pool = Pool(settings, "", Vocabulary(0, frozenset(), []), MeshSecret(settings))
-    common, worker, ingest, kv_index = (CollectorRegistry() for _ in range(4))
+    pool = Pool(settings, MeshSecret(settings))
+    common, worker, embedding, ingest, kv_index = (CollectorRegistry() for _ in range(5))
     Traffic(settings, common, None)
     sizes = dict.fromkeys(["max_model_len", "vocab_size", "page_size", "total_pages"], 0)
     info = WorkerInfo(url="", model_name="m", tokenizer_fingerprint="", fingerprint="", **sizes)
@@ -86,10 +88,18 @@ def registries(data_dir: str) -> dict[str, CollectorRegistry]:
     stored = {"version": "", "created": 0, "snapshot_bytes": 0, "snapshot_checksum": ""}
     head = HeadManifest(key=corpus.key, training_tokens=0, hit_rate=0, **stored)
     worker.register(WorkerMetrics(lambda: info, lambda: [corpus], lambda: {head: 0}, StepCounts()))
+    embedding.register(EmbeddingMetrics(lambda: info, PassCounts()))
     IngestMetrics(ingest, "m")
     IndexMetrics(BlockIndex(), kv_index)
-    gateway = Metrics(settings.metrics_prefix, "m", pool, RetryBudget(1)).registry
-    return {"Every service": common, "Gateway": gateway, "Worker": worker, "Ingest": ingest, "kv-index": kv_index}
+    gateway = Metrics(settings.metrics_prefix, "m", pool, RetryBudget(1), lambda: ModelStatus(state="unloaded"))
+    return {
+        "Every service": common,
+        "Gateway": gateway.registry,
+        "Worker": worker,
+        "Worker of an embedding or reranking model": embedding,
+        "Ingest": ingest,
+        "kv-index": kv_index,
+    }
 
 
 def metric_rows(registry: CollectorRegistry) -> list[list[str]]:
@@ -118,9 +128,9 @@ def metrics_page() -> str:
     return f"""{NOTICE}
 # Metrics
 
-Every service has these on `/metrics`, and on Linux the standard `process_` series. The gateway's and ingest's have
-the label `model_name`. `--metrics-prefix vllm:` gives the gateway's series vLLM's names. Names that start with
-`kvcache_index_` are llm-d's. [Monitoring](../guide/monitoring.md) says how to read them.
+Every service has these on `/metrics`, and on Linux the standard `process_` series. Those of the gateway, the
+workers and ingest have the label `model_name`. `--metrics-prefix vllm:` gives the gateway's series vLLM's names. Names
+that start with `kvcache_index_` are llm-d's. [Monitoring](../guide/monitoring.md) says how to read them.
 
 """ + "\n".join(sections)
 

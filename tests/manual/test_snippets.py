@@ -18,6 +18,7 @@ from cyclopts import CycloptsError
 from tokenizers import Tokenizer
 
 from benchmarks.tiny_model import write_tiny_model
+from draftmesh.shared.model_files import open_model
 from tests.deploy.files import compose_services, output_of
 from tests.harness.engines import MockEngine
 from tests.harness.kv_engine import KvEngine
@@ -27,6 +28,7 @@ from tests.manual.blocks import PAGES, ROOT, Block, blocks_of
 from tests.manual.terminal import GATEWAY_PORT, Terminal
 from tests.manual.unrunnable import checked_in_place_of_running
 
+REAL_MODEL = re.compile(r"(?:sentence-transformers|cross-encoder)/[\w.-]+")
 SENTENCE = "Open the settings and choose a new password."
 INPUTS = {
     "docs/passwords.md": SENTENCE,
@@ -78,12 +80,15 @@ class Reader:
         self.last_script = self.last_output = None
 
     async def follow(self, blocks):
+        # The tiny model cannot stand in for these, and the terminal is offline.
+        for name in {name for block in blocks for name in REAL_MODEL.findall(block.text)}:
+            open_model(name, weights=True)
         # A page may show a file after the command that reads it.
         for block in blocks:
             for start, name in FILES.items():
                 if block.text.startswith(start):
                     (self.terminal.folder / name).parent.mkdir(exist_ok=True)
-                    (self.terminal.folder / name).write_text(block.text)
+                    (self.terminal.folder / name).write_text(self.terminal.with_model(block.text))
         for block in blocks:
             if block.language in ("sh", "console", "python"):
                 await getattr(self, f"run_{block.language}")(block)
@@ -139,12 +144,13 @@ class Reader:
     async def read_codex_settings(self, text):
         """CI has no agents, so the test follows the settings to the server. `make agents` runs the real ones."""
         settings = tomllib.loads(text)
+        assert settings["model_context_window"] > 0  # Below a table's header, the key would be that table's.
         await self.complete(settings["model_providers"][settings["model_provider"]]["base_url"])
 
     async def read_opencode_settings(self, text):
         settings = json.loads(text)
         provider, model = settings["model"].split("/")
-        assert model in settings["provider"][provider]["models"]
+        assert settings["provider"][provider]["models"][model]["limit"].keys() == {"context", "output"}
         await self.complete(settings["provider"][provider]["options"]["baseURL"])
 
     async def read_batch_input(self, text):
@@ -156,6 +162,14 @@ class Reader:
         (self.terminal.folder / "config.toml").write_text(self.terminal.with_model(text))
         await self.terminal.run("draftmesh up --config config.toml")
         await self.complete(corpora=["manual"])
+
+    async def read_model_tables(self, text):
+        """The page's own command has started the server."""
+        url = self.terminal.with_ports(f"http://127.0.0.1:{GATEWAY_PORT}/v1/models")
+        async with aiohttp.request("GET", url) as reply:
+            tasks = {card["id"]: card["task"] for card in (await reply.json())["data"]}
+        assert tasks == {"chat": "generate", "embed": "embed"}
+        await self.complete(model="chat", corpora=["manual"])
 
     async def read_entry_point(self, text):
         """Lays out the preceding script as pip would install it, and has a request use its processor."""
@@ -194,6 +208,7 @@ class Reader:
 # Both tables know a block by how it starts.
 FILES = {
     '{"custom_id"': "in.jsonl",
+    "[models.": "team.toml",
     "services:": "compose.override.yaml",
     "resources:": "deploy/mine/kustomization.yaml",
 }
@@ -204,6 +219,7 @@ READERS = {
     '{\n  "model": "draftmesh/': Reader.read_opencode_settings,
     '{"custom_id"': Reader.read_batch_input,
     'model = "HuggingFaceTB/': Reader.read_config,
+    "[models.": Reader.read_model_tables,
     "[project.entry-points": Reader.read_entry_point,
     "services:": Reader.read_compose_override,
     "resources:": Reader.read_kustomization,
