@@ -128,9 +128,10 @@ def metrics_page() -> str:
     return f"""{NOTICE}
 # Metrics
 
-Every service has these on `/metrics`, and on Linux the standard `process_` series. Those of the gateway, the
-workers and ingest have the label `model_name`. `--metrics-prefix vllm:` gives the gateway's series vLLM's names. Names
-that start with `kvcache_index_` are llm-d's. [Monitoring](../guide/monitoring.md) says how to read them.
+Every service has these on `/metrics`, and on Linux the standard `process_` series. The gateway's and ingest's have
+the label `model_name`. A worker has that label and `task` on `draftmesh_worker_model_info` alone, whose value is 1.
+`--metrics-prefix vllm:` gives the gateway's series vLLM's names. Names that start with `kvcache_index_` are llm-d's.
+[Monitoring](../guide/monitoring.md) says how to read them.
 
 """ + "\n".join(sections)
 
