@@ -121,6 +121,7 @@ def speed(
             for name in list(urls)[:: -1 if turn % 2 else 1]:
                 vectors[name], tokens[name], seconds = asyncio.run(_embed(urls[name], texts, batch, clients))
                 speeds[name].append(count / seconds)
+                print(f"Round {turn + 1}, {name}: {seconds:.1f} s", flush=True)
     print("| Server | Passages/s | Ours against it, median round | Tokens a passage | Least cosine to ours |")
     print("|---" * 5 + "|")
     for name, own in speeds.items():
