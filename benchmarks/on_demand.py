@@ -4,6 +4,7 @@ It reads /proc, and so needs Linux.
 """
 
 import asyncio
+import os
 import shlex
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from signal import SIGCONT, SIGSTOP
 
 import aiohttp
 import cyclopts
@@ -144,29 +146,36 @@ async def first_token(model: Path, *, peer: str | None = None, rounds: int = 5) 
 
 
 @app.command
-async def neighbours(model: Path, *others: Path, rounds: int = 6, tokens: int = 64) -> None:
-    """A model's decode speed without drafts, by turns alone and beside the others, which are loaded and idle."""
-    speeds: dict[bool, list[float]] = {False: [], True: []}
+async def neighbours(model: Path, *others: Path, rounds: int = 50, tokens: int = 12) -> None:
+    """A model's decode speed without drafts beside the others, which are loaded and idle, against its speed alone.
+
+    For "alone" the others' workers are frozen. Unloading them would put seconds between the two samples of a pair, over
+    which a machine's speed drifts by more than the effect. The gateway's probes of them go on in both samples.
+    """
     async with up([model, *others]) as (pid, target):
         await use(target, model)
         alone = set(family(pid))
+        for other in others:
+            await use(target, other)
+        idlers = list(set(family(pid)) - alone)
         decoding = target.with_fields(max_tokens=tokens, ignore_eos=True, speculation=False)
-        busy_s = idle_cpu_s = 0.0
-        for turn in range(2 * rounds):
-            has_neighbours = turn % 4 in (1, 2)  # This order cancels a steady drift in the machine's speed.
-            if turn % 2:
-                for other in others:
-                    await (use(target, other) if has_neighbours else unload(target, other))
-            idlers = list(set(family(pid)) - alone)
-            before_s, started_s = cpu_s(idlers), time.perf_counter()
-            sample = await decoding.sample(PROMPT)
-            speeds[has_neighbours].append((sample.tokens - sample.first_chunk_tokens) / sample.decode_s)
-            idle_cpu_s += cpu_s(idlers) - before_s
-            busy_s += (time.perf_counter() - started_s) * has_neighbours
-    without, beside = map(statistics.median, speeds.values())
-    print(f"Alone: {without:.1f} tokens/s ({min(speeds[False]):.1f} to {max(speeds[False]):.1f})")
-    print(f"Beside {len(others)} idle: {beside:.1f} tokens/s ({min(speeds[True]):.1f} to {max(speeds[True]):.1f})")
-    print(f"Ratio: {beside / without:.3f}. The idle workers took {idle_cpu_s / busy_s:.2%} of a core.")
+        before_s, started_s, ratios = cpu_s(idlers), time.perf_counter(), []
+        try:
+            for turn in range(rounds):
+                speeds = {}
+                for state in (SIGSTOP, SIGCONT) if turn % 2 else (SIGCONT, SIGSTOP):
+                    for idler in idlers:
+                        os.kill(idler, state)
+                    sample = await decoding.sample(PROMPT)
+                    speeds[state] = (sample.tokens - sample.first_chunk_tokens) / sample.decode_s
+                ratios.append(speeds[SIGCONT] / speeds[SIGSTOP])
+        finally:
+            for idler in idlers:
+                os.kill(idler, SIGCONT)
+        share = (cpu_s(idlers) - before_s) / (time.perf_counter() - started_s)
+    low, median, high = statistics.quantiles(ratios)
+    print(f"Beside {len(others)} idle models: {median:.3f} times the speed alone (quartiles {low:.3f} and {high:.3f}).")
+    print(f"Over the whole run, their workers took {share:.2%} of a core.")
 
 
 if __name__ == "__main__":
