@@ -53,7 +53,7 @@ class Encoder:
         self.type_ids, self.position_ids = np.zeros((2, limits.rows), np.int32)
         """[row]: the rows of the two tables that are added to the embeddings. The caller fills them before `run`."""
         self.refined = np.zeros(limits.rows, np.int32)
-        """[row]: whether a quantized model gives the row's activations 15 bits in place of 8. The caller fills it too."""
+        """[row]: whether its quantized activations get 15 bits in place of 8. The caller fills this too."""
 
         dtype = np.dtype(np.int16 if is_quantized else np.float32)
         page = config.num_attention_heads, head_page_bytes(config.head_dim, dtype.itemsize) // dtype.itemsize

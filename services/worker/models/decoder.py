@@ -57,6 +57,7 @@ class Decoder(Generic[Rows, Matrix, Vector]):
         # The largest tensors load first, because each is in memory twice while it is packed.
         size = sandwich.per_layer_size if sandwich else 0
         self._per_layer = PerLayerEmbedding(load.within("model"), size) if size else None
+        self._head: Matrix | None
         self.embedding, self._head = _load_tables(load) if has_logits else (_load_embedding(load), None)
         self._blocks: list[PreNormBlock[Rows, Matrix, Vector] | SandwichBlock[Rows, Matrix, Vector]] = []
         for index in range(config.num_hidden_layers):
