@@ -54,14 +54,15 @@ async def _ask_ingest(request: web.Request) -> AsyncIterator[ClientResponse]:
     if (ingest := request.app.get(INGEST)) is None:
         raise DraftmeshError("This gateway manages no corpora or heads; start it with --ingest-url.", status=404)
     models, url, given = request.app[MODELS], request.rel_url, request.query.get("model")
-    # The ingest server also knows its own model by what its --model named, and may have one that has no worker yet.
-    if not (models.default and given and not models.get(given)):
-        model = await find_model(request, given, "generate")
-        ingest = ingest.for_model(model.name, model.settings.model)
-        if model is not models.default:  # An ingest server of an earlier release then refuses it, and mixes nothing up.
-            url = url.update_query(model=model.name)
-        if (request.method, request.path) == ("PUT", OWN_HEAD_PATH):  # A head is checked against a running worker.
-            await hold_model(request)
+    if given and (own := models.default) and given == own.settings.model and not models.get(given):
+        given = own.name  # `draftmesh ingest` may know the model only by what --model names.
+    # The ingest server takes any model in the store, so only the gateway can keep its clients to those that it offers.
+    model = await find_model(request, given, "generate")
+    ingest = ingest.for_model(model.name, model.settings.model)
+    if model is not models.default:  # An ingest server of an earlier release then refuses it, and mixes nothing up.
+        url = url.update_query(model=model.name)
+    if (request.method, request.path) == ("PUT", OWN_HEAD_PATH):  # A head is checked against a running worker.
+        await hold_model(request)
     passed_on = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
     passed_on |= tenant_header(tenant_of(request)) | request_id_header()
     body = request.content if request.body_exists else None

@@ -182,8 +182,9 @@ async def test_corpus_uploads_are_relayed_as_they_arrive(start, aiohttp_server, 
     ingest.router.add_put("/v1/corpora/{name}", put)
     server = await aiohttp_server(ingest)
     [client] = await start(workers=0, ingest_url=str(server.make_url("")), mesh_secret=SECRET)
-    response = await client.put("/v1/corpora/my%20docs?model=m", data=upload(), headers={"Content-Type": "text/plain"})
+    url = f"/v1/corpora/my%20docs?model={MODEL}"
+    response = await client.put(url, data=upload(), headers={"Content-Type": "text/plain"})
     assert response.status == 201
-    assert await response.json() == ["my docs", "m", "text/plain", gateway_app.MAX_BODY_BYTES + 1]
+    assert await response.json() == ["my docs", MODEL, "text/plain", gateway_app.MAX_BODY_BYTES + 1]
     await server.close()
     assert (await client.get("/v1/corpora")).status == 503

@@ -9,6 +9,8 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import discovered_models, served_model, served_models
 from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.services.ingest import app as ingest_app
+from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.model_files import open_model
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.store import open_store
@@ -112,13 +114,18 @@ async def test_a_name_may_pass_to_another_model_and_is_forgotten_at_last(mesh, t
     assert 'model_name="other"' not in await (await mesh.client.get("/metrics")).text()
 
 
-async def test_only_model_keeps_a_gateway_to_its_own(mesh, start, tiny_chat_model):
+async def test_only_model_keeps_a_gateway_to_its_own(mesh, start, tiny_chat_model, tmp_path, aiohttp_server):
     await mesh.start()
     await mesh.add_worker("other", model_source=str(tiny_chat_model))
     await mesh.until_states({"other": "loaded"})
-    [client] = await start(workers=0, model=tiny_chat_model, only_model=True, fingerprint="not waited for")
+    ingest = await aiohttp_server(ingest_app.create_app(IngestSettings(data_dir=str(tmp_path))))
+    flags = {"only_model": True, "ingest_url": str(ingest.make_url(""))}
+    [client] = await start(workers=0, model=tiny_chat_model, fingerprint="not waited for", **flags)
     await until(client.app[MODELS].default.pool.ready, "the second gateway to have read the store")
     assert (await complete(client, model="other")).status == 404
+    for path in "/v1/corpora", "/v1/heads":
+        for model, status in ("other", 404), (MODEL, 200), (str(tiny_chat_model), 200):
+            assert (await client.get(path, params={"model": model})).status == status
 
 
 def test_the_flags_of_a_model_need_one():
