@@ -45,14 +45,19 @@ class LaunchedModels(ServedModels):
         if model is self.default:
             yield
             return
-        model.open(self._store, self._client)  # The tokenizer is read while the worker starts.
         if model.failure:  # No other model should have to make room for one that is likely to fail again.
-            await model.until_open()
+            await self._opened(model)
+        # Reading a tokenizer pauses all streams, so a request that the launcher refuses must not cause it.
+        # `_apply_offers` starts the reading when the load begins.
         async with self._residency.using(model.name, _PINNED if keep_alive_s == math.inf else keep_alive_s):
-            await model.until_open()
+            await self._opened(model)
             if not model.pool.worker_infos():
                 await model.pool.probe_now()
             yield
+
+    async def _opened(self, model: ServedModel) -> None:
+        model.open(self._store, self._client)
+        await model.until_open()
 
     def _apply_offers(self) -> None:
         offers, before = self._residency.offers, self._offers

@@ -10,8 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import msgspec
+import structlog
 from tokenizers import Tokenizer
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store.files import os_errors
 from draftmesh.shared.tasks import repeating
 
@@ -19,6 +21,8 @@ _WRITE_INTERVAL_S = 0.2
 
 _Answer = tuple[float, str, Sequence[int], Sequence[int], bool]
 """A finished answer: when it ended, its tenant, the token ids of its prompt and output, and whether it was salted."""
+
+log = structlog.get_logger()
 
 
 def open_private(path: str) -> int:
@@ -91,7 +95,10 @@ class RequestLog:
             return
         async with repeating("the request log", self._flush, _WRITE_INTERVAL_S):
             yield
-        await self._flush()
+        try:
+            await self._flush()
+        except DraftmeshError as error:  # If it were raised, the model that is closing would count as broken.
+            log.warning("the request log failed", cause=str(error))
 
     async def _flush(self) -> None:
         if self._unwritten and self._file is not None:

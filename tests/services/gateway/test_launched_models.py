@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
-from draftmesh.services.gateway import served_model
+from draftmesh.services.gateway import request_log, served_model
 from draftmesh.services.gateway.api import sse
 from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.app import create_app
@@ -66,6 +66,9 @@ class ScriptedLauncher:
             self.leases.discard(call.id)
             return
         if isinstance(call, Acquire):
+            if call.model == "too large":
+                await self._send(Reply(call.id, "It needs 9 GiB.", 400, "model_too_large"))
+                return
             self.leases.add(call.id)
             if self.offers[call.model].state == "unloaded":
                 await self.change(call.model, state="loading")
@@ -162,6 +165,24 @@ async def test_a_model_with_broken_files_harms_no_other(start, tmp_path):
         assert "absent" in error["message"]
     assert len([call for call in mesh.launcher.calls if isinstance(call, Acquire)]) == 1
     assert (await complete(mesh.client, model="b")).status == (await mesh.client.get("/health")).status == 200
+
+
+async def test_a_refused_request_reads_no_tokenizer(start, tiny_chat_model, monkeypatch):
+    mesh, opened = await start(Offer(name="too large", path=str(tiny_chat_model))), []
+    monkeypatch.setattr(served_model.ServedModel, "open", lambda model, *_: opened.append(model.name))
+    status, error = await error_of(await complete(mesh.client, model="too large"))
+    assert (status, error["code"], opened) == (400, "model_too_large", [])
+
+
+async def test_a_log_that_cannot_be_written_is_no_fault_of_the_model(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(request_log, "_WRITE_INTERVAL_S", 1000)
+    mesh = await start(request_log=str(tmp_path / "log"))
+    (tmp_path / "log").unlink()
+    (tmp_path / "log").mkdir()
+    assert (await complete(mesh.client, model="a")).status == 200
+    await mesh.launcher.change("a", state="unloaded", worker_urls=())
+    await until(lambda: mesh.models.find("a").is_closed, "the model to close")
+    assert mesh.models.find("a").failure is None
 
 
 async def test_a_client_that_leaves_during_the_load_holds_nothing(start):
