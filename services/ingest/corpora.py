@@ -29,6 +29,7 @@ from draftmesh.shared.store.base import (
     not_found,
     require_shareable,
 )
+from draftmesh.shared.store.library import corpus_copies_folder, remove_stale_copies
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import tenant_from
 
@@ -131,7 +132,10 @@ class Corpora:
         async def holders() -> int:
             return sum(version in worker.corpus_versions for worker in await self.store.workers(key.model_name))
 
-        return Deletion(id=key.name, pending_workers=await await_workers(holders))
+        pending = await await_workers(holders)
+        if not await self.store.workers(model := key.model_name):
+            await remove_stale_copies(self.store, model, corpus_copies_folder(self.settings.data_path, model))
+        return Deletion(id=key.name, pending_workers=pending)
 
     @asynccontextmanager
     async def upload_slot(self) -> AsyncIterator[Path]:

@@ -16,8 +16,10 @@ from draftmesh.services.ingest.preconditions import Preconditions
 from draftmesh.shared.head_api import HEAD_CONTENT_PATH, HEAD_TYPE, HEADS_PATH, OWN_HEAD_PATH, HeadChange, HeadInfo
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.store.base import OPERATOR, HeadManifest, Pointer, is_shared_with_tenants
-from draftmesh.shared.store.heads import TenantHeads, head_deleted
+from draftmesh.shared.store.heads import TenantHeads, copies_folder, head_deleted
+from draftmesh.shared.store.library import remove_stale_copies
 from draftmesh.shared.tenants import tenant_from
+from draftmesh.shared.training_folders import TrainingFolders
 from draftmesh.shared.wire import WorkerInfo
 
 _CHUNK_BYTES = 1 << 20
@@ -103,7 +105,14 @@ async def delete(request: web.Request) -> web.Response:
     def has_deleted(worker: WorkerInfo, now: Pointer[HeadManifest]) -> bool:
         return now.generation in (worker.head_deletions or ())
 
-    return json_response(replace(deletion, pending_workers=await _until_followed(request, heads, has_deleted)))
+    pending = await _until_followed(request, heads, has_deleted)
+    corpora, model = request.app[CORPORA], heads.key.model_name
+    if not await corpora.store.workers(model):  # An unloaded model has no worker to delete this host's files.
+        data_path = corpora.settings.data_path
+        if deletion.deleted:  # Otherwise the store may just have lost its data, which the copies would restore.
+            await remove_stale_copies(corpora.store.heads, model, copies_folder(data_path, model))
+        await asyncio.to_thread(TrainingFolders(data_path, model).sweep_tenant, heads.key.tenant, deletion.generation)
+    return json_response(replace(deletion, pending_workers=pending))
 
 
 async def _receive(request: web.Request, path: Path, max_upload_bytes: int) -> None:

@@ -12,11 +12,10 @@ from draftmesh.shared.store.base import (
     is_shared_with_tenants,
     not_found,
     readable,
-    safe_id,
     stored_name,
 )
 from draftmesh.shared.store.files import os_errors
-from draftmesh.shared.store.library import Library
+from draftmesh.shared.store.library import Library, corpus_copies_folder
 
 
 class CorpusSet:
@@ -54,7 +53,7 @@ class CorpusLibrary(Library[Manifest, Corpus]):
     """Another thread may read `current` at any time: it is replaced whole, and only when a corpus has changed."""
 
     def __init__(self, store: Store, model_name: str, tokenizer_fingerprint: str, data_path: Path) -> None:
-        super().__init__(store, model_name, data_path / "corpora" / safe_id(model_name))
+        super().__init__(store, model_name, corpus_copies_folder(data_path, model_name))
         self.current = CorpusSet()
         self._tokenizer_fingerprint = tokenizer_fingerprint
 

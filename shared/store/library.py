@@ -12,7 +12,7 @@ import structlog
 from msgspec.structs import replace
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.shared.store.base import Artifacts, CorpusKey, Pointer, Stored
+from draftmesh.shared.store.base import Artifacts, CorpusKey, Pointer, Stored, safe_id
 from draftmesh.shared.store.files import file_checksum, lock_folder, os_errors
 
 Loaded = TypeVar("Loaded")
@@ -155,7 +155,7 @@ class Library(ABC, Generic[Stored, Loaded]):
                     self._drop(key)
                 self._announce()
             published = _current_versions(await self._store.pointers(self._model_name))
-            await asyncio.to_thread(self._remove_copies, keep={"lock", *self.versions, *published})
+            await asyncio.to_thread(_remove_copies, self._folder, keep={*self.versions, *published})
             self._swept_for = published
 
     def _drop(self, key: CorpusKey) -> None:
@@ -186,14 +186,29 @@ class Library(ABC, Generic[Stored, Loaded]):
             self._offer()
             self.manifests = manifests
 
-    def _remove_copies(self, keep: set[str]) -> None:
-        """Deletes local snapshots other than `keep`.
 
-        Another worker may still draft from one, because a mapping outlives its file's name.
-        """
-        for path in self._folder.iterdir():
-            if path.name not in keep:
-                path.unlink()
+def corpus_copies_folder(data_path: Path, model_name: str) -> Path:
+    """Where the workers of a host keep their copies of corpora, each named by its version."""
+    return data_path / "corpora" / safe_id(model_name)
+
+
+async def remove_stale_copies(store: Artifacts[Stored], model_name: str, folder: Path) -> None:
+    """Cleans the folder of a `Library` whose model has no worker. An unloaded model may never load again to do it."""
+    with os_errors(f"delete copies in {folder}"):
+        if await asyncio.to_thread(folder.is_dir):
+            with await asyncio.to_thread(lock_folder, folder, _LOCK_TIMEOUT_S):
+                published = _current_versions(await store.pointers(model_name))
+                await asyncio.to_thread(_remove_copies, folder, keep=published)
+
+
+def _remove_copies(folder: Path, keep: set[str]) -> None:
+    """Deletes local snapshots other than `keep`.
+
+    Another worker may still draft from one, because a mapping outlives its file's name.
+    """
+    for path in folder.iterdir():
+        if path.name != "lock" and path.name not in keep:
+            path.unlink()
 
 
 def _current_versions(pointers: list[Pointer[Stored]]) -> set[str]:

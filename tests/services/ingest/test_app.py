@@ -13,11 +13,16 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest import app, corpora, publishing
 from draftmesh.services.ingest.publishing import scratch_folder
 from draftmesh.services.ingest.settings import BuildSettings, IngestSettings
+from draftmesh.shared.head_api import OWN_HEAD_PATH
 from draftmesh.shared.store import base, open_store
+from draftmesh.shared.store.heads import TenantHeads, copies_folder
+from draftmesh.shared.store.library import corpus_copies_folder
 from draftmesh.shared.tasks import repeating
 from draftmesh.shared.tenants import key_header, tenant_header
+from draftmesh.shared.training_folders import TrainingFolders
 from tests.harness.corpora import MODEL, worker_info
 from tests.harness.documents import SCAN, pdf_of
+from tests.harness.heads import head_path, publish_head
 
 URL = "/v1/corpora/docs"
 SECRET = "5" * 64
@@ -58,6 +63,25 @@ async def client(aiohttp_client, start, settings):
 
 async def listed(client):
     return (await (await client.get("/v1/corpora")).json())["data"]
+
+
+async def test_a_deletion_reaches_the_files_of_a_model_that_has_no_worker(client, settings):
+    copies, heads = corpus_copies_folder(settings.data_path, MODEL), copies_folder(settings.data_path, MODEL)
+    for folder in copies, heads:
+        folder.mkdir(parents=True)
+    for url in URL, URL, "/v1/corpora/kept":
+        version = (await (await client.put(url, data="Hello", headers=TEXT)).json())["version"]
+        (copies / version).touch()
+    assert (await client.delete(URL)).status == 200
+    assert {path.name for path in copies.iterdir()} == {"lock", version}
+
+    async with open_store(settings) as store:
+        head = await publish_head(TenantHeads(store, MODEL, "acme"), head_path(settings.data_path))
+    (heads / head.version).touch()
+    training = TrainingFolders(settings.data_path, MODEL)
+    _, kept = training.open("acme", ""), training.open("other", "")
+    assert (await client.delete(OWN_HEAD_PATH, headers=tenant_header("acme"))).status == 200
+    assert (training.existing(), [path.name for path in heads.iterdir()]) == ([kept], ["lock"])
 
 
 async def test_every_body_format_gives_the_same_corpus(client):
