@@ -33,6 +33,14 @@ def test_a_pulled_model_that_is_damaged_or_too_large_stops_nothing(memory_gb, fi
     assert whole.refusal is None if fits else "--memory-gb leaves it 0.05 GiB" in whole.refusal
 
 
+def test_a_folder_that_goes_after_the_start_is_not_looked_for_on_the_hub(tiny_chat_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(tiny_chat_model, tmp_path / "models" / "chat")
+    tables = {"a": {"model": "models/chat", "draft_model": "models/chat"}}
+    [found] = survey_named(lineup(MeshSettings(memory_gb=4), tables)).models
+    assert found.settings.model == found.settings.draft_model == found.offer.path == str(folder)
+
+
 def test_the_greeting_lists_the_models_and_tries_one_that_generates():
     offers = [
         Offer(name="embed", path="", task="embed", context=512, memory_bytes=1 << 29),

@@ -52,7 +52,8 @@ def _require_usable(entry: Entry, files: ModelFiles) -> None:
 
 
 def opened(entry: Entry, files: ModelFiles) -> Opened:
-    settings = replace(entry.settings_for(files.task), model=str(files.path))
+    # The paths are absolute, or a worker would take one whose files have gone for an id on the hub, and download that.
+    settings = replace(entry.settings_for(files.task), model=str(files.path.absolute()))
     if files.task == "generate":
         _ = files.chat_template(), files.preset  # These refuse a template that cannot be read, or rendered.
     if settings.chat_template:
@@ -60,7 +61,7 @@ def opened(entry: Entry, files: ModelFiles) -> Opened:
     if not settings.workers:
         return Opened(files, settings, None)
     draft = open_draft_model(settings.draft_model, files, settings) if settings.draft_model else None
-    settings = replace(settings, draft_model=str(draft.path) if draft else None)
+    settings = replace(settings, draft_model=str(draft.path.absolute()) if draft else None)
     if settings.max_model_len and "max_model_len" not in entry.own:
         settings = replace(settings, max_model_len=min(settings.max_model_len, _own_limit(files, settings)))
     return Opened(files, settings, Claim(footprint_of(files, settings, draft), settings.workers))
