@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 
-from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.console import MeshConsole
 from draftmesh.mesh.corpora import publish_corpora
 from draftmesh.mesh.launcher import Launcher
@@ -77,5 +76,5 @@ class PulledModels:
     def _scan_or_warn(self) -> None:
         try:
             self.scan()
-        except (DraftmeshError, OSError) as error:
+        except Exception as error:  # The gateway waits for this scan to end before it lists the models.
             self._console.warn(f"Looking for pulled models failed. {error}")
