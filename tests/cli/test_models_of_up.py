@@ -129,6 +129,8 @@ def test_an_embedding_model_skips_common_flags_of_generation_and_refuses_its_own
         ("", "[models.a]\nport = 1", "applies to the whole mesh"),
         ("", "[models.a]\nmemory-gb = 1", "applies to the whole mesh"),
         ("", "[models.a]\nserved-model-name = 'b'", "the name of its table"),
+        ("", "[models.a]\nmodel = ''", "`model` is empty"),
+        ("", "[models.a]\nquantize = 'Q8_0'", "Expected one of 'q8_0', 'q4_0'"),
         ("", "[models.a]\nthreads = 0", "invalid value 0"),
         ("", "[models.a]\ncorpus = [1]", r"invalid value \[1\]"),
         ("", "[models.a]\nmax_running = 1\nmax-running = 2", "in two ways"),

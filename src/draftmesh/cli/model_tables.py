@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -31,7 +31,15 @@ def checked_table(path: Path, name: str, table: dict[str, Any], overridden: Coll
             listed = [value] if is_list and not isinstance(value, list) else value
             converted = msgspec.convert(listed, types[setting], strict=False, dec_hook=from_text)
         except msgspec.ValidationError as error:
-            raise DraftmeshError(f"{where}, with the invalid value {value!r}: {error}.") from None
+            problem = f"Expected one of {', '.join(choices)}" if (choices := _choices(types[setting])) else error
+            raise DraftmeshError(f"{where}, with the invalid value {value!r}: {problem}.") from None
         if key not in overridden or setting in ("model", "corpus"):
             values[setting] = converted
     return values
+
+
+def _choices(hint: object) -> list[str]:
+    """The values of a `Literal`, which may be optional or annotated."""
+    if get_origin(hint) is Literal:
+        return list(map(repr, get_args(hint)))
+    return [choice for part in get_args(hint) for choice in _choices(part)]

@@ -42,7 +42,8 @@ def up(
     ----------
     models
         Hugging Face ids (owner/repo, or owner/repo:Q4_K_M for a GGUF), GGUF files, folders, or ollama:NAME:TAG.
-        By default those of --config, or else all that have been pulled.
+        By default the tables [models.NAME] of --config, each with its own flags, or else all that have been pulled.
+        Several load on demand.
     """
     mesh = mesh_for(models, settings, sglang)
     mesh.prepare()

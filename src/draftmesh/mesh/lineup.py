@@ -87,6 +87,8 @@ def _entry(common: MeshSettings, name: str, table: Mapping[str, Any], *, is_alon
     try:
         for setting in table.keys() - PER_MODEL:
             raise DraftmeshError(f"{flag(setting)} applies to the whole mesh, and cannot be set for one model.")
+        if not table.get("model", name).strip():
+            raise DraftmeshError("The table's `model` is empty.")
         own = {"model": name, **table, "served_model_name": name, "corpus": (*common.corpus, *table.get("corpus", ()))}
         settings = checked(replace(common, **own))
         if table.get("watch") and not settings.corpus:
