@@ -118,6 +118,12 @@ class ModelFiles(ABC):
             return self._own_chat_template(name)
         return self.given_chat_template if name == "default" else None
 
+    def check_plain_chat(self, prompt: str) -> None:  # noqa: B027
+        """Refuses a template that says what the model's packaging would not.
+
+        `prompt` is what the template makes of a chat whose messages have no words.
+        """
+
     @abstractmethod
     def _own_chat_template(self, name: str) -> str | None: ...
 

@@ -3,6 +3,8 @@
 Each layer and parameter is honoured, refused, or listed here with the reason why it cannot change an answer.
 """
 
+import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -16,14 +18,15 @@ from draftmesh.shared.model_files.gguf_vocabulary import TokenType
 from draftmesh.shared.model_files.go_template import is_for_chat, plain_chat_words, words_of
 from draftmesh.shared.model_files.ollama_store import Manifest
 from draftmesh.shared.model_files.preset import Preset, PresetMessage
+from draftmesh.shared.model_task import EncoderSpec
 
 _HONOURED_LAYERS = frozenset({"model", "params", "system", "messages", "template", "prompt"})
 # A projector serves only images, which are refused. A draft model changes only speed, and Ollama ignores "embed".
 _HARMLESS_LAYERS = frozenset({"license", "projector", "draft", "embed"})
 _HARMLESS_PARAMETERS = frozenset(
     {
-        # These say where Ollama cuts a chat that is too long. We refuse such a chat, and never cut it.
-        *("num_ctx", "num_keep"),
+        # This says which tokens survive when Ollama cuts the middle out of a prompt, which never happens here.
+        "num_keep",
         # These tune Ollama's own runner.
         *("num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap", "draft_num_predict"),
         # Ollama has dropped these, and ignores them in the models that still have them.
@@ -32,6 +35,9 @@ _HARMLESS_PARAMETERS = frozenset(
     }
 )
 _ROLES = frozenset({"system", "user", "assistant"})  # Jinja templates often print these from the messages.
+_TAG = re.compile(r"<[^<>\s]+>")
+_DATE_LINE = re.compile(r"\b(?:Today(?:'s)?|Current|Cutting Knowledge|Knowledge Cutoff) date: [^\n<.]*", re.IGNORECASE)
+_GIVE_JINJA = "Give --chat-template a Jinja file, such as the chat_template.jinja of the model's makers"
 _Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
 
 
@@ -53,6 +59,8 @@ class _Parameters(SamplingDefaults):
     stop: tuple[str, ...] = ()
     num_predict: int = -1
     seed: int = -1
+    num_ctx: int = 0
+    """This limits only an encoder's inputs. A chat has the context that the memory budget gives it."""
 
     @property
     def penalties(self) -> dict[str, float]:
@@ -99,6 +107,12 @@ class OllamaFiles(GgufFiles):
         return defaults | self._parameters.penalties
 
     @cached_property
+    def encoder(self) -> EncoderSpec:
+        """A GGUF cannot say that the model was trained on shorter inputs, so a Modelfile such as all-minilm's does."""
+        spec, stated = super().encoder, self._parameters.num_ctx
+        return replace(spec, max_length=stated) if 0 < stated < spec.max_length else spec
+
+    @cached_property
     def preset(self) -> Preset:
         given, messages = self._parameters, self._manifest.of_kind("messages")
         return Preset(
@@ -111,25 +125,35 @@ class OllamaFiles(GgufFiles):
             penalty_window=given.repeat_last_n if given.repeat_last_n > 0 else None,
         )
 
+    def check_plain_chat(self, prompt: str) -> None:
+        """Refuses words that only the Jinja template has, such as a default system message.
+
+        Dates are let through: the makers of Llama 3 and Granite state them, and Ollama's ports leave them out.
+        """
+        go = self._text("template", "prompt")
+        if go is None or self._config.renderer or self.given_chat_template is not None:
+            return
+        if words := _words_beyond(words_of(_TAG.sub(" ", _DATE_LINE.sub(" ", prompt))), go):
+            cause = f"has a GGUF whose Jinja template adds words that its Go template lacks ({words})"
+            self._refuse(cause, "Give --chat-template a Jinja file without them")
+
     def _own_chat_template(self, name: str) -> str | None:
         """Ollama renders chats with a Go template or a renderer, either of which is usually a port of the GGUF's Jinja.
 
         The Jinja template stands in for them, unless the Go template visibly says something else.
         """
         jinja, go = super()._own_chat_template("default"), self._text("template", "prompt")
-        give_jinja = "Give --chat-template a Jinja file, such as the chat_template.jinja of the model's makers"
         if renderer := self._config.renderer:
             if not jinja:
-                self._refuse(f"has no chat template but Ollama's built-in renderer {renderer!r:.100}", give_jinja)
+                self._refuse(f"has no chat template but Ollama's built-in renderer {renderer!r:.100}", _GIVE_JINJA)
         elif go is not None:
             if not is_for_chat(go):
                 return None
             if not jinja:
-                self._refuse("has only a Go template", give_jinja)
-            known = _ROLES.union(*map(words_of, [jinja, jinja.replace("\\n", " "), *self.named_tokens.values()]))
-            if added := [word for word in dict.fromkeys(plain_chat_words(go)) if word not in known]:
-                words = ", ".join(map(repr, added[:6]))
-                self._refuse(f"has a Go template with words that its GGUF's Jinja template lacks ({words})", give_jinja)
+                self._refuse("has only a Go template", _GIVE_JINJA)
+            if words := _words_beyond(plain_chat_words(go), jinja, *self.named_tokens.values()):
+                cause = f"has a Go template with words that its GGUF's Jinja template lacks ({words})"
+                self._refuse(cause, _GIVE_JINJA)
         return super()._own_chat_template(name)
 
     @cached_property
@@ -165,3 +189,9 @@ class OllamaFiles(GgufFiles):
             f"{self._manifest.name} {cause}, which is not supported, so its answers would differ from Ollama's. "
             f"{advice}, or serve the weights without their Modelfile: --model {self._blob}"
         )
+
+
+def _words_beyond(words: list[str], *sources: str) -> str:
+    """Lists the first few of `words` that none of `sources` has. A source may spell a line end as an escape."""
+    known = _ROLES.union(*(words_of(source + " " + source.replace("\\n", " ")) for source in sources))
+    return ", ".join([repr(word) for word in dict.fromkeys(words) if word not in known][:6])

@@ -31,6 +31,11 @@ class ChatTemplate:
             self.render(answered, [])
         except DraftmeshError:  # Some templates insist that every answer has a reasoning, if only an empty one.
             self._answer_defaults = {"reasoning_content": ""}
+        try:
+            plain = self.render([{"role": "system", "content": "."}] * bool(files.preset.system) + answered, [])
+        except DraftmeshError:  # A request reports this, if its own messages fail too.
+            return
+        files.check_plain_chat(plain)
 
     def render(self, messages: list[Json], tools: list[Json], options: ChatOptions = ChatOptions()) -> str:
         if not options.continue_final_message:

@@ -12,10 +12,12 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.generation.messages import Message
 from draftmesh.services.gateway.generation.request import Generation, RawPrompts
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
+from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.shared.model_files import ollama_store, open_model
 from draftmesh.shared.wire import ProcessorCall
 from tests.harness.gguf import convert
 from tests.harness.ollama_store import CHATML, store_model
+from tests.harness.templates import real_templates
 
 LATEST = "registry.ollama.ai/library/tiny/latest"
 JINJA = (
@@ -158,6 +160,41 @@ def test_a_template_that_cannot_be_followed_needs_another(create, tmp_path, part
 )
 def test_the_jinja_template_stands_in_for_a_port_and_a_base_model_has_none(create, parts, expected):
     assert create(**parts).chat_template() == expected
+
+
+HEADERS = "{{ range .Messages }}<|start_header_id|>{{ .Role }}<|end_header_id|>\n\n{{ .Content }}<|eot_id|>{{ end }}"
+
+
+@pytest.mark.parametrize(
+    ("jinja", "parts", "added"),
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", {"template": CHATML}, "'You', 'are', 'Qwen'"),
+        ("Qwen-Qwen2.5-7B-Instruct", {"template": CHATML, "system": "A pirate."}, None),
+        ("Qwen-Qwen2.5-7B-Instruct", {"template": CHATML, "config": {"renderer": "qwen"}}, None),
+        ("Qwen-Qwen3-0.6B", {"template": CHATML}, None),
+        ("Qwen-QwQ-32B", {"template": CHATML}, None),
+        ("meta-llama-Llama-3.1-8B-Instruct", {"template": HEADERS}, None),
+        ("meta-llama-Llama-3.2-3B-Instruct", {"template": HEADERS}, None),
+    ],
+)
+def test_words_that_only_the_jinja_template_adds_are_refused_unless_they_are_dates(
+    create, tiny_chat_model, tmp_path, jinja, parts, added
+):
+    source = real_templates()[jinja]
+    convert(tiny_chat_model, gguf := tmp_path / "real.gguf", changes={"tokenizer.chat_template": source})
+    if not added:
+        assert ChatTemplate(create(gguf, **parts)).source == source
+        return
+    with pytest.raises(DraftmeshError, match=f"adds words that its Go template lacks .{added}.*--model /"):
+        ChatTemplate(create(gguf, **parts))
+    (tmp_path / "chat.jinja").write_text(source)
+    assert ChatTemplate(create(gguf, **parts, chat_template=str(tmp_path / "chat.jinja"))).source == source
+
+
+@pytest.mark.parametrize(("num_ctx", "length"), [(256, 256), (8192, 300)])
+def test_num_ctx_lowers_an_embedding_models_length(create, num_ctx, length):
+    bert = Path(__file__).parents[2] / "services/worker/embedding/converted/bert.gguf"
+    assert create(bert, template="{{ .Prompt }}", params={"num_ctx": num_ctx}).encoder.max_length == length
 
 
 async def test_system_and_messages_open_a_chat_in_ollamas_order(create, ggufs):
