@@ -22,6 +22,12 @@ from draftmesh.shared.settings import Positive
 
 _SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072}
 _GEMMA3_27B_LAYERS = 62
+# Ollama's files have no Jinja template. This one renders as its Go template, where a system message is a user's turn.
+_GEMMA3_OLLAMA_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages if m.role in ('system', 'user', 'assistant') %}"
+    "<start_of_turn>{{ 'model' if m.role == 'assistant' else 'user' }}\n{{ m.content }}<end_of_turn>\n"
+    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
 _GEMMA3_SIGNS = (
     "gemma3.rope.global.freq_base",
     "gemma3.rope.local.freq_base",
@@ -218,6 +224,7 @@ def _repair_ollama_gemma3(metadata: Metadata, header: GgufHeader) -> None:
     context = header.get("gemma3.context_length", int) or 0
     if not 0 < (header.get("gemma3.attention.sliding_window", int) or 0) < context:
         return  # This is not one of Google's models, but another with their architecture.
+    metadata.setdefault("tokenizer.chat_template", _GEMMA3_OLLAMA_TEMPLATE)
     if context >= _GEMMA3_SCALED_CONTEXT or metadata.get("gemma3.block_count") in _GEMMA3_SCALED_LAYERS:
         metadata.setdefault("gemma3.rope.scaling.factor", 8.0)
     if metadata.get("gemma3.final_logit_softcapping") == 30:  # Early files carry Gemma 2's cap by mistake.

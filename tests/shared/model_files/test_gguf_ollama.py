@@ -7,11 +7,13 @@ import gguf
 import numpy as np
 import pytest
 
+from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.services.worker.models.families import read_config
 from draftmesh.services.worker.weights.base import Weight
 from draftmesh.shared.model_files import open_model
 from tests.harness.gguf import write_gguf
 from tests.harness.models import load, prefilled_logits, random_tokens
+from tests.harness.ollama_store import store_model
 
 CONVERTED = Path(__file__).parents[2] / "services" / "worker" / "converted"
 TOKENS = random_tokens(random.Random(0), 60)
@@ -88,6 +90,19 @@ def test_gemma3_gets_the_values_that_ollamas_engine_supplied(layers, context, fa
     config = read_config(open_model(str(rewritten("gemma3_text", tmp_path / "m.gguf", changes))).config)
     assert (config.rope.rope_theta, config.rope.factor, config.local_rope.rope_theta) == (5e5, factor, 2e4)
     assert config.final_logit_softcapping is None
+
+
+def test_gemma3_chats_as_in_ollama_though_its_file_has_no_jinja_template(tmp_path):
+    changes = {"gemma3.rope.freq_base": None, "tokenizer.ggml.model": "llama"}
+    changes["tokenizer.ggml.tokens"] = ["<unk>", "<bos>", "<eos>"]
+    go = "{{ range .Messages }}<start_of_turn>user\n{{ .Content }}<end_of_turn>\n{{ end }}<start_of_turn>model\n"
+    blob = rewritten("gemma3_text", tmp_path / "m.gguf", changes)
+    files = open_model(str(store_model(tmp_path, "host/library/gemma3/latest", blob, template=go)))
+    chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    assert ChatTemplate(files).render(chat, []) == (
+        "<bos><start_of_turn>user\ns<end_of_turn>\n<start_of_turn>user\nu<end_of_turn>\n"
+        "<start_of_turn>model\na<end_of_turn>\n<start_of_turn>user\nu<end_of_turn>\n<start_of_turn>model\n"
+    )
 
 
 def test_smollm3_rotates_the_layers_that_the_file_names(tmp_path):
