@@ -15,7 +15,6 @@ _NOMIC_NAMES = {
     "n_head": "num_attention_heads",
     "layer_norm_epsilon": "layer_norm_eps",
     "rotary_emb_base": "rope_theta",
-    # Past this length, Nomic's code rescales RoPE by the longest input of the batch, so a vector would depend on it.
     "max_trained_positions": "max_position_embeddings",
 }
 # Nomic's code has these switches too. Each maps to the one value that is implemented.
@@ -53,6 +52,9 @@ class NomicBertConfig(EncoderConfig, kw_only=True):
                 raise ValueError(f"{name}={fields[name]!r} is not implemented")
         renamed = {ours: fields[theirs] for theirs, ours in _NOMIC_NAMES.items() if fields.get(theirs)}
         fields = super().normalize(renamed | fields)
+        # Past its trained length, Nomic's code rescales RoPE by the batch's longest input, so vectors would vary.
+        if trained := fields.get("max_trained_positions"):
+            fields["max_position_embeddings"] = min(trained, fields["max_position_embeddings"])
         if fields.get("head_dim") not in (None, fields.get("hidden_size", 0) // fields.get("num_attention_heads", 1)):
             raise ValueError("a head_dim other than hidden_size / num_attention_heads is not implemented")
         rope = rope_parameters(fields)

@@ -57,6 +57,7 @@ def folder(path, config=BERT, modules=None, **files):
             {"max_length": 510},
         ),
         ({"config": NOMIC | {"n_positions": 8192, "auto_map": {"AutoModel": "x"}}}, {"max_length": 2048, "width": 32}),
+        ({"config": NOMIC | {"max_position_embeddings": 8192, "max_trained_positions": 2048}}, {"max_length": 2048}),
         ({"config": QWEN3, "modules": {"Pooling": {"pooling_mode_lasttoken": True}}}, {"pooling": "last"}),
     ],
 )
