@@ -156,6 +156,11 @@ def _fetch_model(model: HubModel, commit: str, weights: bool, check: Check | Non
     if not model.tag and (has_weights(names) or not ggufs):
         if not (small := list(filter_repo_objects(names, allow_patterns=_SMALL_FILES))):
             raise DraftmeshError(f"{model.repo} has no GGUF model, and no config.json or tokenizer.json either.")
+        if weights and has_weights(names) and not any("/" not in n and n.endswith(".safetensors") for n in names):
+            raise DraftmeshError(
+                f"{model.repo} has its weights only as a pytorch_model.bin. That is a pickle, which is never read; "
+                "convert it, or name a GGUF of the model, or a revision that has safetensors (OWNER/REPO@REVISION)."
+            )
         with disable_progress_bars():
             fetch([*small, _WEIGHT_INDEX] if weights and _is_sharded(names) else small)
         large = _weight_names(names, snapshot) if weights else []

@@ -72,6 +72,14 @@ async def test_several_are_pulled_past_a_failure_and_then_listed_and_removed(hub
     assert not hub.folder.exists()
 
 
+async def test_a_model_with_only_pickled_weights_is_not_taken_for_pulled(hub, repo):
+    (repo / "model.safetensors").rename(repo / "pytorch_model.bin")
+    hub.upload(repo)
+    with pytest.raises(DraftmeshError, match="a pickle, which is never read; convert it, or name a GGUF"):
+        await fetch(PLAIN)
+    assert (hub.fetched, everything_pulled()) == ([], [])
+
+
 async def test_offline_downloads_nothing(hub):
     await fetch(PLAIN, weights=False)
     hub.fetched.clear()
