@@ -175,6 +175,12 @@ async def test_each_row_has_its_own_model_and_they_take_turns_only_once(job):
         await job.run(*lines)
 
 
+async def test_the_weights_are_recorded_under_any_name_that_a_gateway_accepts(job):
+    job.card = card("ollama:m:latest")
+    [answer] = await job.run(row("a", body={"model": "M", "prompt": "a"}))
+    assert answer["draftmesh"]["weights_id"] == "of ollama:m:latest"
+
+
 async def test_weights_that_are_known_only_once_loaded_are_recorded_and_checked(job):
     job.card = card("m", weights_id=None, state="unloaded")
     job.on_answer = lambda: job.card.update(weights_id="first")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from draftmesh.batch.output import Origin
 from draftmesh.client.http import Server, client_of
-from draftmesh.client.models import Card, candidates, fetch_cards, names_of
+from draftmesh.client.models import Card, candidates, card_named, fetch_cards, names_of
 from draftmesh.errors import DraftmeshError
 
 _POLL_S = 0.25
@@ -34,7 +34,7 @@ class Models(NamedTuple):
         if len(self.cards) == 1 and not self.cards[0].is_draftmesh:
             return self.cards[0]
         if wanted.name:
-            return next((card for card in self.cards if card.id == wanted.name), None)
+            return card_named(self.cards, wanted.name)
         able = candidates(self.cards, wanted.task)
         return able[0] if len(able) == 1 else None
 

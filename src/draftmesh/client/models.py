@@ -5,6 +5,7 @@ from aiohttp import ClientSession
 
 from draftmesh.client.http import request
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.model_names import resolve_name
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -31,6 +32,11 @@ async def fetch_cards(client: ClientSession, url: str) -> list[Card]:
         return msgspec.json.decode(await response.read(), type=_Cards).data
 
 
+def card_named(cards: list[Card], name: str) -> Card | None:
+    by_name = {card.id: card for card in cards}
+    return by_name.get(resolve_name(name, by_name) or "")
+
+
 def candidates(cards: list[Card], task: str) -> list[Card]:
     """The models that a request without a name could mean. Other servers do not tell tasks, so their first counts."""
     return [card for card in cards if card.task == task] if cards and cards[0].is_draftmesh else cards[:1]
@@ -41,8 +47,10 @@ def choose_generating(cards: list[Card], name: str | None, url: str) -> str:
     if not cards:
         raise DraftmeshError(f"The server at {url} lists no model.")
     able = [card.id for card in candidates(cards, "generate")]
-    if name and (name in able or not cards[0].is_draftmesh):
+    if name and not cards[0].is_draftmesh:
         return name
+    if name and (card := card_named(cards, name)) and card.id in able:
+        return card.id
     if not able:
         raise DraftmeshError(f"The server at {url} has no model that generates text, only {names_of(cards)}.")
     if not name and len(able) == 1:
