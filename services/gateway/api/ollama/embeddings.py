@@ -32,6 +32,7 @@ class _VectorRequest(ModelRequest, frozen=True, kw_only=True):
         "input": ("`prompt`, or /api/embed",),
         "prompt": ("`input`",),
         "truncate": ("/api/embed", False),
+        "truncate_prompt_tokens": ("`options.num_ctx` and `truncate`",),
         "dimensions": ("/api/embed",),
         "encoding_format": ("/v1/embeddings", "float"),
         **dict.fromkeys(["normalize", "prompt_name", "input_type", "add_special_tokens"], ("/v1/embeddings",)),
