@@ -21,9 +21,14 @@ OWNERS = [("a", ""), ("a", "ann"), ("b", "bob")]
 
 
 @pytest.mark.parametrize("command", [list_corpora, list_heads])
-async def test_without_a_model_everything_in_the_store_is_listed(command, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("in_redis", [False, True])
+async def test_without_a_model_everything_in_the_store_is_listed(
+    command, in_redis, request, tmp_path, capsys, monkeypatch
+):
+    place = {"data_dir": str(tmp_path), "redis_url": request.getfixturevalue("redis_url") if in_redis else None}
+
     async def printed(json, **flags):
-        await to_thread(command, settings=StoreOrServerSettings(data_dir=str(tmp_path), **flags), json=json)
+        await to_thread(command, settings=StoreOrServerSettings(**place, **flags), json=json)
         return capsys.readouterr().out
 
     async def owners(**flags):
@@ -31,7 +36,7 @@ async def test_without_a_model_everything_in_the_store_is_listed(command, tmp_pa
 
     monkeypatch.setattr("structlog.configure", lambda **_: None)
     assert (await printed(False)).endswith(" in this store.\n")
-    async with open_store(StoreOrServerSettings(data_dir=str(tmp_path))) as store:
+    async with open_store(StoreOrServerSettings(**place)) as store:
         for model, tenant in OWNERS:
             await publish(store, path := head_path(tmp_path), model_name=model, tenant=tenant)
             await publish_head(TenantHeads(store, model, tenant), path)

@@ -1,15 +1,16 @@
 """Real embedding and reranking models, from their files to the gateway's answer, against sentence-transformers."""
 
 import json
+import os
 import random
 import re
-import shutil
-import subprocess
+import runpy
 import sys
 import tarfile
 from contextlib import AsyncExitStack
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ import torch
 import transformers
 from aiohttp.test_utils import TestClient, TestServer
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from tokenizers import Tokenizer, processors
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import app as gateway_app
@@ -43,14 +45,15 @@ TEXTS = [
     "A title [SEP] <s> an <mask> abstract [MASK] ##ing \u2581 \U0001f469\u200d\U0001f467 " + "x" * 120,
     Path(random.__file__).read_text()[:2400],  # This is longer than any of the models' limits.
 ]
-_CONVERT = """
-import runpy, sys
-source, *folders = sys.argv[1:]
-sys.path.insert(0, source)
-for folder in folders:
-    sys.argv[1:] = folder, "--outtype", "q8_0", "--outfile", folder + ".gguf"
-    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """Idle threads spin, which on texts as short as these costs more than the work."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 def folder_of(name):
@@ -121,19 +124,38 @@ async def test_dense_modules_and_prompts_as_sentence_transformers_saves_them(ser
     np.testing.assert_allclose(await vectors_of(post, TEXTS, input_type="query"), model.encode_query(TEXTS), atol=2e-5)
 
 
-async def test_qwen3s_reranker_as_sentence_transformers_saves_it(serve, smollm, tmp_path):
+def save_qwen3(kind, tokenizer, folder):
     torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
+    config = transformers.Qwen3Config(
+        vocab_size=len(tokenizer), num_attention_heads=2, num_key_value_heads=1, initializer_range=0.3, **sizes
+    )
+    for part in tokenizer, kind(config):
+        part.save_pretrained(folder)
+
+
+async def test_qwen3s_embedding_model_as_sentence_transformers_saves_it(serve, smollm, tmp_path):
+    backend = Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    end = "<|endoftext|>"  # As Qwen3-Embedding's tokenizer.json does, this one ends each text with the pooled token.
+    closing = processors.TemplateProcessing(single=f"$A {end}", special_tokens=[(end, backend.token_to_id(end))])
+    backend.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=False), closing])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=end)
+    save_qwen3(transformers.Qwen3Model, tokenizer, tmp_path / "plain")
+    modules = [Transformer(str(tmp_path / "plain"), max_seq_length=64), Pooling(32, "lasttoken"), Normalize()]
+    model = st.SentenceTransformer(modules=modules, prompts={"query": "Instruct: Find it\nQuery:", "document": ""})
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    post = await serve(tmp_path / "saved")
+    for kind, encode in ("document", model.encode_document), ("query", model.encode_query):
+        np.testing.assert_allclose(await vectors_of(post, TEXTS, input_type=kind), encode(TEXTS), atol=1e-4)
+
+
+async def test_qwen3s_reranker_as_sentence_transformers_saves_it(serve, smollm, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
     tokenizer.chat_template = (
         "{% for m in messages if m.role in ('system', 'query', 'document') %}"
         "<|im_start|>{{ m.role }}: {{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
     )
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
-    config = transformers.Qwen3Config(
-        vocab_size=len(tokenizer), num_attention_heads=2, num_key_value_heads=1, initializer_range=0.3, **sizes
-    )
-    for part in tokenizer, transformers.Qwen3ForCausalLM(config):
-        part.save_pretrained(tmp_path / "plain")
+    save_qwen3(transformers.Qwen3ForCausalLM, tokenizer, tmp_path / "plain")
     model = st.CrossEncoder(str(tmp_path / "plain"), prompts={"query": "Judge it."}, default_prompt_name="query")
     model.save(str(tmp_path / "saved"), create_model_card=False)
     expected = model.predict([("Where?", text) for text in TEXTS[:5]], batch_size=1)
@@ -141,6 +163,33 @@ async def test_qwen3s_reranker_as_sentence_transformers_saves_it(serve, smollm, 
     np.testing.assert_allclose(
         await scores_of(await serve(tmp_path / "saved"), "Where?", TEXTS[:5]), expected, atol=1e-4
     )
+
+
+def smaller_unigram(path):
+    """XLM-R's tokenizer.json with its commonest pieces and all single characters, which are a tenth of the whole."""
+    tokenizer = json.loads(path.read_bytes())
+    *pieces, mask = tokenizer["model"]["vocab"]
+    kept = [piece for i, piece in enumerate(pieces) if i < 10_000 or len(piece[0]) == 1]
+    tokenizer["model"]["vocab"], tokenizer["added_tokens"][-1]["id"] = [*kept, mask], len(kept)
+    return tokenizer
+
+
+def convert_to_q8_0(source, folders):
+    """Runs llama.cpp's converter in this process, which has imported torch already, but with its own `gguf` package."""
+
+    def take_modules():
+        names = [name for name in sys.modules if name.partition(".")[0] in ("gguf", "conversion")]
+        return {name: sys.modules.pop(name) for name in names}
+
+    installed = take_modules()
+    try:
+        with mock.patch.dict(os.environ), mock.patch("sys.path", [str(source), *sys.path]):
+            for folder in folders:
+                with mock.patch("sys.argv", ["", str(folder), "--outtype", "q8_0", "--outfile", f"{folder}.gguf"]):
+                    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+    finally:
+        take_modules()
+        sys.modules.update(installed)
 
 
 @pytest.fixture(scope="module")
@@ -156,17 +205,15 @@ def converted(tmp_path_factory):
     (parent / "minilm").symlink_to(folder_of(MINILM))
     (parent / "marco").symlink_to(folder_of(MARCO))
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.XLMRobertaConfig(vocab_size=250_002, type_vocab_size=1, num_labels=1, **sizes)
+    tokenizer = smaller_unigram(folder_of(MULTILINGUAL) / "tokenizer.json")
+    vocab_size = len(tokenizer["model"]["vocab"])
+    config = transformers.XLMRobertaConfig(vocab_size=vocab_size, type_vocab_size=1, num_labels=1, **sizes)
     transformers.XLMRobertaForSequenceClassification(config).save_pretrained(parent / "xlmr")
-    shutil.copy(folder_of(MULTILINGUAL) / "tokenizer.json", parent / "xlmr")
+    (parent / "xlmr/tokenizer.json").write_text(json.dumps(tokenizer))
     named = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
     (parent / "xlmr/tokenizer_config.json").write_text(json.dumps(named))
     [source] = parent.glob("*/vendor/llama.cpp")
-    folders = [parent / name for name in ("minilm", "marco", "xlmr")]
-    done = subprocess.run(
-        [sys.executable, "-c", _CONVERT, source, *folders], capture_output=True, text=True, check=False
-    )
-    assert not done.returncode, done.stderr[-2000:]
+    convert_to_q8_0(source, [parent / name for name in ("minilm", "marco", "xlmr")])
     return parent
 
 

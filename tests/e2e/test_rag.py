@@ -1,5 +1,7 @@
 """Retrieval, reranking and an answer from three real models behind one `draftmesh up`, through Ollama's clients."""
 
+import asyncio
+import json
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
@@ -10,6 +12,8 @@ import pytest_asyncio
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_ollama import ChatOllama, OllamaEmbeddings
 
+from draftmesh.cli.batch import batch
+from draftmesh.cli.server import ServerSettings
 from draftmesh.shared.model_files import open_model
 from tests.conftest import SMOLLM
 from tests.harness.processes import Service, until_healthy
@@ -28,7 +32,8 @@ async def up(tmp_path_factory):
     folder, models = tmp_path_factory.mktemp("rag"), [SMOLLM, EMBEDDER, RERANKER]
     for name in models:
         open_model(name, weights=True)
-    with Service(folder, "up", *models, "--data-dir", folder / "data", "--kv-cache-gb", 0.1) as service:
+    flags = "--data-dir", folder / "data", "--kv-cache-gb", 0.1, "--threads", 1
+    with Service(folder, "up", *models, *flags) as service:
         await until_healthy(service)
         yield service
 
@@ -68,8 +73,19 @@ async def test_a_question_is_answered_from_the_passage_that_was_retrieved_and_re
     running = await loaded(client)
     assert running.keys() == {SMOLLM, EMBEDDER, RERANKER}
     assert timedelta(minutes=50) < running[SMOLLM].expires_at - datetime.now(UTC) < timedelta(minutes=70)
-    assert (await client.generate(RERANKER, keep_alive=0)).done_reason == "unload"
-    assert (await loaded(client)).keys() == {SMOLLM, EMBEDDER}
+    assert (await client.generate(SMOLLM, keep_alive=0)).done_reason == "unload"
+    assert (await loaded(client)).keys() == {EMBEDDER, RERANKER}
+
+
+async def test_a_batch_sends_each_row_to_the_model_for_its_route(up, tmp_path):
+    bodies = {"/v1/rerank": {"query": QUESTION, "documents": [*OTHERS, FACT]}, "/v1/embeddings": {"input": FACT}}
+    lines = [json.dumps({"custom_id": url, "url": url, "body": body}) for url, body in bodies.items()]
+    (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
+    await asyncio.to_thread(batch, str(source), output=tmp_path / "out.jsonl", settings=ServerSettings(url=up.url))
+    rows = {row["custom_id"]: row for row in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())}
+    assert [rows[url]["draftmesh"]["model"] for url in bodies] == [RERANKER, EMBEDDER]
+    assert all(row["draftmesh"]["weights_id"] for row in rows.values())
+    assert rows["/v1/rerank"]["response"]["body"]["results"][0]["document"]["text"] == FACT
 
 
 async def test_ollamas_two_routes_give_the_vectors_of_openais(up, client):

@@ -14,6 +14,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.training import candidate
 from draftmesh.services.worker.training.examples import read_examples
 from draftmesh.shared.head_file import read_head
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.settings import StoreSettings
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.heads import TenantHeads
@@ -126,6 +127,16 @@ def test_without_files_the_model_writes_its_own_prompts(train, tiny_chat_model, 
     result = train(model=model, tokens=TOKENS, output=tmp_path / "tiny.head")
     assert read_head(tmp_path / "tiny.head").record.training_tokens == result.comparison.training_tokens >= TOKENS
     assert result.tokens_per_step > result.tokens_per_step_without
+
+
+def test_chats_are_rendered_with_the_given_template(train, tiny_chat_model, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{% for m in messages %}Heard {{ m.content }}{% endfor %} Said")
+    log = write_log(tmp_path / "log.jsonl", 1, "owls")
+    with pytest.raises(DraftmeshError, match="Give more text"):
+        train(log, chat_template=str(tmp_path / "chat.jinja"))
+    [example] = stored(tmp_path / "data")
+    tokenizer = open_model(str(tiny_chat_model)).tokenizer(control_tokens=True)
+    assert tokenizer.decode([*example.prompt_ids, *example.tokens]).startswith("Heard owls 0 Said")
 
 
 def test_too_little_text_and_a_wrong_output_are_refused(train, tmp_path):

@@ -46,10 +46,13 @@ class EchoingWorker(ScriptedWorker):
         self.width = width
         self.faults = []
         """What happens to the next requests: an error to answer with, or None to drop the connection."""
+        self.is_full = lambda job: False
         self.app.router.add_post("/embed", self._embed)
 
     async def _embed(self, request):
         self.requests.append(job := msgspec.msgpack.decode(await request.read(), type=EmbedRequest))
+        if self.is_full(job):
+            return error_response(DraftmeshError("full", status=429))
         if self.faults:
             if fault := self.faults.pop(0):
                 return error_response(fault)
@@ -280,6 +283,18 @@ async def test_a_lost_or_full_worker_is_passed_over(serve, minilm):
     assert np.array_equal(vector, values_of(workers[0].last[0], 384))
     faults += [full] * 3
     assert (await client.post("/v1/embeddings", json={"input": "a"})).status == 429
+
+
+async def test_a_request_that_has_begun_waits_for_a_full_worker_but_not_for_ever(serve, minilm, monkeypatch):
+    client, worker = await serve(minilm)
+    texts = [PROSE[start : start + 500] for start in range(40)]  # These make a slice of 33, and one of 7.
+    expected = await embed(client, texts)
+    worker.is_full = lambda job: len(job.inputs) == 7 and len(worker.requests) < 6
+    assert np.array_equal(await embed(client, texts), expected)
+    assert len(worker.requests) == 6
+    monkeypatch.setattr("draftmesh.services.gateway.embed._CAPACITY_WAIT_S", 0.15)
+    worker.is_full = lambda job: len(job.inputs) == 7
+    assert (await client.post("/v1/embeddings", json={"input": texts})).status == 429
 
 
 async def test_a_bad_input_is_refused_while_earlier_ones_still_wait(serve, minilm):
