@@ -20,6 +20,7 @@ from draftmesh.shared.corpus_api import CorpusInfo, CorpusList, Deletion
 from draftmesh.shared.store import open_store
 from draftmesh.shared.store.base import LEARNED, CorpusKey, Store, not_found
 from draftmesh.shared.store.files import os_errors
+from draftmesh.shared.store.library import corpus_copies_folder, remove_stale_copies
 
 _EXPORT_POLL_S = 1.0
 
@@ -179,4 +180,6 @@ async def _delete(settings: StoreOrServerSettings, key: CorpusKey) -> Deletion:
     async with open_store(settings) as store:
         if not await store.delete(key := await store.resolved(key)):
             raise not_found(key.name)
+        if not await store.workers(model := key.model_name):
+            await remove_stale_copies(store, model, corpus_copies_folder(settings.data_path, model))
     return Deletion(id=key.name)
