@@ -12,6 +12,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.metrics import GatewayMetrics
 from draftmesh.services.gateway.served_model import ServedModel, Shared
 from draftmesh.services.gateway.settings import GatewaySettings
+from draftmesh.shared.model_names import resolve_name
 from draftmesh.shared.model_task import Task
 from draftmesh.shared.store.base import Store
 
@@ -61,12 +62,7 @@ class ServedModels(ABC):
         """Unloads the model once it is idle, and never loads it."""
 
     def get(self, name: str) -> ServedModel | None:
-        """Ollama's clients take a name to be the same in any case, and with or without the tag `latest`."""
-        if model := self._by_name.get(name):
-            return model
-        plain = _plain(name)
-        alike = [model for model in self._by_name.values() if _plain(model.name) == plain]
-        return alike[0] if len(alike) == 1 else None
+        return self._by_name.get(resolve_name(name, self._by_name) or "")
 
     def find(self, name: str | None, task: Task | None = None) -> ServedModel:
         """Returns the named model, which must be for `task`. Without a name, only one model may come into question."""
@@ -150,10 +146,6 @@ class ServedModels(ABC):
         else:
             message = f"The model {name!r:.200} is not served here, and neither is any other."
         return DraftmeshError(message, status=404, param="model", code="model_not_found")
-
-
-def _plain(name: str) -> str:
-    return name.lower().removeprefix("ollama:").removesuffix(":latest")
 
 
 def _names(models: list[ServedModel]) -> str:

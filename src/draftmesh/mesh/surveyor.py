@@ -16,6 +16,7 @@ from draftmesh.mesh.lineup import Entry
 from draftmesh.mesh.settings import MeshSettings
 from draftmesh.mesh.shares import Claim, share_alone, shares_together
 from draftmesh.mesh.survey import Findings, Job, Surveyed, encode, from_text, models_budget
+from draftmesh.services.gateway.prompt.template import ChatTemplate
 from draftmesh.services.worker.draft.draft_model import open_draft_model
 from draftmesh.services.worker.footprint import footprint_of
 from draftmesh.services.worker.runners.gpus import devices_of
@@ -55,7 +56,7 @@ def opened(entry: Entry, files: ModelFiles) -> Opened:
     # The paths are absolute, or a worker would take one whose files have gone for an id on the hub, and download that.
     settings = replace(entry.settings_for(files.task), model=str(files.path.absolute()))
     if files.task == "generate":
-        _ = files.chat_template(), files.preset  # These refuse a template that cannot be read, or rendered.
+        ChatTemplate(files)  # This refuses a template or a Modelfile that the gateway would refuse at each request.
     if settings.chat_template:
         settings = replace(settings, chat_template=str(Path(settings.chat_template).expanduser().absolute()))
     if not settings.workers:
