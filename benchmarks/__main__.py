@@ -18,6 +18,7 @@ from benchmarks.serving import Name
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 COMPARISONS = [name for name in get_args(Name) if name != "load"]  # `load` runs apart, with more rounds.
 GGUF_COMPARISONS = ("spec_bench", "sampled", "prefill", "many_clients", "long_context")
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 OUT = Path("build/benchmarks")
 PACKAGES = Path(sysconfig.get_path("purelib"))
 PLOT = Path("docs/images/speed.png")
@@ -56,6 +57,8 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         run(f"{result.stem}-speculation.txt", "speculation", workloads, "--model", gguf, "--temperatures", 0, 1)
     if ggufs:
         run("corpus-gain.txt", "corpus_gain", workloads, "--model", ggufs[0])
+        run("idle.txt", "on_demand", "idle", ggufs[0], EMBEDDER)
+        run("idle-neighbours.txt", "on_demand", "neighbours", ggufs[0], EMBEDDER)
         run("plot.txt", "plot", *results, "--out", PLOT)
     for model in MODELS:
         name = model.rpartition("/")[2].removesuffix("-Instruct")
@@ -66,6 +69,7 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
     run("load.txt", "serving", workloads, "load", "--rounds", 11)  # The math prompts run out after 11 rounds.
     run("load-step.txt", "step", workloads / "math/requests.jsonl", "--clients", 64, "--count", 1)
     run("in-transformers.txt", "in_transformers", workloads / "spec-bench.jsonl")
+    run("embeddings.txt", "embeddings", "accuracy", EMBEDDER)
     run("batching.txt", "batching", workloads)
     run("idle-training.txt", "idle_training", workloads / "math/more-prompts.jsonl")
     run("rounding.txt", "rounding", workloads / "math/requests.jsonl")

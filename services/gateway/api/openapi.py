@@ -108,8 +108,8 @@ _OPERATIONS = {
         f"{method} {path}": _Operation(f"Always refused. {reason}", {}, error=OllamaError)
         for (method, path), reason in ollama_models.MANAGEMENT.items()
     },
-    "GET /v1/models": _Operation("List the served model", _json(ModelList)),
-    "GET /v1/models/{name}": _Operation("Describe the served model", _json(ModelCard)),
+    "GET /v1/models": _Operation("List the served models", _json(ModelList)),
+    "GET /v1/models/{name}": _Operation("Describe a served model", _json(ModelCard)),
     "GET /v1/stats": _Operation("Show what drafts have earned since the start", _json(Stats)),
     "POST /tokenize": _Operation("Turn text into ids", _json(tokenize.Tokenized), _json(tokenize.TokenizeRequest)),
     "POST /detokenize": _Operation(
@@ -138,7 +138,7 @@ _OPERATIONS = {
     "GET /list_external_corpora": _sglang("List corpora", {}),
     "POST /flush_cache": _FLUSH,
     "POST /reset_prefix_cache": _FLUSH,
-    "GET /health": _Operation("Tell whether a worker can generate", _json(Status)),
+    "GET /health": _Operation("Tell whether the gateway can take requests", _json(Status)),
     "GET /metrics": _Operation("Show the Prometheus series", {"text/plain": str}),
     "GET /openapi.json": _Operation("Describe this API", _json(Json)),
     "GET /": _Operation("Redirect to the playground", {"text/html": str}),
