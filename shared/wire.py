@@ -133,6 +133,8 @@ class Step(msgspec.Struct, kw_only=True, tag=True, omit_defaults=True):
     """Only in the first step: the number of prompt tokens that the prefix cache held."""
     queued_s: float = 0.0
     """Only in the first step: how long the request waited to join the batch."""
+    saved_s: dict[str, float] = {}
+    """The worker's seconds that drafting saved in this step, net of its cost, by the name of the source."""
     finish_reason: FinishReason | None = None
 
     def limit_sources(self, known_sources: int) -> None:

@@ -130,8 +130,9 @@ class Embedder:
             raise DraftmeshError(message, status=502)
         if not np.isfinite(values).all():
             raise DraftmeshError(f"The model {self._name!r} computed a value that is not finite.", status=500)
+        tally.request_seconds = time.monotonic() - arrived_s
         self._stats.add(tenant, self._name, tally)
-        self._metrics.count_embedding(tally.prompt_tokens, answers[0].queued_s, time.monotonic() - arrived_s)
+        self._metrics.count_embedding(tally.prompt_tokens, answers[0].queued_s, tally.request_seconds)
         return Embedded(values.reshape(len(sizes), self.spec.width), tally, truncated)
 
     async def _call(self, client: ClientSession, body: bytes, *, may_wait: bool) -> EmbedResponse:

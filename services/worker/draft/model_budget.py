@@ -42,6 +42,8 @@ class _Model:
     """The requests for which it may still run in this step."""
     passes: int = 0
     """Its passes in this step."""
+    seconds: float = 0.0
+    """The time of those passes."""
 
 
 class ModelBudget:
@@ -56,10 +58,15 @@ class ModelBudget:
     def costs(self) -> list[StepCost]:
         return [model.cost for model in self._models if model.cost]
 
+    @property
+    def seconds_by_source(self) -> dict[int, float]:
+        """The time of each proposer's passes in the last `run`."""
+        return {model.proposer.source: model.seconds for model in self._models if model.passes}
+
     def run(self, sessions: dict[Sequence, DraftSession], max_nodes: int, prices: Prices) -> None:
         """Gives the sessions the proposers' guesses for one step."""
         for model in self._models:
-            model.askers, model.passes = list(filter(model.proposer.applies, sessions)), 0
+            model.askers, model.passes, model.seconds = list(filter(model.proposer.applies, sessions)), 0, 0.0
         while any(self._run_pass(model, sessions, max_nodes, prices) for model in self._models):
             self.passes += 1
 
@@ -86,6 +93,7 @@ class ModelBudget:
             if model.missed.get(sequence, 0) > _MOST_SAVED:
                 model.missed[sequence] = _MOST_SAVED
         model.askers, model.passes = list(asked), model.passes + 1
+        model.seconds += time.perf_counter() - started
         return True
 
     def _choose(

@@ -14,6 +14,7 @@ from draftmesh.services.worker.corpora import CorpusSet
 from draftmesh.services.worker.draft.expert_cost import ExpertCost
 from draftmesh.services.worker.draft.model_budget import ModelBudget, Prices
 from draftmesh.services.worker.draft.proposers import Proposer
+from draftmesh.services.worker.draft.savings import StepSavings
 from draftmesh.services.worker.draft.siblings import Siblings
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.services.worker.draft.trained_head import HeadProposer, TrainedHead
@@ -97,6 +98,7 @@ class Speculator:
         self._corpora = CorpusSet()
         self._sessions: dict[Sequence, DraftSession] = {}
         self._siblings = Siblings()
+        self._savings: StepSavings | None = None
         self._step_tokens = 0
         self._tokens = self._slowdown = 1.0
         """Running averages of a request's tokens in a step, and of a step's time over its time without drafts."""
@@ -122,7 +124,7 @@ class Speculator:
         if not self.cost:
             max_nodes = min(self._max_nodes, spare_rows // len(sequences))
             return self._trees(sequences, max_nodes, 0, Prices(0, 0))
-        contexts = [len(sequence.tokens) for sequence in sequences]
+        started, contexts = time.perf_counter(), [len(sequence.tokens) for sequence in sequences]
         least, plain_rate = break_even(self.cost, contexts, other_rows)
         self._recycling = least < _RECYCLING_BELOW
         speed_up = self._tokens / self._slowdown
@@ -139,11 +141,19 @@ class Speculator:
         if self.proposers:
             left_out = sum(own[count] for own, count in zip(chances, counts, strict=True) if count < len(own))
             self._next_best += _AVERAGING * (left_out / len(sequences) - self._next_best)
+        self._savings = StepSavings(
+            self.cost,
+            counts,
+            other_rows,
+            drafting_requests=sum(sequence in self._sessions for sequence in sequences),
+            drafting_s=time.perf_counter() - started,
+            proposers_s=self.model_budget.seconds_by_source if self.proposer_s else {},
+        )
         return [tree.best(count) for tree, count in zip(trees, counts, strict=True)]
 
     def accept(self, sequence: Sequence, tree: Tree, output: SequenceOutput, step: Step, accepted: int) -> None:
-        """Learns from a verified tree, and names the corpora in `step`."""
-        tokens = step.tokens
+        """Learns from a verified tree, and names the corpora and the time saved in `step`."""
+        started, tokens = time.perf_counter(), step.tokens
         self._step_tokens += len(tokens)
         if session := self._sessions.get(sequence):
             ahead, forced = self._ahead.get(sequence, 0), tree.forced
@@ -161,6 +171,13 @@ class Speculator:
             session.extend(array("i", tokens[given:]))
             self._ahead[sequence] = max(0, ahead - len(tokens))
             sequence.note_draft(sum(tree.scores[forced:]), max(0, accepted - forced))
+            if self._savings:
+                step.saved_s = self._savings.of(
+                    step,
+                    len(sequence.tokens) - len(tokens),
+                    learning_s=time.perf_counter() - started,
+                    experts_s=self.expert_cost.last_surcharge_s if self.expert_cost else 0.0,
+                )
 
     def note_rows(
         self, sequence: Sequence, position: int, output: StepOutput, rows: list[int], *, sampled: bool = True
