@@ -1,6 +1,5 @@
 """Grammars as token masks, by llguidance."""
 
-import re
 import threading
 from collections import OrderedDict
 
@@ -9,11 +8,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.runners.batch import Floats
+from draftmesh.services.worker.sampling.grammar_errors import unenforceable
 from draftmesh.services.worker.sampling.plain_tags import with_plain_tags_as_text
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.wire import MAX_GRAMMAR_CHARS, Grammar
 
-_MAX_CAUSE_CHARS = 300
 _TRIAL_TOKENS = 3
 _KEPT_GRAMMARS = 8
 # llguidance's defaults bound the effort of compiling and of each mask. `max_lexer_states` bounds a request's memory.
@@ -88,18 +87,7 @@ class GrammarState:
 
     def _check(self, matcher: LLMatcher) -> None:
         if matcher.is_error() and not self._fail_open:
-            raise _unenforceable(self._param, matcher.get_error())
-
-
-def _unenforceable(param: str, report: str) -> DraftmeshError:
-    """Turns llguidance's report into an error for the user.
-
-    The report's position and quoted source refer to our generated grammar, so they are left out.
-    """
-    cause = " ".join(re.sub(r"(?m)^at \d+\(\d+\):|^ *\d* \|.*$|^ *\^+ *$", "", report).split())
-    if len(cause) > _MAX_CAUSE_CHARS:
-        cause = f"{cause[: _MAX_CAUSE_CHARS // 2]} ... {cause[-_MAX_CAUSE_CHARS // 2 :]}"
-    return DraftmeshError(f"`{param}` cannot be enforced: {cause.rstrip('.')}.", param=param)
+            raise unenforceable(self._param, matcher.get_error())
 
 
 class _Compiled:
@@ -159,7 +147,7 @@ class GrammarCompiler:
             raise DraftmeshError(f"The grammar of `{param}` exceeds {MAX_GRAMMAR_CHARS} characters.", param=param)
         matcher = LLMatcher(self._vocabulary(param), source, log_level=0, limits=_LIMITS)
         if warnings := matcher.get_grammar_warnings():  # Each warning names a constraint that would not be enforced.
-            raise _unenforceable(param, warnings[0])
+            raise unenforceable(param, warnings[0])
         matcher.compute_bitmask()  # The first mask is the slowest, and it fails if the grammar is too complex.
         GrammarState(matcher, param).try_opening()
         return matcher
