@@ -64,6 +64,8 @@ class CorpusInfo(msgspec.Struct, frozen=True, kw_only=True):
 class CorpusList(msgspec.Struct, frozen=True, kw_only=True):
     object: str = "list"
     data: list[CorpusInfo]
+    max_upload_bytes: int | msgspec.UnsetType = msgspec.UNSET
+    """The size limit of an upload. A browser needs it beforehand, since it sends a whole body before it reads a 413."""
 
 
 class Deletion(msgspec.Struct, frozen=True, kw_only=True):

@@ -26,7 +26,9 @@ routes = web.RouteTableDef()
 
 @routes.get("/v1/corpora")
 async def list_corpora(request: web.Request) -> web.Response:
-    return json_response(CorpusList(data=await request.app[CORPORA].readable(request)))
+    corpora = request.app[CORPORA]
+    listed = await corpora.readable(request)
+    return json_response(CorpusList(data=listed, max_upload_bytes=corpora.settings.max_upload_bytes))
 
 
 @routes.get(_CORPUS)

@@ -14,7 +14,14 @@ from draftmesh.services.ingest import uploads
 from draftmesh.services.ingest.child import build_in_child
 from draftmesh.services.ingest.models import IngestModels
 from draftmesh.services.ingest.preconditions import Preconditions, precondition_failed
-from draftmesh.services.ingest.publishing import Mode, Publication, require_own, scratch_folder, set_shared
+from draftmesh.services.ingest.publishing import (
+    Mode,
+    Publication,
+    require_own,
+    require_unreserved,
+    scratch_folder,
+    set_shared,
+)
 from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.services.ingest.sources import Source
 from draftmesh.shared.corpus_api import CorpusInfo, Deletion, Sharing
@@ -83,6 +90,9 @@ class Corpora:
                 key = await self.key(request, name)  # A bad name is refused before the body is read.
                 if shared is True:
                     require_shareable(key)
+                require_unreserved(key)
+            # Finding the model may mean a download, so an upload that is too long is refused first.
+            uploads.check_length(request, self.settings.max_upload_bytes)
             model_path = await self.models.path_of(model)
             async with self.upload_slot() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self.settings.max_upload_bytes)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.excluding import EMPTY, Exclusions
+from draftmesh.services.ingest.file_types import compression_of
 from draftmesh.services.ingest.sensitive import is_batch_output, is_request_log, text_head
 from draftmesh.services.ingest.sources import (
     BLOCK_CHARS,
@@ -25,7 +26,6 @@ from draftmesh.services.ingest.sources import (
     UNKNOWN_SIZE,
     InputSettings,
     Source,
-    compression_of,
     open_bytes,
     require_encoding,
     unreadable,

@@ -79,8 +79,7 @@ class Publication:
         """With `shared` None, a new or replaced corpus is not shared, and an append keeps the current sharing."""
         if shared is True:
             require_shareable(key)
-        if key.name == LEARNED:
-            raise DraftmeshError(f"The name {LEARNED!r} is reserved for --learn; choose another.", param="name")
+        require_unreserved(key)
         self._key, self._mode, self._settings = key, mode, settings
         self._shared, self._from_up, self._preconditions = shared, from_up, preconditions
         self._snapshot, self._base = scratch / "snapshot", scratch / "base"
@@ -162,6 +161,11 @@ class Publication:
         if total := self._settings.max_total_corpus_tokens:
             limits.append((max(0, total - sum(other.tokens for other in others)), "--max-total-corpus-tokens"))
         return min(limits)
+
+
+def require_unreserved(key: CorpusKey) -> None:
+    if key.name == LEARNED:
+        raise DraftmeshError(f"The name {LEARNED!r} is reserved for --learn; choose another.", param="name")
 
 
 def require_own(key: CorpusKey, manifests: Mapping[CorpusKey, Manifest]) -> None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import msgspec
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.services.ingest.file_types import TYPES_TAKEN, binary_type_of, compression_of
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -46,12 +47,9 @@ FORMATS: dict[str, Format] = {
 STDIN = "-"
 UNKNOWN_SIZE = 1 << 60
 BLOCK_CHARS = 1 << 16
+_HEAD_BYTES = 128
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 """NUL, and what `errors="surrogateescape"` makes of undecodable bytes."""
-_COMPRESSED = re.compile(
-    rb"(?P<gzip>\x1f\x8b)|(?P<bzip2>BZh[1-9]1AY&SY)|(?P<xz>\xfd7zXZ\0)|(?P<zstd>\x28\xb5\x2f\xfd)"
-    rb"|(?P<lz4>\x04\x22\x4d\x18)|(?P<compress>\x1f\x9d)|(?P<zip>PK\x03\x04)"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +107,9 @@ class Source(msgspec.Struct, frozen=True):
         return DraftmeshError(f"{self.label}, {'row' if self.format == 'parquet' else 'line'} {line}: {problem}.")
 
     def encoding_error(self, line: int) -> DraftmeshError:
-        remedy = "save it as UTF-8" if self.is_upload else "name another encoding with --encoding"
+        remedy = "name another encoding with --encoding"
+        if self.is_upload:
+            remedy = f"save it as UTF-8. A corpus takes {TYPES_TAKEN}"
         return self.error(line, f"this is not {self.text_encoding.upper()} text, or has a NUL byte; {remedy}")
 
 
@@ -133,11 +133,6 @@ class _ProgressReader(RawIOBase):
         size = self._file.readinto(buffer)
         self._progress(size)
         return size
-
-
-def compression_of(head: bytes) -> str | None:
-    """Names the program that compressed a file, from the file's first bytes."""
-    return found.lastgroup if (found := _COMPRESSED.match(head)) else None
 
 
 def is_encoding(name: str) -> bool:
@@ -186,8 +181,10 @@ def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
     """Yields the source's text in blocks, without a byte order mark and with every line ending as a newline."""
     line = 1
     with open_bytes(source, progress) as file, TextIOWrapper(file, source.text_encoding, "surrogateescape") as text:
-        if program := compression_of(file.peek(16)):
-            raise DraftmeshError(f"{source.label} is compressed with {program}; unpack it first.")
+        if program := compression_of(head := file.peek(_HEAD_BYTES)):
+            raise _wrong_type(source, head) or DraftmeshError(
+                f"{source.label} is compressed with {program}; unpack it first."
+            )
         try:
             block = text.read(BLOCK_CHARS).removeprefix("\ufeff")
             if re.match(r"%PDF-\d", block):
@@ -195,9 +192,14 @@ def text_blocks(source: Source, progress: Progress) -> Iterator[str]:
                 raise DraftmeshError(f"{source.label} is a PDF; {remedy}.")
             while block:
                 if bad := _NOT_TEXT.search(block):
-                    raise source.encoding_error(line + block.count("\n", 0, bad.start()))
+                    raise _wrong_type(source, head) or source.encoding_error(line + block.count("\n", 0, bad.start()))
                 line += block.count("\n")
                 yield block
                 block = text.read(BLOCK_CHARS)
         except UnicodeError:  # The codec itself can fail, as for UTF-16 without a byte order mark.
             raise source.encoding_error(line) from None
+
+
+def _wrong_type(source: Source, head: bytes) -> DraftmeshError | None:
+    kind = binary_type_of(head)
+    return DraftmeshError(f"{source.label} is {kind}. A corpus takes {TYPES_TAKEN}.") if kind else None

@@ -13,6 +13,7 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.ingest.client import call
 from draftmesh.services.ingest.documents import read_documents
+from draftmesh.services.ingest.file_types import TYPES_TAKEN
 from draftmesh.services.ingest.sources import FORMATS, UNKNOWN_SIZE, Format, Progress, Source, Warn, is_encoding
 from draftmesh.shared.corpus_api import JSON_LINES, UPLOAD_FORMATS, CorpusInfo, Sharing
 from draftmesh.shared.store.base import CorpusKey
@@ -35,10 +36,14 @@ async def receive(request: web.Request, path: Path, max_bytes: int) -> Source:
 
 async def save(request: web.Request, path: Path, max_bytes: int) -> int:
     """Writes the request's body to `path` as it is, and returns its size."""
-    if (request.content_length or 0) > max_bytes:
-        raise _too_large(max_bytes)
+    check_length(request, max_bytes)
     with os_errors(f"write to {path.parent}"):
         return await _spool(lambda: _next_block(request), path, max_bytes)
+
+
+def check_length(request: web.Request, max_bytes: int) -> None:
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(max_bytes)
 
 
 async def _spool(next_block: Callable[[], Awaitable[bytes]], path: Path, max_bytes: int) -> int:
@@ -75,6 +80,7 @@ def _body_format(request: web.Request) -> Format:
     if request.content_type not in UPLOAD_FORMATS:
         common = f"text/plain, application/json, {JSON_LINES}, text/csv, text/html or application/pdf"
         problem = f"Set Content-Type to the file's type, such as {common}, not {request.content_type}."
+        problem += f" A corpus takes {TYPES_TAKEN}."
     elif not is_encoding(request.charset or "utf-8"):
         problem = f"The charset {request.charset!r} is unknown; send the corpus as UTF-8."
     elif (encoding := _content_encoding(request)) not in ("identity", "gzip", "x-gzip"):

@@ -92,7 +92,7 @@ def test_a_saved_pipe_can_be_read_twice(tmp_path):
         ("gone", {}, "Cannot read .*gone: no such file"),
         ("*.rst", {}, r"no text file in .*\*.rst"),
         ("a/*.png", {}, "no text file"),
-        ("a/logo.png", {}, "not UTF-8"),
+        ("a/logo.png", {}, "logo.png is an image"),
         ("package.json", {}, "no 'text'"),
         ("", {"field": "body"}, "package.json, line 1: the record has no 'body'"),
         ("", {"encoding": "base64"}, "Unknown --encoding"),
