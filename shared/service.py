@@ -24,11 +24,10 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.settings import ListenSettings
-from draftmesh.shared.traffic import Traffic
+from draftmesh.shared.traffic import TRAFFIC, Traffic
 
 OWN_URL = web.AppKey("own_url", str)
 """The URL at which other services reach this one. It is set before the application starts."""
-_TRAFFIC = web.AppKey("traffic", Traffic)
 _WANTED_FILES = 1 << 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -61,7 +60,6 @@ def service_app(
 
     ProcessCollector(registry=registry)
     app = web.Application(client_max_size=max_body_bytes)
-    app[_TRAFFIC] = traffic
     traffic.attach(app)
     app.router.add_get("/health", health)
     app.router.add_get("/metrics", make_aiohttp_handler(registry))
@@ -190,6 +188,6 @@ async def _serve(name: str, app: web.Application, sock: socket.socket) -> None:
         await web.SockSite(runner, sock, backlog=2048).start()
         log.info("listening", service=name, url=app[OWN_URL])
         await stop.wait()
-        await app[_TRAFFIC].drain(hurry)
+        await app[TRAFFIC].drain(hurry)
     finally:
         await runner.cleanup()

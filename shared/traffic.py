@@ -23,7 +23,7 @@ from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.tally import Tally
 from draftmesh.shared.tasks import repeating
 
-Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown"]
+Cut = Literal["stalled_sender", "stalled_reader", "deadline", "shutdown", "revoked"]
 
 DRAINING = "draining"
 """The error code of a service that is shutting down."""
@@ -33,10 +33,13 @@ ERROR_EVENT = web.RequestKey[Callable[[DraftmeshError], bytes]]("error_event")
 """Encodes an error as a stream event. If a handler has not set it, a stream that fails has its connection cut."""
 
 TALLY = web.RequestKey("tally", Tally)
-"""The token counts for the request's log line, set by the handlers that generate."""
+"""The token counts for the request's log line. They are logged only once they have `request_seconds`."""
 
 MODEL_NAME = web.RequestKey("model_name", str)
 """The name of the request's model, for its log line. It is an offered name, and never a client's text."""
+
+TENANT_NAME = web.RequestKey("tenant_name", str)
+"""Whose key the request came with, for its log line."""
 
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
@@ -78,7 +81,8 @@ class _Exchange:
                 raise  # The client has gone, so there is nobody to answer.
             self.error = self.error or to_client_error(request, failure)
             response = self.response or error_response(self.error, request)
-            if self.cut or self.error.code == DRAINING:
+            # A stream's headers have promised to keep the connection, and a client with another key may reuse it.
+            if (self.cut or self.error.code == DRAINING) and not (self.cut == "revoked" and self.response):
                 response.force_close()
             if self.response:
                 if ERROR_EVENT not in request:
@@ -126,10 +130,11 @@ class Traffic:
         self._busy = asyncio.Event()
         opened = Gauge("draftmesh_http_requests_open", "Requests being read, run or answered.", registry=registry)
         opened.set_function(lambda: len(self._open))
-        cuts = Counter("draftmesh_http_requests_cut", "Requests that a deadline ended.", ["reason"], registry=registry)
+        cuts = Counter("draftmesh_http_requests_cut", "Requests that the server ended.", ["reason"], registry=registry)
         self._cuts = {reason: cuts.labels(reason) for reason in get_args(Cut)}
 
     def attach(self, app: web.Application) -> None:
+        app[TRAFFIC] = self
         app.middlewares.insert(0, self._serve)
         app.on_response_prepare.append(_before_headers)
         app.cleanup_ctx.append(self._sweeping)
@@ -137,6 +142,12 @@ class Traffic:
     def refuse_if_draining(self) -> None:
         if self._draining:
             raise DraftmeshError("This server is shutting down; try again.", status=503, code=DRAINING)
+
+    def revoke(self, has_lost_key: Callable[[web.Request], bool]) -> None:
+        """Ends the open requests whose key no longer holds, at whatever stage they are."""
+        for exchange in self._open:
+            if has_lost_key(exchange.request):
+                self._end(exchange, "revoked", "The API key has been revoked.", 401, "invalid_api_key")
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuses new requests, and ends those that are still open after --drain-s, or once `hurry` is set."""
@@ -203,9 +214,10 @@ class Traffic:
                 route=route,
                 status=error.status if error else status,
                 seconds=round(time.monotonic() - exchange.started_s, 4),
+                **({"tenant": request[TENANT_NAME]} if TENANT_NAME in request else {}),
                 **({"model": request[MODEL_NAME]} if MODEL_NAME in request else {}),
                 **({"code": error.code} if error and error.code else {}),
-                **(msgspec.to_builtins(msgspec.structs.replace(tally, by_corpus={})) if tally and tally.steps else {}),
+                **(_logged(tally) if tally and tally.request_seconds else {}),
             )
 
     async def _sweeping(self, app: web.Application) -> AsyncIterator[None]:
@@ -227,12 +239,21 @@ class Traffic:
             elif now_s - exchange.started_s > timeout_s:
                 self._end(exchange, "deadline", f"The request ran past --request-timeout-s, {timeout_s:g} s.", 504)
 
-    def _end(self, exchange: _Exchange, cut: Cut, sentence: str, status: int) -> None:
+    def _end(self, exchange: _Exchange, cut: Cut, sentence: str, status: int, code: str | None = None) -> None:
         if not exchange.cut:
             self._cuts[cut].inc()
-            exchange.end(cut, DraftmeshError(sentence, status=status, code=cut))
+            exchange.end(cut, DraftmeshError(sentence, status=status, code=code or cut))
         elif cut == "stalled_reader":  # The client has not read the error either.
             exchange.transport.abort()
+
+
+TRAFFIC = web.AppKey("traffic", Traffic)
+
+
+def _logged(tally: Tally) -> dict[str, object]:
+    """The names of corpora are private, and the line has the request's time already."""
+    fields = msgspec.structs.asdict(tally)
+    return {name: value for name, value in fields.items() if name not in ("by_corpus", "request_seconds")}
 
 
 def _masked(path: str) -> str:

@@ -95,7 +95,7 @@ def create_app(settings: GatewaySettings) -> web.Application:
         app[INGEST] = ingest
     BrowserPolicy(settings).attach(app)
     if keys:
-        app.middlewares.append(auth.requiring(keys))
+        auth.require_keys(app, keys)
     app.middlewares.append(holding)
     app.cleanup_ctx.append(partial(_connections, settings=settings, secret=secret))
     app.on_response_prepare.append(_count_response)

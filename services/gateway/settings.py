@@ -1,7 +1,7 @@
 """The gateway's flags."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -21,7 +21,7 @@ class ApiSettings:
     request_log: str | None = None
     """Add every prompt and its answer to this file, for `draftmesh replay`. Only its owner can read it."""
     api_keys_file: str | None = None
-    """A file with a tenant's name and an API key on each line. Every route but the probes then needs a key."""
+    """A file with a tenant and its API key on each line, reread when it changes. All but the probes then need a key."""
     admin_key: str | None = field(default=None, repr=False)
     """The operator's key, which may also flush caches. Prefer the variable: any user can read a command line."""
     cors_origin: tuple[str, ...] = ()
@@ -72,5 +72,6 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
 
     def for_model(self, name: str, source: str) -> "GatewaySettings":
         """Returns the settings for another model, without the flags that apply only to the gateway's own."""
-        own = {flag: getattr(GatewaySettings, flag) for flag in _NEED_MODEL}
-        return replace(self, **own | {"model": source, "served_model_name": name})
+        own: dict[str, Any] = {flag: getattr(GatewaySettings, flag) for flag in _NEED_MODEL}
+        own |= {"model": source, "served_model_name": name}
+        return replace(self, **own)

@@ -11,7 +11,7 @@ from draftmesh.shared.tally import Tally
 
 LogFormat = Literal["text", "json", "warnings"]
 
-_NEWS = ("using ", "corpus published", "corpus deleted", "head train", "head not trained")
+_NEWS = ("using ", "corpus published", "corpus deleted", "head train", "head not trained", "keys reloaded")
 _BOOKKEEPING = {"event", "level", "timestamp", "request_id", "exception", "version"}
 
 
@@ -55,16 +55,17 @@ class MeshConsole:
 
     def close(self) -> None:
         if self._total.requests:
-            _write(f"\nRequests: {self._total.requests:,}. Tokens: {self._total.describe()}.")
+            _write(f"\nRequests: {self._total.requests:,}. Tokens: {self._total.describe(per_stream=True)}.")
 
     def _show_request(self, entry: dict[str, Any]) -> None:
         if entry["method"] in ("GET", "OPTIONS") and entry["status"] < 400:
             return
         tally = msgspec.convert(entry, Tally)
         self._total.add(tally)
-        outcome = f"  {tally.describe()}" if tally.steps else f"  {entry.get('code', '')}".rstrip()
+        outcome = f"  {tally.describe()}" * bool(tally.requests) + f"  {entry.get('code', '')}".rstrip()
+        tenant = f"{entry['tenant']} " if "tenant" in entry else ""
         route = entry["route"] + (f" {entry['model']}" if self.names_models and "model" in entry else "")
-        self._print(f"{entry['method']} {route} {entry['status']} {entry['seconds']:.2f} s{outcome}")
+        self._print(f"{tenant}{entry['method']} {route} {entry['status']} {entry['seconds']:.2f} s{outcome}")
 
     def _print(self, line: str, traceback: str = "") -> None:
         _write(f"{time.strftime('%H:%M:%S')} {line}\n{traceback}".rstrip())

@@ -32,13 +32,12 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, ending, encoding):
         (f'acme "{ONE}"', {}, "Line 1 .* without quotes"),
         (f"acme {ONE}#note", {}, "Line 1 .* a key of"),
         (f"acme {ONE}\nother {TWO}\nother {ONE}", {}, "Line 3 .* repeats the key of line 1"),
-        ("# nobody yet\n", {}, "holds no key"),
         (FILE.encode("utf-16"), {}, "save it as UTF-8"),
         (FILE, {"admin_key": ONE}, "a key of its own"),
         (FILE, {"admin_key": "secret"}, "admin key must be"),
         (FILE, {"admin_key": ""}, "admin key must be"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_a_fault_is_named_and_no_key_is_shown(tmp_path, content, flags, words):
     with pytest.raises(DraftmeshError, match=words) as raised:
