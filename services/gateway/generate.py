@@ -1,6 +1,7 @@
 """Running a `Generation`: encode its prompts, send each choice to a backend, and decode the steps."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from draftmesh.services.gateway.output.detokenizer import Detokenizer
 from draftmesh.services.gateway.output.token_bytes import TokenBytes
 from draftmesh.services.gateway.prompt.encoder import PromptEncoder
 from draftmesh.services.gateway.prompt.worker_requests import Limits, Prompt, require_in_vocabulary, worker_requests
-from draftmesh.services.gateway.request_log import RequestLog
+from draftmesh.services.gateway.request_log import Decoding, RequestLog
 from draftmesh.services.gateway.stats import TenantStats
 from draftmesh.shared.tally import Tally
 from draftmesh.shared.tasks import merged
@@ -103,7 +104,7 @@ class Generator:
                 meter = ChoiceMeter(self.metrics, choice, len(prompt.ids), arrived_s, first_sample=not sample_index)
                 runs.append(_Run(group, sample_index, choice, meter))
         tally = Tally(requests=1, prompt_tokens=sum(len(prompt.ids) for prompt in prompts))
-        events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally)
+        events = self._events(generation, runs, Failover(self.pool, client, self.retries), tally, arrived_s)
         truncated = any(prompt.truncated for prompt in prompts)
         return Result(events, [run.choice for run in runs], tally, truncated, [prompt.ids for prompt in prompts])
 
@@ -166,28 +167,32 @@ class Generator:
         )
 
     async def _events(
-        self, generation: Generation, runs: list[_Run], failover: Failover, tally: Tally
+        self, generation: Generation, runs: list[_Run], failover: Failover, tally: Tally, arrived_s: float
     ) -> AsyncGenerator[Event, None]:
         unadmitted = len(runs)
         try:
-            async with aclosing(merged([_dispatch(run, failover) for run in runs])) as steps:
-                async for run, step in steps:
-                    if step is not None:
-                        output = _decode(run, step)
-                        if run.choice.finish_reason:
-                            self._record(generation, run)
-                        yield output
-                    elif not (unadmitted := unadmitted - 1):
-                        yield Admitted()
+            with self.stats.generating(generation.tenant, self.model_name):
+                async with aclosing(merged([_dispatch(run, failover) for run in runs])) as steps:
+                    async for run, step in steps:
+                        if step is not None:
+                            output = _decode(run, step)
+                            if run.choice.finish_reason:
+                                self._record(generation, run)
+                            yield output
+                        elif not (unadmitted := unadmitted - 1):
+                            yield Admitted()
         finally:
             if started := [run for run in runs if run.choice.steps]:
                 for run in started:
                     tally.add(run.meter.tally())
+                tally.request_seconds = time.monotonic() - arrived_s
                 self.stats.add(generation.tenant, self.model_name, tally)
 
     def _record(self, generation: Generation, run: _Run) -> None:
         salted = not run.group.request.may_learn
-        self.request_log.add(generation.tenant, run.group.prompt.ids, run.choice.output_ids, salted=salted)
+        backend = run.group.placement.backend
+        decoding = Decoding(run.meter.decode_s, run.choice.steps, backend.pod if backend else "")
+        self.request_log.add(generation.tenant, run.group.prompt.ids, run.choice.output_ids, decoding, salted=salted)
         if not salted:
             self.learner.add(generation.tenant, run.choice.output_ids)
 

@@ -146,6 +146,11 @@ class ChoiceMeter:
         self._arrived_s = self._first_s = self._latest_s = arrived_s
         self._tokens = self._first_tokens = self._cached_tokens = 0
 
+    @property
+    def decode_s(self) -> float:
+        """The time from the first step to the latest."""
+        return self._latest_s - self._first_s
+
     def step(self) -> None:
         metrics, now_s = self._metrics, time.monotonic()
         if self._choice.steps == 1:
@@ -170,9 +175,10 @@ class ChoiceMeter:
             output_tokens=self._tokens,
             steps=choice.steps,
             decode_tokens=self._tokens - self._first_tokens,
-            decode_seconds=self._latest_s - self._first_s,
+            decode_seconds=self.decode_s,
             by_source={name: outcome.accepted for name, outcome in choice.drafts.by_source().items()},
             by_corpus=choice.drafts.by_corpus,
+            saved_by_source=choice.drafts.saved_s,
         )
 
     def close(self) -> None:
@@ -182,7 +188,7 @@ class ChoiceMeter:
         if self._choice.finish_reason:
             self._metrics.e2e_latency.observe(self._latest_s - self._arrived_s)
             if self._tokens > 1:
-                self._metrics.time_per_token.observe((self._latest_s - self._first_s) / (self._tokens - 1))
+                self._metrics.time_per_token.observe(self.decode_s / (self._tokens - 1))
 
 
 class _PoolCollector(Collector):

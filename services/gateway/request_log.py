@@ -1,4 +1,10 @@
-"""`--request-log`: each finished answer with its prompt, as a line that `draftmesh replay` reads."""
+"""`--request-log`: each finished answer with its prompt, as a line that `draftmesh replay` reads.
+
+A row has `time` (the Unix time of its last token), `model`, `tenant`, `prompt`, `output` and `salted`. Version 2 adds
+`version`, `started` (the time of its first token), the `worker` that ran it, and its `steps` and `output_tokens`.
+
+`ingest` recognises a log by a row's first key, also after `jq -S`, so a new key has to sort after "model".
+"""
 
 import asyncio
 import os
@@ -8,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import structlog
@@ -17,12 +24,28 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store.files import os_errors
 from draftmesh.shared.tasks import repeating
 
+_VERSION = 2
 _WRITE_INTERVAL_S = 0.2
 
-_Answer = tuple[float, str, Sequence[int], Sequence[int], bool]
-"""A finished answer: when it ended, its tenant, the token ids of its prompt and output, and whether it was salted."""
-
 log = structlog.get_logger()
+
+
+class Decoding(NamedTuple):
+    """How an answer was served."""
+
+    seconds: float
+    """From its first token to its last."""
+    steps: int
+    worker: str
+
+
+class _Answer(NamedTuple):
+    ended: float
+    tenant: str
+    prompt_ids: Sequence[int]
+    output_ids: Sequence[int]
+    decoding: Decoding
+    salted: bool
 
 
 def open_private(path: str) -> int:
@@ -82,11 +105,11 @@ class RequestLog:
         self._file, self._model_name = file, model_name
         self._unwritten: list[_Answer] = []
 
-    def add(self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int], *, salted: bool) -> None:
+    def add(
+        self, tenant: str, prompt_ids: Sequence[int], output_ids: Sequence[int], decoding: Decoding, *, salted: bool
+    ) -> None:
         if self._file is not None and output_ids:
-            has_ended = output_ids[-1] in self._end_token_ids
-            output_ids = output_ids[: len(output_ids) - has_ended]
-            self._unwritten.append((time.time(), tenant, prompt_ids, output_ids, salted))
+            self._unwritten.append(_Answer(time.time(), tenant, prompt_ids, output_ids, decoding, salted))
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
@@ -106,7 +129,20 @@ class RequestLog:
             await asyncio.to_thread(self._file.append, map(self._line, answers))
 
     def _line(self, answer: _Answer) -> bytes:
-        ended, tenant, prompt_ids, output_ids, salted = answer
-        prompt, output = self._tokenizer.decode_batch([list(prompt_ids), list(output_ids)], skip_special_tokens=False)
-        row = {"time": round(ended, 3), "model": self._model_name, "tenant": tenant or None}
-        return msgspec.json.encode(row | {"prompt": prompt, "output": output, "salted": salted}) + b"\n"
+        ended, tenant, prompt_ids, output_ids, decoding, salted = answer
+        text_ids = output_ids[: len(output_ids) - (output_ids[-1] in self._end_token_ids)]
+        prompt, output = self._tokenizer.decode_batch([list(prompt_ids), list(text_ids)], skip_special_tokens=False)
+        row = {
+            "time": round(ended, 3),
+            "model": self._model_name,
+            "tenant": tenant or None,
+            "prompt": prompt,
+            "output": output,
+            "salted": salted,
+            "version": _VERSION,
+            "started": round(ended - decoding.seconds, 3),
+            "worker": decoding.worker,
+            "steps": decoding.steps,
+            "output_tokens": len(output_ids),
+        }
+        return msgspec.json.encode(row) + b"\n"

@@ -64,6 +64,6 @@ async def test_stats_has_a_row_for_each_model_or_narrows_to_one(aiohttp_server, 
     url = str((await aiohttp_server(app)).make_url(""))
     await to_thread(stats, url=url)
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert rows[4:6] == [["a/chat", "2", "30", "10", "40.0%"], ["embedder", "1", "7", "0", "-"]]
+    assert [row[:5] for row in rows[5:7]] == [["a/chat", "2", "30", "10", "40.0%"], ["embedder", "1", "7", "0", "-"]]
     await to_thread(stats, url=url, model="embedder")
     assert capsys.readouterr().out.startswith("Requests to embedder since 1970-01-01 00:00 UTC: 1.\nTokens: 7 in")

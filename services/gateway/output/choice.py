@@ -111,6 +111,8 @@ class Choice:
         if not self.steps:
             self.queued_s = step.queued_s
         self.steps += 1
+        for source, seconds in step.saved_s.items():
+            self.drafts.saved_s[source] += seconds
         if step.drafted:
             self.drafts.add(step.drafted, step.sources[:kept])
             self.drafts.by_corpus.update(name for place, name in step.corpora.items() if place < kept)

@@ -1,6 +1,6 @@
 """Counting one choice's drafted and accepted tokens."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -24,6 +24,8 @@ class DraftStats:
         """The nodes that became output, by the same numbers."""
         self.by_corpus: Counter[str] = Counter()
         """The accepted nodes of the source `corpus`, by the corpus's name."""
+        self.saved_s: defaultdict[str, float] = defaultdict(float)
+        """The worker's estimate of the seconds that each source saved it."""
         self.histogram: list[int] = []
         """Entry j counts the steps that had a draft and kept j tokens of it."""
         self._predicted: Outcome | None = None

@@ -5,11 +5,11 @@ import os
 import stat
 
 import pytest
+from structlog.testing import capture_logs
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.request_log import LogFile, RequestLog
+from draftmesh.services.gateway.request_log import Decoding, LogFile, RequestLog
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def write(path):
 
     async def write(tenant):
         async with log.writing():
-            log.add(tenant, [0], [0], salted=False)
+            log.add(tenant, [0], [0], Decoding(0.5, 1, "worker"), salted=False)
 
     return write
 
@@ -58,8 +58,9 @@ async def test_the_next_answer_starts_a_new_private_file(path, write, rotate):
 
 async def test_answers_go_to_the_moved_file_until_a_new_one_can_be_made(path, write):
     moved = path.parent.rename(path.parent.with_name("old"))
-    with pytest.raises(DraftmeshError, match="Cannot write the request log"):
+    with capture_logs() as lines:
         await write("meanwhile")
+    assert "Cannot write the request log" in lines[0]["cause"]
     path.parent.mkdir()
     await write("after")
     assert (tenants(moved / path.name), tenants(path)) == (["meanwhile"], ["after"])
