@@ -12,7 +12,9 @@ from draftmesh.cython_ext.draft.drafter import Drafter
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.step_cost import StepCost
 from draftmesh.shared.settings import DraftSettings
+from draftmesh.simulator.overlap import timelines
 from draftmesh.simulator.replay import Request, replay
+from draftmesh.simulator.request_log import Served
 from draftmesh.simulator.under_load import replay_under_load
 
 PROMPT, OUTPUT = list(range(10)), list(range(10, 180))
@@ -129,3 +131,42 @@ def test_the_speed_up_follows_the_costs():
     assert speedup({1: 100, 4: 100}) == pytest.approx(4, rel=0.03)
     assert speedup({1: 100, 4: 200}) == pytest.approx(2, rel=0.03)
     assert speedup({1: 100, 4: 400}) == pytest.approx(1, rel=0.03)
+
+
+def write_log(path, spans):
+    """Forty equal tokens in each answer, so that all but the first can be drafted. A span of None is an old row."""
+    row = {"time": 0, "tenant": None, "prompt": words(PROMPT), "output": words(OUTPUT[:40])}
+    served = {"version": 2, "worker": "a", "steps": 32, "output_tokens": 40}
+    rows = [row | (served | {"started": span[0], "time": span[1]} if span else {}) for span in spans]
+    path.write_text("".join(json.dumps(each) + "\n" for each in rows))
+
+
+def test_the_concurrency_comes_from_the_log(run, tmp_path):
+    def load(spans, *flags):
+        write_log(tmp_path / "log.jsonl", spans)
+        result = json.loads(run("--json", *flags))
+        assert result["tokens_per_step"] == result["load"]["tokens_per_step"]
+        return result["load"]["concurrency"], result["tokens_per_step"]
+
+    in_turn, together = [(1.8e9 + n, 1.8e9 + n + 0.9) for n in range(50)], [(1.8e9, 1.8e9 + 9)] * 50
+    assert load(in_turn) == load(together, "--concurrency", "1")
+    assert load(in_turn)[1] > 3
+    assert load(together) == (50, 1)
+    assert "about 50 in flight, by --free-rows: 1.00 tokens per step.\nThe log was served at 1.25" in run()
+    assert load([None] * 25 + in_turn[:25])[0] == 1
+
+
+def test_a_log_without_times_says_what_is_assumed(run, tmp_path, capsys):
+    for spans, note in ([None] * 2, "assumes one at a time"), ([None, (1, 2)], "one at a time: 1."):
+        write_log(tmp_path / "log.jsonl", spans)
+        app(["replay", "log.jsonl", "--model", "."], result_action="return_none")
+        assert note in capsys.readouterr().err
+
+
+def test_a_start_is_measured_in_the_tokens_of_its_own_worker():
+    spans = [("a", 5, 15), ("b", 6, 7), ("a", 0, 10), ("a", 99, 99), ("a", 100, 101)]
+    served = [Served(started, ended, worker, 1, 1) for worker, started, ended in spans]
+    first, second = timelines([Request([number], [0] * 10) for number in range(5)], served)
+    assert [each.prompt_ids[0] for each in first.requests] == [2, 0, 3, 4]
+    assert (first.tokens_before, first.tokens_times_batch) == ([0, 5, 20, 30], pytest.approx(50))
+    assert second.tokens_before == [0]

@@ -17,9 +17,13 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 GOOD = b'{"prompt": "a", "output": "b"}\n\n'
 
 
+def texts(*arguments, **options):
+    return [(each.prompt, each.output) for each in read_exchanges(*arguments, **options)]
+
+
 def exchanges(tmp_path, *rows):
     (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
-    return list(read_exchanges([tmp_path / "log"], 100))
+    return texts([tmp_path / "log"], 100)
 
 
 def chat(*turns):
@@ -39,7 +43,7 @@ def chat(*turns):
 )
 def test_every_form_gives_the_same_requests(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content)
-    assert list(read_exchanges([tmp_path / name], 100, encoding)) == [("a\u2028b", "x, y"), ("é", "z")]
+    assert texts([tmp_path / name], 100, encoding) == [("a\u2028b", "x, y"), ("é", "z")]
     assert read_prompts(tmp_path / name, encoding) == ["a\u2028b", "é"]
 
 
@@ -75,7 +79,7 @@ def test_each_answer_in_a_chat_is_a_request(tmp_path):
 def test_a_bad_row_is_named_by_file_and_line(tmp_path, row, cause):
     (tmp_path / "log.jsonl").write_bytes(GOOD + row)
     with pytest.raises(DraftmeshError, match=rf"log\.jsonl, line 3: .*{cause}"):
-        list(read_exchanges([tmp_path / "log.jsonl"], 100))
+        texts([tmp_path / "log.jsonl"], 100)
 
 
 @pytest.mark.parametrize(
@@ -95,11 +99,11 @@ def test_a_rows_response_is_its_answer_and_never_its_example(tmp_path, capsys):
     responses = ["a", {"choices": [{"message": {"role": "assistant", "content": "a"}}]}, {"content": "a"}]
     rows = [*({"messages": messages, "response": response} for response in responses), {"messages": messages}]
     (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert list(read_exchanges([path], 100)) == [("q\nexample\nr", "a")] * 3
+    assert texts([path], 100) == [("q\nexample\nr", "a")] * 3
     assert "Chats left out" in capsys.readouterr().err
     path.write_text(json.dumps({"messages": messages, "response": {"unknown": "a"}}))
     with pytest.raises(DraftmeshError, match="line 1"):
-        list(read_exchanges([path], 100))
+        texts([path], 100)
 
 
 def test_sharegpt_reads_as_messages_do(tmp_path):
@@ -109,7 +113,7 @@ def test_sharegpt_reads_as_messages_do(tmp_path):
         {"from": "gpt", "value": "A pear."},
     ]
     (path := tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}]))
-    assert list(read_exchanges([path], 100)) == [("Hi.\nName a fruit.", "A pear.")]
+    assert texts([path], 100) == [("Hi.\nName a fruit.", "A pear.")]
     for field in None, "conversations":
         assert list(map("".join, read_documents(find_sources([path], InputSettings(field=field))))) == ["A pear."]
 
@@ -119,7 +123,7 @@ def test_a_rows_own_output_wins_over_other_keys(tmp_path):
     rows = [{"messages": chat, "response": "a"}, {"messages": chat, "answer": "B"}]
     rows.append({"prompt": "q", "output": "a", "answer": 42, "response": {"status": 200}})
     (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert list(read_exchanges([path], 100)) == [("q", "a")] * 3
+    assert texts([path], 100) == [("q", "a")] * 3
 
 
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a":"\\u00e9"}'}}
@@ -167,7 +171,7 @@ def documents(path, field=None):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_same_answers_read_alike_in_every_shape(tmp_path, shape):
     (path := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, SHAPES[shape])))
-    assert list(read_exchanges([path], 100)) == list(zip("qr", WRITTEN, strict=True))
+    assert texts([path], 100) == list(zip("qr", WRITTEN, strict=True))
     assert documents(path) == WRITTEN
 
 
@@ -175,20 +179,20 @@ def test_spend_logs_as_a_table(tmp_path):
     rows = SHAPES["LiteLLM's spend logs"]
     with (path := tmp_path / "log.csv").open("w", newline="") as file:
         csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
-    assert list(read_exchanges([path], 100)) == list(zip("qr", WRITTEN, strict=True))
+    assert texts([path], 100) == list(zip("qr", WRITTEN, strict=True))
     assert documents(path) == documents(path, "response.choices.0.message") == WRITTEN
 
 
 def test_dotted_paths_and_half_a_batch(tmp_path):
     (path := tmp_path / "log.json").write_text(json.dumps([{"x": {"in": a, "out": [b]}} for a, b in PAIRS]))
-    found = read_exchanges([path], 100, prompt_field="x.in.messages", output_field="x.out.0")
+    found = texts([path], 100, prompt_field="x.in.messages", output_field="x.out.0")
     assert list(found) == list(zip("qr", WRITTEN, strict=True))
     assert documents(path, "x.out.0.choices.0.message") == WRITTEN
     with pytest.raises(DraftmeshError, match=r"line 1: the record has no 'x\.out\.1'"):
         documents(path, "x.out.1")
     path.write_text(json.dumps(SHAPES["batch"][:3]))
     with pytest.raises(DraftmeshError, match="name its input file too"):
-        list(read_exchanges([path], 100))
+        texts([path], 100)
 
 
 def test_an_answer_that_is_json_stays_text(tmp_path):
@@ -200,7 +204,7 @@ def test_a_folder_of_rotated_logs_is_read_and_what_is_skipped_is_named(tmp_path,
     line = b'{"prompt": "a", "output": "b"}'
     for name, pack in ("log.jsonl.1", bytes), ("log.jsonl.2.gz", gzip.compress), ("log.jsonl.3.xz", lzma.compress):
         (tmp_path / name).write_bytes(pack(line))
-    assert list(read_exchanges([tmp_path], 10)) == [("a", "b")] * 2
+    assert texts([tmp_path], 10) == [("a", "b")] * 2
     assert "log.jsonl.3.xz" in capsys.readouterr().err
 
 

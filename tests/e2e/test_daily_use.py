@@ -46,12 +46,12 @@ async def test_the_gain_is_shown_by_request_source_and_corpus(tiny_chat_model, t
         assert [(each["requests"], each["by_corpus"]) for each in (bob, admin)] == [(2, {}), (4, {})]
         assert re.search(r"hidden-b +\d+ +\d+\.\d%", (await run_command("stats", *server)).stdout)
         async with aiohttp.request("GET", f"{up.url}/metrics") as response:
-            assert "hidden" not in await response.text()
+            assert not re.search(r"hidden|\bann\b|\bbob\b", await response.text())
 
         await call(up, "GET", f"/api/tags/{ANN}", 404, key=ANN)
         up.process.send_signal(signal.SIGINT)
         assert await up.exit_code() == 0
-    line = r"POST /v1/completions 200 [\d.]+ s  3 in \(0 cached\), 64 out, [\d.,]+ tokens/s, [\d.]+ tokens a step"
+    line = r"ann POST /v1/completions 200 [\d.]+ s  3 in \(0 cached\), 64 out, [\d.,]+ tokens/s, [\d.]+ tokens a step"
     assert len(re.findall(line + r" \(corpus \d+", up.log())) == 2
     assert "GET /api/tags/* 404" in up.log()
     assert up.log().splitlines()[-1].startswith("Requests: 4. Tokens: 12 in (0 cached), 256 out")
@@ -63,6 +63,7 @@ async def test_the_gain_is_shown_by_request_source_and_corpus(tiny_chat_model, t
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
     forecast = json.loads((await run_command("replay", log, "--model", tiny_chat_model, "--speed", "--json")).stdout)
     assert (forecast["output_tokens"], forecast["load"]["decode_speedup"] > 0) == (256, True)
+    assert (forecast["load"]["concurrency"], forecast["load"]["served_tokens_per_step"]) == (1, 256 / admin["steps"])
 
 
 async def test_a_watched_corpus_follows_its_files(tiny_chat_model, tmp_path):

@@ -29,7 +29,7 @@ from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.settings import DraftSettings, Positive, checked
 from draftmesh.simulator.forecast import Forecast, forecast
 from draftmesh.simulator.replay import Request
-from draftmesh.simulator.request_log import read_exchanges
+from draftmesh.simulator.request_log import Served, read_exchanges
 from draftmesh.simulator.under_load import Load, assumed_cost, replay_under_load, typical_cost
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -56,9 +56,9 @@ class ReplaySettings(InputSettings, DraftSettings):
     output_field: str | None = None
     """The key or dotted path of a row's answer. Without --corpus, --field sets it too."""
     concurrency: Positive | None = None
-    """Also replay with this many requests in flight, verifying only the nodes worth their cost, as a worker does."""
+    """Also replay as a worker runs this many requests at once; by default as many as a --request-log shows."""
     free_rows: Positive = 4
-    """How many rows cost about as much as one, for --concurrency without --speed: 4 on a CPU, 150 on a GPU."""
+    """How many rows cost about as much as one, under load and without --speed: 4 on a CPU, 150 on a GPU."""
     speed: bool = False
     """Load the model, measure what its steps cost on this machine, and predict the speed-up."""
     device: str | None = None
@@ -100,12 +100,14 @@ def replay(
     sources = [find_and_report_sources(paths, settings) for paths in named_paths(tuple(corpus or ())).values()]
     model = _open_model(settings)
     with Console(stderr=True).status("Reading the log", refresh_per_second=1):
-        log = _read_log(requests, model.tokenizer(control_tokens=False), settings)
+        log, served = _read_log(requests, model.tokenizer(control_tokens=False), settings)
     corpora = [_build(files, model.path, settings) for files in sources]
     with Console(stderr=True).status("Replaying", refresh_per_second=1) as status:
         result = forecast(log, corpora, settings, status.update)
-    if settings.concurrency or settings.speed:  # A spinner's thread would disturb the timing here.
-        load = _under_load(log, corpora, model, settings)
+    if settings.concurrency or settings.speed or any(served):  # A spinner's thread would disturb the timing here.
+        if not settings.concurrency and (untimed := served.count(None)):
+            print(f"Requests without times, taken to have run one at a time: {untimed:,}.", file=sys.stderr)
+        load = _under_load(log, served, corpora, model, settings)
         result = replace(result, load=load, tokens_per_step=load.tokens_per_step)
     if json:
         print(msgspec.json.encode(result).decode())
@@ -129,7 +131,9 @@ def _open_model(settings: ReplaySettings) -> ModelFiles:
     return open_servable_model(settings.model, _engine_settings(settings))
 
 
-def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, settings: ReplaySettings) -> Load:
+def _under_load(
+    log: list[Request], served: list[Served | None], corpora: list[Corpus], files: ModelFiles, settings: ReplaySettings
+) -> Load:
     engine = _engine_settings(settings)
     cost, max_rows = assumed_cost(settings.free_rows), max(engine.batch().tokens, 8 * settings.free_rows)
     if settings.speed:
@@ -138,9 +142,8 @@ def _under_load(log: list[Request], corpora: list[Corpus], files: ModelFiles, se
         structlog.configure(logger_factory=lambda *_: structlog.PrintLogger(sys.stderr))  # stdout is for the result.
         model = load_model(files, engine)
         cost, max_rows = typical_cost(model), model.default_batch.tokens
-    return replay_under_load(
-        log, corpora, settings, settings.concurrency or 1, cost, max_rows=max_rows, is_measured=settings.speed
-    )
+    concurrency = settings.concurrency or (served if any(served) else 1)
+    return replay_under_load(log, corpora, settings, concurrency, cost, max_rows=max_rows, is_measured=settings.speed)
 
 
 def _check_plot(path: Path) -> None:
@@ -153,7 +156,9 @@ def _check_plot(path: Path) -> None:
         raise DraftmeshError("--plot needs matplotlib; run `pip install 'draftmesh[plot]'`.")
 
 
-def _read_log(paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings) -> list[Request]:
+def _read_log(
+    paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings
+) -> tuple[list[Request], list[Served | None]]:
     def ids(content: Content) -> "array[int]":
         if isinstance(content, str):
             return array("i", tokenizer.encode(content, add_special_tokens=False).ids)
@@ -168,10 +173,11 @@ def _read_log(paths: list[Path], tokenizer: Tokenizer, settings: ReplaySettings)
         model=settings.model,
         served_model_name=settings.served_model_name,
     )
-    log = [Request(ids(prompt), ids(output)) for prompt, output in islice(exchanges, settings.limit)]
+    rows = [(Request(ids(each.prompt), ids(each.output)), each.served) for each in islice(exchanges, settings.limit)]
+    log = [request for request, _ in rows]
     if not any(request.output_ids for request in log):
         raise DraftmeshError(f"{paths[0]} holds no request with an output.")
-    return log
+    return log, [served for _, served in rows]
 
 
 def _build(sources: list[Source], model_path: Path, settings: ReplaySettings) -> Corpus:
@@ -210,14 +216,24 @@ def _print_table(result: Forecast) -> None:
                 print("With the corpus" if with_corpus else "Without the corpus")
             Console().print(table)
             print()
-    print(f"{result.policy}: {_summary(result)}.")
-    if not (load := result.load):
+    if load := result.load:
+        print(f"{result.policy}, if drafts cost nothing: {_summary(result)}.")
+        _print_load(load)
+    else:
+        print(f"{result.policy}: {_summary(result)}.")
         print(
-            "That is a ceiling. --concurrency predicts the gain under load, and --speed the gain in time.",
+            "That is a ceiling. The log does not say which requests ran together, so it assumes one at a time, and "
+            "drafts that cost nothing. --concurrency predicts the gain under load, and --speed the gain in time.",
             file=sys.stderr,
         )
-    elif load.decode_speedup:
-        print(f"With {load.concurrency} in flight on this machine: {load.tokens_per_step:.2f} tokens per step.")
+
+
+def _print_load(load: Load) -> None:
+    served = load.served_tokens_per_step
+    flight = f"As the log ran, with about {load.concurrency}" if served else f"With {load.concurrency}"
+    costs = " on this machine" if load.decode_speedup else ", by --free-rows"
+    print(f"{flight} in flight{costs}: {load.tokens_per_step:.2f} tokens per step.")
+    if served:
+        print(f"The log was served at {served:.2f} tokens per step.")
+    if load.decode_speedup:
         print(f"Predicted decode speed-up: {load.decode_speedup:.2f}x")
-    else:
-        print(f"With {load.concurrency} in flight, by --free-rows: {load.tokens_per_step:.2f} tokens per step.")

@@ -17,6 +17,7 @@ from draftmesh.services.ingest.logs import Content
 from draftmesh.services.ingest.records import listed, read_records
 from draftmesh.services.ingest.sources import InputSettings, Source
 from draftmesh.shared.chats import RecordedMessage
+from draftmesh.shared.settings import Positive
 
 _UNANSWERED = 'Chats left out, since they end in a question and have no "output"'
 FAILED = "Rows left out, since they record a failure or no text"
@@ -25,11 +26,23 @@ _OTHER_MODELS = "Rows left out, since another model answered them"
 _LOOKAHEAD_ROWS = 256
 OWN_COLUMNS = ("time", "model", "tenant")
 """The columns that a table of --request-log's rows has beside the prompt and the output."""
+_UnixTime = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+
+
+class Served(msgspec.Struct, frozen=True):
+    """How an answer was served, which a row of --request-log says from version 2 on."""
+
+    started: _UnixTime
+    time: _UnixTime
+    worker: str
+    steps: Positive
+    output_tokens: Positive
 
 
 class Exchange(NamedTuple):
     prompt: Content
     output: Content
+    served: Served | None = None
 
 
 class LogRow(NamedTuple):
@@ -81,7 +94,7 @@ def read_exchanges(
     """Yields the requests that have an output, in order. Each assistant turn of a chat counts as one request."""
     left_out: Counter[str] = Counter()
     named = [each for field in (prompt_field, output_field) if field for each in (field, field.partition(".")[0])]
-    rows = _rows(paths, encoding, [*logs.COLUMNS, *OWN_COLUMNS, *named])
+    rows = _rows(paths, encoding, [*logs.COLUMNS, *OWN_COLUMNS, *Served.__struct_fields__, *named])
     for row in joined(of_one_model(rows, model, served_model_name, left_out), left_out):
         if logs.has_failed(row.fields):
             left_out[FAILED] += 1
@@ -94,7 +107,7 @@ def read_exchanges(
             if (largest := max(_largest_id(exchange.prompt), _largest_id(exchange.output))) >= vocab_size:
                 raise row.source.error(row.line, f"token id {largest} is outside the {vocab_size:,} tokens of --model")
             if exchange.output:
-                yield exchange
+                yield exchange._replace(served=_served(row.fields))
     for why, count in (+left_out).items():
         print(f"{why}: {count:,}.", file=sys.stderr)
 
@@ -128,6 +141,14 @@ def _exchanges(row: LogRow, prompt_field: str | None, output_field: str | None) 
     else:
         missing = '"prompt" or "messages"' if prompt is None else '"output"'
     raise row.source.error(row.line, f"the row has no {missing}; replay needs each request and its answer")
+
+
+def _served(fields: logs.Row) -> Served | None:
+    """A row whose times are missing, or were mangled by a spreadsheet, still has a text that can be replayed."""
+    try:
+        return msgspec.convert(fields, Served, strict=False) if is_own_log(fields) else None
+    except msgspec.ValidationError:
+        return None
 
 
 def is_own_log(fields: logs.Row) -> bool:
