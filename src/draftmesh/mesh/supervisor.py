@@ -17,6 +17,7 @@ from aiohttp import ClientError, ClientSession, ClientTimeout
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.console import MeshConsole
 from draftmesh.mesh.lifeline import LIFELINE
+from draftmesh.mesh.load_watch import until_stalled
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.settings import ListenSettings
 
@@ -40,6 +41,11 @@ def environment(settings: "DataclassInstance") -> dict[str, str]:
         if value not in (None, ()) and (name, value) != ("model", "")
     }
     return inherited | own | {LIFELINE: "1"}
+
+
+def longest_stop_s(settings: ListenSettings) -> float:
+    """How long a service may take to end before it is killed."""
+    return settings.drain_s + _CLEANUP_S
 
 
 def local_url(settings: ListenSettings) -> str:
@@ -132,23 +138,38 @@ class Child:
         except OSError as error:
             return f"could not be run ({error.strerror})"
         assert process.stderr
-        relaying = asyncio.create_task(self._relay(process.stderr))
+        loading = asyncio.create_task(self._end_if_stalled(process))
+        relaying = asyncio.create_task(self._relay(process.stderr, loading))
         exited, stopping = asyncio.create_task(process.wait()), asyncio.create_task(self._stopping.wait())
         try:
             await asyncio.wait([exited, stopping], return_when=asyncio.FIRST_COMPLETED)
             with suppress(ProcessLookupError):
                 process.terminate()
-            await asyncio.wait([exited], timeout=self._settings.drain_s + _CLEANUP_S)
+            await asyncio.wait([exited], timeout=longest_stop_s(self._settings))
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             stopping.cancel()
-            await asyncio.wait([exited, stopping, relaying])
+            loading.cancel()
+            await asyncio.wait([exited, stopping, relaying, loading])
+        if not loading.cancelled() and (stalled_s := loading.result()):
+            return f"made no progress for {stalled_s:g} s (see --step-timeout-s), and was ended"
         code = exited.result()
         return f"exited with code {code}" if code >= 0 else f"was ended by signal {-code}"
 
-    async def _relay(self, log: asyncio.StreamReader) -> None:
+    async def _end_if_stalled(self, process: asyncio.subprocess.Process) -> float | None:
+        """Kills a worker that hangs while it loads, and would keep its memory for good. Returns how long it hung."""
+        if not isinstance(self._settings, WorkerSettings):
+            return None
+        if stalled_s := await until_stalled(process.pid, self._settings.step_timeout_s):
+            with suppress(ProcessLookupError):
+                process.kill()
+        return stalled_s
+
+    async def _relay(self, log: asyncio.StreamReader, loading: asyncio.Task[float | None]) -> None:
         async for line in log:
+            if not loading.done() and _listening_url(line):  # From here on, the worker watches its own engine.
+                loading.cancel()
             if not self.is_ready and (self._start_error or line.startswith(_ERROR_PREFIX)):
                 self._start_error += line
             else:
@@ -164,6 +185,14 @@ class Child:
 class _Listening(msgspec.Struct):
     event: Literal["listening"]
     url: str
+
+
+def _listening_url(line: bytes) -> str | None:
+    """Returns the address if this is the line with which a service says that it has started."""
+    try:
+        return msgspec.json.decode(line, type=_Listening).url
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
 
 
 class OnDemandWorker(Child):
@@ -187,12 +216,10 @@ class OnDemandWorker(Child):
 
     def _logged(self, line: bytes) -> None:
         super()._logged(line)
-        if not self.is_ready:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                self.url, self.is_ready = msgspec.json.decode(line, type=_Listening).url, True
-                self._addresses = {self.url}
-                self._console.expected_down -= self._addresses
-                self._on_change()
+        if not self.is_ready and (url := _listening_url(line)):
+            self.url, self.is_ready, self._addresses = url, True, {url}
+            self._console.expected_down -= self._addresses
+            self._on_change()
 
     def _died(self) -> None:
         self.is_ready = False
