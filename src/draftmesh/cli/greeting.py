@@ -10,9 +10,9 @@ from typing import Any
 from draftmesh.shared.launcher_api import Offer
 from draftmesh.shared.memory import in_gib
 from draftmesh.shared.model_task import Task
-from draftmesh.shared.store.base import OPERATOR, CorpusKey
+from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Manifest, is_shared_with_tenants
 
-_NAMED_MODELS = 3
+_NAMED_MODELS, _NAMED_CORPORA = 3, 8
 _QUESTION = "Write a Python function that checks if a number is prime."
 _EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
     "generate": (
@@ -33,10 +33,12 @@ def greeting(
     examples_in: Path | None,
     could_use_kernels: bool,
     stored: list[CorpusKey],
+    corpora: Sequence[Manifest] = (),
+    has_tenants: bool = False,
 ) -> str:
     """Builds the greeting. `stored` lists the corpora of every model, sorted by model.
 
-    `examples_in` is where --train keeps its examples, or None without it.
+    `examples_in` is where --train keeps its examples, or None without it. `corpora` are those in use, sorted by key.
     """
     if not offers:
         return (
@@ -67,7 +69,8 @@ def greeting(
         "until `draftmesh heads delete`."
     ] * bool(examples_in)
     kernels = ["There is a GPU. --implementation fast turns on the experimental GPU kernels."] * could_use_kernels
-    notes = learning, *training, *kernels, *_other_models({offer.name for offer in offers}, stored)
+    in_use = _corpora(corpora, names_models=len(offers) > 1, has_tenants=has_tenants)
+    notes = *in_use, learning, *training, *kernels, *_other_models({offer.name for offer in offers}, stored)
     return f"{text}or watch it draft at {url}/playground\n\n" + "".join(f"{line}\n" for line in notes)
 
 
@@ -89,6 +92,27 @@ def _models(url: str, offers: Sequence[Offer]) -> str:
 
 def _memory(offer: Offer) -> str:
     return in_gib(offer.memory_bytes) if offer.memory_bytes else "-" if offer.stays else "too much"
+
+
+def _corpora(corpora: Sequence[Manifest], *, names_models: bool, has_tenants: bool) -> Iterator[str]:
+    """The names of tenants' corpora are their own, so those are only counted."""
+    for model, group in groupby(corpora, lambda each: each.key.model_name):
+        manifests, subject = list(group), model if names_models else "It"
+        own = [each for each in manifests if each.key.tenant == OPERATOR]
+        names = _first([f"{each.key.name!r} ({each.tokens:,} tokens)" for each in own])
+        names += [f"{len(manifests) - len(own)} of tenants"] * (has_tenants and len(own) < len(manifests))
+        if names:
+            yield f"{subject} drafts from these corpora: {', '.join(names)}."
+        private = [each.key.name for each in own if not is_shared_with_tenants(each) and each.key.name != LEARNED]
+        if has_tenants and private:
+            yield (
+                f"With keys, no tenant drafts from {', '.join(_first(list(map(repr, private))))}; only the admin does. "
+                "Start with --shared to share each --corpus, or see `draftmesh corpora share`."
+            )
+
+
+def _first(names: list[str]) -> list[str]:
+    return names[:_NAMED_CORPORA] + [f"{len(names) - _NAMED_CORPORA} more"] * (len(names) > _NAMED_CORPORA)
 
 
 def _other_models(served: Collection[str], stored: list[CorpusKey]) -> Iterator[str]:

@@ -16,7 +16,9 @@ from draftmesh.cli.sglang import NO_FLAGS, SglangFlags
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.mesh import Mesh
 from draftmesh.mesh.settings import MeshSettings
+from draftmesh.mesh.supervisor import longest_stop_s
 from draftmesh.shared.service import stop_signals
+from draftmesh.shared.systemd import notify
 from draftmesh.shared.training_folders import TRAINING_FOLDER
 
 
@@ -46,6 +48,7 @@ def up(
         Several load on demand.
     """
     mesh = mesh_for(models, settings, sglang)
+    notify(STATUS="Fetching and loading")
     mesh.prepare()
     asyncio.run(_serve_until_signal(mesh))
 
@@ -78,11 +81,15 @@ async def _serve_until_signal(mesh: Mesh) -> None:
     async def serve() -> None:
         async with mesh:
             print(_greeting(mesh), flush=True)
+            notify(READY=1, STATUS=f"Serving at {mesh.url}")
             await asyncio.Event().wait()
 
     async def cancel_at_each_signal() -> None:
         for signal in stop, hurry:
             await signal.wait()
+            # The gateway stops first and then the other services, so the unit needs no change when --drain-s does.
+            stop_us = round(2 * longest_stop_s(mesh.settings) * 1e6)
+            notify(STOPPING=1, STATUS="Finishing open requests", EXTEND_TIMEOUT_USEC=stop_us)
             serving.cancel()
 
     serving, cancelling = asyncio.create_task(serve()), asyncio.create_task(cancel_at_each_signal())
@@ -103,6 +110,8 @@ def _greeting(mesh: Mesh) -> str:
         examples_in=settings.data_path / TRAINING_FOLDER if any(each.train for each in each_model) else None,
         could_use_kernels=len(mesh.model_settings) == 1 and _could_use_gpu_kernels(each_model[0]),
         stored=mesh.stored_corpora,
+        corpora=mesh.corpora,
+        has_tenants=settings.api_keys_file is not None,
     )
 
 

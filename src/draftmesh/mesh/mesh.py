@@ -20,7 +20,7 @@ from draftmesh.mesh.survey import models_budget
 from draftmesh.shared.launcher_api import Offer
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.settings import checked
-from draftmesh.shared.store.base import CorpusKey
+from draftmesh.shared.store.base import CorpusKey, Manifest
 from draftmesh.shared.tasks import repeating
 
 _PROGRESS_INTERVAL_S = 15.0
@@ -69,6 +69,11 @@ class Mesh:
     def stored_corpora(self) -> list[CorpusKey]:
         """The corpora of every model that were in the store before this mesh started."""
         return self._prepared().stored_corpora
+
+    @property
+    def corpora(self) -> list[Manifest]:
+        """The corpora that the offered models drafted from when this mesh started."""
+        return [each for each in self._prepared().corpora if each.key.model_name in self._launcher.offers]
 
     @property
     def offers(self) -> list[Offer]:

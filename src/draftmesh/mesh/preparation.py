@@ -28,7 +28,7 @@ from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import listen, refuse_exposure
 from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.store import open_store
-from draftmesh.shared.store.base import CorpusKey
+from draftmesh.shared.store.base import CorpusKey, Manifest
 
 
 @dataclass(kw_only=True)
@@ -39,6 +39,8 @@ class Plan:
     secret: str
     stored_corpora: list[CorpusKey]
     """The corpora of every model that were in the store before this start."""
+    corpora: list[Manifest] = field(default_factory=list)
+    """The corpora of every model that workers draft from, with those of --corpus."""
     services: list[tuple[str, ListenSettings]] = field(default_factory=list)
     """The command and the settings of each child process that runs from the start, the gateway first."""
     models: list[Surveyed] = field(default_factory=list)
@@ -68,6 +70,8 @@ def prepare(settings: MeshSettings, entries: list[Entry], console: MeshConsole, 
             _plan_single(plan, entries[0], ports, console, stop_watching)
         else:
             _plan_on_demand(plan, replace(settings, mesh_secret=secret), entries, ports, console, stop_watching)
+        names = {key.model_name for key in stored} | {model.offer.name for model in plan.models}
+        plan.corpora = asyncio.run(_active_corpora(settings, names))
     return plan
 
 
@@ -138,3 +142,12 @@ async def _check_store(settings: MeshSettings) -> tuple[str, list[CorpusKey]]:
         with suppress(DraftmeshError):  # Redis may not let this user scan.
             return secret.value, await store.every_key()
     return secret.value, []
+
+
+async def _active_corpora(settings: MeshSettings, model_names: set[str]) -> list[Manifest]:
+    found: list[Manifest] = []
+    with suppress(DraftmeshError):  # Only the greeting needs them, and the services wait for a store that is down.
+        async with open_store(settings) as store:
+            for name in model_names:
+                found += (await store.manifests(name)).values()
+    return sorted((manifest for manifest in found if manifest.active), key=lambda manifest: manifest.key)
