@@ -67,6 +67,8 @@ def shorten_help(app: "App", command: str) -> None:
     if names := COMMON_FLAGS.get(command):
         app.help_formatter = partial(_only, [f"--{name}" for name in names.split()])
         app.help_epilogue = f"`draftmesh {command} {HELP_ALL}` shows every flag, with its variable."
+        if "max-model-len" in names:
+            app.help_epilogue += " llama.cpp's `-m` and `-c` work too."
 
 
 def _only(flags: list[str], console: "Console", options: "ConsoleOptions", panel: "HelpPanel") -> None:
