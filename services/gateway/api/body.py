@@ -16,6 +16,7 @@ from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequ
 from draftmesh.services.gateway.api.foreign_fields import translate
 from draftmesh.services.gateway.api.sse import EventStream, StreamFormat
 from draftmesh.services.gateway.api.state import HELD, MODEL, MODELS, model_of, tenant_of
+from draftmesh.services.gateway.api.validation import invalid_request
 from draftmesh.services.gateway.served_model import ServedModel
 from draftmesh.shared.model_task import Task
 from draftmesh.shared.store.base import OPERATOR
@@ -115,7 +116,6 @@ def parse_request(body: bytes, kind: type[Request]) -> Request:
             raise DraftmeshError(message, param="logits_processors")
         return msgspec.json.decode(msgspec.json.encode(fields), type=kind)
     except msgspec.ValidationError as error:
-        field = re.search(r"(?:`\$\.|required field `)(\w+)[^`]*`$", str(error))
-        raise DraftmeshError(f"Invalid request: {error}.", param=field[1] if field else None) from None
+        raise invalid_request(error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DraftmeshError(f"The body is not valid JSON: {error}.") from None
