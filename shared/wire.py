@@ -20,6 +20,7 @@ import msgspec
 from draftmesh.cython_ext.draft.source_names import PREDICTED, SOURCES
 from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.model_task import Task
+from draftmesh.shared.priority import Priority
 
 if TYPE_CHECKING:  # aiohttp is slow to import, and the Python API reads the names here without it.
     from aiohttp import StreamReader
@@ -95,6 +96,7 @@ class GenerateRequest(msgspec.Struct, frozen=True, kw_only=True):
     quoted_ids: list[int] = []
     """Parts of the prompt, tokenized as a tool call would write them. They are drafted from, like the prompt."""
     tenant: str = ""
+    priority: Priority = 0
     group: str = ""
     """An id common to all choices of one API request, so that a worker gives them one turn between them."""
     corpora: list[str] | None = None
@@ -161,6 +163,7 @@ class EmbedRequest(msgspec.Struct, frozen=True, kw_only=True):
     second_segments: list[Annotated[int, msgspec.Meta(ge=0)]] = []
     """For each input, the index from which its tokens have the type 1. If this is empty, all have the type 0."""
     tenant: str = ""
+    priority: Priority = 0
 
 
 class EmbedResponse(msgspec.Struct, frozen=True, kw_only=True):
@@ -191,6 +194,8 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     used_pages: int = 0
     running: int = 0
     waiting: int = 0
+    background: int = 0
+    """How many of the running and waiting requests are background work."""
     preemptions: int = 0
     corpus_versions: list[str] = []
     """Versions of the snapshots that the worker drafts from now."""

@@ -66,7 +66,7 @@ class Embedder:
             return rows
 
         sizes = [len(each) for each in embedding.inputs]
-        result = await self._run(encode, sizes, embedding.tenant, embedding.param, client, arrived_s)
+        result = await self._run(encode, sizes, embedding, embedding.param, client, arrived_s)
         vectors = result.values[:, :dimensions]
         if self.spec.normalize if embedding.normalize is None else embedding.normalize:
             vectors = _normalized(vectors)
@@ -79,7 +79,7 @@ class Embedder:
         # A long query is cut to about as many characters as this, and must not make each document a slice of its own.
         shared_chars = min(len(reranking.query), _INLINE_CHARS + 4 * limit) + len(reranking.instruction or "")
         sizes = [shared_chars + len(document) for document in reranking.documents]
-        result = await self._run(encode, sizes, reranking.tenant, "documents", client, arrived_s)
+        result = await self._run(encode, sizes, reranking, "documents", client, arrived_s)
         scores = result.values[:, 0]
         if self.spec.score_activation == "sigmoid" and not reranking.raw_scores:
             scores = np.exp(-np.logaddexp(0, -scores.astype(np.float64))).astype(np.float32)
@@ -96,7 +96,7 @@ class Embedder:
         self,
         encode: Callable[[range], list[Row]],
         sizes: Sequence[int],
-        tenant: str,
+        request: Embedding | Reranking,
         param: str,
         client: ClientSession,
         arrived_s: float,
@@ -108,7 +108,7 @@ class Embedder:
 
         async def call(body: bytes, *, may_wait: bool) -> EmbedResponse:
             async with slots:
-                return await self._call(client, body, may_wait=may_wait)
+                return await self._call(client, body, request.priority, may_wait=may_wait)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -120,7 +120,7 @@ class Embedder:
                     if tally.prompt_tokens > MAX_TOKENS:
                         message = f"The request has more than {MAX_TOKENS} tokens in all; split `{param}`."
                         raise DraftmeshError(message, param=param)
-                    calls.append(group.create_task(call(_request_body(rows, tenant), may_wait=bool(calls))))
+                    calls.append(group.create_task(call(_request_body(rows, request), may_wait=bool(calls))))
         except BaseExceptionGroup as failures:
             raise failures.exceptions[0] from None
         answers = [task.result() for task in calls]
@@ -131,16 +131,17 @@ class Embedder:
         if not np.isfinite(values).all():
             raise DraftmeshError(f"The model {self._name!r} computed a value that is not finite.", status=500)
         tally.request_seconds = time.monotonic() - arrived_s
-        self._stats.add(tenant, self._name, tally)
+        self._stats.add(request.tenant, self._name, tally)
         self._metrics.count_embedding(tally.prompt_tokens, answers[0].queued_s, tally.request_seconds)
         return Embedded(values.reshape(len(sizes), self.spec.width), tally, truncated)
 
-    async def _call(self, client: ClientSession, body: bytes, *, may_wait: bool) -> EmbedResponse:
+    async def _call(self, client: ClientSession, body: bytes, priority: int, *, may_wait: bool) -> EmbedResponse:
         """Only a request's first slice is turned away by full workers, since refusing a later one wastes work."""
         deadline_s = time.monotonic() + _CAPACITY_WAIT_S
         while True:
             try:
-                return msgspec.msgpack.decode(await self._pool.call(client, "/embed", body), type=EmbedResponse)
+                answer = await self._pool.call(client, "/embed", body, priority)
+                return msgspec.msgpack.decode(answer, type=EmbedResponse)
             except DraftmeshError as refusal:
                 if not (may_wait and refusal.status == 429 and time.monotonic() < deadline_s):
                     raise
@@ -160,9 +161,11 @@ def _slices(sizes: Sequence[int]) -> Iterator[range]:
             start, chars, room = end, 0, min(2 * room, _SLICE_CHARS)
 
 
-def _request_body(rows: list[Row], tenant: str) -> bytes:
+def _request_body(rows: list[Row], asked: Embedding | Reranking) -> bytes:
     segments = [row.second_segment for row in rows if row.second_segment is not None]
-    request = EmbedRequest(inputs=[row.ids for row in rows], second_segments=segments, tenant=tenant)
+    request = EmbedRequest(
+        inputs=[row.ids for row in rows], second_segments=segments, tenant=asked.tenant, priority=asked.priority
+    )
     return msgspec.msgpack.encode(request)
 
 

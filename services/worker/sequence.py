@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from draftmesh.services.worker.sampling.grammar import GrammarState
 from draftmesh.services.worker.sampling.sampler import Sampler
+from draftmesh.shared.priority import is_background
 from draftmesh.shared.wire import Frame, GenerateRequest, Logprobs
 
 _ACCEPTANCE_PRIOR = 4.0
@@ -31,6 +32,8 @@ class Sequence:
         grammar: GrammarState | None = None,
     ) -> None:
         self.request = request
+        self.priority = request.priority
+        self.is_background = is_background(request.priority)
         self.sampler = sampler
         self.grammar = grammar
         self.emit = emit
@@ -58,6 +61,10 @@ class Sequence:
         """A key that all the choices of one API request share."""
         self.follows: tuple[Sequence, int] | None = None
         """While this sequence waits: another that is prefilling the same tokens, and where their shared pages end."""
+        self.protected_until = 0
+        """Until it has this many tokens, the sequence gives its slot to no newcomer."""
+        self.last_step = 0
+        """The number of the last step in which the sequence decoded."""
         self._expected = self._accepted = 0.0
 
     @property

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from draftmesh.services.gateway.api.fields import ServedTier
 from draftmesh.services.gateway.generation.events import Finish, SourcedText
 from draftmesh.services.gateway.generation.messages import ToolCall
 from draftmesh.services.gateway.output.draft_stats import Outcome
@@ -139,6 +140,7 @@ class Envelope(Struct, kw_only=True, tag_field="object"):
     id: str
     created: int
     model: str
+    service_tier: ServedTier | UnsetType = UNSET
     usage: Usage | UnsetType | None = UNSET
     metrics: RequestMetrics | UnsetType = UNSET
 

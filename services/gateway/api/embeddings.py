@@ -11,7 +11,7 @@ from msgspec import Meta, Raw
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.body import read_request
-from draftmesh.services.gateway.api.fields import Count, Name
+from draftmesh.services.gateway.api.fields import Count, Name, ServedTier
 from draftmesh.services.gateway.api.foreign_fields import Refusals
 from draftmesh.services.gateway.api.state import CLIENT, model_of, tenant_of
 from draftmesh.services.gateway.api.truncation import REFUSED, TruncatingRequest
@@ -82,6 +82,7 @@ class VectorList(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     data: list[Vector]
     usage: InputUsage
+    service_tier: ServedTier | msgspec.UnsetType = msgspec.UNSET
 
 
 @routes.post("/v1/embeddings")
@@ -96,6 +97,7 @@ async def embeddings(request: web.Request) -> web.Response:
     embedding = Embedding(
         inputs=inputs,
         tenant=tenant_of(request),
+        priority=body.served_priority,
         truncate=body.may_truncate,
         max_tokens=body.token_limit,
         add_special_tokens=not has_ids if body.add_special_tokens is None else body.add_special_tokens,
@@ -107,7 +109,8 @@ async def embeddings(request: web.Request) -> web.Response:
     request[TALLY] = result.tally
     vectors, tokens, form = result.values, result.tally.prompt_tokens, body.encoding_format
     data = _data(vectors, form) if vectors.size < _INLINE_VALUES else await asyncio.to_thread(_data, vectors, form)
-    return json_response(VectorList(model=model.name, data=data, usage=InputUsage(tokens, tokens)))
+    usage = InputUsage(tokens, tokens)
+    return json_response(VectorList(model=model.name, data=data, usage=usage, service_tier=body.served_tier))
 
 
 def _inputs(body: EmbeddingRequest) -> list[str] | list[list[int]]:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import UNSET, Meta, Raw, UnsetType
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.foreign_fields import Refusals
@@ -11,6 +11,7 @@ from draftmesh.services.gateway.api.reasoning import EnableThinking, ReasoningOp
 from draftmesh.services.gateway.generation.messages import ChatOptions, Effort, TextPart, read_object
 from draftmesh.services.gateway.generation.request import Chat, Generation, Infill, RawPrompts
 from draftmesh.shared.model_task import Task
+from draftmesh.shared.priority import LOWEST_PRIORITY, Priority, is_background
 from draftmesh.shared.wire import MAX_TOP_LOGPROBS, ProcessorCall, Sampling
 
 MAX_STOPS = 32
@@ -42,6 +43,11 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 PromptText = Annotated[str, Meta(min_length=1)]
 PromptIds = Annotated[list[Count], Meta(min_length=1)]
+AskedTier = Literal["auto", "default", "standard_only", "scale", "flex", "priority", "fast", "ultrafast"]
+"""OpenAI's values, and Anthropic's "standard_only"."""
+ServedTier = Literal["priority", "default", "flex"]
+
+_PRIORITY_OF_TIER = {"flex": LOWEST_PRIORITY, "priority": -1, "fast": -1, "ultrafast": -1}
 
 
 class Prediction(msgspec.Struct, frozen=True):
@@ -115,7 +121,29 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
         return None
 
 
-class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
+class PrioritizedRequest(ModelRequest, frozen=True, kw_only=True):
+    """The fields of every route that runs a model."""
+
+    priority: Annotated[
+        Priority, Meta(description="Lower is sooner among the tenant's requests. Above 0 yields to other tenants too.")
+    ] = 0
+    service_tier: Annotated[
+        AskedTier | None, Meta(description="Without `priority`, flex is the lowest, and priority and fast are -1.")
+    ] = None
+
+    @property
+    def served_priority(self) -> int:
+        return self.priority or _PRIORITY_OF_TIER.get(self.service_tier or "", 0)
+
+    @property
+    def served_tier(self) -> ServedTier | UnsetType:
+        """As at OpenAI, an answer names its tier if the request named one."""
+        if self.service_tier is None:
+            return UNSET
+        return "flex" if is_background(self.served_priority) else "priority" if self.served_priority else "default"
+
+
+class GenerationRequest(PrioritizedRequest, frozen=True, kw_only=True):
     """The fields that every dialect has."""
 
     temperature: Annotated[
@@ -172,6 +200,7 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
             prediction=self.prediction.text if self.prediction else "",
             corpora=self.corpora,
             tenant=tenant,
+            priority=self.served_priority,
             cache_salt=self.cache_salt,
             **fields,
         )

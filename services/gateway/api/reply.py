@@ -6,11 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import aclosing
-from typing import ClassVar, TypedDict
+from typing import ClassVar, NotRequired, TypedDict
 
 from aiohttp import web
+from msgspec import UnsetType
 
 from draftmesh.services.gateway.api.answers import Envelope
+from draftmesh.services.gateway.api.fields import ServedTier
 from draftmesh.services.gateway.api.requests import BaseRequest, StreamOptions
 from draftmesh.services.gateway.api.sse import EventStream, StreamFormat, event
 from draftmesh.services.gateway.api.state import generate, model_of
@@ -32,6 +34,7 @@ class _Head(TypedDict):
     id: str
     created: int
     model: str
+    service_tier: NotRequired[ServedTier | UnsetType]
 
 
 class Reply(ABC):
@@ -54,6 +57,7 @@ class Reply(ABC):
     def chunk(self, outputs: Sequence[Output]) -> Envelope: ...
 
     async def send(self, body: BaseRequest, arrived_s: float) -> web.StreamResponse:
+        self.head["service_tier"] = body.served_tier
         result = await generate(self._request, self.generation, arrived_s)
         async with aclosing(result.events):
             return await (

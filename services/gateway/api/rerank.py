@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, UnsetType
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.body import read_request
 from draftmesh.services.gateway.api.embeddings import InputUsage
-from draftmesh.services.gateway.api.fields import Count
+from draftmesh.services.gateway.api.fields import Count, ServedTier
 from draftmesh.services.gateway.api.foreign_fields import Refusals
 from draftmesh.services.gateway.api.state import CLIENT, model_of, tenant_of
 from draftmesh.services.gateway.api.truncation import REFUSED, TruncatingRequest
@@ -74,6 +74,7 @@ class Ranking(msgspec.Struct, frozen=True, kw_only=True):
     results: list[Ranked]
     """The best comes first. Equal scores keep the order of the request."""
     usage: InputUsage
+    service_tier: ServedTier | UnsetType = UNSET
 
 
 async def rerank(request: web.Request) -> web.Response:
@@ -86,6 +87,7 @@ async def rerank(request: web.Request) -> web.Response:
         query=body.query,
         documents=documents,
         tenant=tenant_of(request),
+        priority=body.served_priority,
         instruction=body.instruction,
         truncate=body.may_truncate or bool(body.max_tokens_per_doc),
         max_tokens=body.token_limit,
@@ -100,7 +102,11 @@ async def rerank(request: web.Request) -> web.Response:
     results = [Ranked(i, scores[i], RerankDocument(documents[i]) if body.return_documents else UNSET) for i in best]
     return json_response(
         Ranking(
-            id=f"rerank-{secrets.token_hex(12)}", model=model.name, results=results, usage=InputUsage(tokens, tokens)
+            id=f"rerank-{secrets.token_hex(12)}",
+            model=model.name,
+            results=results,
+            usage=InputUsage(tokens, tokens),
+            service_tier=body.served_tier,
         )
     )
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from draftmesh.errors import DraftmeshError
-from draftmesh.services.gateway.api.fields import NO_LIMIT, ModelRequest, TokenLimit
+from draftmesh.services.gateway.api.fields import NO_LIMIT, PrioritizedRequest, TokenLimit
 from draftmesh.services.gateway.api.foreign_fields import Refusals
 
 REFUSED: Refusals = {
@@ -21,7 +21,7 @@ REFUSED: Refusals = {
 """The fields of other servers that would change the result on both routes."""
 
 
-class TruncatingRequest(ModelRequest, frozen=True, kw_only=True):
+class TruncatingRequest(PrioritizedRequest, frozen=True, kw_only=True):
     truncate: Annotated[
         bool | Literal["END", "NONE"], Meta(description="Cut an input that is too long, instead of refusing it.")
     ] = False

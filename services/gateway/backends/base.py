@@ -3,8 +3,8 @@
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 
 import msgspec
 import structlog
@@ -19,6 +19,7 @@ from aiohttp import (
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.external_backends import pod_of
+from draftmesh.shared.priority import is_background
 from draftmesh.shared.traffic import request_id_header
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -69,6 +70,8 @@ class Backend(ABC):
         """The number of this gateway's requests that the backend has."""
         self.others = 0
         """The number of other gateways' requests at the last probe, if the backend reports them."""
+        self.background_in_flight = self.background_others = 0
+        """How many of `in_flight` and of `others` are background work."""
         self.turn = 0
         """The router's counter when this backend last won a tie, for round-robin."""
         self._hang_ups: set[Callable[[], None]] = set()
@@ -79,6 +82,21 @@ class Backend(ABC):
     @property
     def load(self) -> int:
         return self.in_flight + self.others
+
+    def load_for(self, priority: int) -> int:
+        """Returns the load that a request of this priority would meet."""
+        return self.load
+
+    @contextmanager
+    def counting(self, priority: int) -> Iterator[None]:
+        """Counts a request as in flight during the block."""
+        self.in_flight += 1
+        self.background_in_flight += is_background(priority)
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+            self.background_in_flight -= is_background(priority)
 
     def set_problem(self, problem: str | None) -> None:
         if problem != self.problem:

@@ -15,6 +15,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.services.gateway.backends.vocabulary import SAMPLE_TEXT, Vocabulary
+from draftmesh.shared.store.base import OPERATOR
 from draftmesh.shared.wire import GREEDY_BELOW, UNDRAFTED, FinishReason, GenerateRequest, Sampling, Step
 
 # SGLang's health check waits for a step of the model, for up to 20 s.
@@ -24,6 +25,7 @@ _BUFFER_BYTES = 8 << 20
 _SALT_PROBE_TRIES = 9
 _SALT_PROBE_TOKENS = 260  # This is longer than the largest KV page, so that a pod caches some of it.
 _JOIN_CHECK_TIMEOUT_S = 120
+_MOST_PRIORITY = 2**31 - 1  # Some front ends of these engines hold a priority in 32 bits.
 
 log = structlog.get_logger()
 
@@ -80,6 +82,11 @@ def common_fields(request: GenerateRequest) -> dict[str, object]:
     }
 
 
+def pod_priority(request: GenerateRequest) -> int:
+    """A pod knows no tenants, so a tenant's priority may only lower its request there. Lower is sooner."""
+    return max(-_MOST_PRIORITY if request.tenant == OPERATOR else 0, min(request.priority, _MOST_PRIORITY))
+
+
 class ExternalBackend(Backend):
     generate_path: str
 
@@ -98,6 +105,10 @@ class ExternalBackend(Backend):
 
     @abstractmethod
     def _body(self, request: GenerateRequest) -> dict[str, object]: ...
+
+    @abstractmethod
+    async def _learn_priorities(self, client: ClientSession) -> None:
+        """Finds out whether the pod takes a priority, so that `_body` sends none that it would refuse."""
 
     @abstractmethod
     def _translate(self, events: AsyncIterator[bytes]) -> AsyncGenerator[Step, None]:
@@ -149,7 +160,7 @@ class ExternalBackend(Backend):
     async def _check_on_join(self, client: ClientSession) -> str | None:
         """Returns the reason why the pod must not be used, if there is one.
 
-        It also finds out whether the pod honours `cache_salt`.
+        It also finds out whether the pod honours `cache_salt`, and how it takes priorities.
         """
         body = {"model": self._model_name, "prompt": SAMPLE_TEXT, "add_special_tokens": False}
         try:
@@ -163,6 +174,7 @@ class ExternalBackend(Backend):
                     ):
                         return "has another tokenizer; give it and the gateway the same --model"
                 prompt = random.choices(self._vocabulary.sample_ids, k=min(_SALT_PROBE_TOKENS, self.max_model_len // 2))
+                await self._learn_priorities(client)
                 self._honours_salt = await self._keeps_salts_apart(client, prompt)
         except (ClientError, TimeoutError, msgspec.DecodeError, DraftmeshError, BackendLostError) as error:
             return f"fails the checks of its tokenizer and cache_salt ({str(error) or 'timeout'})"
@@ -179,8 +191,8 @@ class ExternalBackend(Backend):
         log.warning(f"{self.noun} reports no cache hits, so its use of cache_salt cannot be checked", url=self.url)
         return True
 
-    async def _cached_tokens(self, client: ClientSession, prompt_ids: list[int], salt: str) -> int:
-        request = GenerateRequest(prompt_ids=prompt_ids, max_tokens=1, scope=salt)
+    async def _cached_tokens(self, client: ClientSession, prompt_ids: list[int], salt: str, priority: int = 0) -> int:
+        request = GenerateRequest(prompt_ids=prompt_ids, max_tokens=1, scope=salt, priority=priority)
         async with self.generate(client, request) as steps:
             return max([step.cached_tokens async for step in steps])
 

@@ -177,18 +177,18 @@ class Pool:
     async def flush_caches(self, client: ClientSession) -> None:
         await asyncio.gather(*(backend.flush_cache(client) for backend in self.require_ready()))
 
-    async def call(self, client: ClientSession, path: str, body: bytes) -> bytes:
+    async def call(self, client: ClientSession, path: str, body: bytes, priority: int = 0) -> bytes:
         """Posts msgpack to the least loaded worker, and returns its answer. The call must be safe to repeat."""
         self.require_ready()
         untried, losses = self._ready_workers(), 0
         refusal = DraftmeshError(f"No worker for {self._model_name!r} answers.", status=503)
         # A call that loses a second worker may be what kills them.
         while untried and losses < 2:
-            worker = min(untried, key=lambda each: (each.is_slow, each.load))
+            worker = min(untried, key=lambda each: (each.is_slow, each.load_for(priority)))
             untried.remove(worker)
-            worker.in_flight += 1
             try:
-                return await worker.call(client, path, body)
+                with worker.counting(priority):
+                    return await worker.call(client, path, body)
             except UNREACHED:
                 worker.set_problem("does not answer")
             except BackendLostError as loss:
@@ -197,8 +197,6 @@ class Pool:
                 if error.status not in _BUSY:
                     raise
                 refusal = error
-            finally:
-                worker.in_flight -= 1
         raise refusal
 
     @asynccontextmanager
@@ -225,8 +223,7 @@ class Pool:
             untried.remove(backend)
             placement.backend, placement.weights_id = backend, backend.weights_id
             placement.predicted_tokens = None if cached is None else cached.get(backend.pod, 0)
-            backend.in_flight += 1
-            try:
+            with backend.counting(request.priority):
                 async with AsyncExitStack() as stack:
                     try:
                         steps = await stack.enter_async_context(backend.generate(client, request))
@@ -240,8 +237,6 @@ class Pool:
                         continue
                     yield steps
                     return
-            finally:
-                backend.in_flight -= 1
         raise refusal
 
     def _capable(self, request: GenerateRequest, placement: Placement) -> list[Backend]:
@@ -278,7 +273,7 @@ class Pool:
             return backends[0], "only"
         if self._round_robin:
             return self._router.in_turn(backends), "round_robin"
-        return self._router.cheapest(backends, len(request.prompt_ids), cached)
+        return self._router.cheapest(backends, len(request.prompt_ids), cached, request.priority)
 
     async def _probe_workers(self, client: ClientSession) -> None:
         """Probes each worker in its own task, so that a frozen one does not delay the others' health checks."""

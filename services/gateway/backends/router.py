@@ -26,12 +26,12 @@ class Router:
         return chosen
 
     def cheapest(
-        self, backends: Sequence[Backend], prompt_tokens: int, cached: Mapping[str, int]
+        self, backends: Sequence[Backend], prompt_tokens: int, cached: Mapping[str, int], priority: int = 0
     ) -> tuple[Backend, Reason]:
         """`cached` has the prompt's tokens that each pod holds. Costs are in tokens to prefill."""
         request_cost = max(MARGIN_TOKENS, prompt_tokens / MAX_LEAD)
         held = {backend: cached.get(backend.pod, 0) for backend in backends}
-        costs = {backend: backend.load * request_cost - held[backend] for backend in backends}
+        costs = {backend: backend.load_for(priority) * request_cost - held[backend] for backend in backends}
         bound = min(costs.values()) + MARGIN_TOKENS
         chosen = self.in_turn([backend for backend, cost in costs.items() if cost < bound])
         if max(held.values()) - held[chosen] >= MARGIN_TOKENS:

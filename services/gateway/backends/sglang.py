@@ -1,9 +1,11 @@
 """An SGLang pod, through its `/generate` with `input_ids`."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
+from aiohttp import ClientSession
 
 from draftmesh.services.gateway.backends.base import BackendLostError
 from draftmesh.services.gateway.backends.external import (
@@ -12,6 +14,7 @@ from draftmesh.services.gateway.backends.external import (
     common_fields,
     is_random,
     plain_step,
+    pod_priority,
 )
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -34,12 +37,27 @@ class _Event(msgspec.Struct, frozen=True):
     error: ExternalError | None = None
 
 
+class _ServerInfo(msgspec.Struct, frozen=True):
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+
+
 _DECODER = msgspec.json.Decoder(_Event)
 
 
 class Sglang(ExternalBackend):
     noun = "SGLang pod"
     generate_path = "/generate"
+    _info = _ServerInfo()
+
+    async def _learn_priorities(self, client: ClientSession) -> None:
+        self._info = _ServerInfo()
+        for path in "/server_info", "/get_server_info":  # Older releases have only the second.
+            async with client.get(self.url + path) as response:
+                if response.ok:
+                    with suppress(msgspec.DecodeError):
+                        self._info = msgspec.json.decode(await response.read(), type=_ServerInfo)
+                    return
 
     def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
         sampling, random = request.sampling, is_random(request.sampling)
@@ -60,7 +78,11 @@ class Sglang(ExternalBackend):
         # SGLang may keep the context's last few positions for itself, and refuses a limit that reaches into them.
         fills_context = len(request.prompt_ids) + request.max_tokens == self.max_model_len
         limits = {"max_new_tokens": None if fills_context else request.max_tokens, "min_new_tokens": request.min_tokens}
+        # By default SGLang serves higher values first. It serves a request without one last, so 0 is sent too.
+        sign = 1 if self._info.schedule_low_priority_values_first else -1
+        priority = {"priority": sign * pod_priority(request)} if self._info.enable_priority_scheduling else {}
         return {
+            **priority,
             "input_ids": request.prompt_ids,
             "sampling_params": common_fields(request) | limits,
             "cache_salt": request.scope or None,

@@ -1,9 +1,12 @@
 """A vLLM pod, through its `/v1/completions` with `return_token_ids`."""
 
+import secrets
 from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
+from aiohttp import ClientSession
 
+from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import BackendLostError
 from draftmesh.services.gateway.backends.external import (
     ExternalBackend,
@@ -11,6 +14,7 @@ from draftmesh.services.gateway.backends.external import (
     common_fields,
     is_random,
     plain_step,
+    pod_priority,
 )
 from draftmesh.shared.wire import GenerateRequest, Step
 
@@ -43,6 +47,15 @@ class Vllm(ExternalBackend):
     noun = "vLLM pod"
     generate_path = "/v1/completions"
     flush_path = "/reset_prefix_cache"
+    _takes_priority = False
+
+    async def _learn_priorities(self, client: ClientSession) -> None:
+        """Without `--scheduling-policy priority`, some releases refuse any priority but 0, and others ignore it."""
+        self._takes_priority = True
+        try:
+            await self._cached_tokens(client, self._vocabulary.sample_ids[:2], f"probe-{secrets.token_hex(16)}", 1)
+        except DraftmeshError:
+            self._takes_priority = False
 
     def _unsupported_fields(self, request: GenerateRequest) -> dict[str, bool]:
         sampling = request.sampling
@@ -55,7 +68,9 @@ class Vllm(ExternalBackend):
         }
 
     def _body(self, request: GenerateRequest) -> dict[str, object]:
+        priority = {"priority": pod_priority(request)} if self._takes_priority and request.priority else {}
         return common_fields(request) | {
+            **priority,
             "model": self._model_name,
             "prompt": request.prompt_ids,
             "max_tokens": request.max_tokens,

@@ -13,6 +13,7 @@ from aiohttp import ClientError, ClientResponse, ClientSession
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.backends.base import Backend, BackendLostError, Steps
 from draftmesh.shared.error_body import error_from_response
+from draftmesh.shared.priority import is_background
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.traffic import DRAINING
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, read_frames
@@ -52,6 +53,11 @@ class Worker(Backend):
     @property
     def headers(self) -> dict[str, str]:
         return self._secret.header
+
+    def load_for(self, priority: int) -> int:
+        """Background work yields, so any amount of it counts as one request for the others."""
+        background = 0 if is_background(priority) else self.background_in_flight + self.background_others
+        return self.load - max(0, background - 1)
 
     async def probe(self, client: ClientSession) -> None:
         """A worker whose interpreter is held or starved cannot answer, so other signs of life count too."""
@@ -108,11 +114,12 @@ class Worker(Backend):
             return
         # A request that ends during the call is still in the worker's count, and must not be taken for another
         # gateway's.
-        own = self.in_flight
+        own, own_background = self.in_flight, self.background_in_flight
         async with client.get(f"{self.url}/info", headers=self.headers, raise_for_status=True) as response:
             info = msgspec.msgpack.decode(await response.read(), type=WorkerInfo)
             others = max(0, info.running + info.waiting - max(own, self.in_flight))
         self.info, self.others, self.fingerprint, self.weights_id = info, others, info.fingerprint, info.weights_id
+        self.background_others = max(0, min(others, info.background - max(own_background, self.background_in_flight)))
         self.max_model_len, self.vocab_size = info.max_model_len, info.vocab_size
         self.max_requests = info.max_requests or math.inf
         if info.model_name != self._model_name:

@@ -13,6 +13,7 @@ MAX_TOKENS = 1 << 21
 class Embedding:
     inputs: Sequence[str] | Sequence[list[int]]
     tenant: str
+    priority: int = 0
     truncate: bool = False
     """Whether an input that is too long is cut at its end. Otherwise it is refused."""
     max_tokens: int | None = None
@@ -32,6 +33,7 @@ class Reranking:
     query: str
     documents: Sequence[str]
     tenant: str
+    priority: int = 0
     instruction: str | None = None
     """What counts as relevant. None means the model's default."""
     truncate: bool = False

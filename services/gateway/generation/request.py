@@ -69,6 +69,7 @@ class Generation:
     prediction: str = ""
     corpora: list[str] | None = None
     tenant: str = OPERATOR
+    priority: int = 0
     cache_salt: str | None = None
 
     @property

@@ -100,6 +100,7 @@ async def worker_requests(
             prediction_ids=prediction_ids,
             quoted_ids=list(prompt.quoted_ids),
             tenant=generation.tenant,
+            priority=generation.priority,
             group=group,
             corpora=generation.corpora,
             scope=scope,

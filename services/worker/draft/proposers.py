@@ -147,6 +147,7 @@ class SlottedProposer(Proposer, Generic[OwnSlot]):
         most = min(PROPOSER_SLOTS, capacity.states // 2 or PROPOSER_SLOTS)
         count = min(most, pages // self._pages) if self._opening > _SINKS else 0
         self._free = list(reversed(range(count)))
+        self._kept_from_background = count // 4
         self._slots: dict[Sequence, OwnSlot] = {}
 
     def measure_cost(self) -> StepCost:
@@ -157,7 +158,7 @@ class SlottedProposer(Proposer, Generic[OwnSlot]):
             self._free.append(slot.number)
 
     def _slot(self, sequence: Sequence) -> OwnSlot | None:
-        if sequence not in self._slots and self._free:
+        if sequence not in self._slots and len(self._free) > self._kept_from_background * sequence.is_background:
             self._slots[sequence] = self._slot_type(self._free.pop())
         return self._slots.get(sequence)
 

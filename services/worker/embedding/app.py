@@ -66,6 +66,7 @@ class EmbeddingWorker(BaseWorker):
             max_requests=self._max_requests,
             running=running,
             waiting=self._thread.requests - running,
+            background=self._thread.queue.background,
         )
 
     async def _embed(self, request: web.Request) -> web.Response:

@@ -19,7 +19,7 @@ class Job:
     """The inputs join passes in order. The ids are held in one array, which takes a tenth of the memory of lists."""
 
     def __init__(self, request: EmbedRequest, width: int) -> None:
-        self.tenant = request.tenant
+        self.tenant, self.priority = request.tenant, request.priority
         self._starts = np.fromiter(accumulate(map(len, request.inputs), initial=0), np.int64)
         self._tokens = np.fromiter(chain.from_iterable(request.inputs), np.int32, self._starts[-1])
         self._second_segments = np.array(request.second_segments or np.diff(self._starts), np.int64)

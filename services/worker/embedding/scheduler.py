@@ -1,8 +1,12 @@
-"""Filling passes from many requests, so that each tenant, and within it each request, gets an equal share."""
+"""Filling passes from many requests.
+
+`TimeShares` keeps work that yields out of most passes. The other lanes get equal shares of a pass. Within a lane, the
+best priority goes first, and its requests get equal shares.
+"""
 
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,10 +16,13 @@ import structlog
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.embedding.job import Job
 from draftmesh.services.worker.embedding.runner import EmbeddingRunner, Piece
+from draftmesh.services.worker.engine.time_shares import Lane, TimeShares
 
 Member = TypeVar("Member", bound=Hashable)
 
 _TURN_TOKENS = 64
+_PRIORITY_TURNS = 16  # One in this many passes takes a lane's priorities in turn, so that none starves.
+_HORIZON_PASSES = 4
 
 log = structlog.get_logger()
 
@@ -38,9 +45,9 @@ class _RoundRobin(Generic[Member]):
     def remove(self, member: Member) -> None:
         del self._credits[member]
 
-    def first(self) -> Member:
-        while self._credits[member := next(iter(self._credits))] <= 0:
-            self._credits[member] += _TURN_TOKENS
+    def first(self, resting: Container[Member] = ()) -> Member:
+        while (member := next(iter(self._credits))) in resting or self._credits[member] <= 0:
+            self._credits[member] += _TURN_TOKENS * (member not in resting)
             self._credits.move_to_end(member)
         return member
 
@@ -64,8 +71,11 @@ class Scheduler:
 
     def __init__(self, runner: EmbeddingRunner, on_end: Callable[[Job, DraftmeshError | None], None]) -> None:
         self._runner, self._on_end = runner, on_end
-        self._tenants: _RoundRobin[str] = _RoundRobin()
-        self._jobs: dict[str, _RoundRobin[Job]] = {}
+        self._shares = TimeShares()
+        self._largest_pass = 0
+        self._lanes: _RoundRobin[Lane] = _RoundRobin()
+        self._jobs: dict[Lane, dict[int, _RoundRobin[Job]]] = {}
+        """Each lane's jobs, by their priority."""
         self.counts = PassCounts()
         self.running = 0
         """The number of jobs in the pass that is being computed."""
@@ -74,9 +84,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._jobs
 
+    @property
+    def has_only_background(self) -> bool:
+        return all(lane.tier > 0 for lane in self._jobs)
+
     def add(self, job: Job) -> None:
-        self._tenants.add(job.tenant)
-        self._jobs.setdefault(job.tenant, _RoundRobin()).add(job)
+        self._lanes.add(lane := _lane_of(job))
+        self._jobs.setdefault(lane, {}).setdefault(job.priority, _RoundRobin()).add(job)
 
     def cancel(self, job: Job) -> None:
         """Drops a job's remaining inputs. This does nothing for a job that has ended."""
@@ -113,25 +127,41 @@ class Scheduler:
         """Returns the jobs in the pass, and the input that each of its results belongs to."""
         jobs: set[Job] = set()
         outputs: list[tuple[Job, int]] = []
-        while self._jobs and (piece := self._runner.add(self._jobs[self._tenants.first()].first())):
+        resting, tokens = self._shares.resting(self._jobs, light=self._jobs), Counter[Lane]()
+        while not self._jobs.keys() <= resting and (piece := self._runner.add(self._next_job(resting))):
             jobs.add(job := piece.job)
+            tokens[_lane_of(job)] += piece.tokens
             self._charge(piece)
             if piece.is_last:
                 outputs.append((job, job.taken))
                 job.taken += 1
             if job.taken == len(job):
                 self._dequeue(job)
+        self._largest_pass = max(self._largest_pass, tokens.total())
+        self._shares.charge(tokens.total(), tokens, _HORIZON_PASSES * self._largest_pass)
         return jobs, outputs
 
+    def _next_job(self, resting: Container[Lane]) -> Job:
+        by_priority = self._jobs[self._lanes.first(resting)]
+        turn, phase = divmod(self.counts.passes + 1, _PRIORITY_TURNS)
+        return by_priority[min(by_priority) if phase else sorted(by_priority)[turn % len(by_priority)]].first()
+
     def _charge(self, piece: Piece) -> None:
-        self._tenants.charge(piece.job.tenant, piece.tokens)
-        self._jobs[piece.job.tenant].charge(piece.job, piece.tokens)
+        self._lanes.charge(lane := _lane_of(piece.job), piece.tokens)
+        self._jobs[lane][piece.job.priority].charge(piece.job, piece.tokens)
         self.counts.rows += piece.tokens
 
     def _dequeue(self, job: Job) -> None:
-        if (jobs := self._jobs.get(job.tenant)) is None or job not in jobs:
+        by_priority = self._jobs.get(lane := _lane_of(job), {})
+        if (jobs := by_priority.get(job.priority)) is None or job not in jobs:
             return
         jobs.remove(job)
         if not jobs:
-            del self._jobs[job.tenant]
-            self._tenants.remove(job.tenant)
+            del by_priority[job.priority]
+        if not by_priority:
+            del self._jobs[lane]
+            self._lanes.remove(lane)
+
+
+def _lane_of(job: Job) -> Lane:
+    return Lane.of(job.tenant, job.priority)

@@ -12,6 +12,7 @@ from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.embedding.job import Job
 from draftmesh.services.worker.embedding.runner import EmbeddingRunner
 from draftmesh.services.worker.embedding.scheduler import Scheduler
+from draftmesh.services.worker.engine.queue_limit import QueueLimit
 from draftmesh.services.worker.runners.cpu.embedding_support import QUEUE_BYTES
 from draftmesh.shared.wire import PROTOCOL, EmbedRequest, EmbedResponse
 
@@ -23,11 +24,12 @@ class EmbeddingThread:
     _cores: CoreShare
 
     def __init__(self, runner: EmbeddingRunner, max_requests: int, max_bytes: int = QUEUE_BYTES) -> None:
-        self._runner, self._max_requests, self._max_bytes = runner, max_requests, max_bytes
+        self._runner, self._max_bytes = runner, max_bytes
+        self.queue, self._bytes = QueueLimit(max_requests), QueueLimit(max_bytes)
         self.scheduler = Scheduler(runner, self._on_end)
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._ends: dict[Job, asyncio.Future[DraftmeshError | None]] = {}
-        self._held_bytes = self._rounds = 0
+        self._rounds = 0
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME)
 
     @property
@@ -58,21 +60,19 @@ class EmbeddingThread:
         if size_bytes > self._max_bytes:
             message = f"The inputs and their results take over {self._max_bytes >> 20} MiB; send fewer at a time."
             raise DraftmeshError(message, status=413)
-        if self.requests >= self._max_requests or self._held_bytes + size_bytes > self._max_bytes:
-            raise DraftmeshError("The worker's queue is full.", status=429)
-        _check(request, self._runner)
-        job = Job(request, self._runner.width)
-        del request  # Its lists are far larger than the job's arrays.
-        end = self._ends[job] = self._loop.create_future()
-        self._held_bytes += size_bytes
-        self._commands.put(partial(self.scheduler.add, job))
-        try:
-            if failure := await end:
-                raise failure
-        finally:
-            del self._ends[job]
-            self._held_bytes -= size_bytes
-            self._commands.put(partial(self.scheduler.cancel, job))
+        sender = request.tenant, request.priority
+        with self.queue.holding(*sender), self._bytes.holding(*sender, size_bytes):
+            _check(request, self._runner)
+            job = Job(request, self._runner.width)
+            del request  # Its lists are far larger than the job's arrays.
+            end = self._ends[job] = self._loop.create_future()
+            self._commands.put(partial(self.scheduler.add, job))
+            try:
+                if failure := await end:
+                    raise failure
+            finally:
+                del self._ends[job]
+                self._commands.put(partial(self.scheduler.cancel, job))
         return EmbedResponse(values=job.results.astype("<f4", copy=False).tobytes(), queued_s=job.queued_s or 0.0)
 
     def _on_end(self, job: Job, failure: DraftmeshError | None) -> None:
@@ -86,8 +86,9 @@ class EmbeddingThread:
         with closing(self._cores) as cores:
             while self._run_commands():
                 self._rounds += 1
-                cores.claim()
-                self.scheduler.step()
+                if not cores.pause(self.scheduler.has_only_background):
+                    cores.claim()
+                    self.scheduler.step()
 
     def _run_commands(self) -> bool:
         """Runs the queued commands, and waits for more until there is work. Returns False once it is told to stop."""

@@ -1,36 +1,30 @@
 """Continuous batching: which requests run in the next step, and on how many of their tokens."""
 
-import math
 import time
-from collections import Counter, deque
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Mapping, Sized
+from itertools import chain
 
 import numpy as np
 
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
+from draftmesh.services.worker.engine.slots import Slots, first_to_lose_pages
+from draftmesh.services.worker.engine.step_planner import Chunk, StepPlanner
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.sequence import Admission, Sequence
 
+__all__ = ["Chunk", "Scheduler"]
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The next `size` uncached tokens of a sequence.
-
-    A `final` chunk ends with the sequence's last token, and so yields output.
-    """
-
-    sequence: Sequence
-    size: int
-    final: bool
-    outputs: int
-    """How many of the chunk's last tokens need logits."""
+# Once in this many seconds of steps, the oldest waiting sequence gets a free slot whatever its priority. It keeps the
+# slot for at least this many tokens.
+_PATIENCE_S, _PROTECTED_TOKENS = 10.0, 64
 
 
 class Scheduler:
-    """Tenants share the slots evenly, and within a tenant so do requests. Otherwise it is first come, first served.
+    """Admits and preempts sequences as `Slots` says, and has a `StepPlanner` make steps of those that run.
 
-    When pages run out, the newest sequence gives its pages up and is recomputed later.
+    A preempted sequence leaves its pages in the prefix cache, so it recomputes only what is evicted meanwhile.
     """
 
     def __init__(
@@ -39,13 +33,25 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self.planned_prefill_s = 0.0
-        """The time that the prefill budget predicted for the last step's prompt rows."""
         self._pool = pool
-        self._budget = budget
-        self._max_batch_tokens = max_batch_tokens
+        self._planner = StepPlanner(pool, max_batch_tokens, budget, self._rows_until_progress)
         self._max_running = min(max_running, max_batch_tokens)
-        self._shortest_first = False
+        self._oldest: Sequence | None = None
+        self._oldest_waited_s = 0.0
+
+    @property
+    def planned_prefill_s(self) -> float:
+        """The time that the prefill budget predicted for the last step's prompt rows."""
+        return self._planner.prefill_s
+
+    @property
+    def spare_rows(self) -> int:
+        """How many draft nodes may be added to the last step."""
+        return self._planner.spare_rows
+
+    @property
+    def has_only_background(self) -> bool:
+        return all(sequence.is_background for sequence in chain(self.running, self.waiting))
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -58,28 +64,11 @@ class Scheduler:
         """Chooses the next step's chunks. Each chosen sequence has pages for all its tokens."""
         self._make_room()
         self._admit_all()
-        decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
-        # Alternate between shortest-first and oldest-first, so that neither short nor long prompts starve.
-        if self._shortest_first:
-            prefilling.sort(key=self._rows_until_progress)
-        self._shortest_first = len(prefilling) > 0 and not self._shortest_first
+        return self._planner.plan(self.running)
 
-        chunks = [_chunk(sequence, 1) for sequence in decoding]
-        rows = self._max_batch_tokens - len(chunks)
-        allowed_s = self._budget.seconds([len(sequence.tokens) for sequence in decoding]) if self._budget else math.inf
-        self.planned_prefill_s = 0.0
-        for sequence in prefilling:
-            size = min(self._pool.next_chunk(sequence), rows)
-            if self._budget:
-                row_s = self._budget.row_s(sequence.cached)
-                size = min(size, max(int((allowed_s - self.planned_prefill_s) / row_s), sequence is prefilling[0]))
-                self.planned_prefill_s += size * row_s
-            if size <= 0:
-                break
-            chunks.append(_chunk(sequence, size))
-            rows -= size
-        return chunks
+    def charge(self, drafts: Mapping[Sequence, Sized]) -> None:
+        """Books the time of the step that `schedule` chose, once its drafts are known and before it is committed."""
+        self._oldest_waited_s += self._planner.charge(drafts)
 
     def _rows_until_progress(self, sequence: Sequence) -> int:
         """Counts the rows left to prefill until the sequence decodes, or until a waiting one can reuse its pages."""
@@ -87,14 +76,11 @@ class Scheduler:
         return min([len(sequence.tokens), *ends]) - sequence.cached
 
     def _make_room(self) -> None:
-        index = 0
-        while index < len(self.running):
-            sequence = self.running[index]
-            if len(sequence.tokens) <= self._pool.room(sequence):
+        for sequence in self.running.copy():  # A sequence that has been preempted meanwhile has no pages.
+            while sequence.pages and len(sequence.tokens) > self._pool.room(sequence):
+                self._preempt(first_to_lose_pages(self.running))
+            if sequence.pages:
                 self._pool.resize(sequence, len(sequence.tokens))
-                index += 1
-            else:
-                self._preempt(self.running[-1])
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -103,36 +89,45 @@ class Scheduler:
 
     def _admit_all(self) -> None:
         candidates = [sequence for sequence in self.waiting if not _is_following(sequence)]
+        self._admit_overdue(candidates)
         while candidates:
-            tenants = Counter(sequence.request.tenant for sequence in self.running)
-            groups = Counter(sequence.group for sequence in self.running)
-            sequence = min(candidates, key=lambda each: (tenants[each.request.tenant], groups[each.group]))
-            candidates.remove(sequence)
-            victim = self._over_its_share(sequence, tenants, groups)
-            if len(self.running) >= self._max_running and not victim:
+            slots = Slots(self.running)
+            candidates.remove(sequence := slots.next_of(candidates))
+            if len(self.running) >= self._max_running and not slots.victim_for(sequence):
                 return
             self._pool.take_prefix(sequence)
             if self._follow(sequence):
                 self._pool.release(sequence)
                 continue
-            if victim and (len(self.running) >= self._max_running or not self._has_pages(sequence)):
+            while not self._fits(sequence) and (victim := Slots(self.running).victim_for(sequence)):
                 self._preempt(victim)
-            if not self._has_pages(sequence):
+            if not self._fits(sequence):
                 self._pool.release(sequence)
                 return  # Admitting smaller requests ahead of this sequence could starve it.
             self._admit(sequence)
             candidates.sort(key=lambda each: each.group == sequence.group)
 
-    def _over_its_share(self, newcomer: Sequence, tenants: Counter[str], groups: Counter[object]) -> Sequence | None:
-        """Returns the sequence to preempt for `newcomer`, if any.
+    def _admit_overdue(self, candidates: list[Sequence]) -> None:
+        """Keeps a low priority from starving while better ones keep coming."""
+        if self._oldest not in candidates:
+            self._oldest, self._oldest_waited_s = min(candidates, key=lambda each: each.arrived_s, default=None), 0.0
+        if (
+            not (oldest := self._oldest)
+            or self._oldest_waited_s < _PATIENCE_S
+            or len(self.running) >= self._max_running
+        ):
+            return
+        if oldest.priority > Slots(self.running).next_of(candidates).priority:
+            self._pool.take_prefix(oldest)
+            if self._has_pages(oldest):
+                candidates.remove(oldest)
+                oldest.protected_until, self._oldest = len(oldest.tokens) + _PROTECTED_TOKENS, None
+                self._admit(oldest)
+            else:
+                self._pool.release(oldest)
 
-        It is the newest one of a tenant, or else of a request, that holds at least two slots more than the newcomer's.
-        """
-        own = newcomer.request.tenant
-        tenant = next((name for name, count in tenants.most_common(1) if count >= tenants[own] + 2), own)
-        theirs = (sequence for sequence in reversed(self.running) if sequence.request.tenant == tenant)
-        victim = max(theirs, key=lambda sequence: groups[sequence.group], default=None)
-        return victim if victim and (tenant != own or groups[victim.group] >= groups[newcomer.group] + 2) else None
+    def _fits(self, sequence: Sequence) -> bool:
+        return len(self.running) < self._max_running and self._has_pages(sequence)
 
     def _has_pages(self, sequence: Sequence) -> bool:
         # A spare page for each running request keeps the newcomer from being preempted at once.
@@ -153,6 +148,8 @@ class Scheduler:
         for other in self.running:
             if other.is_decoding or other.request.scope != sequence.request.scope:
                 continue
+            if other.priority > sequence.priority:  # Its prefill yields, and so would the sequence that waits for it.
+                continue
             common = _common_prefix(sequence, other)
             end = min(common, sequence.skippable) // PAGE_SIZE * PAGE_SIZE
             # Waiting to share a single page pays only for the choices of one prompt, because there may be many of them.
@@ -162,11 +159,6 @@ class Scheduler:
                 self._pool.expect_reuse(other, end)
                 return True
         return False
-
-
-def _chunk(sequence: Sequence, size: int) -> Chunk:
-    outputs = min(size, max(0, sequence.cached + size - sequence.skippable))
-    return Chunk(sequence, size, size == sequence.uncached, outputs)
 
 
 def _is_following(sequence: Sequence) -> bool:

@@ -18,6 +18,7 @@ from draftmesh.batch.rows import Batch, Job
 from draftmesh.client.http import Server, client_of
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.error_body import error_from_response
+from draftmesh.shared.priority import LOWEST_PRIORITY
 from draftmesh.shared.tasks import repeating
 
 PATIENCE_S = 60.0
@@ -39,8 +40,8 @@ class _Answer(msgspec.Struct):
 
 
 class BatchRun:
-    def __init__(self, rows: Batch, server: Server, models: Models) -> None:
-        self._rows, self._server = rows, server
+    def __init__(self, rows: Batch, server: Server, models: Models, priority: int | None = None) -> None:
+        self._rows, self._server, self._priority = rows, server, priority
         self._models = dict.fromkeys(rows.wanted, models)
         """For each model that rows want, the server's list from which its origin is taken."""
         self._unconfirmed = {each for each in rows.wanted if not models.origin(each).weights_id}
@@ -107,12 +108,12 @@ class BatchRun:
 
         If the server stays down or refuses the key, this ends the run, because no row is at fault.
         """
-        pause_s, waited_s, faults = 0.25, 0.0, 0
+        pause_s, waited_s, faults, data = 0.25, 0.0, 0, self._prioritized(job)
         while True:
             try:
                 async with client.post(
                     url + job.url,
-                    data=job.body,
+                    data=data,
                     headers={"Content-Type": "application/json"},
                     timeout=_NO_DEADLINE,
                 ) as response:
@@ -133,6 +134,19 @@ class BatchRun:
                 return self._row(job, status, request_id, body)
             await asyncio.sleep(pause_s)
             waited_s, pause_s = waited_s + pause_s * (status != 429), min(2 * pause_s, 4.0)
+
+    def _prioritized(self, job: Job) -> bytes:
+        """Returns the body to send. The job's id does not depend on it, so a run may resume with another priority.
+
+        Other servers get none by default, since vLLM may refuse one, and SGLang reads it the other way round.
+        """
+        priority, card = self._priority, self._models[job.wanted].card(job.wanted)
+        if priority is None and not (card and card.is_draftmesh):
+            return job.body
+        fields = msgspec.json.decode(job.body, type=dict[str, msgspec.Raw])
+        if any(bytes(fields.get(name, b"null")) not in (b"null", b'"auto"') for name in ("priority", "service_tier")):
+            return job.body
+        return msgspec.json.encode({**fields, "priority": LOWEST_PRIORITY if priority is None else priority})
 
     async def _confirm(self, wanted: Wanted) -> None:
         async with self._confirming:

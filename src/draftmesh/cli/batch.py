@@ -14,6 +14,7 @@ from draftmesh.batch.run import PATIENCE_S, BatchRun
 from draftmesh.cli.server import ServerSettings, serving
 from draftmesh.client.http import Server
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.priority import LOWEST_PRIORITY
 from draftmesh.shared.service import raise_open_files_limit
 from draftmesh.shared.settings import checked
 
@@ -24,6 +25,7 @@ def batch(
     *,
     output: Annotated[Path, Parameter(alias="-o")],
     concurrency: int = 128,
+    priority: int | None = None,
     encoding: str = "utf-8",
     settings: Annotated[ServerSettings, Parameter(name="*")] = ServerSettings(),  # noqa: B008
 ) -> None:
@@ -37,6 +39,8 @@ def batch(
         The file of answers, in the order in which they finish.
     concurrency
         How many requests to have in flight at once.
+    priority
+        Of rows that name no priority or service_tier; lower is sooner. By default the lowest, on a draftmesh server.
     encoding
         The encoding of the file, such as cp1252 or utf-16.
     """
@@ -44,6 +48,8 @@ def batch(
     settings.check()
     if concurrency < 1:
         raise DraftmeshError(f"--concurrency must be at least 1, not {concurrency}.")
+    if priority is not None and abs(priority) > LOWEST_PRIORITY:
+        raise DraftmeshError(f"--priority must fit in 64 bits, and {priority} does not.")
     if output.suffix == ".gz":
         raise DraftmeshError("--output is plain text, so that it can be resumed; compress it afterwards.")
     raise_open_files_limit()
@@ -62,7 +68,7 @@ def batch(
                     f"Answers that an earlier release wrote, whose weights cannot be checked: {count:,}.",
                     file=sys.stderr,
                 )
-            run = BatchRun(rows, server, models)
+            run = BatchRun(rows, server, models, priority)
             try:
                 asyncio.run(run.finish(concurrency))
             except (DraftmeshError, KeyboardInterrupt) as error:

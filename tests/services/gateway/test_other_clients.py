@@ -117,8 +117,8 @@ def test_neutral_values_and_unknown_fields_pass():
         "dry_multiplier": 0,
         "repeat_last_n": 64,
     }
-    openai = "user store metadata service_tier safety_identifier prompt_cache_key verbosity stream_usage"
-    unknown = dict.fromkeys([*openai.split(), "cache_prompt", "id_slot", "n_keep", "priority", "request_id"], "x")
+    openai = "user store metadata safety_identifier prompt_cache_key verbosity stream_usage"
+    unknown = dict.fromkeys([*openai.split(), "cache_prompt", "id_slot", "n_keep", "request_id"], "x")
     assert parsed(**neutral, **unknown) == parsed(max_tokens=5, temperature=0)
     assert parse_request(json.dumps({"messages": QUESTION} | unknown).encode(), ChatRequest).chat().turns
 

@@ -16,6 +16,9 @@ from tests.harness.scripted import MODEL, complete
 class Pod(SimpleNamespace):
     __hash__ = object.__hash__
 
+    def load_for(self, priority):
+        return self.load
+
 
 def pods():
     return [Pod(pod=name, load=0, turn=0) for name in "ab"]

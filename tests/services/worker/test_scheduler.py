@@ -32,6 +32,7 @@ class Simulation:
     def step(self):
         """Runs one step, and returns the seconds that it would take."""
         chunks = self.scheduler.schedule()
+        self.scheduler.charge({})
         decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
         seconds = COST.rows_s(len(decoding)) + COST.reading_s(sum(decoding)) if decoding else 0
         for chunk in chunks:

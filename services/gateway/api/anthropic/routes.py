@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 from aiohttp import web
+from msgspec import UNSET, UnsetType
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.anthropic.request import CountTokensRequest, MessagesRequest
@@ -32,6 +33,8 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
+_Tier = Literal["priority", "standard", "batch"]
+_TIERS: dict[object, _Tier] = {"priority": "priority", "default": "standard", "flex": "batch"}
 _PING: Json = {"type": "ping"}
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has no signature.
 
@@ -45,6 +48,7 @@ class MessageUsage(msgspec.Struct):
     cache_read_input_tokens: int
     output_tokens: int
     cache_creation_input_tokens: int = 0
+    service_tier: _Tier | UnsetType = UNSET
 
 
 class AnthropicMessage(msgspec.Struct, kw_only=True):
@@ -83,7 +87,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
         stops=body.stop_sequences,
         json_schema=body.schema(),
     )
-    return await _MessageReply(request).send(generation, arrived_s, stream=body.stream)
+    return await _MessageReply(request, body).send(generation, arrived_s, stream=body.stream)
 
 
 @routes.post(f"{PATH}/count_tokens")
@@ -94,8 +98,9 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 
 class _MessageReply(BlockReply):
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, body: MessagesRequest) -> None:
         super().__init__(request)
+        self._tier = _TIERS.get(body.served_tier, UNSET)
         self._id = f"msg_{secrets.token_hex(16)}"
 
     def whole(self) -> AnthropicMessage:
@@ -108,7 +113,10 @@ class _MessageReply(BlockReply):
             stop_reason="stop_sequence" if stop else _STOP_REASONS.get(self.finish_reason or ""),
             stop_sequence=stop or None,
             usage=MessageUsage(
-                self.result.prompt_tokens - choice.cached_tokens, choice.cached_tokens, len(choice.output_ids)
+                self.result.prompt_tokens - choice.cached_tokens,
+                choice.cached_tokens,
+                len(choice.output_ids),
+                service_tier=self._tier,
             ),
         )
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from draftmesh.services.gateway.api.body import find_model, hold_model, read_fields
-from draftmesh.services.gateway.api.fields import Count, ModelRequest
+from draftmesh.services.gateway.api.fields import Count, PrioritizedRequest
 from draftmesh.services.gateway.api.ollama.answers import nanoseconds
 from draftmesh.services.gateway.api.ollama.keep_alive import KeepAlive, seconds_of, unload
 from draftmesh.services.gateway.api.ollama.options import OllamaOptions
@@ -25,7 +25,7 @@ _INLINE_VALUES = 1 << 14
 routes = web.RouteTableDef()
 
 
-class _VectorRequest(ModelRequest, frozen=True, kw_only=True):
+class _VectorRequest(PrioritizedRequest, frozen=True, kw_only=True):
     task: ClassVar = "embed"
     any_content_type: ClassVar = True
     refused: ClassVar = {
@@ -88,6 +88,7 @@ async def embed_texts(request: web.Request) -> web.Response:
     embedding = Embedding(
         inputs=[body.input] if isinstance(body.input, str) else body.input,
         tenant=tenant_of(request),
+        priority=body.served_priority,
         truncate=may_truncate(request, body.truncate),
         max_tokens=_token_limit(request, body),
         dimensions=body.dimensions or None,
@@ -115,7 +116,9 @@ async def embed_text(request: web.Request) -> web.Response:
     if not body.prompt:
         return json_response(OllamaVector([]))
     limit = _token_limit(request, body)
-    embedding = Embedding(inputs=[body.prompt], tenant=tenant_of(request), max_tokens=limit, param="prompt")
+    embedding = Embedding(
+        inputs=[body.prompt], tenant=tenant_of(request), priority=body.served_priority, max_tokens=limit, param="prompt"
+    )
     return json_response(OllamaVector((await _embed(request, embedding, arrived_s)).values[0].tolist()))
 
 

@@ -14,6 +14,7 @@ from aiohttp import web
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.blocks import Block, BlockReply
 from draftmesh.services.gateway.api.body import find_model, hold_model, read_fields
+from draftmesh.services.gateway.api.fields import ServedTier
 from draftmesh.services.gateway.api.responses.history import History
 from draftmesh.services.gateway.api.responses.request import ResponsesRequest
 from draftmesh.services.gateway.api.responses.tools import Origin, ResponsesChoice, ResponsesTool, ResponsesToolbox
@@ -64,6 +65,7 @@ class Response(msgspec.Struct, kw_only=True):
     tools: list[ResponsesTool]
     tool_choice: str | ResponsesChoice
     parallel_tool_calls: bool
+    service_tier: ServedTier | msgspec.UnsetType = msgspec.UNSET
 
 
 @routes.post("/v1/responses")
@@ -146,6 +148,7 @@ class _ResponseReply(BlockReply):
             incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
             usage=self._usage() if self.finish_reason else None,
             previous_response_id=self._body.previous_response_id,
+            service_tier=self._body.served_tier,
             store=self._body.store,
             truncation=self._body.truncation,
             tools=[tool for tool in self._body.tools if not tool.is_hosted],
