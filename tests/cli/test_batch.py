@@ -33,7 +33,8 @@ async def job(aiohttp_server, tmp_path):
         return web.json_response({"data": [*job.other_cards, job.card]})
 
     async def complete(request):
-        job.seen.append(prompt := (await request.json())["prompt"])
+        job.body = await request.json()
+        job.seen.append(prompt := job.body["prompt"])
         if len(job.seen) > job.most:
             await asyncio.Event().wait()
         if statuses := job.statuses.get(prompt):
@@ -42,12 +43,13 @@ async def job(aiohttp_server, tmp_path):
         job.on_answer()
         return web.Response(text=json.dumps({"echo": prompt, "usage": {"completion_tokens": 1}}, indent=1))
 
-    async def run(*lines, concurrency=1, model=None):
+    async def run(*lines, concurrency=1, model=None, priority=None):
         if lines:
             job.input.write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
         options = {
             "output": job.output,
             "concurrency": concurrency,
+            "priority": priority,
             "settings": ServerSettings(url=job.url, model=model),
         }
         await asyncio.to_thread(command.batch, str(job.input), **options)
@@ -74,6 +76,22 @@ async def test_prefixes_go_together_and_each_bad_line_has_its_row(job):
     rows = await job.run(*good, row("5"))
     assert job.seen == ["5", "refused"]
     assert sorted((each["custom_id"], each["error"]) for each in rows) == [(name, None) for name in "12345"]
+
+
+async def test_only_draftmesh_is_asked_for_the_lowest_priority_and_no_id_changes(job):
+    async def sent(line, **options):
+        job.output.unlink(missing_ok=True)
+        [answer] = await job.run(line, **options)
+        return job.body.get("priority"), answer["id"]
+
+    priority, row_id = await sent(row("a"))
+    assert priority is None
+    assert await sent(row("a"), priority=3) == (3, row_id)
+    job.card |= {"owned_by": "draftmesh", "max_model_len": 64, "weights_id": "w"}
+    assert await sent(row("a")) == (2**63 - 1, row_id)
+    assert await sent(row("a"), priority=0) == (0, row_id)
+    for own, expected in ({"priority": 2}, 2), ({"service_tier": "default"}, None), ({"priority": None}, 2**63 - 1):
+        assert (await sent(row("a", body={"prompt": "a"} | own)))[0] == expected
 
 
 async def test_cut_at_any_byte_it_finishes_with_every_row_once(job):

@@ -46,6 +46,33 @@ def test_busy_workers_divide_the_cores_and_idle_ones_take_none(join, threads, sh
     assert [worker.claim() for worker in busy] == shares
 
 
+def test_background_work_takes_the_cores_that_others_leave(join):
+    person, batch = join(6), join()
+    person.claim()
+    for _ in range(2):
+        assert not batch.pause(is_background=True)
+        assert (batch.claim(), person.claim()) == (2, 6)
+
+
+def test_background_work_pauses_for_others_but_not_for_ever(join, monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    clock.monotonic, clock.sleep = lambda: clock.now, lambda seconds: setattr(clock, "now", clock.now + seconds)
+    monkeypatch.setattr(core_share, "time", SimpleNamespace(**vars(clock), time=time.time))
+    person, batch, steps = join(), join(), 0
+    while clock.now < 118:
+        if batch.pause(is_background=True):
+            assert person.claim() == 8
+        else:
+            person.claim()
+            assert (batch.claim(), person.claim()) == (4, 4)
+            clock.sleep(0.2)
+            steps += 1
+    assert steps == 10
+    assert not batch.pause(is_background=False)
+    person.leave()
+    assert not batch.pause(is_background=True)
+
+
 def test_a_worker_that_stops_while_busy_loses_its_share(join, monkeypatch):
     frozen, other = join(), join()
     assert (frozen.claim(), other.claim()) == (8, 4)

@@ -99,12 +99,12 @@ def test_a_batch_alone_is_as_fast_at_the_lowest_priority():
 def test_one_request_has_its_share_of_the_time_beside_many(priority, share):
     worker = with_batch(20, tenant="many", priority=priority)
     worker.run(10)
-    before = worker.tokens["many", priority]
+    before, lengths = worker.tokens["many", priority], {each: len(each.tokens) for each in worker.scheduler.running}
     one = worker.add(tenant="one")
     worker.run(20)
     assert 0.9 * share < one.output_length * EXPERTS.rows_s(1) / 20 < 1.1 * share
     assert worker.tokens["many", priority] - before > 0.7 * (1 - share) * 20 * 64 / EXPERTS.rows_s(64)
-    assert min(sequence.output_length for sequence in worker.scheduler.running) > before / 128
+    assert all(len(each.tokens) > lengths[each] + 4 for each in worker.scheduler.running if each is not one)
 
 
 def test_many_priorities_gain_a_tenant_nothing_and_still_batch():
@@ -142,10 +142,11 @@ def test_tenants_with_a_few_requests_each_batch_as_one_tenant_would():
 
 def test_background_rows_ride_along_where_they_cost_little():
     worker = with_batch(20, GPU, priority=1)
-    person = worker.add()
+    worker.run(1)
+    before, person = worker.tokens["", 1], worker.add()
     worker.run(5)
     assert person.output_length * GPU.rows_s(1) > 0.85 * 5
-    assert worker.tokens["", 1] > 0.4 * 127 * person.output_length
+    assert worker.tokens["", 1] - before > 0.4 * 127 * person.output_length
 
 
 def test_background_requests_that_come_one_at_a_time_still_yield():
@@ -161,7 +162,8 @@ def test_priority_orders_a_tenants_queue_and_lifts_it_above_no_other():
     worker = Worker(max_running=1)
     for priority in 5, LOWEST_PRIORITY, 0, -3, 2, -7:
         worker.add(5, 2, tenant="a", priority=priority)
-    worker.scheduler.waiting.rotate(worker.add(5, 2, tenant="b") is not None)
+    worker.add(5, 2, tenant="b")
+    worker.scheduler.waiting.rotate()
     worker.add(5, 2, tenant="b", priority=9)
     while len(worker.ended) < 8:
         worker.step()
@@ -171,7 +173,7 @@ def test_priority_orders_a_tenants_queue_and_lifts_it_above_no_other():
     assert all(priority > 0 for _, priority in order[4:])
 
 
-@pytest.mark.parametrize("limits", [{"max_running": 3}, {"pages": 20}])
+@pytest.mark.parametrize("limits", [{"max_running": 3}, {"pages": 17}])
 def test_the_lowest_gives_up_its_place_and_keeps_its_cached_pages(limits):
     worker = Worker(**limits)
     lowest, _, _ = (worker.add(60, priority=priority) for priority in (9, 1, 2))
@@ -180,7 +182,7 @@ def test_the_lowest_gives_up_its_place_and_keeps_its_cached_pages(limits):
     worker.seconds_for(40, 1, tenant="other")
     assert list(worker.scheduler.waiting) == [lowest]
     if "max_running" in limits:
-        assert [chunk.size for chunk in worker.scheduler.schedule() if chunk.sequence is lowest][0] <= 16
+        assert next(chunk.size for chunk in worker.scheduler.schedule() if chunk.sequence is lowest) <= 16
 
 
 def test_background_work_loses_its_pages_before_a_newer_request():

@@ -30,8 +30,8 @@ from tests.harness.processes import metric_value, until
 BERT = Path(__file__).with_name("converted") / "bert.gguf"
 
 
-def texts(count, length, tenant=""):
-    return EmbedRequest(inputs=[[7] * length] * count, tenant=tenant)
+def texts(count, length, tenant="", priority=0):
+    return EmbedRequest(inputs=[[7] * length] * count, tenant=tenant, priority=priority)
 
 
 class Queue:
@@ -85,6 +85,29 @@ def test_a_flood_of_queries_does_not_starve_a_bulk_job():
             queue.add(1, 50, "queries")
         queue.step()
     assert bulk.taken * 100 > 0.4 * queue.scheduler.counts.rows
+
+
+@pytest.mark.parametrize("tenant", ["bulk", "other"])
+def test_background_work_stays_out_of_most_passes_of_others_and_never_starves(tenant):
+    queue = Queue()
+    bulk = queue.add(1000, 100, "bulk", 1)
+    queue.step()
+    taken, query = bulk.taken, queue.add(1, 12, tenant)
+    queue.step()
+    assert (bulk.taken, list(queue.ended)) == (taken, [query])
+    other = queue.add(1000, 100, tenant)
+    queue.step(60)
+    assert 6 < other.taken / (bulk.taken - taken) < 12
+
+
+def test_priority_orders_a_tenants_requests_and_starves_none():
+    queue = Queue()
+    jobs = {priority: queue.add(1, 250, "", priority) for priority in (7, 2, 5)}
+    queue.step(3)
+    assert list(queue.ended) == [jobs[2], jobs[5], jobs[7]]
+    low, _ = queue.add(1, 250, "", 7), queue.add(1000, 250, "", 2)
+    queue.step(40)
+    assert low in queue.ended
 
 
 def test_a_failed_pass_fails_its_own_requests_and_no_later_one(monkeypatch):
