@@ -1,7 +1,9 @@
 """/openapi.json. The schemas come from the structs that read the requests and write the answers."""
 
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -149,12 +151,16 @@ _OPERATIONS = {
 
 
 def describing() -> Handler:
-    body = msgspec.json.encode(_document())
-
     async def describe(request: web.Request) -> web.Response:
-        return web.Response(body=body, content_type="application/json")
+        return web.Response(body=await asyncio.to_thread(_encoded_document), content_type="application/json")
 
     return describe
+
+
+@cache
+def _encoded_document() -> bytes:
+    """This takes a tenth of a second, and few gateways are ever asked for it."""
+    return msgspec.json.encode(_document())
 
 
 def _document() -> Json:
