@@ -14,6 +14,7 @@ pytest_plugins = [
     "tests.harness.mesh",
     "tests.harness.models",
     "tests.harness.redis",
+    "tests.harness.speed",
     "tests.harness.store_drills",
 ]
 
