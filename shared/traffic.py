@@ -18,6 +18,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.priority import YIELDING_WEIGHT, is_background
 from draftmesh.shared.responses import error_response, to_client_error
 from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.tally import Tally
@@ -44,6 +45,7 @@ TENANT_NAME = web.RequestKey("tenant_name", str)
 _REQUEST_ID = "x-request-id"
 _SWEEP_S = 0.25
 _ERROR_FLUSH_TIMEOUT_S = 1.0
+_BACKGROUND_SHARE = 0.75
 _CLIENT_LEFT = 499  # As nginx logs it.
 
 log = structlog.get_logger()
@@ -119,12 +121,22 @@ class _Exchange:
 _EXCHANGE = web.RequestKey("exchange", _Exchange)
 
 
+def note_priority(request: web.Request, priority: int) -> None:
+    """Lets background work take longer, since it may get only a small share of the time.
+
+    It is refused once it holds most of --max-requests, so that the rest is left for others.
+    """
+    if is_background(priority) and _EXCHANGE in request:
+        request.app[TRAFFIC].admit_background(request[_EXCHANGE])
+
+
 class Traffic:
     def __init__(self, settings: ListenSettings, registry: CollectorRegistry, max_requests: int | None) -> None:
         self._settings = settings
         self._max_requests = max_requests
         self._draining = False
         self._open: set[_Exchange] = set()
+        self._background: set[_Exchange] = set()
         self._idle = asyncio.Event()
         self._idle.set()
         self._busy = asyncio.Event()
@@ -148,6 +160,12 @@ class Traffic:
         for exchange in self._open:
             if has_lost_key(exchange.request):
                 self._end(exchange, "revoked", "The API key has been revoked.", 401, "invalid_api_key")
+
+    def admit_background(self, exchange: _Exchange) -> None:
+        if self._max_requests is not None and len(self._background) >= _BACKGROUND_SHARE * self._max_requests:
+            message = f"The server has {len(self._background)} requests of low priority open; try again."
+            raise DraftmeshError(message, status=429)
+        self._background.add(exchange)
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Refuses new requests, and ends those that are still open after --drain-s, or once `hurry` is set."""
@@ -203,6 +221,7 @@ class Traffic:
         finally:
             del request[_EXCHANGE]  # A cycle would keep the body until the next garbage collection.
             self._open.remove(exchange)
+            self._background.discard(exchange)
             if not self._open:
                 self._idle.set()
                 self._busy.clear()
@@ -236,7 +255,7 @@ class Traffic:
             # client.
             if stall := exchange.stall(_SWEEP_S, stall_s):
                 self._end(exchange, stall, f"The request stalled for {stall_s:g} s; send it again.", 408)
-            elif now_s - exchange.started_s > timeout_s:
+            elif now_s - exchange.started_s > timeout_s * (1 + (exchange in self._background) / YIELDING_WEIGHT):
                 self._end(exchange, "deadline", f"The request ran past --request-timeout-s, {timeout_s:g} s.", 504)
 
     def _end(self, exchange: _Exchange, cut: Cut, sentence: str, status: int, code: str | None = None) -> None:
