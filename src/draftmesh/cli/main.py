@@ -11,6 +11,7 @@ from cyclopts import App, Parameter
 
 from draftmesh.cli.configuration import ENVIRONMENT, read_config, split_variable, warn_of_unknown_variables
 from draftmesh.cli.help import HELP_ALL, in_groups, shorten_help
+from draftmesh.cli.spellings import in_our_spelling
 from draftmesh.errors import DraftmeshError
 from draftmesh.mesh.lifeline import follow_parent
 
@@ -24,7 +25,7 @@ _COMMANDS = {
     "list": ("models:list_models", "List the models on this machine."),
     "rm": ("models:rm", "Remove models that were pulled."),
     "ps": ("ps:ps", "Show the models that a running server has loaded."),
-    "stats": ("stats:stats", "Show how many tokens a running server has drafted, by source."),
+    "stats": ("stats:stats", "Show a running server's totals, and the time that drafts saved."),
     "ingest": ("ingest:ingest", "Build a corpus from files and publish it."),
     "train": ("train:train", "Train a head that drafts for a model."),
     "replay": ("replay:replay", "Predict the gain of speculation from a log of requests."),
@@ -77,7 +78,7 @@ def _launch(
         warn_of_unknown_variables(app, apps[-1])
     if commands and config:
         app.config = ENVIRONMENT, read_config(config, app, commands[0], apps[-1])
-    return app(tokens)
+    return app(in_our_spelling(tokens, apps[-1]))
 
 
 def _config_first(tokens: list[str]) -> list[str]:
