@@ -18,6 +18,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.base import BaseWorker
 from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.corpora import CorpusLibrary
+from draftmesh.services.worker.disk_keeper import DiskKeeper
 from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import load_engine
 from draftmesh.services.worker.engine.starvation import Starvation
@@ -55,6 +56,7 @@ class GeneratingWorker(BaseWorker):
 
     def __init__(self, files: ModelFiles, settings: WorkerSettings) -> None:
         super().__init__(files, settings)
+        self._disk = DiskKeeper(settings)
         self._cores = CoreShare(settings.data_path, settings.thread_count)
         _ = files.end_token_ids  # This reads the vocabulary, which both threads below would otherwise do.
         with self.identifying(), ThreadPoolExecutor(1, "signature") as thread:
@@ -67,6 +69,7 @@ class GeneratingWorker(BaseWorker):
                 "--train needs the fast path, but this model runs on the generic one. "
                 "If the fast path has its family, give --device cpu or --implementation fast."
             )
+        self._disk.attach(self._engine, self.weights_id)
         self._max_requests = self._engine.sizes.sequences + settings.max_waiting
         fingerprint, limit = f"{runner.fingerprint}/{self.weights_id}", runner.capacity.max_model_len
         log.info("model loaded", fingerprint=fingerprint, weights_id=self.weights_id, max_model_len=limit)
@@ -99,6 +102,7 @@ class GeneratingWorker(BaseWorker):
                 self._heads.following(),
                 self._training(store),
                 self._thread.running(),
+                self._disk.announcing(self._publisher),
                 repeating("watching the engine", lambda: self._exit_if_stuck(watchdog, starvation), TICK_S),
                 repeating("loading corpora", self._corpora.refresh, _CORPUS_POLL_S),
             ):
@@ -152,7 +156,10 @@ class GeneratingWorker(BaseWorker):
                 await response.write(encode_frame(frame))
 
     async def flush_cache(self, request: web.Request) -> web.Response:
-        await self._thread.flush()
+        try:
+            await self._disk.erase(self._publisher)
+        finally:
+            await self._thread.flush()
         return json_response({"status": "ok"})
 
     def info(self) -> WorkerInfo:
@@ -167,7 +174,7 @@ class GeneratingWorker(BaseWorker):
             max_requests=self._max_requests,
             used_pages=pool.total - pool.available,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=self._engine.waiting,
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
             shared_versions=[manifest.version for manifest in held if is_shared_with_tenants(manifest)],

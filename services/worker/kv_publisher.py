@@ -4,6 +4,7 @@ The engine thread only notes changes. They are encoded and sent here, on the eve
 than wait.
 
 - A request's scope, a keyed hash of its tenant and `cache_salt`, is the `cache_salt` of its prompt's first page.
+- What --cache-dir holds for the model has the medium `DISK`, and hashes of its own, from 2**63 up.
 - An idle worker sends an empty batch every second, so that a lost batch shows.
 - The last 1,000 batches are kept. A request for an older one is answered with the whole cache, in one batch that has
   the newest number and starts with `AllBlocksCleared`. That takes up to 90 bytes a page, so raise `--max-frame-bytes`
@@ -33,7 +34,8 @@ _KEPT_BATCHES = 1000
 _MAX_REQUEST_BYTES = 4096
 
 
-_MEDIUM = "GPU"  # The format's name for the tier that the model computes from, whatever the device.
+_DISK = "DISK"
+_MEMORY = "GPU"  # The format's name for the tier that the model computes from, whatever the device.
 
 
 class KvPublisher:
@@ -48,6 +50,7 @@ class KvPublisher:
         self._pod = urlsplit(own_url).netloc
         self._topic = f"kv@{self._pod}@{settings.model_name}".encode()
         self._cache: dict[int, PageKey] = {}  # The prefix cache, as it has been announced so far.
+        self._on_disk: dict[int, PageKey] = {}  # Parents come first.
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._next = 0
         self._idle = True
@@ -76,7 +79,17 @@ class KvPublisher:
                 del self._cache[change]
             else:
                 self._cache[change[0]] = change[1]
-        payload = _encode(changes)
+        # `AllBlocksCleared` empties every medium, so what the disk still has is announced again.
+        self._send(_encode(changes, self._on_disk.items() if None in changes else ()))
+
+    def publish_disk(self, blocks: dict[int, PageKey]) -> None:
+        """Announces how the disk's blocks, parents first, differ from those of the last call."""
+        before, self._on_disk = self._on_disk, blocks
+        removed = [block for block in reversed(before) if block not in blocks]
+        if changes := [*removed, *(block for block in blocks.items() if block[0] not in before)]:
+            self._send(_encode((), changes))
+
+    def _send(self, payload: bytes) -> None:
         self._kept.append((self._next, payload))
         self._events.send_multipart([self._topic, self._next.to_bytes(8), payload], zmq.DONTWAIT)
         self._next += 1
@@ -112,14 +125,18 @@ class KvPublisher:
         """
         if start >= self._next - len(self._kept):
             return [batch for batch in self._kept if batch[0] >= start]
-        return [(self._next - 1, await asyncio.to_thread(_encode, [None, *sorted(self._cache.items())]))]
+        in_memory = [None, *sorted(self._cache.items())]
+        return [(self._next - 1, await asyncio.to_thread(_encode, in_memory, self._on_disk.items()))]
 
 
-def _encode(changes: Iterable[Change]) -> bytes:
-    """Encodes changes as one batch.
+def _encode(changes: Iterable[Change], on_disk: Iterable[Change] = ()) -> bytes:
+    """Encodes the changes to memory and those to the disk as one batch."""
+    payload: bytes = msgpack.packb([time.time(), _events(changes, _MEMORY) + _events(on_disk, _DISK), 0])
+    return payload
 
-    Consecutive blocks of equal size become one event, and so do consecutive removals.
-    """
+
+def _events(changes: Iterable[Change], medium: str) -> list[dict[str, Any]]:
+    """Consecutive blocks of equal size become one event, and so do consecutive removals."""
     events: list[dict[str, Any]] = []
     for change in changes:
         last = events[-1] if events else {}
@@ -127,20 +144,19 @@ def _encode(changes: Iterable[Change]) -> bytes:
             events.append({"type": "AllBlocksCleared"})
         elif isinstance(change, int):
             if last.get("type") != "BlockRemoved":
-                events.append(last := {"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUM})
+                events.append(last := {"type": "BlockRemoved", "block_hashes": [], "medium": medium})
             last["block_hashes"].append(change)
         else:
             serial, (before, tokens) = change
             ids = array("i", tokens)
             if last.get("block_size") != len(ids) or last["block_hashes"][-1] != before:
-                events.append(last := _empty_store(before, len(ids)))
+                events.append(last := _empty_store(before, len(ids), medium))
             last["block_hashes"].append(serial)
             last["token_ids"] += ids
-    payload: bytes = msgpack.packb([time.time(), events, 0])
-    return payload
+    return events
 
 
-def _empty_store(before: int | str, block_size: int) -> dict[str, Any]:
+def _empty_store(before: int | str, block_size: int, medium: str) -> dict[str, Any]:
     """`before` is the parent page's hash or, at the start of a prompt, the scope."""
     event: dict[str, Any] = {
         "type": "BlockStored",
@@ -149,6 +165,6 @@ def _empty_store(before: int | str, block_size: int) -> dict[str, Any]:
         "token_ids": [],
         "block_size": block_size,
         "lora_id": None,
-        "medium": _MEDIUM,
+        "medium": medium,
     }
     return event | {"cache_salt": before} if before and isinstance(before, str) else event

@@ -13,6 +13,16 @@ PREFIX = "draftmesh_worker_"
 _BUDGET_BOUNDS = [*(str(2.0**bits - 1) for bits in range(9)), "+Inf"]
 
 
+class DiskCounts:
+    """Plain numbers about --cache-dir. Only one thread adds to each."""
+
+    def __init__(self) -> None:
+        self.size_bytes = self.written_bytes = self.read_bytes = self.restored_tokens = 0
+        self.submitted_parts = self.finished_parts = self.skipped_writes = self.declined_reads = 0
+        self.read_s = 0.0
+        self.failures = dict.fromkeys(("write", "read", "damaged"), 0)
+
+
 class StepCounts:
     """Plain numbers that the engine's thread adds to and a scrape reads."""
 
@@ -23,6 +33,7 @@ class StepCounts:
         self.rows = dict.fromkeys(("prefill", "decode", "draft"), 0)
         self.budgets = [0] * len(_BUDGET_BOUNDS)
         self.lap_started = 0.0
+        self.disk = DiskCounts()
 
     def lap(self, phase: str, now: float) -> None:
         """Adds the time since the last lap to `phase`."""
@@ -78,6 +89,24 @@ class WorkerMetrics:
         yield HistogramMetricFamily(PREFIX + "draft_budget_nodes", meaning, budgets, counts.rows["draft"])
         yield from self._corpora()
         yield from self._heads()
+        yield from self._disk()
+
+    def _disk(self) -> Iterator[Metric]:
+        value: float
+        disk, prefix = self._counts.disk, PREFIX + "disk_cache_"
+        yield GaugeMetricFamily(prefix + "bytes", "Size of --cache-dir, with all who share it.", disk.size_bytes)
+        pending = disk.submitted_parts - disk.finished_parts
+        yield GaugeMetricFamily(prefix + "pending_writes", "Pages and states that wait for the disk.", pending)
+        for name, meaning, value in (
+            ("written_bytes", "Bytes written there.", disk.written_bytes),
+            ("skipped_writes", "Writes given up: no room, or evicted or flushed first.", disk.skipped_writes),
+            ("restored_tokens", "Prompt tokens that came from disk.", disk.restored_tokens),
+            ("read_bytes", "Bytes read for them.", disk.read_bytes),
+            ("read_seconds", "Time in those reads.", disk.read_s),
+            ("declined_reads", "Prefixes that were faster to compute.", disk.declined_reads),
+        ):
+            yield CounterMetricFamily(prefix + name, meaning, value)
+        yield counter_by("kind", "disk_cache_failures", "Failed writes and reads, and damaged files.", disk.failures)
 
     def _heads(self) -> Iterator[Metric]:
         """Tenants' heads are only counted, because `/metrics` needs no key."""

@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.cores import usable_cores
+from draftmesh.shared.prefix_folder import DiskCacheSettings
 from draftmesh.shared.settings import DraftSettings, ListenSettings, ModelSettings, Port, Positive, ServiceStoreSettings
 
 
@@ -110,7 +111,7 @@ class EngineSettings(DraftSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, EngineSettings):
+class WorkerSettings(ListenSettings, ModelSettings, ServiceStoreSettings, DiskCacheSettings, EngineSettings):
     port: Port = 8001
     """Port to listen on; 0 picks a free one."""
     kv_events_port: Port = 0

@@ -19,6 +19,8 @@ from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.step_cost import StepCost, measure_step_cost
 from draftmesh.services.worker.draft.trained_head import HeadProposer
 from draftmesh.services.worker.draft.tree import Tree
+from draftmesh.services.worker.engine.disk.cache import DiskCache
+from draftmesh.services.worker.engine.disk.shelf import Shelf
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.remembered_cost import COSTS_FOLDER, remembered_cost
@@ -68,6 +70,7 @@ class Engine:
         self.counts = StepCounts()
         self.recorder: Recorder | None = None
         """If set, it copies verified rows to train a head on."""
+        self.disk: DiskCache | None = None
         self.in_forward = False
         self.sampling: Sequence | None = None
         """The sequence whose sampler is running. If the engine hangs, this request's logit processor is the suspect."""
@@ -81,19 +84,38 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self.scheduler.running and not self.scheduler.waiting
+        return not (self.scheduler.running or self.scheduler.waiting or (self.disk and self.disk.is_busy))
+
+    @property
+    def waiting(self) -> int:
+        """How many requests wait for a slot or for the disk."""
+        return len(self.scheduler.waiting) + (len(self.disk.restorer.wishes) if self.disk else 0)
+
+    def use_disk(self, shelf: Shelf, threads: int) -> None:
+        self.disk = DiskCache(shelf, self.pool, self.scheduler, self._budget, self.counts.disk, threads)
+
+    def close(self) -> None:
+        """Finishes the writes to disk, within a bound."""
+        if self.disk:
+            for sequence in self.scheduler.running:
+                self.disk.end(sequence)
+            self._run_moves()
+            self.disk.close()
 
     def admit(self, request: GenerateRequest, emit: Callable[[Frame], None]) -> Sequence:
         """Prepares a request for `add`, or refuses it.
 
-        Compiling a grammar can be slow, so this runs off the engine's thread.
+        Compiling a grammar and searching the disk can be slow, so this runs off the engine's thread.
         """
         self._check(request)
         if not request.max_tokens:
             request = msgspec.structs.replace(request, speculation=False)
         grammar = self._grammars.start(request.grammar, request.output_ids, request.scope) if request.grammar else None
         sampler = Sampler(request, self._end_tokens, self._processors, grammar, self._suppressed_tokens)
-        return Sequence(request, sampler, emit, grammar)
+        sequence = Sequence(request, sampler, emit, grammar)
+        if self.disk:
+            self.disk.look_up(sequence)
+        return sequence
 
     def _check(self, request: GenerateRequest) -> None:
         """Refuses an invalid request. The kernels do no bounds checks, so every token id must be checked here."""
@@ -115,16 +137,22 @@ class Engine:
     def add(self, sequence: Sequence) -> None:
         if self.recorder:
             self.recorder.open(sequence)
-        self.scheduler.waiting.append(sequence)
+        if not (self.disk and self.disk.take(sequence)):
+            self.scheduler.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Frees everything that a sequence holds. Ending a sequence twice does no harm."""
+        if self.disk:
+            self.disk.end(sequence)
         self.scheduler.remove(sequence)
         self.speculator.close(sequence)
         if self.recorder:
             self.recorder.close(sequence)
 
     def flush(self) -> None:
+        """Empties the caches in memory. The caller erases the disk first, which need not hold up this thread."""
+        if self.disk:
+            self.disk.restorer.flush()
         self.pool.flush()
         self.speculator.flush()
 
@@ -151,6 +179,8 @@ class Engine:
             self.in_forward = False
             self.pool.new_batch(0)  # Making a batch discards the pending cache moves.
             self.pool.flush()  # The newest cached pages may be half written.
+            if self.disk:
+                self.disk.settled()
             for sequence in list(self.scheduler.running):
                 self.end(sequence)
                 sequence.emit(Failure("The worker failed; its log has the cause."))
@@ -158,7 +188,13 @@ class Engine:
     def _step(self) -> None:
         counts = self.counts
         started = counts.lap_started = time.perf_counter()
+        if self.disk:
+            self.disk.restorer.advance(self._run_moves)
         chunks = self.scheduler.schedule()
+        if self.disk and not chunks:
+            self._run_moves()
+            self.disk.restorer.wait()
+            return
         generating = [chunk.sequence for chunk in chunks if chunk.final]
         contexts = [len(sequence.tokens) for sequence in generating]
         decoding = [len(chunk.sequence.tokens) for chunk in chunks if chunk.sequence.is_decoding]
@@ -177,6 +213,8 @@ class Engine:
         output = self.runner.run(batch, lambda index: _device_sampling(chunks[index].sequence, trees))
         self.in_forward = False
         counts.lap("forward", time.perf_counter())
+        if self.disk:
+            self.disk.settled()
         if expert_cost := self.speculator.expert_cost:
             expert_cost.learn([chunk.sequence for chunk in chunks], batch)
 
@@ -184,6 +222,8 @@ class Engine:
             # Emit now: if a later chunk raises, only the running requests get a failure.
             for frame in self._advance(chunk, trees.get(chunk.sequence, Tree()), batch, output, index):
                 chunk.sequence.emit(frame)
+            if self.disk:
+                self.disk.note(chunk.sequence)
         # A step that leaves its pass pending pushes that time into the next step, so neither step is timed.
         was_ahead, self._is_ahead = self._is_ahead, output.is_pending
         is_timed = not (was_ahead or self._is_ahead)
@@ -197,9 +237,14 @@ class Engine:
     def _settle_cache(self) -> None:
         """Moves the last step's accepted nodes into place ahead of the next pass, if a proposer reads their keys."""
         if any(proposer.reads_served_cache for proposer in self.speculator.proposers):
-            batch = self.pool.new_batch(0)
-            if batch.has_moves:
-                self.runner.run(batch)
+            self._run_moves()
+
+    def _run_moves(self) -> None:
+        batch = self.pool.new_batch(0)
+        if batch.has_moves:
+            self.runner.run(batch)
+        if self.disk:
+            self.disk.settled()
 
     def _fit(self, sequence: Sequence, tree: Tree) -> Tree:
         """Allocates pages for a draft tree.

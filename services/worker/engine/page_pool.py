@@ -2,7 +2,9 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for, slot_of
 from draftmesh.services.worker.sequence import Sequence
@@ -16,6 +18,21 @@ A lookup compares the tokens, so a hash collision can never serve another prompt
 Change = tuple[int, PageKey] | int | None
 """A change to the prefix cache: the serial number and key of a new block that can be reused, the serial number of
 an evicted one, or None for a flush. A block is a page, or all the pages from one snapshot to the next."""
+
+Kind = Literal["page", "window", "state"]
+
+
+class Part(NamedTuple):
+    """A piece of a cached prefix that can be copied by itself. A snapshot is its sliding pages, and then its state."""
+
+    kind: Kind
+    depth: int
+    """The length, in pages, of the prefix that ends with this part."""
+    slot: int | None
+    """None for the state of a model without recurrent layers."""
+    owner: object = None
+    """The entry or snapshot that has the slot, for `PagePool.still_has`."""
+
 
 _KEPT_REQUESTS = 8  # The prefix cache may grow to hold this many requests as long as the longest so far.
 
@@ -65,9 +82,7 @@ class PagePool:
 
     def take_prefix(self, sequence: Sequence) -> None:
         """Gives a sequence without pages its longest cached prefix, short of the tokens that must give logits."""
-        for _ in range(sequence.skippable // PAGE_SIZE):
-            if (page := self._pages.get(self._next_key(sequence))) is None:
-                return
+        for page in self._cached_pages(sequence):
             self._hold(page)
             sequence.pages.append(page)
             sequence.shared_pages += 1
@@ -129,6 +144,50 @@ class PagePool:
         self._pages.clear()
         self._entries.clear()
         self._note(None)
+
+    def cached_depths(self, sequence: Sequence) -> tuple[int, int]:
+        """Returns how many of the sequence's pages are cached, and how many of those `take_prefix` would give it."""
+        pages = len(list(self._cached_pages(sequence)))
+        return pages, pages
+
+    def new_parts(self, sequence: Sequence, first: int, *, is_ending: bool) -> list[Part]:
+        """Returns a running sequence's cached pages from index `first` on, and its new snapshots that should last."""
+        pages = enumerate(sequence.pages[first : sequence.shared_pages], first + 1)
+        return [Part("page", depth, page, self._entries[page]) for depth, page in pages if page in self._entries]
+
+    def still_has(self, part: Part) -> bool:
+        """Any thread may ask this. A part leaves the prefix cache before its slot is reused, and never comes back."""
+        return part.slot is not None and self._entries.get(part.slot) is part.owner
+
+    def reserve(self, holder: Sequence, spare_pages: int) -> list[Part] | None:
+        """Gives a sequence that will not run the memory for all its tokens but the last, which must be whole pages.
+
+        Returns the parts that the caller has to fill for `enter_reserved`, or None if that would not leave the spare.
+        """
+        depth = len(holder.tokens) // PAGE_SIZE
+        PagePool.take_prefix(self, holder)
+        if depth - len(holder.pages) + spare_pages > self.available:
+            PagePool.resize(self, holder, 0)
+            return None
+        PagePool.resize(self, holder, depth * PAGE_SIZE)
+        return [Part("page", index + 1, holder.pages[index]) for index in range(holder.shared_pages, depth)]
+
+    def enter_reserved(self, holder: Sequence, filled: list[Part]) -> None:
+        """Enters the first parts of `reserve` in the prefix cache, and frees the others."""
+        self._share_filled(holder, filled)
+        PagePool.resize(self, holder, 0)
+
+    def _share_filled(self, holder: Sequence, filled: list[Part]) -> None:
+        holder.cached += PAGE_SIZE * sum(part.kind == "page" for part in filled)
+        PagePool.share(self, holder)
+
+    def _cached_pages(self, sequence: Sequence) -> Iterator[int]:
+        before: int | str = sequence.request.scope
+        for start in range(0, sequence.skippable - PAGE_SIZE + 1, PAGE_SIZE):
+            if (page := self._pages.get((before, sequence.tokens[start : start + PAGE_SIZE].tobytes()))) is None:
+                return
+            yield page
+            before = self._entries[page].serial
 
     def _entered(self, serial: int, key: PageKey) -> None:
         self._note((serial, key))

@@ -4,9 +4,9 @@ Those layers do not keep every token, so cached pages can be reused only up to a
 state, and the sliding layers' pages of one window. Snapshots are taken where a later prompt is likely to branch off.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from draftmesh.services.worker.engine.page_pool import PageKey, PagePool, path_moves
+from draftmesh.services.worker.engine.page_pool import PageKey, PagePool, Part, path_moves
 from draftmesh.services.worker.engine.snapshots import StateSnapshot, StateSnapshots
 from draftmesh.services.worker.runners.batch import PAGE_SIZE, Batch, pages_for
 from draftmesh.services.worker.runners.cache_plan import Capacity
@@ -34,12 +34,15 @@ class _Progress:
     """The index of the first sliding page that the sequence still holds."""
     latest: int | None = None
     """The serial number of the sequence's last periodic snapshot, which the next one replaces."""
+    lasting: list[int] = field(default_factory=list)
+    """The serial numbers of its other snapshots, which `new_parts` has not returned yet."""
 
 
 class SnapshotPool(PagePool):
     def __init__(self, capacity: Capacity, max_batch_tokens: int) -> None:
         super().__init__(capacity.pages, capacity.prefix_pages)
         self._window, self._is_recurrent = capacity.window, bool(capacity.states)
+        self._first_visible = capacity.first_visible
         self._max_batch_tokens = max_batch_tokens
         self._snapshots = StateSnapshots(capacity.states, capacity.window_pages, self._note)
         self._states, self._window_pages = self._snapshots.states, self._snapshots.window_pages
@@ -64,6 +67,7 @@ class SnapshotPool(PagePool):
         if pages:
             snapshot = self._snapshots.use(self._serial(sequence, pages))
             progress.restores = snapshot.state
+            progress.lasting.append(snapshot.serial)
             sequence.window_pages = [0] * progress.window_start + snapshot.window_pages
             for page in snapshot.window_pages:
                 self._window_pages.use(page)
@@ -129,6 +133,7 @@ class SnapshotPool(PagePool):
                 continue
             if length in progress.stops:
                 self._add_snapshot(sequence, pages)
+                progress.lasting.append(self._serial(sequence, pages))
             elif length % (interval if length > len(sequence.request.prompt_ids) else _PROMPT_INTERVAL) == 0:
                 if progress.latest is not None:
                     self._snapshots.remove(progress.latest)
@@ -140,6 +145,50 @@ class SnapshotPool(PagePool):
     def flush(self) -> None:
         self._snapshots.clear()
         super().flush()
+
+    def cached_depths(self, sequence: Sequence) -> tuple[int, int]:
+        serials = [self._entries[page].serial for page in self._cached_pages(sequence)]
+        depths = (depth for depth in range(len(serials), 0, -1) if serials[depth - 1] in self._snapshots)
+        return len(serials), next(depths, 0)
+
+    def new_parts(self, sequence: Sequence, first: int, *, is_ending: bool) -> list[Part]:
+        """Of the periodic snapshots, only the one that a sequence ends with should last."""
+        parts, progress = super().new_parts(sequence, first, is_ending=is_ending), self._progress[sequence]
+        for serial in [*progress.lasting, progress.latest if is_ending else None]:
+            if snapshot := self._snapshots.get(serial):
+                parts += _snapshot_parts(snapshot.depth, snapshot.window_pages, snapshot.state, snapshot)
+        progress.lasting.clear()
+        return parts
+
+    def still_has(self, part: Part) -> bool:
+        if isinstance(part.owner, StateSnapshot):
+            return self._snapshots.get(part.owner.serial) is part.owner
+        return super().still_has(part)
+
+    def reserve(self, holder: Sequence, spare_pages: int) -> list[Part] | None:
+        depth = len(holder.tokens) // PAGE_SIZE
+        first = self._first_visible(depth * PAGE_SIZE) if self._window else depth
+        if self._is_recurrent and not self._states.available:
+            return None
+        if self._window and depth - first + spare_pages > self._window_pages.available:
+            return None
+        if (parts := super().reserve(holder, spare_pages)) is None:
+            return None
+        holder.state = self._states.take() if self._is_recurrent else None
+        holder.window_pages = [self._window_pages.take() for _ in range(first, depth)]
+        return parts + _snapshot_parts(depth, holder.window_pages, holder.state, None)
+
+    def enter_reserved(self, holder: Sequence, filled: list[Part]) -> None:
+        self._share_filled(holder, filled)
+        depth = len(holder.pages)
+        is_whole = filled and filled[-1].kind == "state" and holder.shared_pages == depth
+        if is_whole and self._serial(holder, depth) not in self._snapshots:
+            self._enter_snapshot(holder, depth, holder.state, holder.window_pages)
+        for page in holder.window_pages:
+            self._window_pages.leave(page)
+        if holder.state is not None:
+            self._states.leave(holder.state)
+        super().resize(holder, 0)
 
     def _entered(self, serial: int, key: PageKey) -> None:
         """A page cannot be reused without a snapshot, so single pages are not announced."""
@@ -161,14 +210,17 @@ class SnapshotPool(PagePool):
                 return None
             state = self._states.take()
             self._state_moves += sequence.state, state, _NO_NODE
-        start = self._last_snapshot(sequence, pages)
-        before = self._serial(sequence, start) if start else sequence.request.scope
-        key = before, sequence.tokens[start * PAGE_SIZE : pages * PAGE_SIZE].tobytes()
         window_pages = sequence.window_pages[self._first_visible(pages * PAGE_SIZE) : pages]
-        self._snapshots.add(StateSnapshot(serial=serial, key=key, state=state, window_pages=window_pages))
+        self._enter_snapshot(sequence, pages, state, window_pages)
         if state is not None:
             self._states.leave(state)
         return serial
+
+    def _enter_snapshot(self, sequence: Sequence, pages: int, state: int | None, window_pages: list[int]) -> None:
+        serial, start = self._serial(sequence, pages), self._last_snapshot(sequence, pages)
+        before = self._serial(sequence, start) if start else sequence.request.scope
+        key = before, sequence.tokens[start * PAGE_SIZE : pages * PAGE_SIZE].tobytes()
+        self._snapshots.add(StateSnapshot(serial=serial, depth=pages, key=key, state=state, window_pages=window_pages))
 
     def _serial(self, sequence: Sequence, pages: int) -> int:
         return self._entries[sequence.pages[pages - 1]].serial
@@ -177,6 +229,7 @@ class SnapshotPool(PagePool):
         """Returns the length, in pages, of the longest prefix within the first `pages` that ends at a snapshot."""
         return next((count for count in range(pages, 0, -1) if self._serial(sequence, count) in self._snapshots), 0)
 
-    def _first_visible(self, position: int) -> int:
-        """Returns the index of the first page that a sliding layer reads for a token at `position`."""
-        return max(0, position + 1 - self._window) // PAGE_SIZE if self._window else 0
+
+def _snapshot_parts(depth: int, window_pages: list[int], state: int | None, owner: StateSnapshot | None) -> list[Part]:
+    pages = enumerate(window_pages, depth - len(window_pages) + 1)
+    return [*(Part("window", own, page, owner) for own, page in pages), Part("state", depth, state, owner)]

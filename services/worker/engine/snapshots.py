@@ -63,6 +63,8 @@ class Slots:
 class StateSnapshot:
     serial: int
     """The serial number of the cached page at whose end the snapshot was taken."""
+    depth: int
+    """The number of pages up to there."""
     key: PageKey
     """The previous snapshot's serial number (or the scope, for the first snapshot), and the tokens since then."""
     state: int | None
@@ -80,6 +82,9 @@ class StateSnapshots:
 
     def __contains__(self, serial: int) -> bool:
         return serial in self._by_serial
+
+    def get(self, serial: int | None) -> StateSnapshot | None:
+        return None if serial is None else self._by_serial.get(serial)
 
     def use(self, serial: int) -> StateSnapshot:
         self._by_serial.move_to_end(serial)

@@ -117,6 +117,7 @@ class EngineThread:
                     self.engine.use_threads(cores.claim())
                     self.engine.step()
                 self._flush_outbox()
+        self.engine.close()
 
     def _flush_outbox(self) -> None:
         if changes := self.engine.pool.changes:

@@ -41,6 +41,17 @@ class DeviceSampling:
     edits: Edits | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheMemory:
+    """A runner's cache as bytes in main memory, each array as [slot, byte]."""
+
+    pages: NDArray[np.uint8]
+    window_pages: NDArray[np.uint8]
+    states: NDArray[np.uint8]
+    layout: str
+    """Names all that decides the place of a value within a slot."""
+
+
 SamplingOf = Callable[[int], DeviceSampling | None]
 """Takes the index of a sequence in the batch, and returns None if the caller needs that sequence's logits."""
 
@@ -61,6 +72,8 @@ class Runner(ABC):
         self.default_batch = default_batch
         self.mtp_head: Runner | None = None
         """The model's own MTP head, if it was loaded. Its batches carry `Batch.input_hidden`."""
+        self.cache_memory: CacheMemory | None = None
+        """The cache, if other threads may read and write the slots that no pass uses. --cache-dir needs it."""
         self.head_layers: tuple[int, ...] = ()
         """The layers that a trained head reads, if the outputs have their hidden states at least for output rows."""
         self.expert_share = 0.0

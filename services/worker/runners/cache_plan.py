@@ -28,6 +28,10 @@ class Capacity:
     prefix_pages: int | None = None
     """While requests are short, cached prefixes are evicted sooner than more than this many pages take memory."""
 
+    def first_visible(self, position: int) -> int:
+        """Returns the index of the first page that a sliding layer reads for a token at `position`."""
+        return max(0, position + 1 - self.window) // PAGE_SIZE if self.window else 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class BoundedLayers:

@@ -31,6 +31,7 @@ _COMMANDS = {
     "replay": ("replay:replay", "Predict the gain of speculation from a log of requests."),
     "corpora": ("corpora:corpora", "List, share, delete or export corpora."),
     "heads": ("heads:heads", "List, share, delete, export or import trained heads."),
+    "cache": ("cache:cache", "Show or erase the prefix cache on disk."),
     "bench": ("bench:bench", "Measure an OpenAI-compatible server."),
     "gateway": ("serve:gateway", "Serve the OpenAI API in front of the workers."),
     "worker": ("serve:worker", "Draft, verify and sample on one device."),

@@ -16,6 +16,7 @@ from draftmesh.services.kv_index.feed import Feed
 from draftmesh.services.kv_index.settings import BlockIndexSettings, KvIndexSettings
 from draftmesh.services.worker.settings import EngineSettings, WorkerSettings
 from draftmesh.shared.external_backends import parse_backends, pod_of
+from draftmesh.shared.prefix_folder import DiskCacheSettings
 from draftmesh.shared.settings import ListenSettings, ServiceStoreSettings, Settings
 
 LOOPBACK = "127.0.0.1"
@@ -31,6 +32,7 @@ class _ModelFirst:
 @dataclass(frozen=True, kw_only=True)
 class MeshSettings(
     ApiSettings,
+    DiskCacheSettings,
     EngineSettings,
     InputSettings,
     BuildSettings,

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from draftmesh.cython_ext.cpu.program import COLUMNS, PAGE_SIZE, delta_node_floats, head_page_bytes
+from draftmesh.services.worker.runners.base import CacheMemory
 from draftmesh.services.worker.runners.cache_plan import BoundedLayers, CacheShape, plan_capacity
 from draftmesh.services.worker.runners.cpu.weights import Arena, round_up
 from draftmesh.services.worker.settings import EngineSettings
@@ -57,18 +58,25 @@ class Cache:
         self.capacity = plan_capacity(settings, shape.token_bytes, shape.model_limit, bounded=shape.bounded)
         full, sliding = (layout.full, layout.sliding) if self.capacity.window else (layout.full | layout.sliding, {})
         self.sliding_layers = set(sliding)
-        self.pages = _columns(self.capacity.pages, full, dtype) | _columns(self.capacity.window_pages, sliding, dtype)
-        self.states = _columns(self.capacity.states, layout.states, np.float32)
-        self.nodes = _columns(settings.batch().tokens, layout.nodes, np.float32)
+        pages, full_pages = _columns(self.capacity.pages, full, dtype)
+        window_pages, sliding_pages = _columns(self.capacity.window_pages, sliding, dtype)
+        self.pages = full_pages | sliding_pages
+        states, self.states = _columns(self.capacity.states, layout.states, np.float32)
+        names = ascii((PAGE_SIZE, np.dtype(dtype).name, full, sliding, self.capacity.window, layout.states))
+        self.memory = CacheMemory(pages=pages, window_pages=window_pages, states=states, layout=names)
+        _, self.nodes = _columns(settings.batch().tokens, layout.nodes, np.float32)
         """The recurrent layers' inputs for the last pass's draft nodes.
 
         The next pass replays the accepted nodes from them.
         """
 
 
-def _columns(rows: int, widths: Mapping[Key, int], dtype: DTypeLike) -> dict[Key, NDArray[Any]]:
-    """Allocates one array, and returns a view of [rows, width] into it for each key."""
+def _columns(
+    rows: int, widths: Mapping[Key, int], dtype: DTypeLike
+) -> tuple[NDArray[np.uint8], dict[Key, NDArray[Any]]]:
+    """Allocates one array. Returns its bytes by row, and a view of [rows, width] into it for each key."""
     if not widths:
-        return {}
+        return np.empty((rows, 0), np.uint8), {}
     whole = Arena().zeros((rows, sum(widths.values())), dtype)
-    return dict(zip(widths, np.split(whole, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True))
+    views = np.split(whole, np.cumsum(list(widths.values()))[:-1], axis=1)
+    return whole.view(np.uint8), dict(zip(widths, views, strict=True))

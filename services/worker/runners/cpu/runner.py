@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 from typing import Protocol
@@ -31,6 +32,8 @@ class CpuRunner(Runner):
         super().__init__(capacity=kernels.capacity, vocab_size=logits.width, fingerprint=fingerprint)
         self.network, self.kernels, self._hidden = network, kernels, network.hidden
         self._logits = logits.array.reshape(len(logits.array), -1)[:, : logits.width]
+        memory = kernels.cache.memory
+        self.cache_memory = replace(memory, layout=f"{kernels.instruction_set}/{memory.layout}")
         self._timed_spans = cycle(kernels.spans_for_timing())
 
     def run(self, batch: Batch, sampling_of: SamplingOf = sample_on_host, /) -> StepOutput:
