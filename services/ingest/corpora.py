@@ -93,7 +93,7 @@ class Corpora:
                 require_unreserved(key)
             # Finding the model may mean a download, so an upload that is too long is refused first.
             uploads.check_length(request, self.settings.max_upload_bytes)
-            model_path = await self.models.path_of(model)
+            model_path = await self.models.path_of(model, tenant_from(request.headers))
             async with self.upload_slot() as scratch:
                 source = await uploads.receive(request, scratch / "upload", self.settings.max_upload_bytes)
                 async with self.building:

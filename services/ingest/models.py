@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
@@ -17,8 +18,10 @@ from draftmesh.services.ingest.settings import IngestSettings
 from draftmesh.shared.learning import Outputs
 from draftmesh.shared.merged_metrics import MergedCollector
 from draftmesh.shared.model_files import open_model
-from draftmesh.shared.store.base import CorpusKey, Store
+from draftmesh.shared.store.base import OPERATOR, CorpusKey, Store
 from draftmesh.shared.tenants import model_from
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,14 @@ class IngestModels:
         model: IngestModel = request[_MODEL]
         return model
 
-    async def path_of(self, model: IngestModel) -> Path:
+    async def path_of(self, model: IngestModel, tenant: str) -> Path:
+        """Only the operator is told why the files cannot be read, since the cause names the server's paths."""
         try:
             return (await asyncio.to_thread(open_model, model.source)).path
         except DraftmeshError as error:
-            message = f"The ingest server cannot read the files of {model.name!r}: {error}"
+            log.warning("cannot read the model", model=model.name, cause=str(error))
+            cause = str(error) if tenant == OPERATOR else "its log has the cause."
+            message = f"The ingest server cannot read the files of {model.name!r}: {cause}"
             raise DraftmeshError(message, status=503, param="model", code="model_unreadable") from None
 
     async def learn(self, model: IngestModel, batch: Outputs) -> None:
