@@ -102,7 +102,7 @@ def test_output_resumes_and_is_cut_anywhere(engine):
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
         ({"type": "string", "format": "no-such"}, "no-such"),
-        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "string", "pattern": "("}, "unclosed group, in the pattern"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"$ref": "#"}, "enforced"),
