@@ -1,143 +1,100 @@
-// Listing, uploading and deleting corpora.
+// The list of corpora, with sharing and deleting.
 
-import { UNREACHABLE, call, keySignal } from "./api.js";
-import { $, fromTemplate, say } from "./dom.js";
+import { call, keySignal } from "./api.js";
+import { $, $$, announce, fromTemplate, say, sayFailure } from "./dom.js";
 import { chosenModel } from "./models.js";
 
-const MEDIA_TYPES = new Map([
-  ["jsonl", "application/x-ndjson"],
-  ["ndjson", "application/x-ndjson"],
-  ["json", "application/json"],
-  ["csv", "text/csv"],
-  ["tsv", "text/tab-separated-values"],
-  ["parquet", "application/vnd.apache.parquet"],
-  ["html", "text/html"],
-  ["htm", "text/html"],
-  ["xhtml", "text/html"],
-  ["pdf", "application/pdf"],
-  ["docx", "application/vnd.openxmlformats-officedocument.wordprocessingml.document"],
-  ["rtf", "application/rtf"],
-]);
-const form = $("#upload");
-const status = $("#corpus-status");
-const { file: fileInput, name: nameInput, field: fieldInput } = form.elements;
-const normal = (name) => name.trim().normalize();
+/** The corpus that --learn rebuilds every few seconds. It is never uploaded or shared. */
+export const LEARNED = "learned";
+const [list, note, status] = [$("#corpora"), $("#corpus-note"), $("#corpus-status")];
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-let suggestedName = "";
+const ACTIONS = {
+  share: {
+    isOffered: ({ id, shared }) => !shared && id !== LEARNED,
+    question: ({ id }) => `Share ${id} with every tenant? Whoever drafts from a corpus can learn what it holds.`,
+    request: { method: "PATCH", body: '{"shared": true}' },
+    outcome: (id) => `Every tenant now drafts from ${id}.`,
+  },
+  unshare: {
+    isOffered: ({ shared }) => shared,
+    question: ({ id }) => `Stop sharing ${id}? Every tenant loses it.`,
+    request: { method: "PATCH", body: '{"shared": false}' },
+    outcome: (id) => `No tenant drafts from ${id} any more.`,
+  },
+  delete: {
+    isOffered: () => true,
+    question: ({ id, shared }) => `Delete the corpus ${id}?${shared ? " Every tenant loses it." : ""}`,
+    request: { method: "DELETE" },
+    outcome: (id) => `Deleted ${id}.`,
+  },
+};
 let listed = "";
+let listings = 0;
 
 /** The URL of a model's corpora, or of the one called `name`. */
-function urlOf(model, name, query = {}) {
-  const given = Object.entries({ model, ...query }).filter(([, value]) => value);
-  return `v1/corpora${name === undefined ? "" : `/${encodeURIComponent(name)}`}?${new URLSearchParams(given)}`.replace(/\?$/, "");
+export function urlOf(model, name, query = {}) {
+  const given = new URLSearchParams(Object.entries({ model, ...query }).filter(([, value]) => value));
+  return `v1/corpora${name === undefined ? "" : `/${encodeURIComponent(name)}`}${given.size ? `?${given}` : ""}`;
 }
 
-export function clearCorpora() {
-  listed = "";
-  $("#corpora").replaceChildren();
+export function clearCorpora(reason = "") {
+  listings++;
+  showList([], reason, "error");
   say(status, "");
 }
 
-/** Lists the corpora, and leaves an outcome that is being shown. */
+/** Returns false during an outage. */
 export async function refreshCorpora() {
-  const [signal, model] = [keySignal(), chosenModel()];
+  const [model, own] = [chosenModel(), ++listings];
   try {
-    const { data } = await call(urlOf(model), { signal });
-    if (model !== chosenModel()) return;
-    if (listed !== (listed = JSON.stringify(data))) $("#corpora").replaceChildren(...data.map((each) => row(model, each)));
-    if (!status.dataset.outcome || status.textContent === UNREACHABLE || !status.textContent) {
-      say(status, data.length ? "" : "None yet. Upload text that the model is likely to repeat.");
-      delete status.dataset.outcome;
-    }
+    const { data } = await call(urlOf(model));
+    if (own === listings) showList(data, data.length ? "" : "None yet. Upload text that the model is likely to repeat.");
+    return true;
   } catch (error) {
-    if (signal.aborted || model !== chosenModel() || (status.dataset.outcome && status.textContent)) return;
-    say(status, error.message, "error");
-    delete status.dataset.outcome;
+    if (own === listings) showList([], error.message, "error");
+    return !error.isOutage;
   }
 }
 
-/** Makes a change, which returns what to say of it. Whether it works or not, the list may be out of date. */
-async function change(action) {
-  const signal = keySignal();
-  const outcome = await action(signal).then((text) => [text], (error) => [error.message.replace("`field`", "Field"), "error"]);
-  await refreshCorpora();
-  if (signal.aborted) return;
-  say(status, ...outcome);
-  status.dataset.outcome = true;
-  status.scrollIntoView({ block: "nearest" });
+/** The rows are replaced only if they differ, so that a button keeps the focus. */
+function showList(corpora, text, kind) {
+  const model = chosenModel();
+  if (listed !== (listed = JSON.stringify([model, corpora]))) {
+    list.replaceChildren(...corpora.map((corpus) => row(model, corpus)));
+  }
+  say(note, text, kind);
 }
 
-function row(model, { id, version, documents, tokens, read_only, shared, active }) {
+function row(model, corpus) {
+  const { id, documents, tokens, read_only, shared, active } = corpus;
   const item = fromTemplate("#corpus");
-  const notes = [read_only ? "shared by the operator" : shared && "shared with all", !active && "not in use"];
+  const notes = [read_only ? "shared by the operator" : shared && "shared", !active && "not in use"];
   $("bdi", item).textContent = id;
   $("small", item).textContent = [counted(documents, "document"), counted(tokens, "token"), ...notes].filter(Boolean).join(" · ");
-  const button = $("button", item);
-  if (read_only) button.remove();
-  button.ariaLabel = `Delete ${id}`;
-  button.addEventListener("click", async () => {
-    if (!confirm(`Delete the corpus ${id}?`)) return;
-    const place = [...$("#corpora").querySelectorAll("button")].indexOf(button);
-    await change((signal) => remove(model, id, version, signal));
-    const left = [...$("#corpora").querySelectorAll("button")];
-    (left[place] ?? left.at(-1) ?? fileInput).focus({ preventScroll: true });
-  });
+  for (const [name, { isOffered, question }] of Object.entries(ACTIONS)) {
+    const button = $(`.${name}`, item);
+    if (read_only || !isOffered(corpus)) button.remove();
+    button.ariaLabel = `${button.textContent} ${id}`;
+    button.addEventListener("click", () => confirm(question(corpus)) && act(model, corpus, name, item));
+  }
   return item;
 }
 
-async function remove(model, name, version, signal) {
-  try {
-    await call(urlOf(model, name), { method: "DELETE", headers: { "If-Match": `"${version}"` }, signal });
-  } catch (error) {
-    if (error.status !== 412) throw error;
-    return `${name} has been changed or deleted elsewhere, so nothing was done.`;
-  }
-  return `Deleted ${name}.`;
+async function act(model, { id, version }, name, item) {
+  const [signal, place] = [keySignal(), [...list.children].indexOf(item)];
+  // An action applies to the version that was listed. The learned corpus has a new one after every run.
+  const headers = { "Content-Type": "application/json", ...(id === LEARNED ? {} : { "If-Match": `"${version}"` }) };
+  const { request, outcome } = ACTIONS[name];
+  const failure = await call(urlOf(model, id), { ...request, headers, signal }).then(() => null, (error) => error);
+  if (signal.aborted) return;
+  await refreshCorpora();
+  if (signal.aborted) return;
+  if (!failure) say(status, outcome(id));
+  else if (failure.status === 412) say(status, `${id} has been changed or deleted elsewhere, so nothing was done.`);
+  else sayFailure(status, failure);
+  if (failure?.isOutage) announce("outage");
+  status.scrollIntoView({ block: "nearest" });
+  const next = list.children[place] ?? list.lastElementChild;
+  const buttons = next ? $$("button", next).filter(({ offsetParent }) => offsetParent) : [];
+  (buttons.at(name === "delete" ? -1 : 0) ?? $("#file")).focus({ preventScroll: true });
 }
-
-async function upload(model, file, name, signal) {
-  await requireUnchanged(file);
-  const { data } = await call(urlOf(model), { signal });
-  const taken = data.find(({ id }) => id === name) ?? data.find(({ id }) => normal(id) === name);
-  const question = taken?.read_only
-    ? `The operator shares a corpus named ${name}. Hide it behind your own?`
-    : `Replace the corpus ${name}?`;
-  if (taken && !confirm(question)) return "";
-  const suffixes = file.name.toLowerCase().split(".");
-  const headers = {
-    ...(suffixes.at(-1) === "gz" && suffixes.pop() ? { "Content-Encoding": "gzip" } : {}),
-    "Content-Type": MEDIA_TYPES.get(suffixes.at(-1)) ?? "text/plain",
-    ...(taken && !taken.read_only ? { "If-Match": `"${taken.version}"` } : { "If-None-Match": "*" }),
-  };
-  say(status, `Building ${name}…`);
-  status.dataset.outcome = true;
-  await call(urlOf(model, name, { field: fieldInput.value.trim() }), { method: "PUT", headers, body: file, signal });
-  form.reset();
-  return `Uploaded ${name}.`;
-}
-
-/** A browser refuses to read a file that has changed since it was chosen. */
-async function requireUnchanged(file) {
-  try {
-    await file.stream().getReader().read();
-  } catch {
-    fileInput.value = "";
-    throw new Error(`${file.name} has changed on disk. Choose the file again.`);
-  }
-}
-
-fileInput.addEventListener("change", () => {
-  if (nameInput.value && nameInput.value !== suggestedName) return;
-  nameInput.value = suggestedName = fileInput.files[0]?.name.replace(/(?<=.)\.[^.]+?(\.gz)?$/i, "") ?? "";
-});
-
-form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  const button = $("button", form);
-  if (button.ariaDisabled) return;
-  button.ariaDisabled = true; // A disabled button would drop the focus.
-  await change((signal) => upload(chosenModel(), fileInput.files[0], normal(nameInput.value), signal));
-  button.ariaDisabled = null;
-});
-
-addEventListener("focus", refreshCorpora);

@@ -1,13 +1,15 @@
 // The request's fields: reading them, explaining their faults, and keeping them over a reload.
 
 import { ApiError } from "./api.js";
-import { $ } from "./dom.js";
+import { $, $$ } from "./dom.js";
+import { load, store } from "./storage.js";
 
-const samplers = [...$("#samplers").querySelectorAll("input")];
+const samplers = $$("#samplers input");
 const typed = [...samplers, ...["#prompt", "#system", "#prediction", "#schema", "#tools"].map((id) => $(id))];
 const modes = $("#request").elements.mode;
 const FIELD_OF_PARAM = { response_format: "schema", messages: "prompt" };
-const STORED = "draftmesh-playground";
+/** Names from the API that the page has no field for. Each is anchored, so that it matches none of the user's text. */
+const API_WORDS = /^`\w+` cannot be enforced: |^Invalid request: |, or set `tool_choice`(?=\.$)/g;
 
 export const mode = () => modes.value;
 export const randomWords = (count) => crypto.getRandomValues(new Uint32Array(count));
@@ -58,39 +60,28 @@ export function explain(error) {
   field.closest("details")?.setAttribute("open", "");
   const label = field.ariaLabel ?? field.closest("label").textContent;
   if (field.dataset.takes && !error.message.includes("context")) return `${label} takes ${field.dataset.takes}.`;
-  // The server's advice names the API's fields and llguidance's options, which the page does not have.
-  const cause = error.message.replace(/^`\w+` cannot be enforced: /, "").replace(/[.;]?\s[^.;]*(x-guidance|coerce_one_of|lenient|`tool_choice`|--[a-z]).*/s, ".");
-  return `${label}: ${cause}`;
+  return `${label}: ${error.message.replace(API_WORDS, "")}`;
 }
 
 export function clearFaults() {
   for (const field of typed) field.ariaInvalid = null;
 }
 
-/** Saves the fields. Call it after changing one from code. */
-export function remember() {
+export function setPrompt(text) {
+  $("#prompt").value = text;
+  remember();
+}
+
+function remember() {
   const prompt = $("#prompt");
   prompt.style.height = "auto";
   prompt.style.height = `${prompt.scrollHeight + prompt.offsetHeight - prompt.clientHeight}px`;
   document.body.dataset.mode = mode();
-  const values = Object.fromEntries(typed.map(({ id, name, value }) => [id || name, value]));
-  try {
-    sessionStorage.setItem(STORED, JSON.stringify({ ...values, mode: mode() }));
-  } catch {
-    // Storage is full or turned off, and the page works without it.
-  }
+  store("form", { ...Object.fromEntries(typed.map(({ id, name, value }) => [id || name, value])), mode: mode() });
 }
 
-function restore() {
-  try {
-    const values = JSON.parse(sessionStorage.getItem(STORED));
-    for (const field of typed) field.value = values[field.id || field.name] ?? field.value;
-    modes.value = values.mode;
-  } catch {
-    // Nothing is stored.
-  }
-}
-
-restore();
+const kept = load("form") ?? {};
+for (const field of typed) field.value = kept[field.id || field.name] ?? field.value;
+modes.value = kept.mode;
 remember();
 for (const field of [...typed, ...modes]) field.addEventListener("input", remember);

@@ -1,18 +1,21 @@
 // The choice among the gateway's generating models, and whether the chosen one is loaded.
 
 import { call } from "./api.js";
-import { $, say } from "./dom.js";
+import { $, announce, say } from "./dom.js";
+import { load, store } from "./storage.js";
 
-const STORED = "draftmesh-playground-model";
 const STATES = { unloaded: "not loaded", loading: "loading…", unavailable: "unavailable" };
 const picker = $("#model-choice");
 let cards = [];
 
+const chosenCard = () => cards.find(({ id }) => id === picker.value);
+
 /** The name to put in requests. It is undefined until the gateway has listed a model. */
 export const chosenModel = () => picker.value || undefined;
-export const mayNeedLoading = () => cards.some(({ id, state }) => id === picker.value && state in STATES);
+export const mayNeedLoading = () => chosenCard()?.state in STATES;
+/** Whether a request would be answered, if only after loading the model. */
+export const isModelReady = () => ["loaded", "unloaded"].includes(chosenCard()?.state);
 
-/** Lists the models anew. It sends a "model" event if another is chosen as a result. */
 export async function refreshModels() {
   const { data } = await call("v1/models");
   const before = picker.value;
@@ -23,35 +26,28 @@ export async function refreshModels() {
   if (JSON.stringify(names) !== JSON.stringify([...picker.options].map(({ value }) => value))) {
     picker.replaceChildren(...names.map((name) => new Option(name, name)));
     const loaded = cards.find(({ state }) => state === "loaded")?.id;
-    picker.value = [before, stored(), loaded, names[0]].find((name) => names.includes(name));
+    picker.value = [before, load("model"), loaded, names[0]].find((name) => names.includes(name));
   }
   showState();
-  if (picker.value !== before) document.dispatchEvent(new CustomEvent("model", { detail: { before } }));
+}
+
+/** Shows why there is no list of models. The choice is kept for when there is one again. */
+export function hideModels(reason) {
+  picker.hidden = true;
+  say($("#model"), reason, "error");
 }
 
 function showState() {
   picker.hidden = picker.options.length < 2;
-  const card = cards.find(({ id }) => id === picker.value);
+  const card = chosenCard();
   if (!picker.value) return say($("#model"), "No model that generates text is served here.", "error");
   const state = card ? STATES[card.state] : "not served now";
   const text = picker.hidden ? [picker.value, state].filter(Boolean).join(" · ") : (state ?? "loaded");
   say($("#model"), text, !card || card.state === "unavailable" ? "error" : "");
 }
 
-function stored() {
-  try {
-    return sessionStorage.getItem(STORED);
-  } catch {
-    return null; // Storage is turned off, and the page works without it.
-  }
-}
-
 picker.addEventListener("change", () => {
-  try {
-    sessionStorage.setItem(STORED, picker.value);
-  } catch {
-    // Storage is full or turned off.
-  }
+  store("model", picker.value);
   showState();
-  document.dispatchEvent(new CustomEvent("model", { detail: { before: true } }));
+  announce("model");
 });
