@@ -175,6 +175,7 @@ class GeneratingWorker(BaseWorker):
             used_pages=pool.total - pool.available,
             running=len(scheduler.running),
             waiting=self._engine.waiting,
+            background=self._thread.queue.background,
             preemptions=scheduler.preemptions,
             corpus_versions=self._corpora.versions,
             shared_versions=[manifest.version for manifest in held if is_shared_with_tenants(manifest)],

@@ -87,6 +87,10 @@ class Engine:
         return not (self.scheduler.running or self.scheduler.waiting or (self.disk and self.disk.is_busy))
 
     @property
+    def has_only_background(self) -> bool:
+        return self.scheduler.has_only_background and not (self.disk and self.disk.is_busy)
+
+    @property
     def waiting(self) -> int:
         """How many requests wait for a slot or for the disk."""
         return len(self.scheduler.waiting) + (len(self.disk.restorer.wishes) if self.disk else 0)
@@ -201,11 +205,12 @@ class Engine:
         rows = sum(chunk.size for chunk in chunks)
         counts.lap("schedule", time.perf_counter())
         self._settle_cache()
-        drafted = self.speculator.draft(generating, rows - len(generating), self.sizes.tokens - rows)
+        drafted = self.speculator.draft(generating, rows - len(generating), self.scheduler.spare_rows)
         counts.lap("draft", time.perf_counter())
         counts.proposer_passes = self.speculator.model_budget.passes
         counts.proposer_s += self.speculator.proposer_s
         trees = {sequence: self._fit(sequence, tree) for sequence, tree in zip(generating, drafted, strict=True)}
+        self.scheduler.charge(trees)
         batch = self._batch(chunks, trees)
         counts.lap("schedule", time.perf_counter())
 

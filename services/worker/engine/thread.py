@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
-from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.core_share import CoreShare
 from draftmesh.services.worker.corpora import CorpusLibrary
 from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.engine import Engine
 from draftmesh.services.worker.engine.page_pool import Change
+from draftmesh.services.worker.engine.queue_limit import QueueLimit
 from draftmesh.services.worker.heads import HeadLibrary
+from draftmesh.shared.priority import is_background
 from draftmesh.shared.wire import Failure, Frame, GenerateRequest
 
 _GRAMMAR_THREADS = 2
@@ -37,14 +38,14 @@ class EngineThread:
         self._publish = publish
         self._corpora = corpora
         self._heads = heads
-        self._max_requests = max_requests
-        self._requests = 0
+        self.queue = QueueLimit(max_requests)
         self._commands: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._rounds = 0
         self._outbox: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         # Grammars compile on threads of their own, so that a slow one delays no request without a grammar.
         self._compiling = ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._compiling_background = ThreadPoolExecutor(1, "background grammar")
         self._thread = threading.Thread(target=self._run, name="engine")
 
     @property
@@ -67,7 +68,8 @@ class EngineThread:
         try:
             yield
         finally:
-            self._compiling.shutdown(wait=False, cancel_futures=True)
+            for executor in self._compiling, self._compiling_background:
+                executor.shutdown(wait=False, cancel_futures=True)
             self._commands.put(None)
             await asyncio.to_thread(self._thread.join)
 
@@ -79,15 +81,13 @@ class EngineThread:
         """
         if not request.output_ids:  # A resumed request is not refused for a corpus that was deleted meanwhile.
             self._corpora.current.check(request.tenant, request.corpora)
-        if self._requests >= self._max_requests:
-            raise DraftmeshError("The worker's queue is full.", status=429)
-        if request.speculation:
-            self._heads.note_request(request.tenant)
-        frames: asyncio.Queue[Frame] = asyncio.Queue()
-        self._requests += 1
-        try:
+        with self.queue.holding(request.tenant, request.priority):
+            if request.speculation:
+                self._heads.note_request(request.tenant)
+            frames: asyncio.Queue[Frame] = asyncio.Queue()
+            compiling = self._compiling_background if is_background(request.priority) else self._compiling
             sequence = await self._loop.run_in_executor(
-                self._compiling if request.grammar else None,
+                compiling if request.grammar else None,
                 self.engine.admit,
                 request,
                 lambda frame: self._outbox.append(lambda: frames.put_nowait(frame)),
@@ -97,8 +97,6 @@ class EngineThread:
                 yield frames
             finally:
                 self._commands.put(lambda: self.engine.end(sequence))
-        finally:
-            self._requests -= 1
 
     async def flush(self) -> None:
         done = asyncio.Event()
@@ -113,7 +111,7 @@ class EngineThread:
                 self._rounds += 1
                 self.engine.speculator.use_corpora(self._corpora.current)
                 self.engine.speculator.use_heads(self._heads.current)
-                if not self.engine.idle:
+                if not self.engine.idle and not cores.pause(self.engine.has_only_background):
                     self.engine.use_threads(cores.claim())
                     self.engine.step()
                 self._flush_outbox()

@@ -2,15 +2,16 @@
 
 import dataclasses
 import errno
+import functools
 import os
 import random
-import shutil
 import threading
 from array import array
 from types import SimpleNamespace
 
 import pytest
 
+from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.cython_ext.kv.block_index import BlockIndex
 from draftmesh.cython_ext.kv.events import decode_batch
 from draftmesh.errors import DraftmeshError
@@ -20,12 +21,13 @@ from draftmesh.services.worker.engine.disk.catalog import Catalog
 from draftmesh.services.worker.engine.disk.shelf import Shelf
 from draftmesh.services.worker.engine.engine import Engine, load_engine
 from draftmesh.services.worker.kv_publisher import KvPublisher
-from draftmesh.services.worker.runners.select import open_servable_model
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
+from draftmesh.shared.model_files import open_model
 from draftmesh.shared.prefix_folder import PrefixFolder
+from draftmesh.shared.priority import LOWEST_PRIORITY
 from draftmesh.shared.wire import GenerateRequest, Sampling
-from tests.harness.families import FAMILIES, LONGROPE, add_mtp_head
+from tests.harness.families import FAMILIES, add_mtp_head, family_model
 from tests.harness.models import accepted_in, load, output_of, random_tokens, run_engine
 
 KINDS = {
@@ -44,14 +46,18 @@ def folder(tmp_path):
     return PrefixFolder(str(tmp_path / "cache"))
 
 
+@pytest.fixture(scope="module")
+def model_of(tiny_model):
+    return functools.cache(lambda kind: tiny_model(KINDS[kind][0], **KINDS[kind][1]))
+
+
 @pytest.fixture
-def start(tiny_model, folder):
+def start(model_of, folder):
     """Each call is a worker's start: a new engine with an empty cache in memory, on the same folder."""
     engines = []
 
     def start(kind="float32", *, disk=True, cap_gb=1.0, name="m", weights="w", budget=None, **capacity):
-        family, config, quantize = KINDS[kind]
-        runner = load(tiny_model(family, **config), threads=1, quantize=quantize)
+        runner = load(model_of(kind), threads=1, quantize=KINDS[kind][2])
         lower = {key: min(count, getattr(runner.capacity, key)) for key, count in capacity.items()}
         runner.capacity = dataclasses.replace(runner.capacity, **lower)
         settings = EngineSettings(max_batch_tokens=96, max_running=4)
@@ -171,19 +177,21 @@ def test_a_crowd_with_evictions_cancellations_and_flushes_gets_the_same_bits(sta
     assert restored > 400
 
 
-@pytest.mark.parametrize("proposer", ["mtp", "draft model"])
-def test_a_proposer_drafts_after_a_restored_prompt(tiny_model, folder, tmp_path, proposer):
-    model = shutil.copytree(tiny_model("qwen3_5_moe_text", **FAMILIES["qwen3_5_moe_text"]), tmp_path / "model")
+@pytest.mark.parametrize("proposer", ["mtp", "draft_model"])
+def test_a_proposer_drafts_after_a_restored_prompt(tiny_model, folder, proposer, monkeypatch):
+    monkeypatch.setattr("draftmesh.services.worker.engine.engine.open_draft_model", lambda name, *_: open_model(name))
+    model = family_model(tiny_model, "qwen3_5_text", hidden_size=64)
     add_mtp_head(model)
-    draft = str(model) if proposer == "draft model" else None
+    draft = str(model) if proposer == "draft_model" else None
     settings = EngineSettings(threads=1, fixed_draft=True, draft_tokens=4, draft_model=draft, kv_cache_gb=0.05)
     results = []
     for _ in range(2):
-        engine = load_engine(open_servable_model(str(model), settings), settings)
+        engine = load_engine(open_model(str(model)), settings)
         engine.use_disk(Shelf(folder, 1, "m", "w", engine.runner, engine.runner.cache_memory), 1)
-        results.append(ask(engine, max_tokens=20))
+        [frames] = run_engine(engine, [request_for(PROMPT, 20)])
+        results.append((frames[0].cached_tokens, bits_of(frames)))
         engine.close()
-        assert engine.counts.proposer_passes
+        assert SOURCES.index(proposer) in {source for frame in frames for source in frame.drafted}
     assert results == [(0, results[0][1]), (320, results[0][1])]
 
 
@@ -196,15 +204,16 @@ def test_only_the_same_scope_and_weights_hit(start, folder):
 
 
 def test_a_context_that_changes_the_rope_has_a_shelf_of_its_own(tiny_model, folder):
-    config = FAMILIES["phi3"] | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 128}
-    runners = [load(tiny_model("phi3", **config), max_model_len=length) for length in (100, 128, 400)]
+    model = tiny_model("phi3", **FAMILIES["phi3"])
+    runners = [load(model, max_model_len=length) for length in (400, 512, 600)]
     short, usual, long = (Shelf(folder, 1, "m", "w", each, each.cache_memory).path for each in runners)
     assert short == usual != long
 
 
-def test_short_and_salted_prompts_are_not_stored(start, folder):
+def test_short_salted_and_background_prompts_are_not_stored(start, folder):
     ask(engine := start(), PROMPT[:255], 40)
     ask(engine, may_learn=False)
+    ask(engine, priority=LOWEST_PRIORITY)
     assert not stored(folder)
 
 
@@ -235,7 +244,8 @@ def test_a_damaged_page_is_computed_and_written_again(start, folder, damage):
     pages = stored(folder)
     for index in 7, 12:
         DAMAGES[damage](pages[index], pages[3])
-    assert ask(engine := start()) == (7 * 16, expected)
+    engine = start()
+    assert ask(engine) == (7 * 16, expected)
     assert engine.counts.disk.failures["damaged"] == 1
     assert ask(start()) == (320, expected)
 
@@ -243,7 +253,8 @@ def test_a_damaged_page_is_computed_and_written_again(start, folder, damage):
 def test_a_damaged_snapshot_falls_back_to_the_one_before(start, folder):
     _, expected = ask(start("gated delta"))
     flip(stored(folder, "state")[-1], -4096)
-    assert ask(engine := start("gated delta")) == (64, expected)
+    engine = start("gated delta")
+    assert ask(engine) == (64, expected)
     assert_all_is_free(engine)
 
 

@@ -59,7 +59,8 @@ class DiskCache:
     def look_up(self, sequence: Sequence) -> None:
         """Finds what the disk has of a new request.
 
-        A request with a `cache_salt` is never stored, here as in a corpus or for a head.
+        A request with a `cache_salt` is never stored, here as in a corpus or for a head. Background work
+        only reads, since a night's batch would evict every prompt that a person is waiting for.
         """
         request = sequence.request
         if (
@@ -67,7 +68,7 @@ class DiskCache:
             and len(request.prompt_ids) >= LEAST_PROMPT_TOKENS
             and len(request.scope) <= MAX_SCOPE_CHARS
         ):
-            trail = Trail(Chain(request.scope), time.time_ns())
+            trail = Trail(Chain(request.scope), time.time_ns(), is_closed=sequence.is_background)
             trail.chain.extend(sequence.tokens.tobytes())
             self._followed[sequence] = _Followed(trail, self.shelf.stops(trail.chain), len(sequence.tokens))
 
@@ -79,7 +80,7 @@ class DiskCache:
 
     def note(self, sequence: Sequence, *, is_ending: bool = False) -> None:
         """Notes what the sequence has added to the prefix cache. It is written after the next `settled`."""
-        if not sequence.pages or not (followed := self._followed.get(sequence)):
+        if not sequence.pages or not (followed := self._followed.get(sequence)) or followed.trail.is_closed:
             return
         if parts := self._pool.new_parts(sequence, followed.noted_pages, is_ending=is_ending):
             followed.noted_pages = max(followed.noted_pages, sequence.shared_pages)

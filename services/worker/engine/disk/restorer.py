@@ -115,16 +115,16 @@ class Restorer:
             return
         # While a tenant's last prefix waits for a slot, reading its next one might evict it.
         self._unadmitted = [each for each in self._unadmitted if not each.admission and each in self._scheduler.waiting]
-        blocked = {each.request.tenant for each in self._unadmitted}
-        for wish in list(self.wishes.values()):
-            if (tenant := wish.sequence.request.tenant) in blocked:
+        blocked = {(each.request.tenant, each.priority) for each in self._unadmitted}
+        for sequence, wish in sorted(self.wishes.items(), key=lambda item: item[0].priority):
+            if (queue := (sequence.request.tenant, sequence.priority)) in blocked:
                 continue
             if not (gain := self._gain(wish)):
                 self._let_go(wish)
             elif self._start(wish, *gain, settle):
                 return
             else:
-                blocked.add(tenant)
+                blocked.add(queue)
 
     def _gain(self, wish: _Wish) -> tuple[int, int] | None:
         """Returns the depths at which the request could resume now and after reading, if reading pays."""

@@ -32,8 +32,8 @@ class Trail:
 
     chain: Chain
     arrived_ns: int
-    is_broken: bool = False
-    """Whether a page could not be written, which makes the later ones useless."""
+    is_closed: bool = False
+    """Whether nothing more is written. After a page that is missing, the later ones would be useless."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Writer:
 
     def submit(self, job: Job) -> None:
         if self._counts.submitted_parts - self._counts.finished_parts > _MOST_WAITING_PARTS:
-            job.trail.is_broken = True
-        elif not job.trail.is_broken:
+            job.trail.is_closed = True
+        elif not job.trail.is_closed:
             self._counts.submitted_parts += len(job.parts)
             self._jobs.put(job)
 
@@ -79,7 +79,7 @@ class Writer:
                 continue
             job.trail.chain.extend(job.tokens)
             for part in job.parts:
-                if not job.trail.is_broken:
+                if not job.trail.is_closed:
                     self._keep(job.trail, part)
                 self._counts.finished_parts += 1
 
@@ -88,9 +88,9 @@ class Writer:
             self._write(trail, part)
         except NotKeptError:
             self._counts.skipped_writes += 1
-            trail.is_broken |= part.kind == "page"
+            trail.is_closed |= part.kind == "page"
         except (OSError, DraftmeshError) as error:
-            trail.is_broken = True
+            trail.is_closed = True
             self._failed(error)
 
     def _write(self, trail: Trail, part: Part) -> None:
