@@ -4,6 +4,7 @@ import dataclasses
 import random
 from array import array
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -84,6 +85,25 @@ def assert_all_is_free(engine):
         capacity.states,
         capacity.window_pages,
     )
+
+
+def test_sitting_out_steps_and_giving_up_slots_changes_no_bit(folder):
+    rng = random.Random(5)
+    plain = [msgspec.structs.replace(request, logprobs=0) for request in random_requests(24)]
+    engine, frames = engine_for(folder, pages=60), [[] for _ in plain]
+    for request, own in zip(plain, frames, strict=True):
+        fields = {"tenant": rng.choice("ab"), "priority": rng.choice([-1, 0, 1, 1, 2**63 - 1])}
+        engine.add(engine.admit(msgspec.structs.replace(request, **fields), own.append))
+        engine.step()
+    while not engine.idle:
+        engine.step()
+    for found, expected in zip(frames, run_engine(engine_for(folder), plain), strict=True):
+        assert output_of(found) == output_of(expected)
+        assert [each for step in found for each in step.logprobs] == [
+            each for step in expected for each in step.logprobs
+        ]
+    assert engine.scheduler.preemptions > 0
+    assert_all_is_free(engine)
 
 
 def test_ending_and_flushing_at_random_moments_harms_no_other_request(folder):
