@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway.api.browsers import is_trusted_origin
-from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest
+from draftmesh.services.gateway.api.fields import MAX_PROCESSOR_BYTES, ModelRequest, PrioritizedRequest
 from draftmesh.services.gateway.api.foreign_fields import translate
 from draftmesh.services.gateway.api.sse import EventStream, StreamFormat
 from draftmesh.services.gateway.api.state import HELD, MODEL, MODELS, model_of, tenant_of
@@ -20,7 +20,7 @@ from draftmesh.services.gateway.api.validation import invalid_request
 from draftmesh.services.gateway.served_model import ServedModel
 from draftmesh.shared.model_task import Task
 from draftmesh.shared.store.base import OPERATOR
-from draftmesh.shared.traffic import ERROR_EVENT, MODEL_NAME
+from draftmesh.shared.traffic import ERROR_EVENT, MODEL_NAME, note_priority
 
 Request = TypeVar("Request", bound=ModelRequest)
 
@@ -55,7 +55,10 @@ async def read_fields(request: web.Request, kind: type[Request]) -> Request:
         raise DraftmeshError("Send the body with the header `Content-Type: application/json`.")
     data = await _read_body(request)
     _check_size(data)
-    return parse_request(data, kind)
+    body = parse_request(data, kind)
+    if isinstance(body, PrioritizedRequest):
+        note_priority(request, body.served_priority)
+    return body
 
 
 async def find_model(request: web.Request, name: str | None, task: Task | None = None) -> ServedModel:

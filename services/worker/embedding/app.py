@@ -23,6 +23,7 @@ from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.store.base import Store
 from draftmesh.shared.tasks import repeating
+from draftmesh.shared.traffic import note_priority
 from draftmesh.shared.wire import MSGPACK, EmbedRequest, WorkerInfo
 
 _EXIT_DELAY_S = 1.0  # This delay lets finished results reach their clients.
@@ -72,7 +73,7 @@ class EmbeddingWorker(BaseWorker):
     async def _embed(self, request: web.Request) -> web.Response:
         if request.content_type != MSGPACK:
             raise DraftmeshError(f"The body must be {MSGPACK}.", status=415)
-        response = await self._thread.embed(_decoded(await request.read()))
+        response = await self._thread.embed(_decoded(request, await request.read()))
         return web.Response(body=msgspec.msgpack.encode(response), content_type=MSGPACK)
 
     async def _exit_if_stuck(self, watchdog: Watchdog, starvation: Starvation) -> None:
@@ -85,8 +86,10 @@ class EmbeddingWorker(BaseWorker):
         os._exit(1)
 
 
-def _decoded(body: bytes) -> EmbedRequest:
+def _decoded(request: web.Request, body: bytes) -> EmbedRequest:
     try:
-        return msgspec.msgpack.decode(body, type=EmbedRequest)
+        decoded = msgspec.msgpack.decode(body, type=EmbedRequest)
     except (msgspec.DecodeError, RecursionError) as error:
         raise DraftmeshError(f"Malformed request: {error}.") from None
+    note_priority(request, decoded.priority)
+    return decoded

@@ -1,5 +1,6 @@
 """`priority` and `service_tier`, from each dialect to each kind of backend."""
 
+import asyncio
 import json
 
 import anthropic
@@ -80,6 +81,17 @@ def test_bad_values_are_refused_by_name(kind, body):
             with pytest.raises(DraftmeshError) as refusal:
                 parse_request(json.dumps(body | {name: value}).encode(), kind)
             assert (refusal.value.status, refusal.value.param) == (400, name)
+
+
+async def test_background_work_leaves_room_at_the_gateway_and_outlasts_the_deadline_of_others(start):
+    client, worker = await start(max_requests=4, request_timeout_s=1.0)
+    worker.proceed.clear()
+    batch = [asyncio.ensure_future(complete(client, priority=1)) for _ in range(3)]
+    await until(lambda: worker.open == 3, "the batch to be admitted")
+    assert (await complete(client, priority=1)).status == 429
+    assert (await complete(client)).status == 504
+    worker.proceed.set()
+    assert [response.status for response in await asyncio.gather(*batch)] == [200] * 3
 
 
 async def test_a_person_goes_to_the_worker_that_has_only_background_work(start):
