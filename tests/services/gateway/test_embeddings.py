@@ -316,6 +316,16 @@ async def test_the_key_decides_the_tenant_whose_tokens_are_counted(serve, minilm
     assert metric_value(metrics, "draftmesh_prompt_tokens_total", model_name=MODEL) == 7
 
 
+@pytest.mark.parametrize("task", ["embed", "rerank"])
+async def test_every_route_passes_the_priority_on(serve, minilm, marco, task):
+    client, worker = await serve(minilm if task == "embed" else marco)
+    bodies = {"/v1/embeddings": {"input": "a"}, "/api/embed": {"input": "a"}, "/api/embeddings": {"prompt": "a"}}
+    for path, body in (bodies if task == "embed" else {"/v2/rerank": {"query": "a", "documents": ["b"]}}).items():
+        answer = await (await client.post(path, json=body | {"priority": 7, "service_tier": "auto"})).json()
+        assert worker.requests.pop().priority == 7
+        assert answer.get("service_tier") == (None if path.startswith("/api") else "flex")
+
+
 async def test_rerank_speaks_as_its_clients_expect(serve, marco, tmp_path):
     client, worker = await serve(edited(marco, tmp_path / "m", config={"sbert_ce_default_activation_function": None}))
     documents = ["one", "two", "", "one", "three"]
