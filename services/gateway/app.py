@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
 from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
@@ -47,6 +47,7 @@ from draftmesh.services.gateway.request_log import LogFile
 from draftmesh.services.gateway.served_model import Shared
 from draftmesh.services.gateway.settings import GatewaySettings
 from draftmesh.services.gateway.stats import TenantStats
+from draftmesh.shared.prefix_folder import PrefixFolder
 from draftmesh.shared.responses import ERROR_SHAPES, json_response
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import Status, service_app
@@ -103,8 +104,8 @@ def create_app(settings: GatewaySettings) -> web.Application:
         app.add_routes(module.routes)
     app.router.add_get("/openapi.json", openapi.describing())
     app.router.add_get("/v1/stats", _stats)
-    app.router.add_post("/flush_cache", _flush_cache)
-    app.router.add_post("/reset_prefix_cache", _flush_cache)
+    app.router.add_post("/flush_cache", partial(_flush_cache, cache_dir=settings.cache_dir))
+    app.router.add_post("/reset_prefix_cache", partial(_flush_cache, cache_dir=settings.cache_dir))
     return app
 
 
@@ -133,12 +134,15 @@ async def _stats(request: web.Request) -> web.Response:
     return json_response(request.app[STATS].of(tenant_of(request), name))
 
 
-async def _flush_cache(request: web.Request) -> web.Response:
-    """A model that is not loaded has no cache. One that fails does not keep the others from being flushed."""
+async def _flush_cache(request: web.Request, cache_dir: str | None) -> web.Response:
+    """A model that is not loaded has a cache only on disk. One that fails does not keep the others from a flush."""
     name = request.query.get("model")
     named = [await find_model(request, name, "generate")] if name else request.app[MODELS]
     caching = [each for each in named if each.task == "generate" and each.status().state not in ("unloaded", "loading")]
-    flushes = (model.pool.flush_caches(request.app[CLIENT]) for model in caching)
-    for failure in filter(None, await asyncio.gather(*flushes, return_exceptions=True)):
-        raise failure
+    flushes: list[Awaitable[object]] = [model.pool.flush_caches(request.app[CLIENT]) for model in caching]
+    if cache_dir:
+        flushes.append(asyncio.to_thread(PrefixFolder(cache_dir).erase, next(iter(named)).name if name else None))
+    for outcome in await asyncio.gather(*flushes, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
     return json_response(Status("ok"))

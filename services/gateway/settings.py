@@ -55,6 +55,9 @@ class GatewaySettings(ListenSettings, ModelSettings, ServiceStoreSettings, ApiSe
     kv_index_url: Annotated[str, msgspec.Meta(pattern="^https?://.")] | None = None
     """The kv-index that knows which backend holds a prompt. Without it, requests go by load alone."""
 
+    cache_dir: str | None = None
+    """The workers' --cache-dir on this host, so that /flush_cache also erases the models that are not loaded."""
+
     worker_url: tuple[Annotated[str, msgspec.Meta(pattern="^https?://.")], ...] = ()
     """A worker to use even while the store cannot list it, by the URL that it logs. Repeat the flag for several."""
     weights_id: str | None = None

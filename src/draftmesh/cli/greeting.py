@@ -10,6 +10,7 @@ from typing import Any
 from draftmesh.shared.launcher_api import Offer
 from draftmesh.shared.memory import in_gib
 from draftmesh.shared.model_task import Task
+from draftmesh.shared.prefix_folder import DiskCacheSettings
 from draftmesh.shared.store.base import LEARNED, OPERATOR, CorpusKey, Manifest, is_shared_with_tenants
 
 _NAMED_MODELS, _NAMED_CORPORA = 3, 8
@@ -35,6 +36,7 @@ def greeting(
     stored: list[CorpusKey],
     corpora: Sequence[Manifest] = (),
     has_tenants: bool = False,
+    disk: DiskCacheSettings = DiskCacheSettings(),  # noqa: B008
 ) -> str:
     """Builds the greeting. `stored` lists the corpora of every model, sorted by model.
 
@@ -70,7 +72,13 @@ def greeting(
     ] * bool(examples_in)
     kernels = ["There is a GPU. --implementation fast turns on the experimental GPU kernels."] * could_use_kernels
     in_use = _corpora(corpora, names_models=len(offers) > 1, has_tenants=has_tenants)
-    notes = *in_use, learning, *training, *kernels, *_other_models({offer.name for offer in offers}, stored)
+    prompts = (
+        f"Long prompts and their answers are kept in {disk.cache_dir}, up to {disk.disk_cache_gb:g} GiB, until "
+        "`draftmesh cache clear`."
+        if disk.cache_dir
+        else "A restart makes the model read long prompts again; --cache-dir FOLDER keeps them on disk."
+    )
+    notes = *in_use, prompts, learning, *training, *kernels, *_other_models({offer.name for offer in offers}, stored)
     return f"{text}or watch it draft at {url}/playground\n\n" + "".join(f"{line}\n" for line in notes)
 
 

@@ -31,14 +31,14 @@ COMMON_FLAGS = {
 _EVERYDAY = "Everyday"
 _GROUPS = {
     _EVERYDAY: "model corpus watch draft-model host port served-model-name max-model-len learn train "
-    "idle-unload-s request-log config",
+    "idle-unload-s cache-dir request-log config",
     "Model and hardware": "device implementation quantize threads instruction-set memory-gb kv-cache-gb workers "
     "chat-template",
     "Reading corpora": "field encoding input-format exclude skip-unreadable max-corpus-tokens max-total-corpus-tokens",
     "Drafting": "draft-tokens fixed-draft mtp policy corpus-nodes min-breadth max-breadth history-depth history-nodes "
     "learn-tokens learn-interval-s train-after-tokens examples-gb",
     "Access": "api-keys-file admin-key shared cors-origin allowed-host allow-unauthenticated allow-processor",
-    "Store": "data-dir redis-url mesh-secret",
+    "Store": "data-dir disk-cache-gb redis-url mesh-secret",
     "Limits": "max-batch-tokens max-running max-waiting max-requests max-upload-bytes drain-s stall-s "
     "request-timeout-s step-timeout-s",
     "Mesh": "launcher-url only-model engine routing metrics-prefix log-format ingest-url kv-index-url "

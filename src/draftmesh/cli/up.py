@@ -112,6 +112,7 @@ def _greeting(mesh: Mesh) -> str:
         stored=mesh.stored_corpora,
         corpora=mesh.corpora,
         has_tenants=settings.api_keys_file is not None,
+        disk=settings,
     )
 
 

@@ -18,6 +18,7 @@ from draftmesh.mesh.settings import MeshSettings
 from draftmesh.mesh.supervisor import Child, local_url, stop_all, wait_ready
 from draftmesh.mesh.survey import models_budget
 from draftmesh.shared.launcher_api import Offer
+from draftmesh.shared.prefix_folder import PrefixFolder
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.settings import checked
 from draftmesh.shared.store.base import CorpusKey, Manifest
@@ -91,6 +92,8 @@ class Mesh:
         Entering the mesh does this in a thread, which cannot be interrupted. A command calls it first, on the main
         thread, so that Ctrl-C stops a download at once.
         """
+        if self.settings.cache_dir:  # With models that load on demand, no worker would report a bad folder at start.
+            PrefixFolder(self.settings.cache_dir).prepare()
         self._plan = self._plan or prepare(self.settings, self._entries, self._console, self._closed)
 
     async def __aenter__(self) -> Self:
