@@ -101,3 +101,5 @@ async def test_the_command_says_when_it_is_ready_and_when_it_stops(tiny_chat_mod
             assert (await state()).items() >= {("STOPPING", "1"), ("EXTEND_TIMEOUT_USEC", "80000000")}
             assert await up.exit_code() == 0
     assert "no tenant drafts from 'notes" in up.log()
+    assert f"are kept in {root}/C/draftmesh," in up.log()
+    assert "is not a setting" not in up.log()
