@@ -10,6 +10,7 @@ import string
 import time
 
 import pytest
+import pytest_asyncio
 
 from draftmesh.shared.prefix_folder import PrefixFolder
 from tests.harness.calls import call, complete
@@ -24,7 +25,7 @@ def folder(tmp_path_factory):
     return PrefixFolder(str(tmp_path_factory.mktemp("cache")))
 
 
-@pytest.fixture(scope="module")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def cluster(start_module_cluster, folder):
     return await start_module_cluster(kv_index=True, worker_flags=["--cache-dir", folder.root.parent])
 
@@ -85,7 +86,8 @@ async def test_a_restarted_worker_announces_and_reads_what_it_finds(cluster, fol
 
     shown = await run_command("cache", "--cache-dir", folder.root.parent, "--json")
     assert [(row["model"], row["tokens"]) for row in json.loads(shown.stdout)] == [(MODEL_NAME, 688)]
-    assert (await run_command("cache", "clear", "--cache-dir", folder.root.parent)).stdout == "Erased 528.4 kB.\n"
+    assert (await run_command("cache", "clear", "--cache-dir", folder.root.parent)).stdout == "Erased 704.5 kB.\n"
+    assert folder.usage() == []
     await call(cluster.gateway, "POST", "/flush_cache")
     await until_score(cluster, text(1), 0)
     assert await ask(cluster, text(1)) == (0, expected)
