@@ -35,6 +35,7 @@ from draftmesh.shared.model_signature import ModelSignature
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.store.base import Store, is_shared_with_tenants
 from draftmesh.shared.tasks import repeating
+from draftmesh.shared.traffic import note_priority
 from draftmesh.shared.wire import MSGPACK, Failure, GenerateRequest, WorkerInfo, encode_frame
 
 if TYPE_CHECKING:
@@ -141,6 +142,7 @@ class GeneratingWorker(BaseWorker):
             generation = msgspec.msgpack.decode(await request.read(), type=GenerateRequest)
         except (msgspec.DecodeError, RecursionError) as error:
             raise DraftmeshError(f"Malformed request: {error}.") from None
+        note_priority(request, generation.priority)
         async with self._thread.generate(generation) as frames:
             response = web.StreamResponse(headers={"Content-Type": MSGPACK})
             await response.prepare(request)
