@@ -184,7 +184,7 @@ class Engine:
             self.pool.new_batch(0)  # Making a batch discards the pending cache moves.
             self.pool.flush()  # The newest cached pages may be half written.
             if self.disk:
-                self.disk.settled()
+                self.disk.restorer.flush()
             for sequence in list(self.scheduler.running):
                 self.end(sequence)
                 sequence.emit(Failure("The worker failed; its log has the cause."))

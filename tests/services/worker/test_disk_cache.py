@@ -325,6 +325,21 @@ def test_streams_run_and_clients_leave_while_a_prefix_is_read(start, gate):
     assert_all_is_free(engine)
 
 
+def test_a_step_that_fails_while_a_snapshot_is_read_harms_no_waiting_request(start, folder, gate, monkeypatch):
+    _, expected = ask(engine := start("gated delta"))
+    engine.pool._snapshots.clear()  # The pages stay in memory, so only the state is read.
+    opened, frames = gate("read"), []
+    engine.add(engine.admit(request_for(PROMPT), frames.append))
+    engine.add(engine.admit(request_for([1, 2]), lambda frame: None))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.speculator, "draft", None)
+        engine.step()
+    opened.set()
+    run_engine(engine, [])
+    assert (bits_of(frames), engine.counts.failures) == (expected, 1)
+    assert_all_is_free(engine)
+
+
 def test_a_request_does_not_wait_for_a_disk_that_hangs(start, gate, monkeypatch):
     _, expected = ask(start())
     for name in "_LEAST_PATIENCE_S", "_UNTIMED_PATIENCE_S", "_GRACE_S":
