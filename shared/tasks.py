@@ -22,6 +22,7 @@ async def repeating(
 
     A failure that repeats is logged only the first time.
     """
+    has_ended = False
 
     async def loop() -> None:
         last_failure = None
@@ -33,12 +34,17 @@ async def repeating(
                 if repr(error) != last_failure:
                     log.warning(f"{name} failed", cause=str(error), exc_info=not isinstance(error, DraftmeshError))
                 last_failure = repr(error)
+            # The action may have swallowed its cancellation. Python 3.11's `wait_for`, which redis calls for every
+            # command, does so if the result arrives at the same moment.
+            if has_ended:
+                return
             await asyncio.sleep(interval_s() if callable(interval_s) else interval_s)
 
     task = asyncio.create_task(loop(), name=name)
     try:
         yield
     finally:
+        has_ended = True
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
 
