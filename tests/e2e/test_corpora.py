@@ -91,8 +91,12 @@ async def test_a_restart_keeps_corpora_and_learning_and_honours_deletions(tiny):
     tiny.ingest.kill()
     await answer(learners[0], 4)
     worker.kill()
+    [copy] = tiny.folder.glob(f"data/corpora/*/{doomed['version']}")
+    snapshot = copy.read_bytes()
     assert (await run_command("corpora", "delete", "doomed", *tiny.flags)).returncode == 0
-    assert len(files_of(tiny, doomed)) == 1
+    # Once the worker's heartbeat has expired, the command removes its copy too. It could not on another machine.
+    copy.write_bytes(snapshot)
+    assert files_of(tiny, doomed) == [copy]
     tiny.ingest.start()
     await until_healthy(tiny.ingest)
     await until_learned(tiny, 3)

@@ -27,6 +27,7 @@ async def mesh(start, tiny_chat_model, tmp_path, aiohttp_server, monkeypatch):
     monkeypatch.setattr(discovered_models, "_POLL_S", 0.02)
     monkeypatch.setattr(served_models, "_RETRY_FILES_S", 0.02)
     monkeypatch.setattr(served_model, "release_free_memory", lambda: None)  # A full collection is slow under pytest.
+    monkeypatch.setattr("draftmesh.shared.store.base.HEARTBEAT_TTL_S", 600)  # A scripted worker sends one heartbeat.
     settings = GatewaySettings(data_dir=str(tmp_path))
 
     class Mesh:
