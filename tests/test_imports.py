@@ -15,6 +15,8 @@ def test_compiled_modules_import_nothing_above_them():
     assert not files_with("from draftmesh.shared", *sources) | files_with("from draftmesh.services", *sources)
 
 
-def test_only_the_runners_import_the_cpu_kernels():
+def test_only_what_runs_a_model_or_limits_its_threads_imports_the_cpu_kernels():
     importers = files_with("from draftmesh.cython_ext.cpu", "services/**/*.py", "shared/**/*.py", "src/*/*/*.py")
-    assert {path.parent for path in importers} == {Path("services/worker/runners/cpu")}
+    worker = Path("services/worker")
+    others = {path for path in importers if path.parent != worker / "runners/cpu"}
+    assert others == {worker / name for name in ("embedding/encoder.py", "embedding/projections.py", "core_share.py")}
