@@ -1,4 +1,6 @@
-/* Runs one random layer for every type of weight, and writes its outputs as floats: one_layer INSTRUCTION_SET SUM_LANES
+/* Runs one random layer for every type of weight, and writes its outputs as floats.
+ *
+ * Usage: one_layer INSTRUCTION_SET SUM_LANES [TYPES], where TYPES limits it to that many of the first types.
  *
  * It needs no Python, so it can be compiled for another processor and run under an emulator.
  */
@@ -137,6 +139,7 @@ int main(int count, char **arguments) {
     for (int rank = 0; (isa = dm_supported_isa(rank)) && strcmp(isa->name, arguments[1]); rank++) continue;
     if (!isa) return 2;
     dm_pool *pool = dm_new_pool(2);
-    for (dm_type type = 0; type < DM_TYPE_COUNT; type++) run_layer(pool, type, atoi(arguments[2]));
+    int types = count > 3 ? atoi(arguments[3]) : DM_TYPE_COUNT;
+    for (int type = 0; type < types; type++) run_layer(pool, type, atoi(arguments[2]));
     return 0;
 }

@@ -13,6 +13,7 @@ from draftmesh.cython_ext.cpu.program import FORMATS, instruction_sets
 KERNELS = Path(__file__).parents[2] / "cython_ext/cpu/kernels"
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 SAME_SUMS, NEON_LANES = 16, 4
+UNQUANTIZED_TYPES = 3
 MUSL_STACK_KB = 128
 
 pytestmark = pytest.mark.skipif(
@@ -38,8 +39,10 @@ def programs(tmp_path_factory):
     return folder
 
 
-def outputs(*command):
-    return np.frombuffer(subprocess.check_output(list(map(str, command))), np.float32).reshape(len(FORMATS), -1)
+def outputs(*command, types=None):
+    """One row for each type of weight, or for each of the first `types`."""
+    types = types or len(FORMATS)
+    return np.frombuffer(subprocess.check_output([*map(str, command), str(types)]), np.float32).reshape(types, -1)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,8 @@ def test_neon_has_the_bits_of_avx2(programs, processor, instruction_set):
     equal = (outputs(*emulated, SAME_SUMS) == expected).all(axis=1)
     assert dict(zip(FORMATS, equal, strict=True)) == dict.fromkeys(FORMATS, True)
     # Unquantized models sum in as many parts as the processor has lanes.
-    np.testing.assert_allclose(outputs(*emulated, NEON_LANES)[:3], expected[:3], atol=1e-5)
+    unquantized = outputs(*emulated, NEON_LANES, types=UNQUANTIZED_TYPES)
+    np.testing.assert_allclose(unquantized, expected[:UNQUANTIZED_TYPES], atol=1e-5)
 
 
 @pytest.mark.parametrize(("processor", "lacking"), [("cortex-a72", "neon-dotprod"), ("neoverse-n1", "neon-i8mm")])

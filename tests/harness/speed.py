@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 
 import pytest
 
@@ -12,11 +13,23 @@ _THREAD_SETTINGS = {
     "OPENBLAS_NUM_THREADS": "1",
     "OPENBLAS_THREAD_TIMEOUT": "4",
 }
+# Each of these takes half a minute or more, so the other cores would idle if it came last.
+_LONGEST_FILES = (
+    "tests/manual/test_snippets.py",
+    "tests/cython_ext/test_neon.py",
+    "tests/drills/test_07_lost_worker.py",
+    "tests/e2e/test_playground.py",
+    "tests/gpu/test_compiled_kernels.py",
+    "tests/e2e/test_gguf.py",
+    "tests/e2e/test_several_models.py",
+    "tests/e2e/test_corpora.py",
+    "tests/gpu/test_self_check.py",
+)
 
 
-def pytest_configure():
-    """xdist's processes and the services inherit these variables."""
-    for name, value in _THREAD_SETTINGS.items():
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have most tests, which are quick.
+    for name, value in _THREAD_SETTINGS.items():  # xdist's processes and the services inherit them.
         os.environ.setdefault(name, value)
 
 
@@ -29,3 +42,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under xdist the longest files come first. The others are mixed, so that tests that wait run beside busy ones."""
+
+    def place(item):
+        file = item.nodeid.partition("::")[0]
+        return file not in _LONGEST_FILES, zlib.crc32(file.encode())
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)

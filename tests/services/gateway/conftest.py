@@ -1,6 +1,5 @@
 import pytest
 
-from draftmesh.cython_ext.draft.fingerprint import tokenizer_fingerprint
 from draftmesh.services.gateway import app as gateway_app
 from draftmesh.services.gateway.api.state import MODELS
 from draftmesh.services.gateway.backends.pool import Pool
@@ -44,7 +43,7 @@ def start(smollm, script, tmp_path, aiohttp_server, aiohttp_client, monkeypatch)
             worker.info = WorkerInfo(
                 url=f"http://127.0.0.1:{worker.server.port}",
                 model_name=MODEL,
-                tokenizer_fingerprint=fingerprint or tokenizer_fingerprint(tokenizer),
+                tokenizer_fingerprint=fingerprint or app[MODELS].default.files.tokenizer_fingerprint,
                 fingerprint="scripted",
                 max_model_len=max_model_len,
                 max_requests=max_requests_of_worker,
