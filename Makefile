@@ -18,16 +18,18 @@ LLAMA_CPP := .venv/share/llama-cpp/llama_cpp_python-$(LLAMA_CPP_VERSION).tar.gz
 NAMED_SET := $(findstring --instruction-set,$(ARGS))$(DRAFTMESH_INSTRUCTION_SET)
 RUN_NEEDS := .venv/installed$(if $(EXTRA),-$(EXTRA),$(if $(NAMED_SET),-all))
 
-.PHONY: run build test lint agents quick-build quick-dependencies
+.PHONY: run build test test-data lint agents quick-build quick-dependencies
 
 run: $(RUN_NEEDS)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
 
 build: .venv/installed-$(or $(EXTRA),all)
 
-test: lint $(LLAMA_CPP)
+test: lint test-data
 	$(BIN)/python -m compileall -q src/draftmesh services shared cython_ext  # The tests start hundreds of processes.
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+test-data: $(LLAMA_CPP)
 
 # Real coding agents against a scripted model. It needs npm.
 agents: .venv/installed-dev .venv/agents
