@@ -585,6 +585,8 @@ async def test_a_fault_names_its_field_and_leaves_the_last_answer(page):
     await page.fill("#schema", json.dumps({"type": "string", "pattern": (pattern := "^(?=x)--[a-z]+ --force$")}))
     assert re.fullmatch(f"JSON schema: look-around.* in the pattern `{re.escape(pattern)}`.", await run(page))
     await page.fill("#schema", "")
+    await unfold(page, "Tools", '{"type": "function", "function": {"name": "get time"}}')
+    assert (await run(page)).startswith("Tools: Expected a name in ASCII without spaces")
     assert await page.text_content(".on") == answer
 
 
