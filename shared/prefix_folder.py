@@ -238,6 +238,11 @@ def mark_used(path: Path, used_ns: int) -> bool:
     return True
 
 
+def latest_depth(shelf: Path) -> int:
+    """Returns the length, in pages, of the shelf's most recently used prefix."""
+    return max(((part.used_ns, -part.height) for part in _parts(shelf)), default=(0, 0))[1]
+
+
 def _parts(shelf: Path) -> Iterator[_Stored]:
     with suppress(FileNotFoundError), os.scandir(shelf) as entries:
         for entry in entries:

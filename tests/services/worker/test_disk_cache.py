@@ -16,7 +16,7 @@ from draftmesh.cython_ext.kv.block_index import BlockIndex
 from draftmesh.cython_ext.kv.events import decode_batch
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.speculator import Speculator
-from draftmesh.services.worker.engine.disk import cache, files, restorer
+from draftmesh.services.worker.engine.disk import cache, files, restorer, warming
 from draftmesh.services.worker.engine.disk.catalog import Catalog
 from draftmesh.services.worker.engine.disk.shelf import Shelf
 from draftmesh.services.worker.engine.engine import Engine, load_engine
@@ -193,6 +193,15 @@ def test_a_proposer_drafts_after_a_restored_prompt(tiny_model, folder, proposer,
         engine.close()
         assert SOURCES.index(proposer) in {source for frame in frames for source in frame.drafted}
     assert results == [(0, results[0][1]), (320, results[0][1])]
+
+
+def test_a_new_worker_gets_memory_for_the_latest_prompt(start, monkeypatch):
+    ask(start(), PROMPT + PROMPT)
+    _, expected = ask(engine := start(), PROMPT[::-1])
+    sizes, populate = [], warming._populate
+    monkeypatch.setattr(warming, "_populate", lambda stop, memory: (sizes.append(len(memory)), populate(stop, memory)))
+    warming._warm(threading.Event(), engine.disk.shelf)
+    assert (sizes[-1], ask(engine, PROMPT[::-1])) == (20, (320, expected))
 
 
 def test_only_the_same_scope_and_weights_hit(start, folder):

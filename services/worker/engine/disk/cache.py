@@ -1,5 +1,6 @@
 """The disk cache as the engine sees it: which requests are kept, and when their parts may be written."""
 
+import threading
 import time
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -9,6 +10,7 @@ import structlog
 from draftmesh.services.worker.engine.disk.files import MAX_SCOPE_CHARS, Chain
 from draftmesh.services.worker.engine.disk.restorer import Restorer
 from draftmesh.services.worker.engine.disk.shelf import Shelf
+from draftmesh.services.worker.engine.disk.warming import warm_until
 from draftmesh.services.worker.engine.disk.writer import Job, Trail, Writer
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
@@ -51,6 +53,8 @@ class DiskCache:
         self._pool = pool
         self._followed: WeakKeyDictionary[Sequence, _Followed] = WeakKeyDictionary()
         self._unsettled: list[Job] = []
+        self._was_asked = threading.Event()
+        warm_until(self._was_asked, shelf)
 
     @property
     def is_busy(self) -> bool:
@@ -62,6 +66,7 @@ class DiskCache:
         A request with a `cache_salt` is never stored, here as in a corpus or for a head. Background work
         only reads, since a night's batch would evict every prompt that a person is waiting for.
         """
+        self._was_asked.set()
         request = sequence.request
         if (
             request.may_learn

@@ -29,6 +29,10 @@ class Shelf:
     def memory_of(self, part: Part) -> Bytes:
         return np.empty(0, np.uint8) if part.slot is None else self._arrays[part.kind][part.slot]
 
+    def first_pages(self, count: int) -> Bytes:
+        """Returns the memory of the pages that a new pool hands out first."""
+        return self._arrays["page"][:count]
+
     def size_bytes(self, first: int, depth: int) -> int:
         """Returns how much has to be read to resume at `depth`, if memory has the `first` pages."""
         counts: dict[Kind, int] = {"page": max(0, depth - first), "window": len(self._window(depth)), "state": 1}
