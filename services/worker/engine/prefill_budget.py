@@ -9,7 +9,7 @@ _IDLE_FACTOR = 40.0  # While nothing decodes, a step may take this many times as
 _TURN_FACTOR = 10.0  # Work that yields may add this many times the decoding of those whom it yields to.
 # A step of background work may take this many times as long as a step of one row, or these seconds if they are more.
 # A newcomer then waits less than a short answer takes, while the step has enough rows to be bound by arithmetic.
-_BACKGROUND_FACTOR, _UNNOTICED_S = 20.0, 0.1
+_BACKGROUND_FACTOR, _UNNOTICED_S = 28.0, 0.1
 _HORIZON_FACTOR = 100.0
 _LEAST_TIMED_FACTOR = 8.0
 _TYPICAL_ROWS = 64
@@ -56,7 +56,7 @@ class PrefillBudget:
             self._correction *= min(4.0, max(0.25, ratio)) ** _CORRECTION_RATE
 
     def _least_timed_s(self, contexts: Sequence[int]) -> float:
-        return _LEAST_TIMED_FACTOR * max(self._cost.rows_s(1), self.decoding_s(contexts))
+        return max(_LEAST_TIMED_FACTOR * self._cost.rows_s(1), self.decoding_s(contexts))
 
     def decoding_s(self, contexts: Sequence[int]) -> float:
         return self._cost.decode_s(contexts) if contexts else 0.0

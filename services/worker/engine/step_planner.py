@@ -142,7 +142,8 @@ class StepPlanner:
         if not prefilling:
             return left_s
         rows = max_rows - sum(chunk.size for chunk in self._chunks)
-        allowed_s, used_s = min(left_s, budget.seconds(contexts)) if self._is_measured else left_s, 0.0
+        # Work that yields fills its limit. The gaps of its own streams matter less than its rate.
+        allowed_s, used_s = budget.seconds(contexts) if self._is_measured and left_s == math.inf else left_s, 0.0
         for sequence in prefilling:
             size, row_s = min(self._pool.next_chunk(sequence), rows), budget.row_s(sequence.cached)
             if (size := int(min(size, max((allowed_s - used_s) / row_s, sequence is prefilling[0])))) <= 0:
