@@ -9,7 +9,7 @@ _IDLE_FACTOR = 40.0  # While nothing decodes, a step may take this many times as
 _TURN_FACTOR = 10.0  # Work that yields may add this many times the decoding of those whom it yields to.
 # A step of background work may take this many times as long as a step of one row, or these seconds if they are more.
 # A newcomer then waits less than a short answer takes, while the step has enough rows to be bound by arithmetic.
-_BACKGROUND_FACTOR, _UNNOTICED_S = 28.0, 0.1
+_BACKGROUND_FACTOR, _UNNOTICED_S = 32.0, 0.1
 _HORIZON_FACTOR = 100.0
 _LEAST_TIMED_FACTOR = 8.0
 _TYPICAL_ROWS = 64
