@@ -35,7 +35,7 @@ def refuse_left_over(names: Iterable[str]) -> None:
 
 def storage_dtype(format: str) -> np.dtype[Any]:
     if format == "BF16":
-        import ml_dtypes  # noqa: F401 - defines the type for numpy, but takes most of a second to import
+        import ml_dtypes  # noqa: F401 - defines the type for numpy
     return np.dtype(FLOAT_TYPES.get(format, "uint8"))
 
 
