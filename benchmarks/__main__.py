@@ -59,6 +59,8 @@ def main(workloads: Path, *ggufs: Path, peers: Path | None = None, source: Path 
         run("corpus-gain.txt", "corpus_gain", workloads, "--model", ggufs[0])
         run("idle.txt", "on_demand", "idle", ggufs[0], EMBEDDER)
         run("idle-neighbours.txt", "on_demand", "neighbours", ggufs[0], EMBEDDER)
+        run("disk-cache.txt", "disk_cache", ggufs[0])
+        run("priority.txt", "priority", workloads, ggufs[-1])
         run("plot.txt", "plot", *results, "--out", PLOT)
     for model in MODELS:
         name = model.rpartition("/")[2].removesuffix("-Instruct")

@@ -230,5 +230,6 @@ def test_the_documented_override_gives_the_gateway_its_keys(tmp_path):
     (tmp_path / "override.yaml").write_text(documented_yaml("services:"))
     gateway = compose_services(tmp_path / "override.yaml")["gateway"]
     targets = {volume["target"] for volume in gateway["volumes"]}
-    assert targets == {"/models", "/data", gateway["environment"]["DRAFTMESH_API_KEYS_FILE"]}
+    keys_folder, _, _ = gateway["environment"]["DRAFTMESH_API_KEYS_FILE"].rpartition("/")
+    assert targets == {"/models", "/data", keys_folder}
     assert gateway["environment"]["DRAFTMESH_ALLOW_UNAUTHENTICATED"] == "false"

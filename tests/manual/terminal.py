@@ -81,6 +81,7 @@ class Terminal(ExitStack):
             command += f" --port {GATEWAY_PORT}"
         shown = re.search(r"--port (\d+)", command)[1]
         self.ports[shown] = free_port()
+        command = command.replace(" ~/", f" {self.folder}/")  # A server must not write into the developer's home.
         server = _Server(self.with_ports(self.with_model(command)), self.ports[shown], self.folder, self.variables)
         await until_healthy(self.enter_context(server))
         return ""
