@@ -125,7 +125,7 @@ class _TemplatedPairs(PairEncoder):
         if len(head.ids) <= tokens:
             return head._replace(is_whole=True)
         [encoding] = self._texts.tokenizer.encode_batch([head.text], add_special_tokens=False)
-        return Head(head.text[: encoding.token_to_chars(tokens)[0]], head.ids[:tokens], is_whole=True)
+        return Head(head.text[: encoding.offsets[tokens][0]], head.ids[:tokens], is_whole=True)
 
     def _join(self, instruction: str, query: Head, document: Head) -> Row:
         parts = (instruction and self._instructed_parts) or self._plain_parts

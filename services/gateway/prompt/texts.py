@@ -117,7 +117,7 @@ def require_room(limit: int, taken_tokens: int) -> None:
 
 def special_runs(tokenizer: Tokenizer, *texts: str) -> list[list[int]]:
     """Returns the special tokens that the tokenizer puts before, between and after one or two short `texts`."""
-    encoding = tokenizer.encode(*texts)
+    encoding = tokenizer.encode(texts[0], pair=texts[1] if len(texts) > 1 else None)
     runs: list[list[int]] = [[] for _ in range(len(texts) + 1)]
     passed = 0
     for sequence, entries in groupby(zip(encoding.sequence_ids, encoding.ids, strict=True), lambda entry: entry[0]):
