@@ -10,6 +10,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -59,12 +60,14 @@ class Keys:
             return
 
         async def poll() -> None:
-            if await asyncio.to_thread(file.poll, time.monotonic()):
+            if await asyncio.get_running_loop().run_in_executor(thread, file.poll, time.monotonic()):
                 self._use(file.tenants)
                 on_change()
 
-        async with repeating("following the key file", poll, _POLL_S):
-            yield
+        # In the shared pool, a tenant's long prompts would queue ahead of the poll that revokes its key.
+        with ThreadPoolExecutor(1, "keys") as thread:
+            async with repeating("following the key file", poll, _POLL_S):
+                yield
 
     def _use(self, tenants: Mapping[str, str]) -> None:
         self._tenants = {self._digest(key): tenant for key, tenant in {**tenants, **self._admin}.items()}

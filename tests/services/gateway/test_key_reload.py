@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 import os
+import threading
 from itertools import count
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from structlog.testing import capture_logs
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.gateway import keys as keys_module
 from draftmesh.services.gateway.api.state import MODELS
-from draftmesh.services.gateway.keys import KeyFile
+from draftmesh.services.gateway.keys import KeyFile, Keys
 from draftmesh.shared.wire import UNDRAFTED, Step
 from tests.harness.dialects import CHAT, MESSAGES, RESPONSES, body_of, user
 from tests.harness.processes import metric_value, until
@@ -136,6 +137,20 @@ def test_a_pipe_is_read_once():
     file = KeyFile(Path(f"/dev/fd/{reader}"), None)
     os.close(reader)
     assert (len(file.tenants), file.can_change) == (2, False)
+
+
+async def test_a_key_is_revoked_while_requests_occupy_every_shared_thread(path, monkeypatch):
+    monkeypatch.setattr(keys_module, "_POLL_S", 0.01)
+    keys, changed, done = Keys(None, KeyFile(path, None)), asyncio.Event(), threading.Event()
+    encodings = [asyncio.get_running_loop().run_in_executor(None, done.wait) for _ in range(32)]  # The largest pool.
+    try:
+        async with keys.following(changed.set):
+            path.write_text(OTHERS)
+            await asyncio.wait_for(changed.wait(), 20)
+    finally:
+        done.set()
+        await asyncio.gather(*encodings)
+    assert (keys.tenant(ANN), keys.tenant(BOB)) == (None, "bob")
 
 
 @pytest.fixture
