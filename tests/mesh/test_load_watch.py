@@ -34,20 +34,23 @@ async def test_only_a_lack_of_progress_counts(monkeypatch, usage, timeouts):
 
 
 async def test_a_hung_load_is_ended_but_not_a_slow_one_or_an_idle_worker(tmp_path, monkeypatch):
-    scripts = {"hung": "", "slow": f"for i in $(seq 75); do sleep 0.02; done; {LISTENING};", "idle": f"{LISTENING};"}
+    work = "for i in $(seq 75); do sleep 0.02; done"
+    # The third only waits for a child that works, as a worker does for the check of its GPU kernels.
+    scripts = {"hung": "", "slow": f"{work}; {LISTENING};", "waiting": f"({work}); {LISTENING};"}
+    scripts["idle"] = f"{LISTENING};"
     cases = "".join(f"{name}) {script} exec sleep 300;;" for name, script in scripts.items())
     (program := tmp_path / "worker").write_text(f"#!/bin/sh\ncase $DRAFTMESH_MODEL in {cases} esac\n")
     program.chmod(0o700)
     monkeypatch.setattr(supervisor, "sys", SimpleNamespace(executable=program))
-    hung, slow, idle = workers = [
+    hung, *healthy = workers = [
         OnDemandWorker(WorkerSettings(model=name, step_timeout_s=0.5), MeshConsole("warnings"), lambda: None)
         for name in scripts
     ]
     try:
         for worker in workers:
             worker.start()
-        await until(lambda: hung.has_ended and (slow.is_ready or slow.has_ended), "the loads to end")
+        await until(lambda: all(each.is_ready or each.has_ended for each in workers), "the loads to end")
         assert hung.start_error.startswith("The worker made no progress for 1 s")
-        assert (slow.is_ready, idle.is_ready) == (True, True)
+        assert [each.is_ready for each in healthy] == [True] * 3
     finally:
         await asyncio.gather(*(worker.stop(kill=True) for worker in workers))

@@ -1,4 +1,4 @@
-"""Telling a worker that hangs while it loads from one that is only slow, by what the kernel counts for its process.
+"""Telling a worker that hangs while it loads from one that is only slow, by what the kernel counts for its processes.
 
 No fixed time suits every load, since one may take seconds or an hour. But a load that advances keeps reading, writing
 or touching new memory, apart from the passes with which it times itself at the end, which only compute.
@@ -25,13 +25,28 @@ class Usage(NamedTuple):
 
 
 def usage_of(pid: int) -> Usage | None:
-    """Returns None if the process has gone, or if the system has no /proc, as on macOS."""
-    folder = Path("/proc", str(pid))
+    """Sums the process group that `pid` leads, since a worker sleeps while a child compiles and checks GPU kernels.
+
+    Returns None if the group has gone, or if the system has no /proc, as on macOS.
+    """
     try:
-        fields = (folder / "stat").read_text().rpartition(")")[2].split()
+        folders = [folder for folder in Path("/proc").iterdir() if folder.name.isdecimal()]
     except OSError:
         return None
-    # Both counts include the children that the process has waited for, such as a compiler of GPU kernels.
+    members = [usage for folder in folders if (usage := _usage_if_in_group(folder, pid))]
+    if not members:
+        return None
+    return Usage(sum(each.cpu_s for each in members), sum(each.transfers for each in members))
+
+
+def _usage_if_in_group(folder: Path, group: int) -> Usage | None:
+    try:
+        if os.getpgid(int(folder.name)) != group:
+            return None
+        fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    # Both counts include the children that the process has waited for.
     transfers, ticks = sum(map(int, fields[7:11])), sum(map(int, fields[11:15]))
     with suppress(OSError):  # A kernel may be built without these counts.
         transfers += sum(map(int, (folder / "io").read_text().split()[1::2]))
