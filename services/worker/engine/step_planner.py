@@ -155,10 +155,11 @@ class StepPlanner:
         return left_s - used_s
 
     def _longest_waiting(self, decoding: list[Sequence], limit_s: float) -> list[Sequence]:
-        """Returns as many as can decode within `limit_s`, and at least one."""
-        if self._budget.decoding_s([len(sequence.tokens) for sequence in decoding]) <= limit_s:
+        """Returns as many as can decode within `limit_s` and the step's free rows, and at least one."""
+        rows = self._max_rows - sum(chunk.size for chunk in self._chunks)
+        if len(decoding) <= rows and self._budget.decoding_s([len(each.tokens) for each in decoding]) <= limit_s:
             return decoding
-        decoding = sorted(decoding, key=lambda sequence: sequence.last_step)
+        decoding = sorted(decoding, key=lambda sequence: sequence.last_step)[:rows]
         contexts = [len(sequence.tokens) for sequence in decoding]
         count = bisect.bisect(range(len(contexts)), limit_s, key=lambda n: self._budget.decoding_s(contexts[: n + 1]))
         return decoding[: max(1, count)]

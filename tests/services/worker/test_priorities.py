@@ -149,6 +149,16 @@ def test_background_rows_ride_along_where_they_cost_little():
     assert worker.tokens["", 1] - before > 0.4 * 127 * person.output_length
 
 
+def test_a_prompt_and_hundreds_of_streams_that_yield_to_it_fit_into_one_step():
+    worker = Worker(GPU, max_running=384)
+    streams = [worker.add(2, priority=1) for _ in range(300)]
+    worker.run(0.2)
+    prompt, lengths = worker.add(500), [len(each.tokens) for each in streams]
+    while not prompt.output_length:
+        worker.step()
+    assert all(len(each.tokens) > length for each, length in zip(streams, lengths, strict=True))
+
+
 def test_background_requests_that_come_one_at_a_time_still_yield():
     worker = Worker()
     person = worker.add()
