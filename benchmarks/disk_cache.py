@@ -1,8 +1,8 @@
 """What --cache-dir costs, and gains after a restart: python -m benchmarks.disk_cache MODEL.gguf
 
 Cost: a worker with the disk cache and one without take turns, because a machine's speed drifts by more than the
-difference. They read the prompt in growing slices, and then decode short answers without speculation. A slice ends when
-its last page is on disk.
+difference. They read the prompt in growing slices, and then decode short answers without speculation. A slice is timed to
+its token, and also until its last page is on disk, which is what counts if the next request follows without a pause.
 
 Gain: a new worker computes the prompt, and in each round two new ones find it on disk. One is asked as soon as it is
 ready, and one after it has idled. The files are never in the system's page cache: they are written and read past it,
@@ -65,7 +65,7 @@ async def until_written(client: aiohttp.ClientSession, url: str) -> None:
 
 
 async def measure_cost(client: aiohttp.ClientSession, commands: dict[str, list[str]], prompt: list[int]) -> None:
-    prefill, decode = ({name: list[float]() for name in commands} for _ in range(2))
+    prefill, written, decode = ({name: list[float]() for name in commands} for _ in range(3))
     with ExitStack() as stack:
         urls = {}
         for name, command in commands.items():
@@ -77,11 +77,12 @@ async def measure_cost(client: aiohttp.ClientSession, commands: dict[str, list[s
                 started_s = time.perf_counter()
                 if number <= SLICES:
                     await ask(client, urls[name], prompt[: len(prompt) * number // SLICES], 1)
-                    await until_written(client, urls[name])
                     prefill[name].append(time.perf_counter() - started_s)
+                    await until_written(client, urls[name])
+                    written[name].append(time.perf_counter() - started_s)
                 else:
                     decode[name].append((await ask(client, urls[name], prompt, ANSWER_TOKENS, number)).decode_s)
-    for title, seconds in ("Prefill", prefill), ("Decode", decode):
+    for title, seconds in ("Prefill", prefill), ("Prefill and write", written), ("Decode", decode):
         off, on = sum(seconds["off"]), sum(seconds["on"])
         turns = spread([off / on for off, on in zip(seconds["off"], seconds["on"], strict=True)], 3)
         print(f"{title} speed, on against off: {off / on:.3f} ({on:.2f} s against {off:.2f} s); by turn {turns}")

@@ -113,7 +113,11 @@ async def test_a_kill_in_mid_write_and_a_damaged_file_cost_only_time(cluster, fo
     async def is_caught():
         await call(cluster.gateway, "POST", "/flush_cache")
         asking = asyncio.create_task(ask(cluster, prompt))
-        caught = await asyncio.to_thread(freezes_in_mid_write, worker, folder, asking.done)
+
+        def is_written():
+            return asking.done() and (asking.exception() or any(folder.root.glob(f"*/{len(prompt) // 16}-*.page")))
+
+        caught = await asyncio.to_thread(freezes_in_mid_write, worker, folder, is_written)
         asking.cancel()
         await asyncio.gather(asking, return_exceptions=True)
         return caught

@@ -168,6 +168,7 @@ class PagePool:
         PagePool.take_prefix(self, holder)
         if depth - len(holder.pages) + spare_pages > self.available:
             PagePool.resize(self, holder, 0)
+            holder.cached = holder.shared_pages = 0
             return None
         PagePool.resize(self, holder, depth * PAGE_SIZE)
         return [Part("page", index + 1, holder.pages[index]) for index in range(holder.shared_pages, depth)]

@@ -70,6 +70,12 @@ class Scheduler:
         """Books the time of the step that `schedule` chose, once its drafts are known and before it is committed."""
         self._oldest_waited_s += self._planner.charge(drafts)
 
+    def preempt_for(self, newcomer: Sequence) -> bool:
+        """Preempts one sequence that must give way to `newcomer`, and returns whether there was one."""
+        if victim := Slots(self.running).victim_for(newcomer):
+            self._preempt(victim)
+        return victim is not None
+
     def _rows_until_progress(self, sequence: Sequence) -> int:
         """Counts the rows left to prefill until the sequence decodes, or until a waiting one can reuse its pages."""
         ends = [each.follows[1] for each in self.waiting if each.follows and each.follows[0] is sequence]
@@ -99,11 +105,10 @@ class Scheduler:
             if self._follow(sequence):
                 self._pool.release(sequence)
                 continue
-            while not self._fits(sequence) and (victim := Slots(self.running).victim_for(sequence)):
-                self._preempt(victim)
-            if not self._fits(sequence):
-                self._pool.release(sequence)
-                return  # Admitting smaller requests ahead of this sequence could starve it.
+            while not self._fits(sequence):
+                if not self.preempt_for(sequence):
+                    self._pool.release(sequence)
+                    return  # Admitting smaller requests ahead of this sequence could starve it.
             self._admit(sequence)
             candidates.sort(key=lambda each: each.group == sequence.group)
 

@@ -7,27 +7,34 @@ import os
 import random
 import threading
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from draftmesh.cython_ext.draft.source_names import SOURCES
 from draftmesh.cython_ext.kv.block_index import BlockIndex
 from draftmesh.cython_ext.kv.events import decode_batch
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.speculator import Speculator
+from draftmesh.services.worker.draft.trained_head import TrainedHead
 from draftmesh.services.worker.engine.disk import cache, files, restorer, warming
 from draftmesh.services.worker.engine.disk.catalog import Catalog
 from draftmesh.services.worker.engine.disk.shelf import Shelf
 from draftmesh.services.worker.engine.engine import Engine, load_engine
+from draftmesh.services.worker.heads import HeadSet
 from draftmesh.services.worker.kv_publisher import KvPublisher
+from draftmesh.services.worker.models.signature import model_signature
 from draftmesh.services.worker.settings import EngineSettings
 from draftmesh.shared.drafting import new_drafter
 from draftmesh.shared.model_files import open_model
+from draftmesh.shared.model_files.gguf_files import GgufFiles
 from draftmesh.shared.prefix_folder import PrefixFolder
 from draftmesh.shared.priority import LOWEST_PRIORITY
 from draftmesh.shared.wire import GenerateRequest, Sampling
 from tests.harness.families import FAMILIES, add_mtp_head, family_model
+from tests.harness.heads import random_head
 from tests.harness.models import accepted_in, load, output_of, random_tokens, run_engine
 
 KINDS = {
@@ -38,6 +45,7 @@ KINDS = {
     "sliding and shared": ("gemma4_text", FAMILIES["gemma4_text-small"], None),
     "only sliding": ("mistral", {"sliding_window": 40}, "q8_0"),
 }
+HEADS = Path(__file__).with_name("converted") / "heads"
 PROMPT = random_tokens(random.Random(0), 330)
 
 
@@ -195,6 +203,26 @@ def test_a_proposer_drafts_after_a_restored_prompt(tiny_model, folder, proposer,
     assert results == [(0, results[0][1]), (320, results[0][1])]
 
 
+@pytest.mark.parametrize(("served", "head"), [("llama", "specforge"), ("gemma4", "assistant"), (None, None)])
+def test_a_head_drafts_after_a_restored_prompt(tiny_chat_model, folder, served, head, monkeypatch):
+    """The heads are an EAGLE-3 head, Gemma 4's assistant and a trained one."""
+    monkeypatch.setattr(GgufFiles, "end_token_ids", frozenset())  # The converted models have no tokenizer.
+    model = open_model(str(HEADS / f"{served}.gguf" if served else tiny_chat_model))
+    draft = head and str(HEADS / head)
+    settings = EngineSettings(threads=1, fixed_draft=True, draft_tokens=8, draft_model=draft, kv_cache_gb=0.05)
+    results = []
+    for _ in range(2):
+        engine = load_engine(model, settings)
+        engine.use_disk(Shelf(folder, 1, "m", "w", engine.runner, engine.runner.cache_memory), 1)
+        if not head:
+            engine.speculator.use_heads(HeadSet(shared=TrainedHead(random_head(model_signature(model)), settings)))
+        [frames] = run_engine(engine, [request_for(PROMPT, 20, ignore_eos=True)])
+        results.append((frames[0].cached_tokens, bits_of(frames)))
+        engine.close()
+        assert SOURCES.index("draft_model" if head else "head") in {each for frame in frames for each in frame.drafted}
+    assert results == [(0, results[0][1]), (320, results[0][1])]
+
+
 def test_a_new_worker_gets_memory_for_the_latest_prompt(start, monkeypatch):
     ask(start(), PROMPT + PROMPT)
     _, expected = ask(engine := start(), PROMPT[::-1])
@@ -309,6 +337,11 @@ def test_a_file_system_without_direct_io_works(start, monkeypatch):
     assert [ask(start())[0], ask(start())[0]] == [0, 320]
 
 
+def test_a_disk_whose_blocks_are_too_large_for_direct_io_works(start, monkeypatch):
+    monkeypatch.setattr(files, "_BLOCK", 256)  # No disk has blocks this small.
+    assert [ask(start())[0], ask(start())[0]] == [0, 320]
+
+
 def test_a_slow_disk_is_not_read_again(start):
     ask(engine := start(budget=SimpleNamespace(row_s=lambda context: 1e-12)))
     cached = []
@@ -331,6 +364,38 @@ def test_streams_run_and_clients_leave_while_a_prefix_is_read(start, gate):
     opened.set()
     run_engine(engine, [])
     assert (frames[0].cached_tokens, bits_of(frames), engine.counts.disk.restored_tokens) == (320, expected, 320)
+    assert_all_is_free(engine)
+
+
+def test_a_priority_orders_the_reads_of_its_own_tenant_only(start):
+    asked = [("a", 1), ("b", 0), ("a", -2), ("a", -5), ("c", 0)]
+    requests = [
+        request_for([number, *PROMPT], 30, tenant=tenant, scope=tenant) for number, (tenant, _) in enumerate(asked)
+    ]
+    run_engine(engine := start(), requests)
+    engine.close()
+    engine, order = start(), []
+    read = engine.disk.restorer._start
+    engine.disk.restorer._start = lambda wish, *rest: order.append(wish.sequence.tokens[0]) or read(wish, *rest)
+    run_engine(engine, [replace(each, priority=priority) for each, (_, priority) in zip(requests, asked, strict=True)])
+    assert order == [1, 3, 4, 2, 0]
+
+
+@pytest.mark.parametrize("kind", ["float32", "gated delta", "sliding and shared"])
+def test_background_work_gives_up_its_pages_for_a_read(start, kind):
+    ask(start(kind), PROMPT[:300])
+    batch = [request_for([number] * 100, 40, priority=1) for number in range(3)]
+    expected = run_engine(start(kind, disk=False), [*batch, request_for(PROMPT)])
+    engine, frames = start(kind, pages=30), [[] for _ in expected]
+    for request, own in zip(batch, frames, strict=False):
+        engine.add(engine.admit(request, own.append))
+    while not all(frames[:-1]):
+        engine.step()
+    engine.add(engine.admit(request_for(PROMPT), frames[-1].append))
+    engine.step()
+    assert engine.disk.restorer._current.reading.done.wait(60)
+    run_engine(engine, [])
+    assert (frames[-1][0].cached_tokens, list(map(bits_of, frames))) == (288, list(map(bits_of, expected)))
     assert_all_is_free(engine)
 
 
@@ -374,7 +439,32 @@ def test_a_page_that_is_reused_before_it_is_written_is_left_out(start, folder, g
     assert ask(start()) == (0, bits_of(frames))
 
 
-def test_a_request_from_before_an_erasure_writes_nothing_more(start, folder):
+@pytest.mark.parametrize(
+    ("kind", "pages", "patience_s", "waits"),
+    [
+        ("float32", 200, 1e9, True),
+        ("float32", 200, 0, False),
+        ("float32", 40, 1e9, False),
+        ("convolution", 200, 1e9, False),
+    ],
+)
+def test_writes_wait_for_the_answer_unless_they_could_be_lost(
+    start, folder, monkeypatch, kind, pages, patience_s, waits
+):
+    monkeypatch.setattr(cache, "_PATIENCE_S", patience_s)
+    engine = start(kind, pages=pages)
+    engine.add(engine.admit(request_for(PROMPT), lambda frame: None))
+    for _ in range(3):
+        engine.step()
+    assert engine.disk.writer.wait(60)
+    assert (stored(folder) == []) == waits
+    run_engine(engine, [])
+    assert engine.disk.writer.wait(60)
+    assert len(stored(folder, "page")) == 20
+
+
+def test_a_request_from_before_an_erasure_writes_nothing_more(start, folder, monkeypatch):
+    monkeypatch.setattr(cache, "_PATIENCE_S", 0)
     engine = start()
     for prompt in PROMPT, PROMPT[::-1]:
         engine.add(engine.admit(request_for(prompt, 40), lambda frame: None))

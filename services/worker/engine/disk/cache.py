@@ -15,6 +15,7 @@ from draftmesh.services.worker.engine.disk.writer import Job, Trail, Writer
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Scheduler
+from draftmesh.services.worker.engine.snapshot_pool import SnapshotPool
 from draftmesh.services.worker.metrics import DiskCounts
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.sequence import Sequence
@@ -22,6 +23,8 @@ from draftmesh.services.worker.sequence import Sequence
 LEAST_PROMPT_TOKENS = 256
 _CLOSING_S = 8.0  # `up` kills a worker 10 s after its requests have ended.
 _MOST_READERS = 8
+_PATIENCE_S = 60.0  # A worker that is killed loses at most this much of a request's work.
+_SPARE_FACTOR = 3  # The next request would have to be this many times as long to evict pages that are not written yet.
 
 log = structlog.get_logger()
 
@@ -50,7 +53,7 @@ class DiskCache:
         self.writer = Writer(shelf, pool.still_has, counts)
         # Half of the readers wait for the disk while the others check and copy.
         self.restorer = Restorer(shelf, pool, scheduler, budget, counts, min(_MOST_READERS, 2 * threads))
-        self._pool = pool
+        self._pool, self._scheduler = pool, scheduler
         self._followed: WeakKeyDictionary[Sequence, _Followed] = WeakKeyDictionary()
         self._unsettled: list[Job] = []
         self._was_asked = threading.Event()
@@ -87,11 +90,25 @@ class DiskCache:
         """Notes what the sequence has added to the prefix cache. It is written after the next `settled`."""
         if not sequence.pages or not (followed := self._followed.get(sequence)) or followed.trail.is_closed:
             return
+        if not is_ending and self._can_wait(sequence):
+            return
         if parts := self._pool.new_parts(sequence, followed.noted_pages, is_ending=is_ending):
             followed.noted_pages = max(followed.noted_pages, sequence.shared_pages)
             tokens = sequence.tokens[followed.chained_tokens : followed.noted_pages * PAGE_SIZE]
             followed.chained_tokens += len(tokens)
             self._unsettled.append(Job(followed.trail, tokens.tobytes(), parts))
+
+    def _can_wait(self, sequence: Sequence) -> bool:
+        """Whether the sequence's pages may be written after its answer, when the writer takes no core from it.
+
+        They cannot be evicted while it runs, but a snapshot can.
+        """
+        return (
+            not isinstance(self._pool, SnapshotPool)
+            and not self._scheduler.waiting
+            and self._pool.available >= _SPARE_FACTOR * len(sequence.pages)
+            and time.monotonic() - sequence.arrived_s < _PATIENCE_S
+        )
 
     def end(self, sequence: Sequence) -> None:
         self.note(sequence, is_ending=True)

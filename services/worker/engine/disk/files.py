@@ -24,6 +24,7 @@ checksum finds what was lost.
 """
 
 import errno
+import fcntl
 import hashlib
 import mmap
 import os
@@ -134,14 +135,14 @@ class RecordBuffer:
                 record[_BLOCK + len(piece) :] = 0
                 check()
                 record.data[len(_MAGIC) : _CHECKED_FROM] = _checksum(path, number, record)
-                if os.write(descriptor, record.data) != len(record):
+                if _transfer(os.writev, descriptor, record) != len(record):
                     raise OSError(errno.ENOSPC, "The disk took only a part of a write")
 
     def read(self, path: Path, content: Bytes) -> None:
         """Only checked bytes reach `content`. Junk in a free page could hold a NaN, which attention does not mask."""
         with _opened(path, os.O_RDONLY) as descriptor:
             for number, (piece, record) in enumerate(self._records(content)):
-                is_whole = os.readv(descriptor, [record.data]) == len(record)
+                is_whole = _transfer(os.readv, descriptor, record) == len(record)
                 if not is_whole or record[:_CHECKED_FROM].tobytes() != _MAGIC + _checksum(path, number, record):
                     raise DamagedError
                 piece[:] = record[_BLOCK : _BLOCK + len(piece)]
@@ -160,6 +161,17 @@ def _checksum(path: Path, number: int, record: Bytes) -> bytes:
     checksum = xxhash.xxh3_128(f"{path.parent.name}/{path.name}/{number}".encode())
     checksum.update(record[_CHECKED_FROM:].data)
     return checksum.digest()
+
+
+def _transfer(call: Callable[[int, list[memoryview]], int], descriptor: int, record: Bytes) -> int:
+    """A file system may accept direct I/O when a file is opened, and then refuse it for blocks of this size."""
+    try:
+        return call(descriptor, [record.data])
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return call(descriptor, [record.data])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ finds them like any others.
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from draftmesh.services.worker.engine.disk.shelf import Shelf
 from draftmesh.services.worker.engine.page_pool import PagePool
 from draftmesh.services.worker.engine.prefill_budget import PrefillBudget
 from draftmesh.services.worker.engine.scheduler import Scheduler
+from draftmesh.services.worker.engine.slots import best_priorities
 from draftmesh.services.worker.metrics import DiskCounts
 from draftmesh.services.worker.runners.batch import PAGE_SIZE
 from draftmesh.services.worker.sequence import Sequence
@@ -116,7 +118,8 @@ class Restorer:
         # While a tenant's last prefix waits for a slot, reading its next one might evict it.
         self._unadmitted = [each for each in self._unadmitted if not each.admission and each in self._scheduler.waiting]
         blocked = {(each.request.tenant, each.priority) for each in self._unadmitted}
-        for sequence, wish in sorted(self.wishes.items(), key=lambda item: item[0].priority):
+        for sequence in self._in_order() if self.wishes else ():
+            wish = self.wishes[sequence]
             if (queue := (sequence.request.tenant, sequence.priority)) in blocked:
                 continue
             if not (gain := self._gain(wish)):
@@ -125,6 +128,15 @@ class Restorer:
                 return
             else:
                 blocked.add(queue)
+
+    def _in_order(self) -> list[Sequence]:
+        """As for a slot, background work goes last, a priority counts only within its tenant, and tenants share."""
+        best, served = best_priorities(self.wishes), self._scheduler.running + self._unadmitted
+        held = Counter(each.request.tenant for each in served if not each.is_background)
+        return sorted(
+            self.wishes,
+            key=lambda each: (each.is_background, each.priority - best[each.request.tenant], held[each.request.tenant]),
+        )
 
     def _gain(self, wish: _Wish) -> tuple[int, int] | None:
         """Returns the depths at which the request could resume now and after reading, if reading pays."""
@@ -147,13 +159,16 @@ class Restorer:
         return (depth - first) * PAGE_SIZE * self._budget.row_s((first + depth) * PAGE_SIZE // 2)
 
     def _start(self, wish: _Wish, resumable: int, depth: int, settle: Callable[[], None]) -> bool:
-        sequence, running = wish.sequence, len(self._scheduler.running)
+        sequence, running, has_preempted = wish.sequence, self._scheduler.running, False
         holder = Sequence(sequence.request, sequence.sampler, sequence.emit)
         del holder.tokens[depth * PAGE_SIZE + 1 :]
-        if (parts := self._pool.reserve(holder, _SPARE_PAGES * running)) is None:
-            if not running:  # No request will end and make room.
-                self._let_go(wish)
-            return False
+        while (parts := self._pool.reserve(holder, _SPARE_PAGES * len(running))) is None:
+            if not self._scheduler.preempt_for(sequence):
+                # Waiting is useless if no request will end, or if the preempted ones would take their room back.
+                if has_preempted or not running:
+                    self._let_go(wish)
+                return False
+            has_preempted = True
         threads = 1 if running else self._threads  # More would take the cores from the running streams.
         try:
             settle()
