@@ -1,8 +1,8 @@
 """What --cache-dir costs, and gains after a restart: python -m benchmarks.disk_cache MODEL.gguf
 
 Cost: a worker with the disk cache and one without take turns, because a machine's speed drifts by more than the
-difference. They read the prompt in growing slices, and then decode short answers without speculation. A slice is timed to
-its token, and also until its last page is on disk, which is what counts if the next request follows without a pause.
+difference. They read the prompt in growing slices, and then decode short answers without speculation. A slice is timed
+to its token, and also until its last page is on disk, which counts if the next request follows without a pause.
 
 Gain: a new worker computes the prompt, and in each round two new ones find it on disk. One is asked as soon as it is
 ready, and one after it has idled. The files are never in the system's page cache: they are written and read past it,
