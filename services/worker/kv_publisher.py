@@ -86,7 +86,8 @@ class KvPublisher:
         """Announces how the disk's blocks, parents first, differ from those of the last call."""
         before, self._on_disk = self._on_disk, blocks
         removed = [block for block in reversed(before) if block not in blocks]
-        if changes := [*removed, *(block for block in blocks.items() if block[0] not in before)]:
+        changes: list[Change] = [*removed, *(block for block in blocks.items() if block[0] not in before)]
+        if changes:
             self._send(_encode((), changes))
 
     def _send(self, payload: bytes) -> None:
