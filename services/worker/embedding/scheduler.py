@@ -123,13 +123,13 @@ class Scheduler:
                 self.cancel(job)
                 self._on_end(job, DraftmeshError(failures[job], status=500) if job in failures else None)
 
-    def _fill(self) -> tuple[set[Job], list[tuple[Job, int]]]:
-        """Returns the jobs in the pass, and the input that each of its results belongs to."""
-        jobs: set[Job] = set()
+    def _fill(self) -> tuple[list[Job], list[tuple[Job, int]]]:
+        """Returns the jobs in the pass, in their order, and the input that each of its results belongs to."""
+        jobs: list[Job] = []
         outputs: list[tuple[Job, int]] = []
         resting, tokens = self._shares.resting(self._jobs, light=self._jobs), Counter[Lane]()
         while not self._jobs.keys() <= resting and (piece := self._runner.add(self._next_job(resting))):
-            jobs.add(job := piece.job)
+            jobs.append(job := piece.job)
             tokens[_lane_of(job)] += piece.tokens
             self._charge(piece)
             if piece.is_last:
@@ -139,7 +139,7 @@ class Scheduler:
                 self._dequeue(job)
         self._largest_pass = max(self._largest_pass, tokens.total())
         self._shares.charge(tokens.total(), tokens, _HORIZON_PASSES * self._largest_pass)
-        return jobs, outputs
+        return list(dict.fromkeys(jobs)), outputs
 
     def _next_job(self, resting: Container[Lane]) -> Job:
         by_priority = self._jobs[self._lanes.first(resting)]
