@@ -60,7 +60,7 @@ EXAMPLES = {
     "tier_weight": ("disk=0.3", "cpu=0.7"),
 }
 NEEDS = {"corpus_nodes": ["--policy", "recency"]}
-FOREIGN_FLAGS = {}
+FOREIGN_FLAGS = {"cli/spellings.py": {"--ctx-size"}}
 
 
 def example(argument):

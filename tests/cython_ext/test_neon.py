@@ -16,10 +16,13 @@ SAME_SUMS, NEON_LANES = 16, 4
 UNQUANTIZED_TYPES = 3
 MUSL_STACK_KB = 128
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR) and "avx2" in instruction_sets()),
-    reason=f"needs {CROSS_COMPILER}, {EMULATOR} and AVX2",
-)
+pytestmark = [
+    pytest.mark.skipif(
+        not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR) and "avx2" in instruction_sets()),
+        reason=f"needs {CROSS_COMPILER}, {EMULATOR} and AVX2",
+    ),
+    pytest.mark.timeout(900),  # Compiling takes minutes on a busy machine.
+]
 
 
 @pytest.fixture(scope="module")

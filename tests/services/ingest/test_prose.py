@@ -1,5 +1,4 @@
 import gzip
-import tracemalloc
 import zipfile
 from io import BytesIO
 from pathlib import Path
@@ -14,6 +13,7 @@ from draftmesh.services.ingest.sources import STDIN, UNKNOWN_SIZE, InputSettings
 from draftmesh.services.ingest.unreadable import naming_all_unreadable
 from tests.harness.documents import SCAN, pdf_of
 from tests.harness.processes import run_command
+from tests.harness.usage import traced
 
 W = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 PRODUCED = Path(__file__).with_name("produced")
@@ -123,12 +123,8 @@ def test_a_pages_encoding_is_never_guessed_and_can_be_named(tmp_path):
 def test_an_element_that_has_been_read_takes_no_memory(tmp_path, monkeypatch, name, content):
     monkeypatch.setattr(prose, "MAX_BYTES", 10**6)
     read(tmp_path / name, content)  # Imports the reader.
-    tracemalloc.start()
-    try:
-        [text] = read(tmp_path / name)
-        assert tracemalloc.get_traced_memory()[1] < 200 * 20_000
-    finally:
-        tracemalloc.stop()
+    [text], peak_bytes = traced(lambda: read(tmp_path / name))
+    assert peak_bytes < 200 * 20_000
     assert text.count("word") == 20_000
 
 

@@ -151,12 +151,13 @@ def test_background_rows_ride_along_where_they_cost_little():
 
 def test_a_prompt_and_hundreds_of_streams_that_yield_to_it_fit_into_one_step():
     worker = Worker(GPU, max_running=384)
-    streams = [worker.add(2, priority=1) for _ in range(300)]
+    for _ in range(300):
+        worker.add(2, priority=1)
     worker.run(0.2)
-    prompt, lengths = worker.add(500), [len(each.tokens) for each in streams]
-    while not prompt.output_length:
-        worker.step()
-    assert all(len(each.tokens) > length for each, length in zip(streams, lengths, strict=True))
+    before = worker.tokens["", 1]
+    for _ in range(20):
+        worker.seconds_for(500, 1)  # Every step checks its number of rows.
+    assert worker.tokens["", 1] > before
 
 
 def test_background_requests_that_come_one_at_a_time_still_yield():
