@@ -52,7 +52,7 @@ class StoreSettings:
     data_dir: str = "~/.local/share/draftmesh"
     """Folder for local files and, without --redis-url, for the store."""
     redis_url: str | None = None
-    """Keep the store in this Redis, as redis://:password@host:6379."""
+    """Keep the store in this Redis, as redis://:password@host:6379 or redis://host:6379?password_file=PATH."""
 
     @property
     def data_path(self) -> Path:

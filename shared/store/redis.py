@@ -10,15 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
 import structlog
 import xxhash
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import ConstantBackoff
+from redis.asyncio import Redis
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.store import base
@@ -33,6 +30,7 @@ from draftmesh.shared.store.base import (
     Stored,
     safe_id,
 )
+from draftmesh.shared.store.redis_client import PasswordFileError, redis_client
 from draftmesh.shared.wire import WorkerInfo
 
 # With Redis's own header a chunk fills one 1 MiB allocation. A chunk of exactly 1 MiB would take a quarter more memory.
@@ -41,7 +39,6 @@ RETIRED_TTL_S = 30
 """How long a replaced snapshot stays for workers that are still copying it."""
 _LAYOUT_KEY = "draftmesh:layout"
 _SECRET_KEY = "draftmesh:secret"
-_TIMEOUT_S = 5
 _SCAN_STEPS = 5
 _FSYNC_TIMEOUT_MS = 4000
 
@@ -271,6 +268,8 @@ class _RedisArtifacts(Artifacts[Stored]):
             raise self._unusable("is a read-only replica; try again shortly, or give --redis-url the primary") from None
         except exceptions.AuthenticationError:
             raise self._unusable("refused the credentials; check the password in --redis-url") from None
+        except PasswordFileError as error:
+            raise self._unusable(f"needs the password_file of --redis-url, but {error}") from None
         except exceptions.BusyLoadingError:
             raise self._unusable("is still loading its data; try again shortly") from None
         except (exceptions.ConnectionError, exceptions.TimeoutError):
@@ -339,23 +338,7 @@ class RedisStore(_RedisArtifacts[Manifest], Store):
     reconnect_s = 2.0
 
     def __init__(self, url: str) -> None:
-        try:
-            address = urlsplit(url)
-            if "@" in address.path + address.query + address.fragment:
-                raise ValueError("part of the password would be taken for the host, and shown in messages")
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=16,
-                timeout=_TIMEOUT_S,
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-                retry=Retry(ConstantBackoff(0.05), retries=1),
-            )
-        except ValueError:
-            raise DraftmeshError(
-                "Invalid --redis-url: write it as redis://:password@host:6379, with the password percent-encoded."
-            ) from None
-        redis, place = Redis.from_pool(pool), address.netloc.rpartition("@")[2] or address.path
+        redis, place = redis_client(url)
         super().__init__(Manifest, redis, place)
         self.heads = _RedisArtifacts(HeadManifest, redis, place, "heads")
         self._rosters: set[str] = set()

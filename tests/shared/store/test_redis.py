@@ -94,3 +94,19 @@ async def test_models_are_found_among_many_keys_in_bounded_steps(store, monkeypa
         await store.heartbeat(worker_info(model_name=name))
     found = [{info.model_name for info in await store.every_worker()} for _ in range(8)]
     assert found[0] < found[-2] == found[-1] == names
+
+
+@pytest.mark.parametrize("saved", ["{}", "{}\n", "\ufeff{}\r\n"])
+async def test_a_password_file_is_read_for_each_connection(redis_server, tmp_path, saved):
+    path = tmp_path / "password"
+    url = f"redis://127.0.0.1:{redis_server.port}?password_file={path}"
+    async with open_store(StoreSettings(redis_url=url)) as store:
+        for content, problem in (None, "no such file"), (b"\xff\xfe", "not text in UTF-8"), (b"wrong", "refused"):
+            if content:
+                path.write_bytes(content)
+            with pytest.raises(DraftmeshError, match=problem):
+                await store.corpora(MODEL)
+        path.write_bytes(saved.format(PASSWORD).encode())
+        assert await store.corpora(MODEL) == []
+    with pytest.raises(DraftmeshError, match="both a password and a password_file"):
+        redis.RedisStore(f"{redis_server.url}?password_file={path}")
