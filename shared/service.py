@@ -12,6 +12,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import structlog
@@ -22,6 +23,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from draftmesh.errors import DraftmeshError
+from draftmesh.shared.own_address import own_url
 from draftmesh.shared.responses import json_response
 from draftmesh.shared.settings import ListenSettings
 from draftmesh.shared.traffic import TRAFFIC, Traffic
@@ -109,7 +111,7 @@ def run_service(
     raise_open_files_limit()
     with listen(settings.host, settings.port) as sock:
         app = create_app()
-        app[OWN_URL] = _own_url(sock)
+        app[OWN_URL] = own_url(*sock.getsockname()[:2])
         gc.freeze()  # Otherwise every full collection would walk all imported modules while the streams wait.
         uvloop.run(_serve(name, app, sock))
 
@@ -148,13 +150,6 @@ def stop_signals() -> tuple[asyncio.Event, asyncio.Event]:
     return stop, hurry
 
 
-def _own_url(sock: socket.socket) -> str:
-    host, port = sock.getsockname()[:2]
-    if host in ("0.0.0.0", "::"):
-        host = socket.gethostbyname(socket.gethostname())
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def _configure_logs() -> None:
     """Logs JSON lines, or plain text on a terminal. Tracebacks omit local variables, which hold prompts."""
     structlog.configure(
@@ -173,7 +168,14 @@ def _configure_logs() -> None:
     )
 
 
+def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """uvloop reports the failed lookup of a host's name here if its caller has timed out, and has logged that."""
+    if not isinstance(error := context.get("exception"), socket.gaierror):
+        log.error(context["message"], exc_info=error)
+
+
 async def _serve(name: str, app: web.Application, sock: socket.socket) -> None:
+    asyncio.get_running_loop().set_exception_handler(_log_loop_error)
     stop, hurry = stop_signals()
     runner = web.AppRunner(
         app,

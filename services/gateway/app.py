@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable
 from functools import partial
 
-from aiohttp import ClientSession, ClientTimeout, DummyCookieJar, TCPConnector, web
+from aiohttp import web
 
 from draftmesh.services.gateway import playground
 from draftmesh.services.gateway.api import (
@@ -39,6 +39,7 @@ from draftmesh.services.gateway.api.state import (
     holding,
     tenant_of,
 )
+from draftmesh.services.gateway.backends.connections import backend_client
 from draftmesh.services.gateway.discovered_models import DiscoveredModels
 from draftmesh.services.gateway.ingest_client import IngestClient
 from draftmesh.services.gateway.keys import load_keys
@@ -110,10 +111,8 @@ def create_app(settings: GatewaySettings) -> web.Application:
 
 
 async def _connections(app: web.Application, settings: GatewaySettings, secret: MeshSecret) -> AsyncIterator[None]:
-    # aiohttp's defaults (100 connections, 5 minutes in all) would queue and cut streams.
-    timeout = ClientTimeout(total=None, sock_connect=5)
     async with (
-        ClientSession(connector=TCPConnector(limit=0), timeout=timeout, cookie_jar=DummyCookieJar()) as client,
+        backend_client() as client,
         open_store(settings) as store,
         secret.following(store),
         app[MODELS].serving(store, client),

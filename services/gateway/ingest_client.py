@@ -3,12 +3,15 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from aiohttp import ClientError, ClientResponse, ClientSession
+from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout
 from yarl import URL
 
 from draftmesh.errors import DraftmeshError
 from draftmesh.shared.secret import INGEST, MeshSecret
 from draftmesh.shared.tenants import model_headers
+
+# A server that is frozen or cut off leaves its connections open. A build may take long, but this answer does not.
+_PROBE_TIMEOUT = ClientTimeout(sock_connect=5, sock_read=15)
 
 
 class IngestClient:
@@ -27,7 +30,8 @@ class IngestClient:
     ) -> AsyncIterator[ClientResponse]:
         """Sends a request to the ingest server, but only after that has proved that it belongs to the mesh."""
         try:
-            async with client.get(f"{self._url}/health", headers=self._secret.challenge()) as health:
+            challenge = self._secret.challenge()
+            async with client.get(f"{self._url}/health", headers=challenge, timeout=_PROBE_TIMEOUT) as health:
                 await health.read()
             if not self._secret.is_proved(health, INGEST):
                 message = "The ingest server does not have the mesh's secret; give it the gateway's store and release."

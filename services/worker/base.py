@@ -1,5 +1,6 @@
 """What every worker does, whatever its model is for: its identity, its heartbeat and its place on the cores."""
 
+import asyncio
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import structlog
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge
 
@@ -15,6 +17,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
+from draftmesh.shared.own_address import current_url
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
@@ -24,6 +27,8 @@ from draftmesh.shared.wire import MSGPACK, WorkerInfo
 
 _HEARTBEAT_S = 1.0
 _MAX_BODY_BYTES = 32 << 20
+
+log = structlog.get_logger()
 
 
 class BaseWorker(ABC):
@@ -85,7 +90,7 @@ class BaseWorker(ABC):
     def application(self) -> web.Application:
         registry = CollectorRegistry()
         app = service_app(self.settings, registry, lambda: self.failure, max_body_bytes=_MAX_BODY_BYTES)
-        self.secret.guard(app, lambda: app[OWN_URL])
+        self.secret.guard(app, lambda: self.url)
         app.cleanup_ctx.append(self.lifetime)
         app.router.add_get("/info", self._send_info)
         self.attach(app, registry)
@@ -97,10 +102,19 @@ class BaseWorker(ABC):
     async def lifetime(self, app: web.Application) -> AsyncIterator[None]:
         self.url = app[OWN_URL]
         async with open_store(self.settings) as store, self.secret.following(store), self.running(store):
-            async with repeating("heartbeat", lambda: store.heartbeat(self.info()), _HEARTBEAT_S):
+            async with (
+                repeating("heartbeat", lambda: store.heartbeat(self.info()), _HEARTBEAT_S),
+                repeating("following the own address", self._follow_address, _HEARTBEAT_S),
+            ):
                 yield
             with contextlib.suppress(DraftmeshError):  # If this fails, the worker's heartbeat expires anyway.
                 await store.leave(self.info())
+
+    async def _follow_address(self) -> None:
+        """The next heartbeat announces a new address, and that of the old one expires."""
+        if (url := await asyncio.to_thread(current_url, self.settings.host, self.url)) != self.url:
+            log.warning("the worker's address has changed", url=url, before=self.url)
+            self.url = url
 
     async def _send_info(self, request: web.Request) -> web.Response:
         return web.Response(body=msgspec.msgpack.encode(self.info()), content_type=MSGPACK)

@@ -86,7 +86,7 @@ class GeneratingWorker(BaseWorker):
     @contextlib.asynccontextmanager
     async def running(self, store: Store) -> AsyncIterator[None]:
         settings, name = self.settings, self.settings.model_name
-        self._publisher = KvPublisher(settings, self.url)
+        self._publisher = KvPublisher(settings, lambda: self.url)
         self._corpora = CorpusLibrary(store, name, self.files.tokenizer_fingerprint, settings.data_path)
         proposer = self._engine.speculator.head_proposer
         load = partial(proposer.load, settings=settings) if proposer else None

@@ -15,7 +15,7 @@ import asyncio
 import time
 from array import array
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,17 +45,36 @@ class KvPublisher:
     its parent's hash.
     """
 
-    def __init__(self, settings: WorkerSettings, own_url: str) -> None:
+    def __init__(self, settings: WorkerSettings, own_url: Callable[[], str]) -> None:
         self._settings = settings
-        self._pod = urlsplit(own_url).netloc
-        self._topic = f"kv@{self._pod}@{settings.model_name}".encode()
+        self._own_url = own_url  # The worker's address can change.
         self._cache: dict[int, PageKey] = {}  # The prefix cache, as it has been announced so far.
         self._on_disk: dict[int, PageKey] = {}  # Parents come first.
         self._kept: deque[tuple[int, bytes]] = deque(maxlen=_KEPT_BATCHES)
         self._next = 0
         self._idle = True
-        self.keys: dict[str, bytes] = {}
+        self._keys_by_port: dict[int, bytes] = {}
+
+    @property
+    def events_endpoint(self) -> str:
+        return self._endpoint(self._events_port)
+
+    @property
+    def replay_endpoint(self) -> str:
+        return self._endpoint(self._replay_port)
+
+    @property
+    def keys(self) -> dict[str, bytes]:
         """The key of each private endpoint."""
+        return {self._endpoint(port): key for port, key in self._keys_by_port.items()}
+
+    @property
+    def _pod(self) -> str:
+        return urlsplit(self._own_url()).netloc
+
+    @property
+    def _topic(self) -> bytes:
+        return f"kv@{self._pod}@{self._settings.model_name}".encode()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -66,8 +85,8 @@ class KvPublisher:
         ):
             self._events: zmq.Socket[bytes] = zmq.Socket.shadow(events.underlying)
             self._replay.sndhwm = 2 * _KEPT_BATCHES
-            self.events_endpoint = self._bind(events, settings.kv_events_port, "--kv-events-port")
-            self.replay_endpoint = self._bind(self._replay, settings.kv_replay_port, "--kv-replay-port")
+            self._events_port = self._bind(events, settings.kv_events_port, "--kv-events-port")
+            self._replay_port = self._bind(self._replay, settings.kv_replay_port, "--kv-replay-port")
             async with repeating("idle KV batch", self._beat, _IDLE_S), repeating("KV replay", self._answer, 0):
                 yield
 
@@ -96,15 +115,17 @@ class KvPublisher:
         self._next += 1
         self._idle = False
 
-    def _bind(self, socket: zmq.asyncio.Socket, port: int, flag: str) -> str:
+    def _bind(self, socket: zmq.asyncio.Socket, port: int, flag: str) -> int:
         host = self._settings.host
         address = f"[{host}]" if ":" in host else {"localhost": "127.0.0.1", "": "*"}.get(host, host)
         key = make_private(socket) if self._settings.private_kv_events or not port else None
-        port_text = bind(socket, f"tcp://{address}:{port}", flag).rpartition(":")[2]
-        endpoint = f"tcp://{self._pod.rpartition(':')[0]}:{port_text}"
+        port = int(bind(socket, f"tcp://{address}:{port}", flag).rpartition(":")[2])
         if key:
-            self.keys[endpoint] = key
-        return endpoint
+            self._keys_by_port[port] = key
+        return port
+
+    def _endpoint(self, port: int) -> str:
+        return f"tcp://{self._pod.rpartition(':')[0]}:{port}"
 
     async def _beat(self) -> None:
         """Sends an empty batch while idle, whose number tells a subscriber if it has missed the last real one."""

@@ -506,7 +506,7 @@ def test_kv_events_claim_exactly_what_comes_from_disk(start, kind, monkeypatch):
     monkeypatch.setattr(cache, "LEAST_PROMPT_TOKENS", 1)
     engine, index, rng = start(kind, cap_gb=0.002), BlockIndex(16), random.Random(1)
     source, catalog, texts, reused = index.add_source("pod", 0, "m"), Catalog(engine.disk.shelf), [[1]], 0
-    publisher = KvPublisher(SimpleNamespace(model_name="m"), "http://pod")
+    publisher = KvPublisher(SimpleNamespace(model_name="m"), lambda: "http://pod")
     publisher._send = lambda payload: index.apply(source, decode_batch(payload))
     for _ in range(30):
         text = rng.choice(texts[-4:])[:500]
