@@ -6,9 +6,9 @@ services:
       DRAFTMESH_ALLOW_UNAUTHENTICATED: ${DRAFTMESH_ALLOW_UNAUTHENTICATED:-false}
   worker:
     # A name of its own, or Compose would reuse the CPU image.
-    image: draftmesh-worker-cuda
+    image: ${COMPOSE_PROJECT_NAME}-worker-cuda
     pull_policy: build
-    build: {target: worker-cuda}
+    build: {context: ., target: worker-cuda}
     environment:
       DRAFTMESH_DEVICE: cuda
     deploy:

@@ -2,7 +2,7 @@
 name: draftmesh
 
 x-mesh: &mesh
-  DRAFTMESH_REDIS_URL: redis://:${REDIS_PASSWORD:-draftmesh-local}@redis:6379
+  DRAFTMESH_REDIS_URL: redis://redis:6379?password_file=/redis-password/password
   DRAFTMESH_HOST: 0.0.0.0
   # The network is private, and the published ports are on loopback.
   DRAFTMESH_ALLOW_UNAUTHENTICATED: "true"
@@ -18,39 +18,58 @@ x-container: &container
   logging: {driver: local} # Unlike the default driver, it rotates.
   security_opt: [no-new-privileges:true]
 
-x-service: &service
+x-image: &image
   <<: *container
-  build: {context: ., target: service}
-  environment: *environment
-  # Downloads take a lock for each file, so containers that start together fetch it once.
-  # Workers map the same copy of each corpus, and so share its memory.
-  volumes: [models:/models, data:/data]
-  depends_on:
-    redis: {condition: service_healthy}
+  # Only `setup` builds it, since builds of one tag can collide. IMAGE_TARGET=worker adds torch, for the generic path.
+  image: ${COMPOSE_PROJECT_NAME}:${IMAGE_TARGET:-service}
+  pull_policy: never
   init: true
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
+
+x-service: &service
+  <<: *image
+  environment: *environment
+  volumes:
+    - models:/models # Downloads take a lock for each file, so containers that start together fetch it once.
+    - data:/data # Workers map the same copy of each corpus, and so share its memory.
+    - redis-password:/redis-password:ro
+    - &local ${MODEL_FOLDER:-models}:/local:ro # A mount cannot be optional, so this one has a harmless default.
+  depends_on:
+    redis: {condition: service_healthy}
   stop_grace_period: 45s # Longer than --drain-s.
 
+# There is no start_interval, which engines before 25 refuse. Services that others wait for have shorter intervals.
+# The checks use curl, because `draftmesh health` would take a quarter of a second from the model each time.
 x-checks: &checks
   interval: 10s
   timeout: 10s
-  start_interval: 2s
   start_period: 30m # The first start downloads the model.
 
 services:
+  # Makes the passwords of Redis and Grafana at the first start, and exits.
+  setup:
+    <<: *image
+    build: {context: ., target: "${IMAGE_TARGET:-service}"}
+    entrypoint: [python, -m, draftmesh.compose_passwords, /redis-password, /grafana-password, /grafana]
+    environment: [REDIS_PASSWORD, GRAFANA_PASSWORD]
+    volumes: [redis-password:/redis-password, grafana-password:/grafana-password, grafana:/grafana]
+    user: root
+    cap_add: [CHOWN, DAC_OVERRIDE] # Grafana's database belongs to Grafana's user.
+    network_mode: none
+    restart: "no"
+
   redis:
     <<: *container
     image: redis:8.10.1-alpine
     command:
       - redis-server
+      - /redis-password/redis.conf
       - --port
       - "6379"
       - --bind
       - 0.0.0.0
-      - --requirepass
-      - ${REDIS_PASSWORD:-draftmesh-local}
       - --appendonly
       - "yes"
       - --save
@@ -59,18 +78,20 @@ services:
       - ${REDIS_MAXMEMORY:-4gb}
       - --maxmemory-policy
       - noeviction
-    environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:-draftmesh-local}
-    volumes: [redis:/data]
+    environment: [REDIS_PASSWORD] # Redis does not read it, but Compose restarts Redis when it changes.
+    volumes: [redis:/data, redis-password:/redis-password:ro]
+    depends_on:
+      setup: {condition: service_completed_successfully}
     healthcheck:
       <<: *checks
-      test: [CMD, redis-cli, -e, -p, "6379", ping]
+      interval: 2s
+      test: [CMD-SHELL, "REDISCLI_AUTH=$$(cat /redis-password/password) redis-cli -e -p 6379 ping"]
 
   # Publishes the example corpus and exits.
   corpus:
     <<: *service
     command: [ingest, /examples/corpus.jsonl, --name=examples, --shared]
-    volumes: [models:/models, data:/data, ./examples:/examples:ro]
+    volumes: [models:/models, data:/data, redis-password:/redis-password:ro, *local, ./examples:/examples:ro]
     restart: "no"
 
   ingest:
@@ -78,12 +99,11 @@ services:
     command: [ingest-server, --port=8002]
     healthcheck:
       <<: *checks
-      test: [CMD, draftmesh, health, --url=http://127.0.0.1:8002]
+      test: [CMD, curl, -sS, --fail-with-body, --noproxy, "*", http://127.0.0.1:8002/health]
 
   # Each replica announces its address in Redis. Keep it on one network, so that it has only one.
   worker:
     <<: *service
-    build: {context: ., target: worker}
     command: [worker, --port=8001]
     environment:
       <<: *environment
@@ -96,7 +116,8 @@ services:
       corpus: {condition: service_completed_successfully}
     healthcheck:
       <<: *checks
-      test: [CMD, draftmesh, health, --url=http://127.0.0.1:8001]
+      interval: 3s
+      test: [CMD, curl, -sS, --fail-with-body, --noproxy, "*", http://127.0.0.1:8001/health]
 
   # Two further models, for `docker compose --profile rag up`. Any other is such a service in compose.override.yaml.
   embedder:
@@ -119,7 +140,7 @@ services:
     environment: *mesh # Without a model, it follows the workers of all.
     healthcheck:
       <<: *checks
-      test: [CMD, draftmesh, health, --url=http://127.0.0.1:8003]
+      test: [CMD, curl, -sS, --fail-with-body, --noproxy, "*", http://127.0.0.1:8003/health]
 
   gateway:
     <<: *service
@@ -133,11 +154,11 @@ services:
     # Compose stops in the reverse order, so the gateway drains while its workers still run.
     depends_on:
       worker: {condition: service_healthy}
-      ingest: {condition: service_healthy}
-      kv-index: {condition: service_healthy}
+      ingest: {condition: service_started}
+      kv-index: {condition: service_started}
     healthcheck:
       <<: *checks
-      test: [CMD, draftmesh, health, --url=http://127.0.0.1:8000]
+      test: [CMD, curl, -sS, --fail-with-body, --noproxy, "*", http://127.0.0.1:8000/health]
 
   prometheus:
     <<: *container
@@ -154,16 +175,18 @@ services:
     image: grafana/grafana:13.2.3
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:-admin}
+      GF_SECURITY_ADMIN_PASSWORD__FILE: /grafana-password/password
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     volumes:
       - grafana:/var/lib/grafana
+      - grafana-password:/grafana-password:ro
       - ./dashboards/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./dashboards/grafana/dashboards:/var/lib/grafana/dashboards:ro
     networks: [dashboards]
     ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
     depends_on:
-      prometheus: {condition: service_healthy}
+      setup: {condition: service_completed_successfully}
+      prometheus: {condition: service_started}
     healthcheck:
       <<: *checks
       test: [CMD, wget, -q, -Y, "off", -O, /dev/null, http://127.0.0.1:3000/api/health]
@@ -177,3 +200,5 @@ volumes:
   data:
   prometheus:
   grafana:
+  redis-password:
+  grafana-password:

@@ -58,12 +58,12 @@ def lock_folder(folder: Path, timeout_s: float) -> BinaryIO:
             time.sleep(0.01)
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool) -> None:
+def replace_file(path: Path, data: bytes, *, durable: bool, mode: int = 0o600) -> None:
     """Replaces a file atomically. With `durable`, the new content is also flushed to survive a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
-        temporary.touch(0o600)
+        temporary.touch(mode)
         temporary.write_bytes(data)
         if durable:
             sync(temporary)

@@ -3,16 +3,12 @@
 import json
 import os
 import re
-import shlex
 import shutil
 import subprocess
-from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import pytest
 import yaml
-from docker.utils.build import PatternMatcher
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,66 +37,23 @@ def documented_yaml(start):
     return block
 
 
-@dataclass
-class Stage:
-    """The instructions that make one of the Dockerfile's stages, those of its parents first."""
-
-    instructions: list[tuple[str, str]]
-
-    @classmethod
-    def named(cls, target):
-        stages = {}
-        for line in (ROOT / "Dockerfile").read_text().replace("\\\n", "").splitlines():
-            keyword, _, rest = line.partition(" ")
-            if keyword == "FROM":
-                parent, name = rest.split(" AS ")
-                stages[name] = list(stages.get(parent, ()))
-            elif stages and keyword.isupper():
-                stages[name].append((keyword, rest))
-        return cls(stages[target])
-
-    def all(self, keyword):
-        return [rest for each, rest in self.instructions if each == keyword]
-
-    @property
-    def environment(self):
-        return dict(pair.split("=", 1) for line in self.all("ENV") for pair in shlex.split(line))
-
-    @property
-    def entrypoint(self):
-        return json.loads(self.all("ENTRYPOINT")[-1])
-
-    @property
-    def extra(self):
-        return "worker" if any("[worker]" in line for line in self.all("RUN")) else ""
-
-    def copy_into(self, workdir):
-        """Carries out the COPY instructions whose destination is relative."""
-        for line in self.all("COPY"):
-            *sources, destination = line.split()
-            if destination.startswith("/"):
-                continue
-            for source in map(Path, sources):
-                is_folder = (ROOT / source).is_dir()
-                found = [path.relative_to(ROOT) for path in (ROOT / source).rglob("*")] if is_folder else [source]
-                sent = [path for path in found if in_build_context(path) and not _is_real_folder(ROOT / path)]
-                assert sent, f".dockerignore hides {source}"
-                for path in sent:
-                    target = workdir / destination / (path.relative_to(source) if is_folder else path.name)
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(ROOT / path, target, follow_symlinks=False)
+def _checked_in(*folders):
+    """Returns what a clone would have if all changes were committed."""
+    names = output_of("git", "ls-files", "-co", "--exclude-standard", *folders).splitlines()
+    return [Path(name) for name in names if os.path.lexists(ROOT / name)]
 
 
-def _is_real_folder(path):
-    return path.is_dir() and not path.is_symlink()
+def copy_checkout(folder):
+    for path in _checked_in():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / path, folder / path, follow_symlinks=False)
+    return folder
 
 
-@cache
-def _ignore_rules():
-    lines = (ROOT / ".dockerignore").read_text().splitlines()
-    return PatternMatcher([line for line in lines if line and not line.startswith("#")])
-
-
-def in_build_context(path):
-    """As Docker's own client library reads .dockerignore."""
-    return not _ignore_rules().matches(str(path))
+def assert_package_is_whole(installed):
+    """`installed` has paths that start at draftmesh/."""
+    files = [path for path in _checked_in("src", "services", "shared", "cython_ext") if (ROOT / path).is_file()]
+    sources = {Path(*path.parts[1:]) if path.parts[0] == "src" else "draftmesh" / path for path in files}
+    assert {path for path in sources if path.suffix not in {".pyx", ".pxd", ".c", ".h"}} - installed == set()
+    modules = {path.name.partition(".")[0] for path in installed if path.suffix == ".so"}
+    assert modules == {path.stem for path in sources if path.suffix == ".pyx"} | {"_runtime"}

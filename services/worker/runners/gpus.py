@@ -62,7 +62,10 @@ def device_for(files: ModelFiles, settings: EngineSettings) -> str:
                 f"There is a GPU, but torch for CUDA {torch.version.cuda} cannot use it.{cause} "
                 "Update NVIDIA's driver, install torch for an older CUDA, or give --device cpu."
             )
-    log.warning("using the CPU, because the GPU needs a CUDA build of torch; install draftmesh as 'draftmesh[worker]'")
+    log.warning(
+        "using the CPU, because the GPU needs a CUDA build of torch; "
+        "install draftmesh as 'draftmesh[worker]', or take the image `worker-cuda`"
+    )
     return "cpu"
 
 

@@ -111,7 +111,10 @@ def _load_unquantized_model(
 def _generic_path(reason: str) -> ModuleType:
     """Imports the generic path on demand, since torch and transformers take seconds and hundreds of MB to load."""
     if missing := next((package for package in ("torch", "transformers") if not find_spec(package)), None):
-        raise DraftmeshError(f"{reason} The generic path needs {missing}; install draftmesh as 'draftmesh[worker]'.")
+        raise DraftmeshError(
+            f"{reason} The generic path needs {missing}; install draftmesh as 'draftmesh[worker]'. "
+            "In a container, take the image `worker`: with Compose, set IMAGE_TARGET=worker."
+        )
     from draftmesh.services.worker.runners import generic
 
     return generic

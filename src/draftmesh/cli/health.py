@@ -1,4 +1,4 @@
-"""`draftmesh health`. Containers run it every few seconds, so it imports neither aiohttp nor a service."""
+"""`draftmesh health`. A supervisor may run it every few seconds, so it imports neither aiohttp nor a service."""
 
 from http.client import HTTPException
 from urllib.error import HTTPError
