@@ -18,7 +18,7 @@ LLAMA_CPP := .venv/share/llama-cpp/llama_cpp_python-$(LLAMA_CPP_VERSION).tar.gz
 NAMED_SET := $(findstring --instruction-set,$(ARGS))$(DRAFTMESH_INSTRUCTION_SET)
 RUN_NEEDS := .venv/installed$(if $(EXTRA),-$(EXTRA),$(if $(NAMED_SET),-all))
 
-.PHONY: run build test test-data lint agents quick-build quick-dependencies
+.PHONY: run build test test-containers test-data lint agents quick-build quick-dependencies
 
 run: $(RUN_NEEDS)
 	$(BIN)/draftmesh up --model $(MODEL) --corpus examples/corpus.jsonl $(ARGS)
@@ -30,6 +30,10 @@ test: lint test-data
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-data: $(LLAMA_CPP)
+
+# compose.yaml in real containers. It needs Docker with Compose and Buildx, debootstrap and root, but no image registry.
+test-containers: .venv/installed-dev
+	$(BIN)/pytest --timeout 1800 tests/containers/check_*.py $(ARGS)
 
 # Real coding agents against a scripted model. It needs npm.
 agents: .venv/installed-dev .venv/agents
