@@ -1,7 +1,7 @@
 """How often rounding changes an answer, where the same bits are not promised: python -m benchmarks.rounding PROMPTS
 
 The generic path without speculation is compared with itself with speculation, and with the fast path, which stands for
-a worker of another fingerprint.
+a worker of another fingerprint. The manual's figure is for math/requests.jsonl, greedy and sampled.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""How often drafts change a greedy answer in transformers: python -m benchmarks.transformers_equality PROMPTS"""
+"""How often drafts change a greedy answer in transformers: python -m benchmarks.transformers_equality PROMPTS
+
+The manual's figures are for 48 tokens of spec-bench.jsonl, with AVX2. Twelve prompts are too few to rank the methods.
+"""
 
 from collections import Counter
 from pathlib import Path

@@ -111,12 +111,11 @@ class Reader:
             assert await self.terminal.run(command) == shown
 
     async def run_python(self, block):
-        if "def test_" not in block.text:  # test_the_example_of_a_test runs those.
-            self.last_script = self.terminal.with_ports(self.terminal.with_model(block.text))
-            # A script runs in this process, since a new one would take many seconds to import torch again.
-            with chdir(self.terminal.folder), redirect_stdout(io.StringIO()) as output:
-                exec(self.last_script, {"__name__": "__main__"})
-            self.last_output = output.getvalue()
+        self.last_script = self.terminal.with_ports(self.terminal.with_model(block.text))
+        # A script runs in this process, since a new one would take many seconds to import torch again.
+        with chdir(self.terminal.folder), redirect_stdout(io.StringIO()) as output:
+            exec(self.last_script, {"__name__": "__main__"})
+        self.last_output = output.getvalue()
 
     async def complete(self, base_url=f"http://127.0.0.1:{GATEWAY_PORT}/v1", **fields):
         body = {"messages": [{"role": "user", "content": "ab" * 20}], "max_tokens": 40, **fields}
@@ -235,14 +234,6 @@ ALL_BLOCKS = [block for blocks in BLOCKS.values() for block in blocks]
 @pytest.mark.parametrize("page", BLOCKS)
 async def test_the_snippets_work(page, terminal, running_mesh):
     await Reader(terminal, running_mesh).follow(BLOCKS[page])
-
-
-@pytest.mark.parametrize("text", [block.text for block in ALL_BLOCKS if "def test_" in block.text], ids=lambda _: "")
-async def test_the_example_of_a_test(text, start_cluster):
-    names = {}
-    exec(text, names)
-    [test] = [value for name, value in names.items() if name.startswith("test_")]
-    await test(start_cluster)
 
 
 def test_no_fence_is_missed_and_no_reader_is_stale():

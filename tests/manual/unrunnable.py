@@ -30,13 +30,13 @@ def check_make(words, folder):
 
 
 def check_compose(words, folder):
-    """CI has no container engine, so Compose only parses the flags and merges the files."""
+    """Compose only parses the flags and merges the files here. tests/containers runs them."""
     output_of("docker-compose", *words[2:], "--help", cwd=folder)
     output_of("docker-compose", *words[2 : words.index("up")], "config", cwd=folder)
 
 
 def check_docker_build(words, folder):
-    """CI has no container engine, so the target only has to exist."""
+    """The target only has to exist here. tests/containers builds it."""
     assert f" AS {words[words.index('--target') + 1]}\n" in (ROOT / "Dockerfile").read_text()
 
 
