@@ -101,7 +101,7 @@ class Engine:
     def close(self) -> None:
         """Finishes the writes to disk, within a bound."""
         if self.disk:
-            for sequence in self.scheduler.running:
+            for sequence in (*self.scheduler.running, *self.scheduler.waiting):
                 self.disk.end(sequence)
             self._run_moves()
             self.disk.close()

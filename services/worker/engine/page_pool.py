@@ -75,6 +75,11 @@ class PagePool:
     def available(self) -> int:
         return self.total - len(self._holders) + len(self._free) + len(self._idle)
 
+    @property
+    def ahead_of_newest(self) -> int:
+        """How many pages can be handed out before one that is released now is evicted."""
+        return max(0, min(self.total, self._prefix_pages) - len(self._holders)) + len(self._free) + len(self._idle)
+
     def new_batch(self, pages_stride: int) -> Batch:
         """Returns an empty batch that carries the pending cache moves."""
         moves, self._moves = self._moves, []

@@ -19,6 +19,7 @@ from draftmesh.cython_ext.kv.events import decode_batch
 from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.draft.speculator import Speculator
 from draftmesh.services.worker.draft.trained_head import TrainedHead
+from draftmesh.services.worker.engine import page_pool
 from draftmesh.services.worker.engine.disk import cache, files, restorer, warming
 from draftmesh.services.worker.engine.disk.catalog import Catalog
 from draftmesh.services.worker.engine.disk.shelf import Shelf
@@ -461,6 +462,36 @@ def test_writes_wait_for_the_answer_unless_they_could_be_lost(
     run_engine(engine, [])
     assert engine.disk.writer.wait(60)
     assert len(stored(folder, "page")) == 20
+
+
+def test_writes_do_not_wait_if_the_pool_would_evict_rather_than_grow(start, folder, monkeypatch):
+    monkeypatch.setattr(page_pool, "_KEPT_REQUESTS", 1)  # One request stands for a crowd that fills the prefix cache.
+    monkeypatch.setattr(cache, "_PATIENCE_S", 1e9)
+    engine = start(pages=200, prefix_pages=24)
+    engine.add(engine.admit(request_for(PROMPT), lambda frame: None))
+    for _ in range(3):
+        engine.step()
+    assert engine.disk.writer.wait(60)
+    assert stored(folder)
+
+
+@pytest.mark.parametrize("is_cancelled", [True, False])
+def test_a_prompt_is_written_if_its_request_ends_while_it_is_preempted(start, monkeypatch, is_cancelled):
+    monkeypatch.setattr(cache, "_PATIENCE_S", 1e9)
+    engine, frames = start(pages=200), []
+    engine.add(sequence := engine.admit(request_for(PROMPT, 100), frames.append))
+    while not frames:
+        engine.step()
+    for number in range(4):
+        engine.add(engine.admit(request_for([number], 100, priority=-1), lambda frame: None))
+    engine.step()
+    assert sequence in engine.scheduler.waiting
+    if is_cancelled:
+        engine.end(sequence)
+    engine.close()
+    assert ask(start()) == (320, ask(start(disk=False))[1])
+    run_engine(engine, [])
+    assert_all_is_free(engine)
 
 
 def test_a_request_from_before_an_erasure_writes_nothing_more(start, folder, monkeypatch):

@@ -106,12 +106,18 @@ class DiskCache:
         return (
             not isinstance(self._pool, SnapshotPool)
             and not self._scheduler.waiting
-            and self._pool.available >= _SPARE_FACTOR * len(sequence.pages)
+            and self._pool.ahead_of_newest >= _SPARE_FACTOR * len(sequence.pages)
             and time.monotonic() - sequence.arrived_s < _PATIENCE_S
         )
 
     def end(self, sequence: Sequence) -> None:
-        self.note(sequence, is_ending=True)
+        if sequence.pages:
+            self.note(sequence, is_ending=True)
+        elif sequence.admission and sequence in self._followed and not isinstance(self._pool, SnapshotPool):
+            # It was preempted, and the pages that waited to be written may still be in the prefix cache.
+            self._pool.take_prefix(sequence)
+            self.note(sequence, is_ending=True)
+            self._pool.release(sequence)
         self.restorer.remove(sequence)
         self._followed.pop(sequence, None)
 
