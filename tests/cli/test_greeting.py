@@ -1,5 +1,6 @@
 from draftmesh.cli.greeting import greeting
 from draftmesh.shared.launcher_api import Offer
+from draftmesh.shared.prefix_folder import DiskCacheSettings
 from draftmesh.shared.store.base import CorpusKey, Manifest
 
 
@@ -9,10 +10,10 @@ def corpus(name, tenant="", model="a", **flags):
     return Manifest(key=key, version="0" * 32, tokens=1200, tokenizer_fingerprint="", **unread, **flags)
 
 
-def greet(*corpora, has_tenants, models="a"):
+def greet(*corpora, has_tenants, models="a", **more):
     options = {"has_keys": has_tenants, "learn": False, "examples_in": None, "could_use_kernels": False, "stored": []}
     offers = [Offer(name=name, path="") for name in models]
-    return greeting("", offers, corpora=corpora, has_tenants=has_tenants, **options)
+    return greeting("", offers, corpora=corpora, has_tenants=has_tenants, **options, **more)
 
 
 def test_corpora_are_listed_and_those_that_no_tenant_drafts_from_are_pointed_out():
@@ -29,3 +30,8 @@ def test_each_model_has_a_line_of_bounded_length():
     text = greet(corpus("docs"), *(corpus(f"c{n}", model="b") for n in range(50)), has_tenants=False, models="ab")
     assert "\na drafts from these corpora: 'docs' (1,200 tokens).\nb drafts" in text
     assert "'c7' (1,200 tokens), 42 more.\n" in text
+
+
+def test_the_command_that_erases_the_disk_cache_can_be_pasted():
+    text = greet(has_tenants=False, disk=DiskCacheSettings(cache_dir="/my cache"))
+    assert "`draftmesh cache clear --cache-dir '/my cache'`" in text

@@ -74,7 +74,7 @@ def greeting(
     in_use = _corpora(corpora, names_models=len(offers) > 1, has_tenants=has_tenants)
     prompts = (
         f"Long prompts and their answers are kept in {disk.cache_dir}, up to {disk.disk_cache_gb:g} GiB, until "
-        "`draftmesh cache clear`."
+        f"`draftmesh cache clear --cache-dir {shlex.quote(disk.cache_dir)}`."
         if disk.cache_dir
         else "A restart makes the model read long prompts again; --cache-dir FOLDER keeps them on disk."
     )
