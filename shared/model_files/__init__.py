@@ -76,6 +76,8 @@ def _locate(model: str, weights: bool, check: Check | None, offline: bool) -> Pa
         return _gguf_in(path, weights) or path
     if path.is_file():
         return path
+    if path.is_symlink():  # A link that leaves a container's mounted folder leads nowhere.
+        raise DraftmeshError(f"{path} is a link to {path.readlink()}, which does not exist; check --model.")
     if model.startswith(("/", ".", "~")) or (model.lower().endswith(".gguf") and ":" not in model):
         raise DraftmeshError(f"There is no file or folder {path}; check --model.")
     # The hub's client is slow to import, and the services that `up` starts are given a path.

@@ -307,6 +307,9 @@ class Store(Artifacts[Manifest]):
         """Returns the mesh's secret. If the store has none, it stores `offered` and returns that."""
 
     @abstractmethod
+    async def replace_secret(self, secret: str) -> None: ...
+
+    @abstractmethod
     async def heartbeat(self, info: WorkerInfo) -> None:
         """Lists the worker for the next `HEARTBEAT_TTL_S` seconds."""
 

@@ -202,6 +202,13 @@ class FolderStore(_FolderArtifacts[Manifest], Store):
     async def secret(self, offered: str) -> str:
         return await self._run(lambda: self._read_secret() or self._offer_secret(offered))
 
+    async def replace_secret(self, secret: str) -> None:
+        def replace() -> None:
+            with lock_folder(self._root, _LOCK_TIMEOUT_S):
+                replace_file(self._root / "secret", secret.encode(), durable=True)
+
+        await self._run(replace)
+
     async def heartbeat(self, info: WorkerInfo) -> None:
         await self._run(lambda: replace_file(self._worker_file(info), msgspec.json.encode(info), durable=False))
 

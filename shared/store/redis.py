@@ -267,7 +267,8 @@ class _RedisArtifacts(Artifacts[Stored]):
             await self._redis.connection_pool.disconnect(inuse_connections=False)
             raise self._unusable("is a read-only replica; try again shortly, or give --redis-url the primary") from None
         except exceptions.AuthenticationError:
-            raise self._unusable("refused the credentials; check the password in --redis-url") from None
+            advice = "check the password in --redis-url, or restart Redis if it has been given a new one"
+            raise self._unusable(f"refused the credentials; {advice}") from None
         except PasswordFileError as error:
             raise self._unusable(f"needs the password_file of --redis-url, but {error}") from None
         except exceptions.BusyLoadingError:
@@ -352,6 +353,10 @@ class RedisStore(_RedisArtifacts[Manifest], Store):
                 base.read_secret(await self._redis.eval(_OFFER_SECRET, 1, _SECRET_KEY, stored or "", offered))
                 or offered
             )
+
+    async def replace_secret(self, secret: str) -> None:
+        async with self._operation():
+            await self._redis.set(_SECRET_KEY, secret)
 
     async def heartbeat(self, info: WorkerInfo) -> None:
         keys = _key(info.model_name, "workers"), _worker_key(info), _key(info.model_name, "urls")

@@ -94,8 +94,10 @@ def test_what_is_no_whole_gguf_gets_its_cause(file, change, cause):
     assert cause in refusal(file)
 
 
-def test_a_missing_file_is_not_looked_for_on_the_hub():
+def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
     assert refusal("x.gguf") == "There is no file or folder x.gguf; check --model."
+    (link := tmp_path / "link.gguf").symlink_to("../blobs/gone")
+    assert refusal(str(link)) == f"{link} is a link to ../blobs/gone, which does not exist; check --model."
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,8 @@ async def test_a_late_restoration_does_not_undo_a_deletion(store, snapshot):
 
 async def test_the_first_secret_stays_and_a_worker_that_left_is_remembered(store):
     assert [await store.secret(digit * 64) for digit in "12"] == ["1" * 64] * 2
+    await store.replace_secret("3" * 64)
+    assert await store.secret("1" * 64) == "3" * 64
     await store.heartbeat(info := worker_info())
     await store.leave(info)
     assert (await store.workers(MODEL), await store.last_worker_urls(MODEL)) == ([], [info.url])
