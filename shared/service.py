@@ -169,8 +169,9 @@ def _configure_logs() -> None:
 
 
 def _log_loop_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """uvloop reports the failed lookup of a host's name here if its caller has timed out, and has logged that."""
-    if not isinstance(error := context.get("exception"), socket.gaierror):
+    """uvloop reports each failed lookup of a name whose caller has timed out. The timeout is in the log already."""
+    error = context.get("exception")
+    if not (isinstance(error, socket.gaierror) and type(context.get("future")) is asyncio.Future):
         log.error(context["message"], exc_info=error)
 
 

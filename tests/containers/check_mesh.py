@@ -169,26 +169,17 @@ async def test_the_host_cannot_guess_or_see_a_password(mesh):
     assert not [text for text in visible for password in passwords if password in text]
 
 
-@pytest.mark.short
-async def test_a_worker_is_killed(mesh, streams):
+@pytest.mark.parametrize(
+    ("fault", "repair"), [pytest.param("kill", "start", marks=pytest.mark.short), ("pause", "unpause")]
+)
+async def test_a_worker_is_killed_or_paused(mesh, streams, fault, repair):
     async with streams.running():
         worker, *_ = await busy_workers(mesh)
         before = await resumed(mesh)
-        await worker.docker("kill")
+        await worker.docker(fault)
         await streams.next_answers()
         assert await resumed(mesh) > before
-        await worker.docker("start")
-        await until_serving(mesh, worker)
-
-
-async def test_a_worker_is_paused(mesh, streams):
-    async with streams.running():
-        worker, *_ = await busy_workers(mesh)
-        before = await resumed(mesh)
-        await worker.docker("pause")
-        await streams.next_answers()
-        assert await resumed(mesh) > before
-        await worker.docker("unpause")
+        await worker.docker(repair)
         await until_serving(mesh, worker)
 
 

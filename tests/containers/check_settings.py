@@ -12,10 +12,10 @@ from benchmarks.tiny_model import write_tiny_model
 from draftmesh.shared.model_files import open_model
 from tests.conftest import SMOLLM
 from tests.containers.engine import NAME, docker
-from tests.containers.project import Project
+from tests.containers.project import NETWORK, Project
 from tests.containers.streams import Streams, texts_of
-from tests.deploy.files import documented_yaml
-from tests.harness.calls import answer, call, complete, listed, put
+from tests.deploy.files import ROOT, documented_yaml
+from tests.harness.calls import answer, call, complete, listed
 from tests.harness.gguf import convert
 from tests.harness.processes import until
 
@@ -133,17 +133,28 @@ async def test_old_volumes_lose_the_public_passwords_and_the_variables_win(tiny)
         tiny.variables |= variables
         await tiny.up()
         await until(lambda: tiny.gateway.answers("/v1/corpora"), "the store to answer")
-        assert (await listed(tiny.gateway))["kept"] == corpus
+        assert (await listed(tiny.gateway))["kept"]["documents"] == 1
 
-    tiny.variables |= {"REDIS_PASSWORD": "draftmesh-local", "GRAFANA_PASSWORD": "admin"}
-    await tiny.up()
+    # The released file's Redis and Grafana run, without the option that older engines refuse.
+    released = (ROOT / "tests/released/a241883/compose.yaml").read_text().replace("start_interval: 2s", "")
+    (tiny.folder / "released.yaml").write_text(released.replace("interval: 10s", "interval: 1s"))
+    await tiny.compose("build")
+    await tiny.compose("up", "--detach", "--wait", "redis", "grafana", released=True)
     assert await accepted("draftmesh-local", "admin") == [True, True]
-    await put(tiny.gateway, "kept", "This text outlives the passwords.")
-    corpus = (await listed(tiny.gateway))["kept"]
-    await tiny.compose("down")
-    docker("volume", "rm", f"{NAME}_redis-password", f"{NAME}_grafana-password")  # Earlier releases had neither.
+    command = "run", "--rm", f"--network={NETWORK}", f"--volume={tiny.folder}/mine:/local", f"{NAME}:service"
+    store = "--redis-url=redis://:draftmesh-local@redis:6379"
+    docker(
+        *command,
+        "ingest",
+        "/local/tiny/config.json",
+        "--input-format=text",
+        "--name=kept",
+        "--model=/local/tiny",
+        store,
+    )
+    old_secret = docker(*command, "secret", store)
 
-    await restart_with(REDIS_PASSWORD="", GRAFANA_PASSWORD="")
+    await restart_with()
     made = [await tiny.password_of(service) for service in ("redis", "grafana")]
     assert await accepted("draftmesh-local", "admin") == [False, False]
     assert await accepted(*made) == [True, True]
@@ -151,6 +162,17 @@ async def test_old_volumes_lose_the_public_passwords_and_the_variables_win(tiny)
     await restart_with(REDIS_PASSWORD='a "b" @/#ü', GRAFANA_PASSWORD="chosen")  # The other services keep running.
     assert await accepted(*made) == [False, False]
     assert await accepted('a "b" @/#ü', "chosen") == [True, True]
+
+    async def worker_accepts(secret):
+        worker = await (await tiny.container("worker")).endpoint()
+        await until(worker.answers, "the worker to start")
+        return await worker.answers("/info", headers={"Authorization": f"Bearer {secret}"})
+
+    assert await worker_accepts(old_secret)
+    new_secret = (await tiny.compose("exec", "gateway", "draftmesh", "secret", "--renew")).stdout.strip()
+    await tiny.compose("down")
+    await restart_with()
+    assert [await worker_accepts(each) for each in (old_secret, new_secret)] == [False, True]
 
 
 async def test_a_worker_plans_within_its_limits_and_fills_its_cache(project):

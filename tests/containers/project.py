@@ -33,7 +33,7 @@ class Endpoint:
         async with aiohttp.request(
             "GET", self.url + path, timeout=timeout, raise_for_status=True, **options
         ) as response:
-            return await response.text()
+            return await response.text(errors="replace")
 
     async def answers(self, path="/health", **options):
         with suppress(aiohttp.ClientError, TimeoutError):
@@ -90,12 +90,14 @@ class Project:
         print((await self.compose("logs", "--no-color", "--tail=100")).stdout)  # pytest shows it if the test failed.
         await self._remove()
 
-    async def compose(self, *arguments, check=True):
+    async def compose(self, *arguments, check=True, released=False):
         services = {name: {"image": f"{STAND_IN}:{name}"} for name in ("redis", "prometheus", "grafana")}
         services |= {name: {"environment": dict(self.hub_settings)} for name in _DOWNLOADING}
         services["setup"] = {"build": {"args": BUILD_ARGUMENTS}}
+        if released:  # An override may not name a service that the released file lacks.
+            services = {name: each for name, each in services.items() if "image" in each}
         (self.folder / "stand-ins.yaml").write_text(yaml.safe_dump({"services": services}))
-        names = "compose.yaml", "stand-ins.yaml", "compose.override.yaml"
+        names = "released.yaml" if released else "compose.yaml", "stand-ins.yaml", "compose.override.yaml"
         files = [f"--file={name}" for name in names if (self.folder / name).exists()]
         variables = {name: os.environ[name] for name in _CLIENT_VARIABLES if name in os.environ}
         variables |= {name: str(value) for name, value in self.variables.items()}

@@ -30,8 +30,8 @@ def stored(folder):
     return (folder / "password").read_text(encoding="utf-8").removesuffix("\n")
 
 
-@pytest.mark.parametrize("service", ["redis", "grafana"])
-def test_a_password_is_made_once_and_a_variable_wins(tmp_path, service):
+@pytest.mark.parametrize(("service", "public"), [("redis", "draftmesh-local"), ("grafana", "admin")])
+def test_a_password_is_made_once_and_a_variable_wins(tmp_path, service, public):
     def start(given, folder=tmp_path):
         set_redis_password(folder, given) if service == "redis" else set_grafana_password(folder, folder, given)
         return stored(folder)
@@ -40,6 +40,7 @@ def test_a_password_is_made_once_and_a_variable_wins(tmp_path, service):
     assert len(first) == 48
     assert first != start(None, tmp_path / "elsewhere")
     assert [start(given) for given in (None, "", "mine", None)] == [first, first, "mine", "mine"]
+    assert (start(public), len(start(None))) == (public, 48)
     assert not (tmp_path / "grafana.db").exists()  # Grafana would find no admin to give the password to.
 
 
@@ -59,15 +60,22 @@ async def test_redis_takes_any_password_as_text(tmp_path, password):
             server.kill()
 
 
-def test_grafanas_admin_loses_the_public_password_but_not_a_chosen_one(tmp_path):
+def test_grafanas_admin_loses_the_public_password_and_a_chosen_one_only_to_a_new_variable(tmp_path):
+    def start(given):
+        applies = set_grafana_password(tmp_path, tmp_path, given)
+        admin, other = (each for [each] in execute(tmp_path, "SELECT password FROM user"))
+        assert (other, applies) == (hashed("other"), admin == hashed(stored(tmp_path)))
+        return admin
+
     assert hashed("admin") == PUBLIC
-    execute(tmp_path, "CREATE TABLE user (id INTEGER PRIMARY KEY, password, salt, is_admin)")
-    for user in (PUBLIC, SALT, 1), (hashed("chosen"), SALT, 1), (hashed("viewer"), SALT, 0), (None, None, 1):
-        execute(tmp_path, "INSERT INTO user VALUES (NULL, ?, ?, ?)", *user)
-    for given in None, "from the variable", "admin", "changed":
-        set_grafana_password(tmp_path, tmp_path, given)
-        expected = [hashed(given or stored(tmp_path)), hashed("chosen"), hashed("viewer"), None]
-        assert [each for [each] in execute(tmp_path, "SELECT password FROM user")] == expected
+    execute(tmp_path, "CREATE TABLE user (id INTEGER PRIMARY KEY, password, salt)")
+    execute(tmp_path, "INSERT INTO user VALUES (1, ?, ?), (2, ?, ?)", PUBLIC, SALT, hashed("other"), SALT)
+    assert start(None) == hashed(stored(tmp_path)) != PUBLIC
+    assert start("admin") == PUBLIC
+    assert start(None) == hashed(stored(tmp_path)) != PUBLIC
+    assert start("given") == hashed("given")
+    execute(tmp_path, "UPDATE user SET password = ? WHERE id = 1", hashed("chosen"))
+    assert [start(given) for given in ("given", None, "new")] == [hashed("chosen"), hashed("chosen"), hashed("new")]
 
 
 def test_a_half_made_database_is_left_to_grafana_and_a_damaged_one_stops_the_start(tmp_path, monkeypatch):

@@ -28,12 +28,16 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
+first = os.environ.get("GF_SECURITY_ADMIN_PASSWORD")
+if path := os.environ.get("GF_SECURITY_ADMIN_PASSWORD__FILE"):
+    assert not first, "Grafana's entry point refuses the two variables together."
+    first = Path(path).read_text().rstrip("\n")
 is_new, database = not DATABASE.exists(), sqlite3.connect(DATABASE)
 if is_new:
     DATABASE.chmod(0o640)
-    first, salt = Path(os.environ["GF_SECURITY_ADMIN_PASSWORD__FILE"]).read_text().rstrip("\n"), secrets.token_hex(5)
+    salt = secrets.token_hex(5)
     with database:
-        database.execute("CREATE TABLE user (id INTEGER PRIMARY KEY, login, password, salt, is_admin)")
-        database.execute("INSERT INTO user VALUES (1, 'admin', ?, ?, 1)", [hashed(first, salt), salt])
+        database.execute("CREATE TABLE user (id INTEGER PRIMARY KEY, login, password, salt)")
+        database.execute("INSERT INTO user VALUES (1, 'admin', ?, ?)", [hashed(first, salt), salt])
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
 HTTPServer(("", 3000), Handler).serve_forever()
