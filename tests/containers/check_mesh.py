@@ -21,7 +21,7 @@ from tests.containers.engine import docker
 from tests.containers.project import Project
 from tests.containers.streams import CLIENTS, Streams, streamed_text, texts_of
 from tests.deploy.files import ROOT
-from tests.harness.calls import answer, call, is_drafted, listed, put
+from tests.harness.calls import answer, call, complete, listed, put
 from tests.harness.heads import head_path
 from tests.harness.processes import NoSeriesError, live_processes, run_command, until
 
@@ -59,9 +59,9 @@ async def until_true(condition, what, timeout_s=90):
     await until(holds, what, timeout_s)
 
 
-async def until_metric(endpoint, name, value):
+async def until_metric(endpoint, name, value, **labels):
     async def is_reached():
-        return await endpoint.metric(name) == value
+        return await endpoint.metric(name, **labels) == value
 
     await until_true(is_reached, f"{name} to be {value}")
 
@@ -106,10 +106,18 @@ def resumed(mesh):
     return mesh.gateway.metric("draftmesh_failovers_total", outcome="resumed")
 
 
+async def is_drafted(gateway, seed):
+    """Whether a corpus holds this seed's answer. The workers first forget their recent outputs."""
+    await call(gateway, "POST", "/flush_cache")
+    return (await complete(gateway, seed))["metrics"]["draft_sources"]["corpus"]["accepted"] >= 10
+
+
 async def until_drafted(mesh, seed):
     """Each worker must have the corpus, whichever gets the request."""
     for worker in await mesh.containers("worker"):
-        await until_metric(await worker.endpoint(), "draftmesh_worker_corpora", len(await listed(mesh.gateway)))
+        for corpus in (await listed(mesh.gateway)).values():
+            endpoint, labels = await worker.endpoint(), {"version": corpus["version"]}
+            await until_metric(endpoint, "draftmesh_worker_corpus_tokens", corpus["tokens"], **labels)
     await until_true(lambda: is_drafted(mesh.gateway, seed), "the corpus to be drafted from")
 
 
@@ -301,7 +309,7 @@ async def test_a_worker_is_killed_for_memory(mesh, streams):
 
 @pytest.mark.short
 async def test_every_query_of_every_dashboard_has_data(mesh, streams, tmp_path):
-    head = head_path(tmp_path, model_signature(open_model(SMOLLM)))
+    head = head_path(tmp_path, model_signature(open_model(SMOLLM)), hidden_layers=(25, -1))
     imported = await run_command("heads", "import", head, "--url", mesh.gateway.url)
     assert imported.returncode == 0, imported.stderr
     await mesh.compose(
