@@ -53,10 +53,11 @@ def build_stand_ins():
 def _import_debian(folder):
     root, archive = folder / "root", folder / "root.tar"
     run("debootstrap", "--variant=minbase", "bookworm", root)
-    # As in Debian's own image, apt starts no service and keeps no archive.
+    # As in Debian's own image, apt starts no service and keeps no archive or cache.
     (root / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")
     (root / "usr/sbin/policy-rc.d").chmod(0o755)
-    (root / "etc/apt/apt.conf.d/clean").write_text('DPkg::Post-Invoke {"rm -f /var/cache/apt/archives/*.deb";};\n')
+    cleaning = 'DPkg::Post-Invoke {"rm -f /var/cache/apt/archives/*.deb";};'
+    (root / "etc/apt/apt.conf.d/clean").write_text(f'{cleaning} Dir::Cache {{pkgcache ""; srcpkgcache "";}};\n')
     (root / "etc/dpkg/dpkg.cfg.d/quick").write_text("force-unsafe-io\npath-exclude /usr/share/doc/*\n")
     left_out = ["./var/cache/apt/*.bin", "*.deb", "./var/lib/apt/lists/*", "./usr/share/doc/*", "./usr/share/locale/*"]
     run("tar", "--create", "--file", archive, "--directory", root, *(f"--exclude={each}" for each in left_out), ".")

@@ -1,4 +1,8 @@
-"""Any mix of real services, and a real Redis, on free ports."""
+"""Any mix of real services, and a real Redis, on free ports.
+
+Starting processes takes most of a test's time. Share a cluster with `start_module_cluster` where you can, and call
+`heal` between tests that harm it. Name a slow file in speed.py, so that it starts early.
+"""
 
 from contextlib import ExitStack
 

@@ -9,4 +9,8 @@ A chat with tools passes through these modules, under `services/`:
 4. `worker/sampling/grammar.py` compiles that grammar, and masks each sample.
 5. `gateway/formats/parser.py` and `arguments.py` cut the answer into reasoning, text and calls. They and the grammar
    work from the same literals, in `built_in.py`.
+
+To add a format, add its literals there. The tests derive from them too: `test_masks.py` holds the parser and the
+grammar together with random valid calls. `python -m tests.services.gateway.check_formats` compares the parser with
+canitoolcall's fixtures.
 """
