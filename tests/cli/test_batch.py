@@ -5,7 +5,6 @@ import hashlib
 import json
 import resource
 import shutil
-import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +15,7 @@ from draftmesh.cli import batch as command
 from draftmesh.cli.server import ServerSettings
 from draftmesh.errors import DraftmeshError
 from tests.harness.processes import DRAFTMESH, environment, run_command, until
+from tests.harness.usage import traced
 
 
 def row(name, prompt=None, **fields):
@@ -300,10 +300,11 @@ async def test_the_servers_own_config_file_can_be_used_with_its_url(job, tmp_pat
 
 def test_the_rows_are_not_held_in_memory(tmp_path):
     (tmp_path / "in").write_text("\n".join(row(str(n), "x" * 2000) for n in range(5000)))
-    tracemalloc.start()
-    try:
+
+    def count():
         with open_batch(str(tmp_path / "in"), tmp_path / "out", "utf-8", None) as rows:
-            assert sum(1 for _ in rows.start()) == 5000
-        assert tracemalloc.get_traced_memory()[1] < (tmp_path / "in").stat().st_size / 2
-    finally:
-        tracemalloc.stop()
+            return sum(1 for _ in rows.start())
+
+    rows, peak_bytes = traced(count)
+    assert rows == 5000
+    assert peak_bytes < (tmp_path / "in").stat().st_size / 2

@@ -2,6 +2,7 @@
 
 import os
 import re
+import traceback
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
@@ -34,17 +35,37 @@ def children(pid):
     return found
 
 
-def traced(call):
-    """The result of `call`, and the most bytes that it held, from the leanest of three runs.
+def traced_number(call):
+    """The integer that `call` returns while allocations are traced.
 
-    Tracing sees the whole process, so one run may be charged for another thread, or for a table of the interpreter
-    that happens to grow by megabytes just then. Neither happens every time.
+    Tracing sees the whole process, and earlier tests leave threads that allocate megabytes. A forked child has none.
     """
-    runs = []
-    for _ in range(3):
-        tracemalloc.start()
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
         try:
-            runs.append((call(), tracemalloc.get_traced_memory()[1]))
+            tracemalloc.start()
+            os.write(writer, b"%d" % call())
+        except BaseException:
+            traceback.print_exc()
         finally:
-            tracemalloc.stop()
-    return min(runs, key=lambda run: run[1])
+            os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        number = pipe.read()
+    os.waitpid(child, 0)
+    assert number, "The call failed in the child."
+    return int(number)
+
+
+def traced(call):
+    """The result of `call`, and the most bytes that it holds, from the leaner of two further runs.
+
+    One run may be charged for a table of the interpreter that happens to grow by megabytes just then.
+    """
+
+    def peak_bytes():
+        tracemalloc.clear_traces()
+        call()
+        return tracemalloc.get_traced_memory()[1]
+
+    return call(), traced_number(lambda: min(peak_bytes(), peak_bytes()))

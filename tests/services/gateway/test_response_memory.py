@@ -8,6 +8,7 @@ import pytest
 from draftmesh.services.gateway.api.responses import memory
 from tests.harness.dialects import RESPONSES, Gateway, body_of, user
 from tests.harness.tool_models import WEATHER, tool_folder
+from tests.harness.usage import traced_number
 
 CALL = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
 TOOLS = {"tools": [{"type": "function"} | WEATHER]}
@@ -70,18 +71,17 @@ async def test_a_short_request_cannot_refer_to_a_vast_conversation(gateway):
 @pytest.mark.parametrize("item_bytes", [8, 10_000])
 def test_the_memory_stays_within_its_bound_and_keeps_what_is_in_use(monkeypatch, item_bytes):
     monkeypatch.setattr(memory, "MAX_BYTES", 1 << 20)
-    tracemalloc.start()
-    try:
+
+    def held_bytes():
         own = memory.ResponseMemory()
         own.put("in use", [b"a", b"b"])
         for number in range(5000):
             own.put(f"resp_{number:032}", [str(number).encode().ljust(item_bytes)])
             assert own.get("in use") == [b"a", b"b"]
-        held_bytes, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert held_bytes < 1.1 * memory.MAX_BYTES
-    assert (own.get(f"resp_{0:032}"), len(own.get(f"resp_{4999:032}"))) == (None, 1)
+        assert (own.get(f"resp_{0:032}"), len(own.get(f"resp_{4999:032}"))) == (None, 1)
+        return tracemalloc.get_traced_memory()[0]
+
+    assert traced_number(held_bytes) < 1.1 * memory.MAX_BYTES
 
 
 def test_the_turns_of_a_conversation_share_their_items(monkeypatch):

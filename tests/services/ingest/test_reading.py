@@ -15,7 +15,7 @@ from draftmesh.services.ingest.documents import read_documents
 from draftmesh.services.ingest.finding import find_sources
 from draftmesh.services.ingest.records import read_records
 from draftmesh.services.ingest.sources import InputSettings
-from tests.harness.usage import traced
+from tests.harness.usage import traced, traced_number
 
 TEXTS = ['Café, "one"; two', "  two\nlines\t🚀", "a\u2028b\x0c\\n"]
 
@@ -166,6 +166,10 @@ def test_an_array_is_streamed(tmp_path):
 def test_a_long_string_is_freed_as_it_is_read(tmp_path):
     (path := tmp_path / "string.jsonl").write_text(json.dumps("🚀" + "word " * 800_000, ensure_ascii=False))
     found = find_sources([path])
-    held, _ = traced(lambda: [tracemalloc.get_traced_memory()[0] for text in read_documents(found) for _ in text])
-    assert held[0] < 5e6
-    assert held[-1] < 1e6
+
+    def held():
+        return [tracemalloc.get_traced_memory()[0] for text in read_documents(found) for _ in text]
+
+    held()  # This imports the reader.
+    assert traced_number(lambda: held()[0]) < 5e6
+    assert traced_number(lambda: held()[-1]) < 1e6
