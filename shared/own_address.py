@@ -19,11 +19,15 @@ def current_url(bound_host: str, url: str) -> str:
 
     A container that rejoins its network can get another address, on which a socket for every address still listens.
     """
-    address = urlsplit(url)
-    if bound_host in _EVERY_ADDRESS and not _is_own(address.hostname or ""):
+    if is_lost(bound_host, url):
         with suppress(OSError):  # While a container has no network, its name does not resolve.
-            return own_url(bound_host, address.port or 0)
+            return own_url(bound_host, urlsplit(url).port or 0)
     return url
+
+
+def is_lost(bound_host: str, url: str) -> bool:
+    """Whether a socket for every address can no longer be reached at `url`. It does not block."""
+    return bound_host in _EVERY_ADDRESS and not _is_own(urlsplit(url).hostname or "")
 
 
 def _is_own(ipv4_address: str) -> bool:

@@ -17,7 +17,7 @@ from draftmesh.errors import DraftmeshError
 from draftmesh.services.worker.settings import WorkerSettings
 from draftmesh.shared.model_files.base import ModelFiles
 from draftmesh.shared.model_files.identity import weights_id
-from draftmesh.shared.own_address import current_url
+from draftmesh.shared.own_address import current_url, is_lost
 from draftmesh.shared.secret import MeshSecret
 from draftmesh.shared.service import OWN_URL, service_app
 from draftmesh.shared.store import open_store
@@ -112,6 +112,8 @@ class BaseWorker(ABC):
 
     async def _follow_address(self) -> None:
         """The next heartbeat announces a new address, and that of the old one expires."""
+        if not is_lost(self.settings.host, self.url):
+            return
         if (url := await asyncio.to_thread(current_url, self.settings.host, self.url)) != self.url:
             log.warning("the worker's address has changed", url=url, before=self.url)
             self.url = url
